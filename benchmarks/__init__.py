@@ -1,0 +1,1 @@
+"""Compare precfix with other mixed-precision converters on real models."""

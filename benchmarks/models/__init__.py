@@ -1,0 +1,1 @@
+"""Load each benchmark network and make real inputs for it."""

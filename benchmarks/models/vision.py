@@ -1,0 +1,99 @@
+"""Image models, fed with crops of the photographs that come with scikit-image."""
+
+from __future__ import annotations
+
+import itertools
+from pathlib import Path
+
+import numpy as np
+import skimage.data
+import torch
+import transformers
+from PIL import Image
+
+from benchmarks.models.case import Case, Network, Sample, Split, pretrained
+from benchmarks.registry import Model
+
+_PHOTOGRAPHS = (
+    "astronaut.png",
+    "coffee.png",
+    "chelsea.png",
+    "rocket.jpg",
+    "camera.png",
+    "motorcycle_left.png",
+    "hubble_deep_field.jpg",
+    "ihc.png",
+    "coins.png",
+    "clock_motion.png",
+    "brick.png",
+    "retina.jpg",
+    "grass.png",
+    "page.png",
+    "gravel.png",
+)
+# All three networks were trained with ImageNet's channel statistics.
+_MEAN = np.array([0.485, 0.456, 0.406], dtype=np.float32)
+_DEVIATION = np.array([0.229, 0.224, 0.225], dtype=np.float32)
+
+
+def image_encoder(model: Model) -> Case:
+    encoder = pretrained(transformers.AutoModel, model.hub_id)
+    return _case(model, encoder, ["last_hidden_state"])
+
+
+def detector(model: Model) -> Case:
+    detr = pretrained(transformers.DetrForObjectDetection, model.hub_id)
+    return _case(model, detr, ["logits", "pred_boxes"])
+
+
+def resnet(model: Model) -> Case:
+    classifier = pretrained(transformers.ResNetForImageClassification, model.hub_id)
+    if model.altered:
+        _amplify(classifier, model.gain)
+    return _case(model, classifier, ["logits"])
+
+
+@torch.no_grad()
+def _amplify(classifier: torch.nn.Module, gain: float) -> None:
+    """Make every inner activation `gain` times larger, and leave the logits as they are.
+
+    Convolutions without bias, ReLU, pooling and sums all commute with a positive factor. So the
+    first convolution brings it in, each batch norm passes it on, and the last layer takes it out.
+    """
+    layers = list(classifier.modules())
+    next(layer for layer in layers if isinstance(layer, torch.nn.Conv2d)).weight.mul_(gain)
+    for layer in layers:
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.running_mean.mul_(gain)
+            layer.bias.mul_(gain)
+        elif isinstance(layer, torch.nn.Linear):
+            layer.weight.div_(gain)
+
+
+def _case(model: Model, network: torch.nn.Module, outputs: list[str]) -> Case:
+    return Case(Network(network, ["pixel_values"], outputs), lambda split: _batches(model, split))
+
+
+def _batches(model: Model, split: Split) -> list[Sample]:
+    batch, _, height, width = model.shape
+    folder = Path(skimage.data.__file__).parent
+    photographs = itertools.cycle(
+        Image.open(folder / name).convert("RGB") for name in split.share(_PHOTOGRAPHS)
+    )
+    generator = split.generator()
+    crops = (_crop(photograph, height, width, generator) for photograph in photographs)
+    return [
+        {"pixel_values": np.stack([next(crops) for _ in range(batch)])} for _ in range(split.size)
+    ]
+
+
+def _crop(
+    photograph: Image.Image, height: int, width: int, generator: np.random.Generator
+) -> np.ndarray:
+    """Return a random large part of the photograph, normalized, with channels first."""
+    zoom = generator.uniform(0.6, 1.0) * min(photograph.height / height, photograph.width / width)
+    left = generator.uniform(0, photograph.width - zoom * width)
+    top = generator.uniform(0, photograph.height - zoom * height)
+    box = (left, top, left + zoom * width, top + zoom * height)
+    pixels = np.asarray(photograph.resize((width, height), box=box), dtype=np.float32) / 255
+    return np.ascontiguousarray(((pixels - _MEAN) / _DEVIATION).transpose(2, 0, 1))
