@@ -1,1 +1,30 @@
+"""Repair ONNX models that are right in FP32 and wrong as FP16 TensorRT engines."""
+
+from typing import TYPE_CHECKING, Any
+
+from precfix.errors import BackendError, InputError, PrecfixError
+
+if TYPE_CHECKING:
+    from precfix.api import apply, diagnose, repair
+    from precfix.results import Diagnosis, Result
+
 __version__ = "0.1.0"
+__all__ = [
+    "BackendError",
+    "Diagnosis",
+    "InputError",
+    "PrecfixError",
+    "Result",
+    "apply",
+    "diagnose",
+    "repair",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Import the rest on first use, so that `precfix --help` need not wait for ONNX."""
+    if name not in __all__:
+        raise AttributeError(f"module 'precfix' has no attribute '{name}'")
+    from importlib import import_module
+
+    return getattr(import_module("precfix.results" if name[0].isupper() else "precfix.api"), name)

@@ -1,0 +1,3 @@
+from precfix.cli import main
+
+main()

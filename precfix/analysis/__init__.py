@@ -1,0 +1,1 @@
+"""What the full-precision model does on the samples, and how a candidate compares."""

@@ -1,0 +1,155 @@
+"""Each float tensor's range, streamed over the samples."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from precfix.analysis.sentinels import Sentinels, divisor_operand
+from precfix.formats import Format
+from precfix.graph.model import Model, Node
+from precfix.graph.runtime import RuntimeFailure, Session, fragment
+from precfix.graph.weights import Array, Weight
+
+PROBE_SIZE = 1024
+SUMMING = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "ReduceSum"})
+# A sum of magnitudes costs as much as the node itself, so it is redone only after such growth.
+_REMEASURE_GROWTH = 1.5
+
+
+@dataclass
+class Range:
+    """Magnitudes of finite values. Sentinels count in `raw_peak` and `overflowing` alone."""
+
+    peak: float = 0.0
+    raw_peak: float = 0.0
+    # Root mean square of the median row, and of the weakest, in the sample where it is least.
+    typical: float = math.inf
+    weakest_row: float = math.inf
+    least: float = math.inf  # the smallest value that is not 0; kept for divisors only
+    # The largest sum inside the producer's kernel. For `SUMMING` nodes it is an upper bound.
+    accumulator: float = 0.0
+    size: int = 0
+    seen: int = 0
+    overflowing: int = 0
+    subnormal: int = 0
+    non_finite: bool = False
+
+
+Ranges = Mapping[str, Range]
+
+
+def probe(values: Array) -> Array:
+    """A few of the values, from the same places in any array of that shape."""
+    flat = values.reshape(-1)
+    if flat.size <= PROBE_SIZE:
+        return flat.copy()
+    # Steps of the golden ratio fall into step with no axis.
+    return flat[(np.arange(PROBE_SIZE) * 0.6180339887498949 % 1 * flat.size).astype(np.int64)]
+
+
+def peak_of(values: Array) -> float:
+    """The largest finite magnitude."""
+    if not values.size:
+        return 0.0
+    peak = max(float(values.max()), -float(values.min()))
+    return peak if math.isfinite(peak) else peak_of(values[np.isfinite(values)])
+
+
+class RangeRecorder:
+    """An observer for `Tracer`."""
+
+    def __init__(self, model: Model, sentinels: Sentinels, target: Format) -> None:
+        self.ranges: dict[str, Range] = {}
+        self._model, self._windows, self._target = model, sentinels.windows, target
+        self._divisors = {
+            node.inputs[index]
+            for node in model.nodes.values()
+            if (index := divisor_operand(model, node)) is not None
+        }
+        self._summed_at: dict[str, float] = {}
+
+    def __call__(
+        self, node: Node | None, names: tuple[str, ...], tensors: Mapping[str, Any]
+    ) -> None:
+        with np.errstate(all="ignore"):
+            for name in filter(self._model.is_float, names):
+                self._record(name, tensors[name])
+            if node and names[0] in self.ranges and tensors[names[0]].size:
+                found = self.ranges[names[0]]
+                found.accumulator = max(found.accumulator, self._accumulator(node, tensors))
+
+    def _record(self, name: str, values: Array) -> None:
+        found = self.ranges.setdefault(name, Range())
+        if not values.size:
+            return
+        sizes = np.abs(values.reshape(-1, values.shape[-1] if values.ndim else 1))
+        peak = float(sizes.max())
+        if not math.isfinite(peak):
+            found.non_finite = True
+            sizes[~np.isfinite(sizes)] = 0
+            peak = float(sizes.max())
+        found.size, found.seen = max(found.size, values.size), found.seen + values.size
+        found.raw_peak = max(found.raw_peak, peak)
+        if peak > self._target.largest:
+            found.overflowing += int(np.count_nonzero(sizes > self._target.largest))
+        if window := self._windows.get(name):
+            sizes[(sizes <= window[0]) | (sizes >= window[1])] = 0
+            peak = float(sizes.max())
+        if not peak:
+            return
+        found.peak = max(found.peak, peak)
+        wide = sizes if 1e-9 < peak < 1e15 else sizes.astype(np.float64)  # squares must fit
+        power = np.einsum("ij,ij->i", wide, wide)
+        rows = np.sqrt(power[power > 0] / sizes.shape[1])
+        weakest = float(rows.min(initial=peak))
+        found.typical = min(found.typical, float(np.median(rows)) if rows.size else peak)
+        found.weakest_row = min(found.weakest_row, weakest)
+        if name in self._divisors:
+            weakest = float(sizes.min(initial=peak, where=sizes > 0))
+            found.least = min(found.least, weakest)
+        if weakest < self._target.smallest_normal:
+            small = (sizes > 0) & (sizes < self._target.smallest_normal)
+            found.subnormal += int(np.count_nonzero(small))
+
+    def _accumulator(self, node: Node, tensors: Mapping[str, Any]) -> float:
+        result = tensors[node.outputs[0]]
+        if node.kind == "ReduceL2":
+            return peak_of(result) ** 2
+        if node.kind in ("Softmax", "LogSoftmax"):
+            return self._exponential_sum(node, result)
+        if node.kind not in SUMMING:
+            return 0.0
+        level = math.prod(self.ranges[name].peak for name in node.inputs if name in self.ranges)
+        if level <= _REMEASURE_GROWTH * self._summed_at.get(node.name, 0.0):
+            return 0.0
+        self._summed_at[node.name] = level
+        # In any order, no partial sum exceeds the sum of the terms of one sign.
+        return (self._sum_of_magnitudes(node, tensors) + peak_of(result)) / 2
+
+    def _exponential_sum(self, node: Node, result: Array) -> float:
+        """The sum of exp(x - max x), which is 1 over a row's largest probability."""
+        axis = node.attribute("axis", -1 if self._model.opset >= 13 else 1) % result.ndim
+        axes = (axis,) if self._model.opset >= 13 else tuple(range(axis, result.ndim))
+        if math.prod(result.shape[i] for i in axes) * 64 < self._target.largest:
+            return 0.0
+        top = result.max(axis=axes)
+        return peak_of(np.exp(-top) if node.op == "LogSoftmax" else 1 / top)
+
+    def _sum_of_magnitudes(self, node: Node, tensors: Mapping[str, Any]) -> float:
+        part = fragment(self._model, (node,), tensors)
+        weights = {
+            name: Weight.of(np.abs(weight.array())) if part.is_float(name) else weight
+            for name, weight in part.weights.items()
+        }
+        feed = {
+            n: np.abs(tensors[n]) if part.is_float(n) else tensors[n] for n in part.graph.inputs
+        }
+        try:
+            return peak_of(
+                Session(replace(part, weights=weights), lean=True).run(feed)[node.outputs[0]]
+            )
+        except RuntimeFailure:
+            return 0.0

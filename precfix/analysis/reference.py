@@ -1,0 +1,125 @@
+"""Run the full-precision model once over the samples, and keep its outputs and ranges."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from precfix.analysis.demands import Demands, find_demands
+from precfix.analysis.metrics import Comparison, Expected
+from precfix.analysis.ranges import RangeRecorder, Ranges
+from precfix.analysis.sentinels import Sentinels
+from precfix.analysis.ties import TieFinder
+from precfix.analysis.trace import Tracer
+from precfix.errors import InputError
+from precfix.graph.model import Model
+from precfix.graph.runtime import RuntimeFailure
+from precfix.graph.structure import Structure
+from precfix.progress import Progress
+from precfix.samples.store import SampleSet, Shelf
+
+
+@dataclass(frozen=True)
+class Observations:
+    """A model's structure together with what the samples did to it."""
+
+    structure: Structure
+    ranges: Ranges
+    sentinels: Sentinels = field(default_factory=Sentinels)
+
+    @property
+    def model(self) -> Model:
+        return self.structure.model
+
+    @cached_property
+    def demands(self) -> Demands:
+        return find_demands(self.model, self.ranges, self.sentinels)
+
+    @cached_property
+    def unreached(self) -> tuple[str, ...]:
+        """Float nodes in bodies that no sample entered."""
+        return tuple(
+            node.name
+            for node in self.model.nodes.values()
+            if any(self.model.is_float(name) and name not in self.ranges for name in node.outputs)
+        )
+
+
+class Reference:
+    """The right answer for each sample, kept on disk so that memory stays flat."""
+
+    def __init__(self, samples: SampleSet, tolerance: float, folder: Path) -> None:
+        self.samples, self.tolerance = samples, tolerance
+        self.outputs, self.ties = Shelf(folder / "outputs"), Shelf(folder / "ties")
+
+    def comparison(self) -> Comparison:
+        return Comparison(self.tolerance)
+
+    def expected(self, index: int) -> Expected:
+        return Expected(self.outputs.get(index), self.ties.get(index) if len(self.ties) else {})
+
+
+def observe(
+    structure: Structure,
+    sentinels: Sentinels,
+    samples: SampleSet,
+    progress: Progress,
+    outputs: Shelf | None = None,
+) -> Observations:
+    """Stream every tensor's range. `outputs`, if given, receives each sample's outputs."""
+    model = structure.model
+    tracer, recorder = Tracer(model), RangeRecorder(model, sentinels, structure.target)
+    for index, label in enumerate(samples.labels):
+        progress(f"Running the FP32 reference: sample {index + 1} of {len(samples)}")
+        try:
+            results = tracer.run(samples.get(index), recorder)
+        except RuntimeFailure as error:
+            raise InputError(
+                f"ONNX Runtime cannot run the FP32 model on sample {label}: {error}. "
+                "Check that the sample suits the model, and that the model runs in ONNX Runtime."
+            ) from error
+        _refuse_nan(model, results, recorder.ranges, label, samples.random)
+        if outputs is not None:
+            outputs.append(results)
+    return Observations(structure, recorder.ranges, sentinels)
+
+
+def record_reference(
+    structure: Structure,
+    sentinels: Sentinels,
+    samples: SampleSet,
+    tolerance: float,
+    folder: Path,
+    progress: Progress,
+) -> tuple[Reference, Observations]:
+    reference = Reference(samples, tolerance, folder)
+    seen = observe(structure, sentinels, samples, progress, reference.outputs)
+    finder = TieFinder(structure.model, seen.ranges, tolerance)
+    for index in range(len(samples)) if finder.needed else ():
+        progress(f"Looking for near-ties: sample {index + 1} of {len(samples)}")
+        reference.ties.append(finder.ties(samples.get(index), reference.outputs.get(index)))
+    return reference, seen
+
+
+def _refuse_nan(
+    model: Model, outputs: Mapping[str, Any], ranges: Ranges, sample: str, random: bool
+) -> None:
+    for name, values in outputs.items():
+        if model.is_float(name) and values.size and math.isnan(np.max(values)):
+            first = next((tensor for tensor, seen in ranges.items() if seen.non_finite), name)
+            node = model.producers.get(first)
+            where = f"node '{node.name}' ({node.op})" if node else f"the input '{first}'"
+            remedy = (
+                "Give real samples with --inputs, or a suitable --input-range."
+                if random
+                else "Check the sample and its preprocessing."
+            )
+            raise InputError(
+                f"Output '{name}' holds NaN in FP32 on sample {sample}, so the model or the "
+                f"inputs are at fault, not the precision. Values stop being finite at {where}. "
+                f"{remedy}"
+            )

@@ -1,0 +1,184 @@
+"""Find the constants whose exact size does not matter: masks, loose bounds and epsilons."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from precfix.graph.model import SHAPE_READERS, Model, Node
+from precfix.graph.rules import COMPARISONS, MOVEMENT, power_of
+
+Use = tuple[str, int]  # a node and one of its operands
+
+_SMALLEST_MASK = 8192.0
+# A mask is much larger than the scores that it hides, even after a factor such as 1/sqrt(d).
+_HUGE_MASK, _HUGE_MASK_SLACK = 2.0**22, 32.0
+_CARRIERS = MOVEMENT | {"Add", "Sub", "Sum", "Neg", "Min", "Max", "Clip", "Cast", "Mul", "Div"}
+_ABSORBERS = (COMPARISONS | SHAPE_READERS).union(
+    {"Softmax", "LogSoftmax", "Sigmoid", "Tanh", "Exp", "Relu", "IsNaN", "IsInf"},
+    {"ArgMax", "ArgMin", "TopK", "ReduceMax", "ReduceMin", "MaxPool", "GlobalMaxPool"},
+)
+_BOUNDED = COMPARISONS | {"Clip", "Min", "Max"}
+_GUARDS = frozenset({"Add", "Sum", "Max", "Clip", "Where"})
+
+
+@dataclass(frozen=True)
+class MaskGroup:
+    """Masks that meet, and so share FP16's range. `carriers` are the tensors that hold them."""
+
+    uses: tuple[Use, ...]
+    carriers: frozenset[str]
+    smallest: float
+
+
+@dataclass(frozen=True)
+class Epsilon:
+    """Where the guarded value is 0, each tensor of `chain` equals `factor * value**power`."""
+
+    use: Use
+    value: float
+    chain: Mapping[str, tuple[float, float]]
+
+
+@dataclass(frozen=True)
+class Sentinels:
+    masks: tuple[MaskGroup, ...] = ()
+    bounds: tuple[Use, ...] = ()
+    epsilons: tuple[Epsilon, ...] = ()
+
+    @cached_property
+    def uses(self) -> frozenset[Use]:
+        """The constant operands that set no limit on a scale, since they can be rewritten."""
+        masks = (use for group in self.masks for use in group.uses)
+        return frozenset((*masks, *self.bounds, *(epsilon.use for epsilon in self.epsilons)))
+
+    @cached_property
+    def windows(self) -> Mapping[str, tuple[float, float]]:
+        """For tensors that hold sentinels, the magnitudes between which values are data."""
+        found: dict[str, tuple[float, float]] = {}
+        for group in self.masks:
+            slack = _HUGE_MASK_SLACK if group.smallest >= _HUGE_MASK else 2.0
+            found |= dict.fromkeys(group.carriers, (0.0, group.smallest / slack))
+        for epsilon in self.epsilons:
+            for name, (factor, power) in epsilon.chain.items():
+                value = abs(factor) * epsilon.value**power
+                found[name] = (value * 1.00001, np.inf) if power > 0 else (0.0, value * 0.99999)
+        return found
+
+
+def find_sentinels(model: Model) -> Sentinels:
+    constants = [
+        (node, index)
+        for node in model.nodes.values()
+        for index, name in enumerate(node.inputs)
+        if name in model.weights and model.is_float(name)
+    ]
+    bounds = tuple((node.name, index) for node, index in constants if node.kind in _BOUNDED)
+    epsilons = tuple(filter(None, (_epsilon(model, node, index) for node, index in constants)))
+    return Sentinels(_mask_groups(model, constants), bounds, epsilons)
+
+
+def divisor_operand(model: Model, node: Node) -> int | None:
+    """The operand whose relative precision counts however small it gets, if there is one."""
+    if node.kind == "Div":
+        return 1
+    power = power_of(model, node)
+    return 0 if node.kind == "Log" or (power is not None and power < 0) else None
+
+
+def _mask_groups(model: Model, constants: list[tuple[Node, int]]) -> tuple[MaskGroup, ...]:
+    sizes: dict[str, float | None] = {}
+    groups: list[MaskGroup] = []
+    for node, index in constants:
+        if node.kind in _BOUNDED or not _carries(model, node, index):
+            continue
+        name = node.inputs[index]
+        if name not in sizes:
+            sizes[name] = _mask_size(model, name)
+        if (size := sizes[name]) and (carriers := _flow(model, node.outputs)):
+            met = [group for group in groups if group.carriers & carriers]
+            groups = [group for group in groups if group not in met]
+            groups.append(
+                MaskGroup(
+                    (*(use for group in met for use in group.uses), (node.name, index)),
+                    carriers.union(*(group.carriers for group in met)),
+                    min([size, *(group.smallest for group in met)]),
+                )
+            )
+    return tuple(groups)
+
+
+def _mask_size(model: Model, name: str) -> float | None:
+    """The magnitude of a constant's large entries, if they are few in kind as a mask's are."""
+    values = model.weights[name].array()
+    if not values.size or max(values.max(), -values.min()) < _SMALLEST_MASK:
+        return None
+    sizes = np.unique(np.abs(values[np.abs(values) >= _SMALLEST_MASK]))
+    return float(sizes[0]) if len(sizes) <= 3 else None
+
+
+def _carries(model: Model, node: Node, index: int) -> bool:
+    if node.kind == "Div":
+        return index == 0 and node.inputs[1] in model.weights
+    if node.kind == "Mul":
+        return _is_selector(model, node.inputs[1 - index])
+    return node.kind in _CARRIERS and model.is_float(node.outputs[0])
+
+
+def _is_selector(model: Model, tensor: str, depth: int = 12) -> bool:
+    """Whether a tensor is made from constants, integers and inputs by the simplest arithmetic."""
+    node = model.producers.get(tensor)
+    if node is None or not model.is_float(tensor):
+        return True
+    simple = depth > 0 and node.kind in _CARRIERS
+    return simple and all(_is_selector(model, name, depth - 1) for name in node.inputs)
+
+
+def _flow(model: Model, start: tuple[str, ...]) -> frozenset[str] | None:
+    """The tensors that a value passes through, if each path ends where its size stops mattering."""
+    reached, pending = set(), list(start)
+    while pending:
+        if (name := pending.pop()) in reached:
+            continue
+        reached.add(name)
+        if name in model.graph.outputs:
+            return None
+        for node, index in model.uses(name):
+            if node.kind in _ABSORBERS or (node.kind == "Cast" and not _carries(model, node, 0)):
+                continue
+            if not _carries(model, node, index):
+                return None
+            pending.extend(node.outputs)
+    return frozenset(reached)
+
+
+def _epsilon(model: Model, node: Node, index: int) -> Epsilon | None:
+    if node.kind not in _GUARDS or (node.kind == "Clip" and index != 1):
+        return None
+    values = model.weights[node.inputs[index]].array()
+    if not values.size or not 0 < values.min() == values.max() < _SMALLEST_MASK:
+        return None
+    chain = dict(_powers(model, node.outputs[0], 1.0, 1.0))
+    readers = (use for name in chain for use in model.uses(name))
+    if not any(divisor_operand(model, reader) == slot for reader, slot in readers):
+        return None
+    return Epsilon((node.name, index), float(values.max()), chain)
+
+
+def _powers(
+    model: Model, tensor: str, factor: float, power: float, depth: int = 8
+) -> Iterator[tuple[str, tuple[float, float]]]:
+    yield tensor, (factor, power)
+    for node, index in model.uses(tensor) if depth else ():
+        out = node.outputs[0]
+        other = model.scalar(node.inputs[1 - index]) if node.kind in ("Mul", "Div") else None
+        if index == 0 and (raised := power_of(model, node)) and abs(raised) <= 2:
+            yield from _powers(model, out, abs(factor) ** raised, power * raised, depth - 1)
+        elif other and node.kind == "Div" and index == 1:
+            yield from _powers(model, out, other / factor, -power, depth - 1)
+        elif other:
+            scaled = factor * other if node.kind == "Mul" else factor / other
+            yield from _powers(model, out, scaled, power, depth - 1)
+        elif index == 0 and node.kind in MOVEMENT | {"Cast"} and model.is_float(out):
+            yield from _powers(model, out, factor, power, depth - 1)

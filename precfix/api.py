@@ -1,0 +1,103 @@
+"""The functions that users call. They print nothing, and raise only `PrecfixError`.
+
+Keyword options are the command line's flags, with underscores for hyphens. Each takes the text
+that its flag takes, or a value of the natural type.
+"""
+
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import onnx
+
+from precfix.config import read_config
+from precfix.errors import InputError
+from precfix.options import SPECS, Options, flag, parse_option
+from precfix.plan_file import read_plan
+from precfix.progress import Progress, silent
+from precfix.results import Diagnosis, Result
+from precfix.workflow import apply as applying
+from precfix.workflow import repair as repairing
+from precfix.workflow.session import open_session
+
+if TYPE_CHECKING:
+    import onnx_graphsurgeon
+
+PathLike: TypeAlias = str | os.PathLike[str]
+ModelSource: TypeAlias = "PathLike | onnx.ModelProto | onnx_graphsurgeon.Graph"
+Inputs: TypeAlias = PathLike | Mapping[str, Any] | Iterable[Mapping[str, Any]] | None
+
+
+def repair(
+    model: ModelSource,
+    inputs: Inputs = None,
+    *,
+    config: PathLike | None = None,
+    progress: Progress = silent,
+    **options: Any,
+) -> Result:
+    """Find the fastest plan that passes, and write it with its model, engine and report.
+
+    If nothing passes, the best candidate is written and the result's `passed` is False.
+    """
+    chosen = _options("repair", config, {**options, "inputs": inputs})
+    with open_session(_source(model), chosen, progress) as session:
+        return repairing.repair(session)
+
+
+def diagnose(
+    model: ModelSource,
+    inputs: Inputs = None,
+    *,
+    config: PathLike | None = None,
+    progress: Progress = silent,
+    **options: Any,
+) -> Diagnosis:
+    """Name the nodes at which the model breaks in the target precision, and why."""
+    chosen = _options("diagnose", config, {**options, "inputs": inputs})
+    with open_session(_source(model), chosen, progress) as session:
+        return repairing.diagnose(session)
+
+
+def apply(
+    model: ModelSource,
+    plan: PathLike,
+    inputs: Inputs = None,
+    *,
+    config: PathLike | None = None,
+    progress: Progress = silent,
+    **options: Any,
+) -> Result:
+    """Rebuild the model and the engine from a plan file. With `inputs`, check them again."""
+    chosen = _options("apply", config, {**options, "inputs": inputs})
+    stored = read_plan(Path(plan))
+    with open_session(_source(model), applying.options_for(stored, chosen), progress) as session:
+        return applying.apply(session, stored, Path(plan))
+
+
+def _source(model: ModelSource) -> Path | onnx.ModelProto:
+    if isinstance(model, onnx.ModelProto):
+        return model
+    if isinstance(model, str | os.PathLike):
+        return Path(model)
+    surgeon = sys.modules.get("onnx_graphsurgeon")
+    if surgeon and isinstance(model, surgeon.Graph):
+        proto: onnx.ModelProto = surgeon.export_onnx(model)
+        return proto
+    raise InputError(
+        f"The model is a {type(model).__name__}. Give a path, an onnx.ModelProto "
+        "or an onnx_graphsurgeon.Graph."
+    )
+
+
+def _options(command: str, config: PathLike | None, given: Mapping[str, Any]) -> Options:
+    """Keywords win over the file. One file serves all commands, so its other keys are ignored."""
+    stored = read_config(Path(config)) if config is not None else {}
+    chosen = {name: value for name, value in stored.items() if command in SPECS[name].commands}
+    for name, value in (parse_option(k, v) for k, v in given.items() if v is not None):
+        if command not in SPECS[name].commands:
+            raise InputError(f"{flag(name)} does not apply to {command}. Leave it out.")
+        chosen[name] = value
+    return Options(**chosen)

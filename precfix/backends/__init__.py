@@ -1,0 +1,1 @@
+"""Back ends build and run candidates. They only measure; the search decides."""

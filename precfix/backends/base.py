@@ -1,0 +1,67 @@
+"""What the search asks of a back end."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol
+
+from precfix.graph.export import fingerprint
+from precfix.graph.model import Model
+from precfix.graph.structure import Structure
+from precfix.plan import Plan
+from precfix.repairs.convert import convert
+from precfix.results import Latency
+from precfix.samples.store import SampleSet
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """A plan, and the model that it applies to."""
+
+    structure: Structure
+    plan: Plan
+
+    @cached_property
+    def model(self) -> Model:
+        return convert(self.structure, self.plan)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self.model)
+
+
+@dataclass(frozen=True)
+class Build:
+    seconds: float
+    bytes: int
+
+
+class Backend(Protocol):
+    @property
+    def name(self) -> str:
+        """ "emulator" for a prediction, anything else for real engines."""
+
+    def key(self, candidate: Candidate) -> str:
+        """Equal keys promise equal results, on any later run too."""
+
+    def outputs(
+        self, candidate: Candidate, samples: SampleSet, indices: Sequence[int]
+    ) -> Iterator[Mapping[str, Any]]:
+        """Yield each sample's outputs, or raise CandidateError. The caller may stop early."""
+
+
+class EngineBackend(Backend, Protocol):
+    @property
+    def parallel_builds(self) -> int:
+        """How many candidates may be built at once."""
+
+    def built(self, candidate: Candidate) -> Build | None:
+        """The engine's record, if it exists already."""
+
+    def build(self, candidate: Candidate) -> Build:
+        """Build the engine unless it exists, or raise CandidateError."""
+
+    def time(
+        self, candidates: Sequence[Candidate], samples: SampleSet, index: int
+    ) -> list[Latency]:
+        """Time built engines against each other on one sample."""

@@ -1,0 +1,81 @@
+"""Predict an engine on the CPU: compute in FP32, and round each tensor that is typed narrow.
+
+Running the FP16 file itself in ONNX Runtime would prove nothing, since it computes long runs of
+nodes in FP32 and so hides the faults. The emulator cannot see faults inside a kernel.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import onnxruntime
+
+from precfix.backends.base import Candidate
+from precfix.errors import CandidateError
+from precfix.graph.model import Model, Names, Node, make_node
+from precfix.graph.normalize import widen
+from precfix.graph.rules import MOVEMENT
+from precfix.graph.runtime import RuntimeFailure, Session
+from precfix.graph.weights import FLOAT, NARROW, Array, Weight
+from precfix.samples.store import SampleSet
+
+# These return only values that they were given, which are rounded already.
+_EXACT = MOVEMENT | {"Relu", "Neg", "Abs", "Max", "Min", "MaxPool", "If", "Loop", "Scan"}
+
+
+def rounding_twin(model: Model) -> Model:
+    """An FP32 model that rounds wherever `model` stores a narrow tensor."""
+    names = Names.beside(model)
+
+    def with_rounding(node: Node) -> Iterator[Node]:
+        narrow = [name for name in node.outputs if model.dtype(name) in NARROW]
+        wide = {} if node.kind in _EXACT else {n: names.fresh(f"{n}/exact") for n in narrow}
+        yield replace(node, outputs=tuple(wide.get(name, name) for name in node.outputs))
+        for name, exact in wide.items():
+            rounded = names.fresh(f"{name}/rounded")
+            yield make_node("Cast", [exact], rounded, to=model.dtype(name))
+            yield make_node("Cast", [rounded], name, names.fresh(name), to=FLOAT)
+
+    widened = widen(replace(model, weights={}))
+    weights = {k: w.cast(FLOAT) if w.dtype in NARROW else w for k, w in model.weights.items()}
+    return replace(widened, graph=widened.graph.expand(with_rounding), weights=weights)
+
+
+class Emulator:
+    name = "emulator"
+
+    def __init__(self) -> None:
+        # Candidates differ in few weights, so the last one's rounded weights are kept.
+        self._arrays: dict[Weight, Array] = {}
+
+    def key(self, candidate: Candidate) -> str:
+        return f"emulator {onnxruntime.__version__} {candidate.fingerprint}"
+
+    def prepare(self, model: Model) -> Model:
+        """Return the model's twin, and forget the weights that it does not share."""
+        twin = rounding_twin(model)
+        self._arrays = {w: self._arrays[w] for w in twin.weights.values() if w in self._arrays}
+        return twin
+
+    def materialize(self, weight: Weight) -> Array:
+        if weight not in self._arrays:
+            self._arrays[weight] = weight.array()
+        return self._arrays[weight]
+
+    def release(self) -> None:
+        self._arrays = {}
+
+    def outputs(
+        self, candidate: Candidate, samples: SampleSet, indices: Sequence[int]
+    ) -> Iterator[Mapping[str, Any]]:
+        return self.run(candidate.model, samples, indices)
+
+    def run(
+        self, model: Model, samples: SampleSet, indices: Sequence[int]
+    ) -> Iterator[Mapping[str, Any]]:
+        try:
+            session = Session(self.prepare(model), materialize=self.materialize)
+            for index in indices:
+                yield session.run(samples.get(index))
+        except RuntimeFailure as error:
+            raise CandidateError(f"it fails to run: {error}") from error

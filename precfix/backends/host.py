@@ -1,0 +1,143 @@
+"""Where the worker runs."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from precfix.errors import CandidateError
+from precfix.files import write_atomically
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A job's `result.json`, and a local folder with the files that it wrote."""
+
+    result: Mapping[str, Any]
+    folder: Path
+
+
+class Host(Protocol):
+    """A machine with two kinds of file: inputs, named by their content, and lasting products."""
+
+    def send(self, name: str, content: Callable[[], bytes]) -> str:
+        """Put an input in the inputs' folder unless it is there already, and return its path."""
+
+    def product(self, name: str) -> str:
+        """The path at which a job may keep something for later runs."""
+
+    def has(self, name: str) -> bool:
+        """Whether that product exists."""
+
+    def fetch(self, name: str) -> Path:
+        """A local file with that product's bytes."""
+
+    def run(self, job: Mapping[str, Any], timeout: float) -> AbstractContextManager[Finished]:
+        """Run one job. A job that fails, crashes or hangs raises CandidateError."""
+
+    def close(self) -> None:
+        """End any job that is still running."""
+
+
+class LocalHost:
+    def __init__(self, scratch: Path, products: Path) -> None:
+        self._scratch, self._products = scratch, products
+        self._running: set[subprocess.Popen[bytes]] = set()
+        self._sending = threading.Lock()
+        self._closed = False
+        (scratch / "inputs").mkdir(parents=True, exist_ok=True)
+
+    def send(self, name: str, content: Callable[[], bytes]) -> str:
+        path = self._scratch / "inputs" / name
+        with self._sending:
+            if not path.exists():
+                write_atomically(path, content())
+        return str(path)
+
+    def product(self, name: str) -> str:
+        return str(self._products / name)
+
+    def has(self, name: str) -> bool:
+        try:
+            os.utime(self._products / name)  # the cache drops what has gone unused longest
+        except FileNotFoundError:
+            return False
+        return True
+
+    def fetch(self, name: str) -> Path:
+        return self._products / name
+
+    @contextmanager
+    def run(self, job: Mapping[str, Any], timeout: float) -> Iterator[Finished]:
+        with tempfile.TemporaryDirectory(dir=self._scratch) as name:
+            folder = Path(name)
+            (folder / "job.json").write_text(json.dumps({**job, "watch_client": True}))
+            status = self._wait(folder, timeout)
+            yield finished(folder, status, timeout)
+
+    def _wait(self, folder: Path, timeout: float) -> int | None:
+        # Importing the worker as a package of its own keeps precfix and its needs out of it.
+        start = "import runpy, sys; sys.path.append(sys.argv.pop(1)); "
+        start += "runpy.run_module('worker', run_name='__main__')"
+        command = [sys.executable, "-c", start, str(Path(__file__).parent), str(folder)]
+        with (
+            (folder / "log").open("wb") as log,
+            subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                cwd=folder,
+                env=_environment(),
+            ) as process,
+        ):
+            self._running.add(process)
+            try:
+                return None if self._closed else process.wait(timeout)
+            except subprocess.TimeoutExpired:
+                return None
+            finally:
+                process.kill()
+                self._running.discard(process)
+
+    def close(self) -> None:
+        self._closed = True
+        for process in list(self._running):
+            process.kill()
+
+
+def _environment() -> dict[str, str]:
+    """The worker runs in another folder, so relative import paths must be resolved first."""
+    paths = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, paths))}
+
+
+def finished(folder: Path, status: int | None, timeout: float) -> Finished:
+    """Read a job's result. `status` is the worker's exit status, or None if it ran out of time."""
+    if status is None:
+        raise CandidateError(f"TensorRT did not finish in {timeout:g} s (see --build-timeout)")
+    try:
+        result = json.loads((folder / "result.json").read_text())
+    except FileNotFoundError:
+        raise CandidateError(_crash(folder, status)) from None
+    if "error" in result:
+        raise CandidateError(" ".join(result["error"].split())[:800])
+    return Finished(result, folder)
+
+
+def _crash(folder: Path, status: int) -> str:
+    how = f"exit status {status}"
+    with suppress(ValueError):
+        how = signal.Signals(-status).name
+    if how == "SIGKILL":
+        how += ", which usually means too little memory (see --workspace)"
+    log = (folder / "log").read_text(errors="replace").strip().splitlines()
+    return f"the TensorRT worker ended with {how}" + (f": {log[-1][:300]}" if log else "")

@@ -1,0 +1,48 @@
+"""Carry out one job."""
+
+import json
+import os
+import sys
+import threading
+import traceback
+from typing import Any, Callable, Dict
+
+from .build import build
+from .execute import run, time_engines
+from .probe import probe
+from .trt import WorkerError, publish
+
+JOBS: Dict[str, Callable[[Dict[str, Any], str], Dict[str, Any]]] = {
+    "probe": probe,
+    "build": build,
+    "run": run,
+    "time": time_engines,
+}
+
+
+def _end_with_client() -> None:
+    """The client holds standard input open, so its end means that the client is gone."""
+    while os.read(0, 1024):
+        pass
+    os._exit(1)
+
+
+def main(folder: str) -> None:
+    with open(os.path.join(folder, "job.json"), encoding="utf-8") as stream:
+        job = json.load(stream)
+    if job.get("watch_client"):
+        threading.Thread(target=_end_with_client, daemon=True).start()
+    try:
+        result = JOBS[job["kind"]](job, folder)
+    except WorkerError as error:
+        result = {"error": str(error)}
+    except Exception as error:  # the client reports it; the log keeps the trace
+        traceback.print_exc()
+        result = {"error": f"{type(error).__name__}: {error}"}
+    publish(os.path.join(folder, "result.json"), json.dumps(result).encode())
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
+    sys.stdout.flush()
+    os._exit(0)  # TensorRT and CUDA objects can crash when Python frees them in its own order

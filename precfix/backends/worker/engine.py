@@ -1,0 +1,162 @@
+"""One loaded engine with its buffers."""
+
+from typing import Any, Dict, List, Optional, Tuple
+
+import numpy as np
+
+from .cuda import Device
+from .trt import TensorRT, WorkerError, publish, read_optional
+
+# BF16 has no NumPy type, so it travels as its bits.
+_TYPES = {
+    "FLOAT": "float32",
+    "HALF": "float16",
+    "BF16": "uint16",
+    "INT8": "int8",
+    "UINT8": "uint8",
+    "INT32": "int32",
+    "INT64": "int64",
+    "BOOL": "bool",
+}
+
+
+def _raw(array: Any) -> Any:
+    return array.reshape(-1).view(np.uint8)
+
+
+class Engine:
+    def __init__(
+        self, trt: TensorRT, device: Device, data: Any, kernel_cache: Optional[str] = None
+    ) -> None:
+        """`kernel_cache` is a file in which TensorRT-RTX keeps what it compiles at load."""
+        self._trt, self._device, self._kernel_path = trt, device, kernel_cache
+        self._runtime = trt.api.Runtime(trt.logger)
+        self._engine = self._runtime.deserialize_cuda_engine(data)
+        if self._engine is None:
+            raise trt.failure("TensorRT cannot load the engine")
+        self._kernels: Any = None
+        self._context = self._create_context()
+        if self._context is None:
+            raise trt.failure("TensorRT cannot prepare the engine to run")
+        names = [self._engine.get_tensor_name(i) for i in range(self._engine.num_io_tensors)]
+        is_input = trt.api.TensorIOMode.INPUT
+        self.inputs = [name for name in names if self._engine.get_tensor_mode(name) == is_input]
+        self.outputs = [name for name in names if name not in self.inputs]
+        self._buffers: Dict[str, Tuple[int, int]] = {}
+        self._on_host: Dict[str, Any] = {}
+        self._allocators: Dict[str, Any] = {}
+
+    def _create_context(self) -> Any:
+        if not self._trt.is_rtx:
+            return self._engine.create_execution_context()
+        self._config = self._engine.create_runtime_config()
+        # The default swaps kernels in the background, so that what is checked is not what is timed.
+        eager = self._trt.api.DynamicShapesKernelSpecializationStrategy.EAGER
+        self._config.dynamic_shapes_kernel_specialization_strategy = eager
+        self._kernels = self._config.create_runtime_cache()
+        stored = read_optional(self._kernel_path)
+        if stored:
+            self._kernels.deserialize(stored)
+        self._config.set_runtime_cache(self._kernels)
+        return self._engine.create_execution_context(self._config)
+
+    def save_kernels(self) -> None:
+        if self._kernels is not None and self._kernel_path:
+            publish(self._kernel_path, self._kernels.serialize())
+
+    @property
+    def has_fixed_outputs(self) -> bool:
+        return not self._allocators
+
+    def dtype(self, name: str) -> Any:
+        kind = self._engine.get_tensor_dtype(name).name
+        if kind not in _TYPES:
+            raise WorkerError(f"the binding '{name}' has the unsupported type {kind}")
+        return np.dtype(_TYPES[kind])
+
+    def bindings(self) -> List[Dict[str, Any]]:
+        return [
+            {
+                "name": name,
+                "is_input": name in self.inputs,
+                "type": self._engine.get_tensor_dtype(name).name,
+                "shape": list(self._engine.get_tensor_shape(name)),
+            }
+            for name in self.inputs + self.outputs
+        ]
+
+    def bind(self, sample: Dict[str, Any]) -> None:
+        for name in self.inputs:
+            if name not in sample:
+                raise WorkerError(f"the engine has an input '{name}' that the model lacks")
+            array = np.array(sample[name], self.dtype(name), order="C")
+            if not self._context.set_input_shape(name, array.shape):
+                raise self._trt.failure(f"the engine does not take '{name}' as {list(array.shape)}")
+            address = self._place(name, array)
+            if array.size and name not in self._on_host:
+                self._device.upload(address, _raw(array))
+        for name in self.outputs:
+            shape = tuple(self._context.get_tensor_shape(name))
+            if any(size < 0 for size in shape):
+                self._allocators.setdefault(name, self._make_allocator())
+                self._context.set_output_allocator(name, self._allocators[name])
+            else:
+                self._place(name, np.empty(shape, self.dtype(name)))
+        self._device.synchronize()
+
+    def _place(self, name: str, array: Any) -> int:
+        if self._engine.get_tensor_location(name) == self._trt.api.TensorLocation.HOST:
+            self._on_host[name] = array
+            address = int(array.ctypes.data)
+        else:
+            address = self._reserve(name, array.nbytes)
+        self._context.set_tensor_address(name, address)
+        return address
+
+    def _reserve(self, name: str, size: int) -> int:
+        if name not in self._buffers or self._buffers[name][1] < size:
+            self._buffers[name] = self._device.allocate(size), size
+        return self._buffers[name][0]
+
+    def _make_allocator(self) -> Any:
+        """For an output whose shape depends on the data."""
+        base: Any = self._trt.api.IOutputAllocator
+        reserve = self._reserve
+
+        class Allocator(base):  # type: ignore[misc]
+            def __init__(self) -> None:
+                base.__init__(self)
+                self.shape: Tuple[int, ...] = ()
+
+            def reallocate_output(self, name: str, memory: int, size: int, alignment: int) -> int:
+                return reserve(name, size)
+
+            def reallocate_output_async(
+                self, name: str, memory: int, size: int, alignment: int, stream: int
+            ) -> int:
+                return reserve(name, size)
+
+            def notify_shape(self, name: str, shape: Any) -> None:
+                self.shape = tuple(shape)
+
+        return Allocator()
+
+    def launch(self) -> None:
+        if not self._context.execute_async_v3(self._device.stream):
+            raise self._trt.failure("the engine failed to run")
+
+    def infer(self, sample: Dict[str, Any]) -> Dict[str, Any]:
+        self.bind(sample)
+        self.launch()
+        self._device.synchronize()
+        return {name: self._fetch(name) for name in self.outputs}
+
+    def _fetch(self, name: str) -> Any:
+        if name in self._on_host:
+            return self._on_host[name]
+        sized = self._allocators.get(name)
+        shape = sized.shape if sized else tuple(self._context.get_tensor_shape(name))
+        array = np.empty(shape, self.dtype(name))
+        if array.size:
+            self._device.download(_raw(array), self._buffers[name][0])
+        return array

@@ -1,0 +1,77 @@
+"""Run engines on samples, and time them against each other."""
+
+import os
+import time
+from typing import Any, Callable, Dict, List
+
+import numpy as np
+
+from .cuda import Device, as_graph, open_device
+from .engine import Engine
+from .trt import TensorRT, WorkerError, read_optional
+
+_WARM_UP_SECONDS = 0.2
+_ROUNDS = 31
+_ROUND_MILLISECONDS = 10.0
+_MOST_LAUNCHES = 200
+
+
+def _load(trt: TensorRT, device: Device, path: str) -> Engine:
+    data = read_optional(path)
+    if not data:
+        raise WorkerError(f"the engine {path} is missing or empty")
+    return Engine(trt, device, data, path + ".kernels")
+
+
+def _sample(files: Dict[str, str]) -> Dict[str, Any]:
+    return {name: np.load(path) for name, path in files.items()}
+
+
+def run(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
+    """Output j of sample i is written to `i-j.npy`."""
+    trt, device = TensorRT(job["module"]), open_device(job.get("cuda"))
+    engine = _load(trt, device, job["engine"])
+    for index, files in enumerate(job["samples"]):
+        outputs = engine.infer(_sample(files))
+        for position, name in enumerate(engine.outputs):
+            np.save(os.path.join(folder, f"{index}-{position}.npy"), outputs[name])
+    engine.save_kernels()
+    return {"outputs": engine.outputs, "bindings": engine.bindings()}
+
+
+def time_engines(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
+    """Engines take turns, so that a drifting clock or temperature touches all alike."""
+    trt, device = TensorRT(job["module"]), open_device(job.get("cuda"))
+    sample = _sample(job["sample"])
+    engines = [_load(trt, device, path) for path in job["engines"]]
+    for engine in engines:
+        engine.infer(sample)
+    graphs = [as_graph(device, e.launch) if e.has_fixed_outputs else None for e in engines]
+    captured = [graph for graph in graphs if graph]
+    replayed = len(captured) == len(engines)  # all or none, or the times would not compare
+    launches = captured if replayed else [engine.launch for engine in engines]
+    counts = [_warm_up(device, launch) for launch in launches]
+    rounds: List[List[float]] = [[] for _ in engines]
+    for turn in range(_ROUNDS):
+        for step in range(len(engines)):
+            index = (turn + step) % len(engines)
+            rounds[index].append(_mean_time(device, launches[index], counts[index]))
+    return {"milliseconds": rounds, "cuda_graph": replayed}
+
+
+def _warm_up(device: Device, launch: Callable[[], None]) -> int:
+    """Return how many launches fill a round."""
+    end = time.time() + _WARM_UP_SECONDS
+    once = device.milliseconds(launch)
+    while time.time() < end:
+        once = device.milliseconds(launch)
+    return max(1, min(_MOST_LAUNCHES, int(_ROUND_MILLISECONDS / max(once, 1e-3))))
+
+
+def _mean_time(device: Device, launch: Callable[[], None], count: int) -> float:
+    def repeat() -> None:
+        for _ in range(count):
+            launch()
+
+    launch()  # brings this engine's weights back into the caches
+    return device.milliseconds(repeat) / count

@@ -1,0 +1,68 @@
+"""Find out what this machine can build and run."""
+
+import importlib.util
+import platform
+from typing import Any, Dict, Optional
+
+import numpy as np
+
+from .build import create_config, create_network
+from .cuda import Device, gpu_present, open_device
+from .engine import Engine
+from .trt import MODULES, TensorRT, WorkerError
+
+
+def probe(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
+    """Describe the first TensorRT that runs engines here, or else the first that builds them."""
+    facts: Dict[str, Any] = {"machine": platform.machine(), "gpu_present": gpu_present()}
+    device, obstacle = None, "no NVIDIA GPU was found"
+    if facts["gpu_present"]:
+        try:
+            device = open_device(job.get("cuda"))
+        except WorkerError as error:
+            obstacle = f"a GPU is present, but {error}"
+    if device:
+        facts.update(gpu=device.name, cuda_library=device.library, cuda_driver=device.driver)
+        facts["compute_capability"] = "{}.{}".format(*device.capability)
+    wanted = [job["module"]] if job.get("module") else MODULES
+    tried = [_try(name, device, obstacle) for name in wanted if importlib.util.find_spec(name)]
+    tried.sort(key=lambda found: (not found["runs"], not found["builds"]))
+    absent = {"builds": False, "runs": False, "obstacle": "TensorRT is not installed"}
+    return dict(facts, **(tried[0] if tried else absent))
+
+
+def _try(module: str, device: Optional[Device], obstacle: str) -> Dict[str, Any]:
+    found: Dict[str, Any] = {"module": module, "builds": False, "runs": False}
+    try:
+        trt = TensorRT(module)
+    except WorkerError as error:
+        return dict(found, obstacle=str(error))
+    found.update(version=trt.api.__version__, builds=trt.is_rtx)  # only it builds with no GPU
+    if device is None:
+        return dict(found, obstacle=obstacle)
+    try:
+        _smoke_test(trt, device)
+    except Exception as error:  # the bindings raise TypeError where a constructor fails
+        major, minor = device.capability
+        refusal = (
+            f"a GPU is present ({device.name}, compute capability {major}.{minor}), but "
+            f"{module} {trt.api.__version__} refuses it ({error}). Install a release that "
+            "supports this GPU"
+        )
+        if trt.is_rtx and major == 9:
+            refusal += "; on Hopper, tensorrt-rtx==1.4.0.76 runs"
+        return dict(found, obstacle=refusal)
+    return dict(found, builds=True, runs=True)
+
+
+def _smoke_test(trt: TensorRT, device: Device) -> None:
+    builder = trt.api.Builder(trt.logger)
+    network = create_network(trt, builder)
+    source = network.add_input("x", trt.api.float32, (1, 4))
+    network.mark_output(network.add_activation(source, trt.api.ActivationType.RELU).get_output(0))
+    data = builder.build_serialized_network(network, create_config(trt, builder, {}))
+    if data is None:
+        raise trt.failure("it cannot build an engine")
+    (result,) = Engine(trt, device, data).infer({"x": np.array([[-1, 0, 1, 2]])}).values()
+    if result.tolist() != [[0, 0, 1, 2]]:
+        raise WorkerError("a one-layer engine gives the wrong answer")

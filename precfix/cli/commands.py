@@ -1,0 +1,82 @@
+"""The commands. Each imports what it needs only when it runs, so that --help is quick."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import precfix
+from precfix.cli.flags import with_options
+from precfix.cli.running import execute
+
+if TYPE_CHECKING:
+    from precfix.results import Diagnosis, Result
+
+app = typer.Typer(
+    help="Repair ONNX models that are right in FP32 and wrong as FP16 TensorRT engines.",
+    epilog="Exit status: 0 within tolerance, 1 not, 2 bad usage or input, 3 environment failed.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="The FP32 ONNX model.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"precfix {precfix.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Print the version.", callback=_print_version, is_eager=True
+        ),
+    ] = False,
+) -> None:
+    pass
+
+
+def _show_result(result: "Result") -> None:
+    from precfix.report.summary import summary
+    from precfix.report.terminal import print_lines
+
+    print_lines(summary(result))
+
+
+@app.command()
+@with_options("repair")
+def repair(model: ModelPath, **options: Any) -> None:
+    """Find the fastest correct plan, and write it with its model and engine."""
+    result = execute(precfix.repair, model, show=_show_result, **options)
+    raise typer.Exit(0 if result.passed else 1)
+
+
+@app.command()
+@with_options("diagnose")
+def diagnose(model: ModelPath, **options: Any) -> None:
+    """Say where and why the model breaks. Exits 1 if it finds faults."""
+
+    def show(diagnosis: "Diagnosis") -> None:
+        from precfix.report.terminal import print_diagnosis
+
+        print_diagnosis(diagnosis, everything=options["verbose"])
+
+    diagnosis = execute(precfix.diagnose, model, show=show, **options)
+    raise typer.Exit(0 if diagnosis.passed else 1)
+
+
+@app.command()
+@with_options("apply")
+def apply(
+    model: ModelPath,
+    plan: Annotated[Path, typer.Argument(metavar="PLAN", help="The plan.yaml of a repair.")],
+    **options: Any,
+) -> None:
+    """Rebuild the model and the engine from a plan, with no search."""
+    result = execute(precfix.apply, model, plan, show=_show_result, **options)
+    raise typer.Exit(0 if result.passed else 1)

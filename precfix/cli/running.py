@@ -1,0 +1,61 @@
+"""Run an API call for a command: show progress, and turn errors into messages and statuses."""
+
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, TypeVar
+
+import typer
+
+from precfix.errors import PrecfixError, first_line
+from precfix.progress import silent
+
+T = TypeVar("T")
+_INTERRUPTED = 130
+
+
+@contextmanager
+def reported_errors(verbose: bool) -> Iterator[None]:
+    from precfix.report.terminal import print_notice
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that scratch files are removed
+    try:
+        yield
+    except PrecfixError as error:
+        print_notice("error", str(error))
+        raise typer.Exit(error.exit_status) from None
+    except KeyboardInterrupt:
+        print_notice("error", "Interrupted. Run the same command to go on; finished work is kept.")
+        raise typer.Exit(_INTERRUPTED) from None
+    except Exception as error:
+        if verbose:
+            traceback.print_exc()
+        print_notice(
+            "error",
+            f"precfix failed inside ({type(error).__name__}: {first_line(error)}). This is a bug; "
+            "please report it with the output of --verbose.",
+        )
+        raise typer.Exit(PrecfixError.exit_status) from None
+
+
+def execute(
+    function: Callable[..., T], *arguments: object, show: Callable[[T], None], **options: Any
+) -> T:
+    """`options` are all the flags; those that only concern the display are taken out here."""
+    from precfix.report.json_report import to_json
+    from precfix.report.terminal import print_notice, progress_display
+
+    as_json, quiet, verbose = (options.pop(name) for name in ("json", "quiet", "verbose"))
+    given = {name: value for name, value in options.items() if value not in (None, [])}
+    with reported_errors(verbose):
+        with nullcontext(silent) if quiet else progress_display(verbose=verbose) as progress:
+            result = function(*arguments, progress=progress, **given)
+        for warning in getattr(result, "warnings", ()):
+            print_notice("warning", warning)
+    if as_json:
+        sys.stdout.write(to_json(result))
+    elif not quiet:
+        show(result)
+    return result

@@ -1,0 +1,27 @@
+"""Errors that precfix raises on purpose. Each message gives the cause and the remedy."""
+
+
+class PrecfixError(Exception):
+    """Base of every error that precfix raises on purpose."""
+
+    exit_status = 3
+
+
+class InputError(PrecfixError):
+    """A model, sample, plan or option is unusable."""
+
+    exit_status = 2
+
+
+class BackendError(PrecfixError):
+    """The environment or a back end failed."""
+
+
+class CandidateError(BackendError):
+    """One candidate could not be built or run. The search goes on with the others."""
+
+
+def first_line(error: BaseException, limit: int = 400) -> str:
+    """Shorten another library's error so that it can be quoted in a message."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:limit] if lines else type(error).__name__

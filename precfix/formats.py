@@ -1,0 +1,24 @@
+"""The floating-point formats that a plan can ask for."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    onnx_type: int
+    largest: float
+    smallest_normal: float
+    smallest: float
+
+    @property
+    def label(self) -> str:
+        return self.name.upper()
+
+
+FP32 = Format("fp32", 1, 3.4028234663852886e38, 2.0**-126, 2.0**-149)
+FP16 = Format("fp16", 10, 65504.0, 2.0**-14, 2.0**-24)
+BF16 = Format("bf16", 16, 3.3895313892515355e38, 2.0**-126, 2.0**-133)
+
+# The format that each target computes in. "fp32" serves baselines and equivalence checks.
+TARGET_FORMATS = {"fp16": FP16, "bf16": BF16, "fp32": FP32}

@@ -1,0 +1,1 @@
+"""ONNX models in memory: load, normalise, run on the CPU and save."""

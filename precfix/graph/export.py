@@ -1,0 +1,110 @@
+"""Turn a model back into ONNX."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from precfix.graph.model import Graph, Model, Node, Value
+from precfix.graph.weights import Weight
+
+# Shape inference reads the values of small constants, so they always stay inside the file.
+INLINE_ELEMENTS = 1024
+# Protocol buffers end at 2 GiB. The rest is left for the nodes.
+SINGLE_FILE_BYTES = 2**31 - 2**26
+
+Placement = Callable[[str, Weight], onnx.TensorProto | None]
+
+
+def is_large(weight: Weight) -> bool:
+    return weight.size > INLINE_ELEMENTS and weight.dtype != TensorProto.STRING
+
+
+def value_info(name: str, value: Value) -> onnx.ValueInfoProto:
+    if value.container is not None:
+        return helper.make_value_info(name, value.container)
+    if not value.dtype:
+        return helper.make_empty_tensor_value_info(name)
+    return helper.make_tensor_value_info(name, value.dtype, value.shape)
+
+
+def external(
+    name: str, weight: Weight, location: str, offset: int, length: int
+) -> onnx.TensorProto:
+    """Describe a weight whose bytes are kept in another file."""
+    tensor = TensorProto(name=name, data_type=weight.dtype, dims=weight.shape)
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in (("location", location), ("offset", offset), ("length", length)):
+        tensor.external_data.add(key=key, value=str(value))
+    return tensor
+
+
+def to_proto(model: Model, place: Placement | None = None) -> onnx.ModelProto:
+    """Build the proto. `place` says where each large weight goes; None makes it a graph input."""
+    proto = onnx.ModelProto()
+    proto.CopyFrom(model.header)
+    _fill_graph(proto.graph, model.graph, model)
+    for name, weight in model.weights.items():
+        if place is None or not is_large(weight):
+            proto.graph.initializer.append(numpy_helper.from_array(weight.array(), name))
+        elif (tensor := place(name, weight)) is not None:
+            proto.graph.initializer.append(tensor)
+        else:
+            proto.graph.input.append(value_info(name, model.value(name)))
+    return proto
+
+
+def skeleton(model: Model) -> onnx.ModelProto:
+    """The proto without its large weights, which is all that ONNX's own passes need."""
+    return to_proto(model, lambda name, weight: None)
+
+
+def fingerprint(model: Model) -> str:
+    """A hash that two models share only if they would be saved alike."""
+    proto = to_proto(model, lambda name, weight: external(name, weight, weight.digest, 0, 0))
+    return hashlib.sha256(proto.SerializeToString(deterministic=True)).hexdigest()
+
+
+def save(model: Model, path: Path) -> list[Path]:
+    """Write one file, or two where the weights exceed what one can hold, and return them."""
+    if sum(weight.nbytes for weight in model.weights.values()) < SINGLE_FILE_BYTES:
+        path.write_bytes(to_proto(model).SerializeToString())
+        return [path]
+    data = path.with_name(f"{path.name}.data")
+    with data.open("wb") as stream:
+
+        def append(name: str, weight: Weight) -> onnx.TensorProto:
+            offset = stream.tell()
+            return external(name, weight, data.name, offset, stream.write(raw_bytes(weight)))
+
+        path.write_bytes(to_proto(model, append).SerializeToString())
+    return [data, path]
+
+
+def raw_bytes(weight: Weight) -> bytes:
+    """The weight as ONNX stores it, with four-bit types packed."""
+    return bytes(numpy_helper.from_array(weight.array()).raw_data)
+
+
+def _fill_graph(proto: onnx.GraphProto, graph: Graph, model: Model) -> None:
+    proto.name = graph.name or "graph"
+    proto.input.extend(value_info(name, model.value(name)) for name in graph.inputs)
+    proto.output.extend(value_info(name, model.value(name)) for name in graph.outputs)
+    for node in graph.nodes:
+        _fill_node(proto.node.add(), node, model)
+        if node.domain:  # nothing else can tell the type of a custom operator's result
+            inner = (name for name in node.outputs if name and name not in graph.outputs)
+            proto.value_info.extend(value_info(name, model.value(name)) for name in inner)
+
+
+def _fill_node(proto: onnx.NodeProto, node: Node, model: Model) -> None:
+    proto.name, proto.op_type = node.name, node.op
+    if node.domain:
+        proto.domain = node.domain
+    proto.input.extend(node.inputs)
+    proto.output.extend(node.outputs)
+    proto.attribute.extend(node.attributes.values())
+    for name, body in node.bodies.items():
+        _fill_graph(proto.attribute.add(name=name, type=onnx.AttributeProto.GRAPH).g, body, model)

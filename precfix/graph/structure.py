@@ -1,0 +1,31 @@
+"""What can be known of a model without samples or a plan."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+from precfix.formats import Format
+from precfix.graph.model import Model, Node
+from precfix.graph.precision import Precisions, precisions
+from precfix.graph.rules import Rule, rule_for
+
+
+class Structure:
+    """A normalised model, seen for one target format."""
+
+    def __init__(self, model: Model, target: Format) -> None:
+        self.model = model
+        self.target = target
+
+    @cached_property
+    def precisions(self) -> Precisions:
+        return precisions(self.model, self.target)
+
+    @cached_property
+    def rules(self) -> Mapping[str, Rule]:
+        """The rule of each node that a plan can type. No scale passes through the others."""
+        return {name: rule_for(self.model, self.model.nodes[name]) for name in self.precisions.free}
+
+    def typed_slots(self, node: Node) -> list[int]:
+        """The slots that are narrow unless the node is pinned."""
+        free = self.precisions.free.get(node.name)
+        return [*sorted(free.operands), *(~i for i in sorted(free.results))] if free else []

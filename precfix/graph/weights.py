@@ -1,0 +1,105 @@
+"""Constant tensors. Scaled and narrowed variants share their source and are computed on demand."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import TensorProto, helper
+
+Array = NDArray[Any]
+
+FLOAT = TensorProto.FLOAT
+NARROW = frozenset({TensorProto.FLOAT16, TensorProto.BFLOAT16})
+FLOATS = NARROW | {FLOAT, TensorProto.DOUBLE}
+
+
+def numpy_type(dtype: int) -> np.dtype[Any]:
+    return np.dtype(helper.tensor_dtype_to_np_dtype(dtype))
+
+
+def onnx_type(array: Array) -> int:
+    return int(helper.np_dtype_to_tensor_dtype(array.dtype))
+
+
+def type_name(dtype: int) -> str:
+    """Name an ONNX element type as NumPy does."""
+    return numpy_type(dtype).name if dtype else "unknown"
+
+
+def array_digest(array: Array) -> str:
+    digest = hashlib.sha256(f"{array.dtype.name}{array.shape}".encode())
+    if array.dtype.kind in "OU":
+        digest.update(repr(array.tolist()).encode())
+    else:
+        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
+
+
+class _Source:
+    def __init__(self, array: Array) -> None:
+        self.array = array
+
+    @cached_property
+    def digest(self) -> str:
+        return array_digest(self.array)
+
+
+@dataclass(frozen=True)
+class Weight:
+    """`source / 2**exponent`, passed through each of `types` in turn.
+
+    Equal weights hash alike, so a weight is its own cache key.
+    """
+
+    source: _Source
+    exponent: int = 0
+    types: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, array: Array) -> Weight:
+        return cls(_Source(np.asarray(array)))
+
+    @property
+    def dtype(self) -> int:
+        return self.types[-1] if self.types else onnx_type(self.source.array)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.source.array.shape)
+
+    @property
+    def size(self) -> int:
+        return int(self.source.array.size)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * numpy_type(self.dtype).itemsize
+
+    @property
+    def digest(self) -> str:
+        recipe = f"{self.source.digest}{self.exponent}{self.types}"
+        return hashlib.sha256(recipe.encode()).hexdigest()
+
+    def scaled(self, exponent: int) -> Weight:
+        """Divide by `2**exponent`, which is exact apart from underflow."""
+        if not exponent:
+            return self
+        base = Weight.of(self.array()) if self.types else self
+        return replace(base, exponent=base.exponent + exponent)
+
+    def cast(self, dtype: int) -> Weight:
+        return self if dtype == self.dtype else replace(self, types=(*self.types, dtype))
+
+    def array(self) -> Array:
+        values = self.source.array
+        with np.errstate(over="ignore", under="ignore", invalid="ignore"):
+            if self.exponent:
+                values = np.ldexp(values, -self.exponent)
+            for dtype in self.types:
+                values = values.astype(numpy_type(dtype))
+        return np.asarray(values)

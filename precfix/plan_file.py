@@ -1,0 +1,216 @@
+"""Read and write plan.yaml."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+
+from precfix import __version__, values
+from precfix.formats import TARGET_FORMATS
+from precfix.options import nearest
+from precfix.plan import ConstantEdit, Placement, Plan, Rescale, Scale
+from precfix.results import Result
+from precfix.yaml_file import Section, read_yaml
+
+FORMAT = 1
+_HEADER = """\
+# A precfix plan. To rebuild from it, edited or not: precfix apply MODEL plan.yaml
+# A scaled tensor is stored as its true value / 2**exponent. Inputs are counted from 0.
+"""
+# What follows the plan itself is a record for people. It has no effect on `apply`.
+_RECORDS = ("fixed_nodes", "inputs", "outputs", "environment", "verified")
+_KEYS = ("format", "model", "target", "rewrites", "fp32_nodes", "gpu_nodes", "scales")
+_KEYS_AFTER = ("rescales", "constants", "shapes", *_RECORDS)
+_LARGEST_EXPONENT = 126
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class StoredPlan:
+    """`shapes` maps min, opt and max to the shapes of the dynamic inputs."""
+
+    plan: Plan
+    model_sha256: str
+    shapes: Mapping[str, Mapping[str, tuple[int, ...]]]
+
+
+def dump_plan(result: Result) -> str:
+    plan, checked = result.plan, result.verification
+    fixed: dict[str, list[str]] = {}
+    for name, reason in result.fixed_nodes.items():
+        fixed.setdefault(reason, []).append(name)
+    verified = {
+        "verdict": checked.verdict,
+        "backend": checked.backend,
+        "emulated": checked.backend and checked.backend == "emulator",
+        "inputs": checked.backend and ("random" if checked.random_inputs else "real"),
+        "samples": checked.accuracy and checked.accuracy.samples,
+        "held_out": checked.held_out or None,
+        "error": checked.accuracy and float(f"{checked.accuracy.error:.3g}"),
+        "failure": checked.accuracy and checked.accuracy.failure,
+        "tolerance": checked.tolerance,
+        "headroom": checked.headroom,
+        "minimal": _minimality(result),
+        "latency_ms": checked.latency and float(f"{checked.latency.median_ms:.4g}"),
+        "engine": checked.engine,
+    }
+    document = {
+        "format": FORMAT,
+        "model": {"name": result.model_name, "sha256": result.model_sha256},
+        "target": plan.target,
+        "rewrites": plan.rewrites,
+        "fp32_nodes": [asdict(item) for item in plan.fp32_nodes],
+        "gpu_nodes": [asdict(item) for item in plan.gpu_nodes],
+        "scales": [asdict(item) for item in plan.scales],
+        "rescales": [asdict(item) for item in plan.rescales],
+        "constants": [asdict(item) for item in plan.constants],
+        "shapes": result.shapes,
+        "fixed_nodes": fixed,
+        "inputs": [asdict(item) for item in result.inputs],
+        "outputs": [asdict(item) for item in result.outputs],
+        "environment": _given({"precfix": __version__, **asdict(result.environment)}),
+        "verified": _given(verified),
+    }
+    always = ("fp32_nodes", "gpu_nodes", "scales")
+    text = _HEADER
+    for key, value in document.items():
+        if value or key in always:
+            block = isinstance(value, dict) and key != "shapes" and key != "fixed_nodes"
+            style = False if block or not isinstance(value, dict | list | tuple) else None
+            text += yaml.safe_dump(
+                {key: value},
+                default_flow_style=style,
+                sort_keys=False,
+                allow_unicode=True,
+                width=100,
+            )
+    return text
+
+
+def _given(record: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in record.items() if value is not None}
+
+
+def _minimality(result: Result) -> str | None:
+    if backend := result.verification.minimal_on:
+        return f"shown on {backend}"
+    searched = result.diagnosis is not None and result.verification.verdict != "failed"
+    return "not shown: the budget ended first" if searched else None
+
+
+def read_plan(path: Path) -> StoredPlan:
+    top = read_yaml(path, "a plan")
+    if top.get("format") is None:
+        raise top.error("this is not a plan: it has no `format`. Give the plan.yaml of a repair.")
+    if top["format"] != str(FORMAT):
+        raise top.error(
+            f"the plan has format {top['format']!s:.20}, and this precfix reads format {FORMAT}. "
+            "Upgrade precfix.",
+            "format",
+        )
+    _known_keys(top, (*_KEYS, *_KEYS_AFTER))
+    plan = Plan(
+        target=_field(top, "target", values.one_of(*TARGET_FORMATS)),
+        rewrites=_field(top, "rewrites", _texts, ()),
+        fp32_nodes=tuple(_placements(top, "fp32_nodes")),
+        gpu_nodes=tuple(_placements(top, "gpu_nodes")),
+        scales=tuple(
+            Scale(
+                _field(e, "exponent", _exponent),
+                _field(e, "reason", _text, "user"),
+                _field(e, "tensors", _texts, ()),
+            )
+            for e in _entries(top, "scales", ("exponent", "reason", "tensors"))
+        ),
+        rescales=tuple(
+            Rescale(*_operand(entry), _field(entry, "exponent", _exponent))
+            for entry in _entries(top, "rescales", ("node", "input", "exponent"))
+        ),
+        constants=tuple(
+            map(_edit, _entries(top, "constants", ("node", "input", "reason", "value")))
+        ),
+    )
+    if len(plan.exponents) != sum(len(scale.tensors) for scale in plan.scales):
+        raise top.error("a tensor is listed twice under `scales`. Keep one entry.", "scales")
+    bounds = _field(top, "shapes", _section, Section(path, 1))
+    _known_keys(bounds, ("min", "opt", "max"))
+    shapes = {key: _field(bounds, key, values.shapes) for key in bounds if bounds[key]}
+    return StoredPlan(plan, _field(_field(top, "model", _section), "sha256", _text), shapes)
+
+
+def _field(section: Section, key: str, parse: Callable[[Any], T], default: T | None = None) -> T:
+    if (value := section.get(key)) is None:
+        if default is None:
+            raise section.error(f"`{key}` is missing. Add it.", key)
+        return default
+    try:
+        return parse(value)
+    except ValueError as error:
+        raise section.error(f"`{key}` cannot be {value!r:.60}: give {error}.", key) from error
+
+
+def _known_keys(section: Section, known: tuple[str, ...]) -> None:
+    for key in section:
+        if key not in known:
+            raise section.error(f"a plan has no key '{key}' here. {nearest(key, known)}", key)
+
+
+def _entries(top: Section, key: str, known: tuple[str, ...]) -> Iterator[Section]:
+    for entry in _field(top, key, _list, list[Any]()):
+        if not isinstance(entry, Section):
+            raise top.error(f"each entry of `{key}` needs the keys {', '.join(known)}.", key)
+        _known_keys(entry, known)
+        yield entry
+
+
+def _placements(top: Section, key: str) -> Iterator[Placement]:
+    """A bare name is enough."""
+    for entry in _field(top, key, _list, list[Any]()):
+        if isinstance(entry, Section):
+            _known_keys(entry, ("name", "reason"))
+            yield Placement(_field(entry, "name", _text), _field(entry, "reason", _text, "user"))
+        elif isinstance(entry, str):
+            yield Placement(entry, "user")
+        else:
+            raise top.error(f"each entry of `{key}` is a node's name, or has the key name.", key)
+
+
+def _operand(entry: Section) -> tuple[str, int]:
+    return _field(entry, "node", _text), _field(entry, "input", values.whole(0))
+
+
+def _edit(entry: Section) -> ConstantEdit:
+    reason: Any = _field(entry, "reason", values.one_of("mask", "bound", "epsilon"))
+    value = _field(entry, "value", values.number(above=0, most=TARGET_FORMATS["fp32"].largest))
+    return ConstantEdit(*_operand(entry), reason, value)
+
+
+def _exponent(value: Any) -> int:
+    if (exponent := values.whole(-_LARGEST_EXPONENT)(value)) > _LARGEST_EXPONENT:
+        raise ValueError(f"a whole number of at most {_LARGEST_EXPONENT}")
+    return exponent
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError("text")
+    return value
+
+
+def _list(value: Any) -> list[Any]:
+    if not isinstance(value, list):
+        raise ValueError("a list")
+    return [item for item in value if item is not None]
+
+
+def _texts(value: Any) -> tuple[str, ...]:
+    return tuple(map(_text, _list(value)))
+
+
+def _section(value: Any) -> Section:
+    if not isinstance(value, Section):
+        raise ValueError("`key: value` pairs")
+    return value

@@ -1,0 +1,109 @@
+"""Rewrite the masks, bounds and epsilons that do not fit the format at their exponents."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from precfix.analysis.ranges import peak_of
+from precfix.analysis.reference import Observations
+from precfix.analysis.sentinels import Epsilon, MaskGroup, Use
+from precfix.graph.model import Node
+from precfix.graph.rules import COMPARISONS
+from precfix.plan import ConstantEdit, Plan
+from precfix.repairs.scaling import Reads
+
+# Masks take at most this share of the range, so that adding a score cannot reach -Inf.
+_MASK_SHARE = 0.75
+# The reciprocal of an epsilon takes at most this share.
+_RECIPROCAL_SHARE = 0.25
+
+
+def constant_edits(seen: Observations, plan: Plan, reads: Reads) -> tuple[ConstantEdit, ...]:
+    editor = _Editor(seen, plan, reads)
+    edits = {(edit.node, edit.input): edit for edit in editor.edits()}
+    return tuple(edits.values())
+
+
+class _Editor:
+    def __init__(self, seen: Observations, plan: Plan, reads: Reads) -> None:
+        self._seen, self._model, self._plan, self._reads = seen, seen.model, plan, reads
+        self._format = plan.format
+
+    def edits(self) -> Iterator[ConstantEdit]:
+        """Later edits of one operand replace earlier ones."""
+        for use in filter(self._is_narrow, self._seen.sentinels.bounds):
+            limit = math.ldexp(self._format.largest, self._reads.get(use, 0))
+            if np.any(np.abs(self._constant(use)) > np.float64(limit)):
+                yield ConstantEdit(*use, "bound", limit)
+        for group in self._seen.sentinels.masks:
+            yield from self._masks(group)
+        for epsilon in self._seen.sentinels.epsilons:
+            if (floor := self._floor(epsilon)) > epsilon.value:
+                yield ConstantEdit(*epsilon.use, "epsilon", 2.0 ** math.ceil(math.log2(floor)))
+
+    def _constant(self, use: Use) -> np.typing.NDArray[np.float64]:
+        return self._model.weights[self._model.nodes[use[0]].inputs[use[1]]].array()
+
+    def _is_narrow(self, use: Use) -> bool:
+        return use[0] in self._seen.structure.rules and use[0] not in self._plan.pinned
+
+    def _narrow_exponents(self, tensor: str) -> list[int]:
+        """The exponent of each narrow copy of a tensor."""
+        uses = [(node.name, index) for node, index in self._model.uses(tensor)]
+        found = [self._reads.get(use, 0) for use in uses if self._is_narrow(use)]
+        if self._is_narrow((self._model.producers[tensor].name, 0)):
+            found.append(self._plan.exponents.get(tensor, 0))
+        return found
+
+    def _floor(self, epsilon: Epsilon) -> float:
+        """The least value that leaves an all-zero row neither a zero divisor nor an overflow."""
+        floor = 0.0
+        for tensor, (factor, power) in epsilon.chain.items():
+            edge = self._format.smallest if power > 0 else self._format.largest * _RECIPROCAL_SHARE
+            for exponent in self._narrow_exponents(tensor):
+                floor = max(floor, (math.ldexp(edge, exponent) / abs(factor)) ** (1 / power))
+        return floor
+
+    def _masks(self, group: MaskGroup) -> Iterator[ConstantEdit]:
+        room = self._format.largest * _MASK_SHARE
+        limits = [
+            math.ldexp(room, self._reads.get(use, 0)) for use in group.uses if self._is_narrow(use)
+        ]
+        for tensor, count in self._multiples(group).items():
+            limits += [math.ldexp(room, e) / count for e in self._narrow_exponents(tensor) if count]
+        if not limits:
+            return
+        limit = 2.0 ** math.floor(math.log2(min(limits)))
+        clamped = [use for use in group.uses if peak_of(self._constant(use)) > min(limits)]
+        yield from (ConstantEdit(*use, "mask", limit) for use in clamped)
+        for use in self._seen.sentinels.bounds if clamped else ():
+            node = self._model.nodes[use[0]]
+            tests_mask = node.kind in COMPARISONS and group.carriers.intersection(node.inputs)
+            if tests_mask and peak_of(self._constant(use)) > limit:
+                yield ConstantEdit(*use, "mask", limit if node.kind == "Equal" else limit / 2)
+
+    def _multiples(self, group: MaskGroup) -> dict[str, float]:
+        """How many times the mask's value each carrier can hold."""
+        counts: dict[str, float] = {}
+        uses = set(group.uses)
+        for node in self._model.nodes.values():
+            if group.carriers.intersection(node.outputs):
+                held = [
+                    1.0 if (node.name, index) in uses else counts.get(name, 0.0)
+                    for index, name in enumerate(node.inputs)
+                ]
+                counts |= dict.fromkeys(node.outputs, self._combine(node, held))
+        return counts
+
+    def _combine(self, node: Node, held: list[float]) -> float:
+        if node.kind in ("Add", "Sub", "Sum"):
+            return sum(held)
+        if node.kind not in ("Mul", "Div"):
+            return max(held)
+        other = node.inputs[held.index(min(held))]
+        if other in self._model.weights:
+            size = peak_of(self._model.weights[other].array())
+        else:
+            size = self._seen.ranges[other].peak if other in self._seen.ranges else 1.0
+        return max(held) * (size or 1.0) ** (1 if node.kind == "Mul" else -1)

@@ -1,0 +1,266 @@
+"""Apply a plan: a pure function from a full-precision model to a strongly typed one."""
+
+import math
+from collections import ChainMap
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from precfix.errors import InputError
+from precfix.formats import FP16
+from precfix.graph.model import SHAPE_READERS, Graph, Model, Names, Node, Value, make_node
+from precfix.graph.structure import Structure
+from precfix.graph.weights import FLOAT, FLOATS, Weight
+from precfix.plan import ConstantEdit, Plan
+from precfix.repairs.scaling import operand_exponents
+
+# 2**14 and 2**-14 are the extreme powers of two whose reciprocals are normal in FP16 too.
+_LONGEST_FP16_STEP = 14
+_LONGEST_FP32_STEP = 126
+_FIRST_OPSET_WITH_CLIP_INPUTS = 11
+
+
+@dataclass(frozen=True)
+class _Form:
+    """One way in which a tensor is held. `limit` clips its true magnitude."""
+
+    dtype: int
+    exponent: int = 0
+    limit: float | None = None
+
+
+@dataclass(frozen=True)
+class _Scope:
+    """The graph being written, and the converted tensors that it can see."""
+
+    nodes: list[Node]
+    made: ChainMap[tuple[str, _Form], str]
+
+
+def convert(structure: Structure, plan: Plan) -> Model:
+    """The result keeps the names, order and types of the model's inputs and outputs."""
+    return _Converter(structure, plan).run()
+
+
+def edited(weight: Weight, edit: ConstantEdit) -> Weight:
+    values = weight.array()
+    limit = values.dtype.type(edit.value)
+    if edit.reason == "epsilon":
+        return Weight.of(np.where(values > 0, np.maximum(values, limit), values))
+    keep = np.isinf(values) & (edit.reason == "mask")  # an infinite mask is exact in every format
+    return Weight.of(np.where(keep, values, np.clip(values, -limit, limit)))
+
+
+class _Converter:
+    def __init__(self, structure: Structure, plan: Plan) -> None:
+        _check_references(structure, plan)
+        self._structure, self._model, self._plan = structure, structure.model, plan
+        self._reads = operand_exponents(structure, plan)
+        self._edits = {(edit.node, edit.input): edit for edit in plan.constants}
+        self._names = Names.beside(self._model)
+        self._stored: dict[str, tuple[str, _Form]] = {}
+        self._values: dict[str, Value] = {}
+        self._weights: dict[str, Weight] = {}
+        self._weight_names: dict[object, str] = {}
+
+    def run(self) -> Model:
+        model, scope = self._model, _Scope([], ChainMap())
+        for name in model.graph.inputs:
+            self._stored[name] = name, _Form(model.interface[name].dtype)
+        for node in model.graph.nodes:
+            self._node(node, scope)
+        for name in dict.fromkeys(model.graph.outputs):
+            self._output(name, scope)
+        interface = {name: self._declared(name) for name in model.interface}
+        graph = replace(model.graph, nodes=tuple(scope.nodes))
+        return Model(graph, self._weights, self._values | interface, interface, model.header)
+
+    def _declared(self, name: str) -> Value:
+        declared, inferred = self._model.interface[name], self._model.value(name)
+        if not declared.dtype and declared.container is None:
+            return inferred
+        return replace(declared, shape=inferred.shape) if declared.shape is None else declared
+
+    def _output(self, name: str, scope: _Scope) -> None:
+        wanted, written = _Form(self._declared(name).dtype), len(scope.nodes)
+        if name in self._model.weights:
+            held = self._constant(name, wanted, None)
+        else:
+            held = self._read(name, wanted, scope)
+        if held == name:
+            return
+        if len(scope.nodes) > written:
+            scope.nodes[-1] = replace(scope.nodes[-1], outputs=(name,))
+        else:
+            scope.nodes.append(make_node("Identity", [held], name, self._names.fresh(name)))
+
+    def _precision(self, node: Node, slot: int, tensor: str) -> int:
+        dtype = self._model.dtype(tensor)
+        free = self._structure.precisions.free.get(node.name)
+        if free is None or not (slot in free.operands if slot >= 0 else ~slot in free.results):
+            return dtype
+        return FLOAT if node.name in self._plan.pinned else self._plan.format.onnx_type
+
+    def _node(self, node: Node, scope: _Scope) -> None:
+        if node.kind in SHAPE_READERS and node.inputs[0] in self._stored:
+            inputs: tuple[str, ...] = (self._stored[node.inputs[0]][0],)
+        else:
+            inputs = tuple(self._operand(node, i, scope) for i in range(len(node.inputs)))
+        results = tuple(self._define(node, i) for i in range(len(node.results)))
+        bodies, slot = {}, len(node.inputs)
+        for key, body in node.bodies.items():
+            bodies[key] = self._body(node, body, slot, scope)
+            slot += len(body.outputs)
+        made = replace(node, inputs=inputs, outputs=results[: len(node.outputs)], bodies=bodies)
+        scope.nodes.append(self._with_attributes(made))
+
+    def _with_attributes(self, node: Node) -> Node:
+        if node.kind == "Cast" and node.attribute("to") in FLOATS:
+            return node.with_attributes(to=self._values[node.outputs[0]].dtype)
+        rule = self._structure.rules.get(node.name)
+        for attribute in rule.attributes if rule else ():
+            if attribute.slot >= 0:
+                exponent = self._reads.get((node.name, attribute.slot), 0)
+            else:
+                exponent = self._plan.exponents.get(self._model.nodes[node.name].outputs[0], 0)
+            if exponent:
+                value = node.attribute(attribute.name, attribute.default)
+                scaled = math.ldexp(value, -attribute.power * exponent)
+                node = node.with_attributes(**{attribute.name: scaled})
+        return node
+
+    def _body(self, owner: Node, body: Graph, first_slot: int, outer: _Scope) -> Graph:
+        scope = _Scope([], outer.made.new_child())
+        for node in body.nodes:
+            self._node(node, scope)
+        outputs: list[str] = []
+        for slot in range(first_slot, first_slot + len(body.outputs)):
+            held = self._operand(owner, slot, scope)
+            if held in outputs or not any(held in node.outputs for node in scope.nodes):
+                held = self._emit("Identity", [held], "result", self._type_of(held), scope)
+            outputs.append(held)
+        return Graph(body.name, body.inputs, tuple(outputs), tuple(scope.nodes))
+
+    def _define(self, node: Node, index: int) -> str:
+        if not (name := node.results[index]):
+            return name
+        form = _Form(self._precision(node, ~index, name), self._plan.exponents.get(name, 0))
+        held = name
+        if name in self._model.interface and form != _Form(self._declared(name).dtype):
+            held = self._names.fresh(f"{name}/stored")
+        self._stored[name] = held, form
+        self._values[held] = replace(self._model.value(name), dtype=form.dtype)
+        return held
+
+    def _operand(self, node: Node, slot: int, scope: _Scope) -> str:
+        if not (name := node.operands[slot]):
+            return name
+        form = _Form(self._precision(node, slot, name), self._reads.get((node.name, slot), 0))
+        if name in self._model.weights:
+            return self._constant(name, form, self._edits.get((node.name, slot)))
+        rule = self._structure.rules.get(node.name)
+        if rule and form.dtype != FLOAT and self._stored[name][1].exponent > form.exponent:
+            form = replace(form, limit=rule.flat_beyond)
+        return self._read(name, form, scope)
+
+    def _constant(self, name: str, form: _Form, edit: ConstantEdit | None) -> str:
+        """Each way in which a shared weight is used gets a copy of its own."""
+        key = name, form, edit and (edit.reason, edit.value)
+        if key not in self._weight_names:
+            weight = self._model.weights[name]
+            weight = edited(weight, edit) if edit else weight
+            changed = weight.scaled(form.exponent).cast(form.dtype)
+            is_output = name in self._model.interface
+            held = self._names.fresh(name) if name in self._weights or is_output else name
+            self._weights[held], self._weight_names[key] = changed, held
+        return self._weight_names[key]
+
+    def _read(self, name: str, wanted: _Form, scope: _Scope) -> str:
+        held, form = self._stored[name]
+        if wanted == form or form.dtype not in FLOATS:
+            return held
+        if (name, wanted) not in scope.made:
+            if wanted.exponent == form.exponent:
+                made = self._cast(held, wanted.dtype, scope)
+            elif wanted.dtype == form.dtype:
+                made = self._shift(held, form, wanted, scope)
+            else:  # shift in the wider type, where nothing can overflow on the way
+                wide = self._read(name, _Form(FLOAT, form.exponent), scope)
+                made = self._shift(wide, _Form(FLOAT, form.exponent), wanted, scope)
+                made = made if wanted.dtype == FLOAT else self._cast(made, wanted.dtype, scope)
+            scope.made[name, wanted] = made
+        return scope.made[name, wanted]
+
+    def _cast(self, held: str, dtype: int, scope: _Scope) -> str:
+        value = replace(self._type_of(held), dtype=dtype)
+        label = "fp32" if dtype == FLOAT else "cast"
+        return self._emit("Cast", [held], label, value, scope, to=dtype)
+
+    def _shift(self, held: str, form: _Form, wanted: _Form, scope: _Scope) -> str:
+        value = self._type_of(held)
+        if wanted.limit is not None:
+            limit = math.ldexp(wanted.limit, -form.exponent)
+            if self._model.opset >= _FIRST_OPSET_WITH_CLIP_INPUTS:
+                bounds = [self._number(bound, form.dtype) for bound in (-limit, limit)]
+                held = self._emit("Clip", [held, *bounds], "clipped", value, scope)
+            else:
+                held = self._emit("Clip", [held], "clipped", value, scope, min=-limit, max=limit)
+        longest = _LONGEST_FP16_STEP if form.dtype == FP16.onnx_type else _LONGEST_FP32_STEP
+        shift = form.exponent - wanted.exponent
+        while shift:
+            step = max(-longest, min(longest, shift))
+            factor = self._number(2.0**step, form.dtype)
+            held = self._emit("Mul", [held, factor], "rescaled", value, scope)
+            shift -= step
+        return held
+
+    def _number(self, value: float, dtype: int) -> str:
+        if (value, dtype) not in self._weight_names:
+            name = self._weight_names[value, dtype] = self._names.fresh(f"precfix/{value:g}")
+            self._weights[name] = Weight.of(np.array(value, np.float32)).cast(dtype)
+        return self._weight_names[value, dtype]
+
+    def _type_of(self, held: str) -> Value:
+        if weight := self._weights.get(held):
+            return Value(weight.dtype, weight.shape)
+        return self._values.get(held) or self._model.interface[held]
+
+    def _emit(
+        self, op: str, inputs: list[str], label: str, value: Value, scope: _Scope, **values: float
+    ) -> str:
+        name = self._names.fresh(f"{inputs[0]}/{label}")
+        scope.nodes.append(make_node(op, inputs, name, name, **values))
+        self._values[name] = value
+        return name
+
+
+def _check_references(structure: Structure, plan: Plan) -> None:
+    """Refuse a plan that names what the model lacks, rather than silently skip a repair."""
+    model = structure.model
+    named = [placement.name for placement in (*plan.fp32_nodes, *plan.gpu_nodes)]
+    named += [rescale.node for rescale in plan.rescales] + [edit.node for edit in plan.constants]
+    for name in named:
+        if name not in model.nodes:
+            raise InputError(
+                f"The plan names the node '{name}', which the model lacks or which is constant. "
+                "Correct the name, or remove the entry."
+            )
+    for edit in plan.constants:
+        tensor = _float_operand(model, edit.node, edit.input)
+        if tensor not in model.weights:
+            raise InputError(
+                f"The plan edits input {edit.input} of '{edit.node}', which is not a constant. "
+                "Remove the entry from `constants`."
+            )
+    for rescale in plan.rescales:
+        _float_operand(model, rescale.node, rescale.input)
+
+
+def _float_operand(model: Model, node: str, index: int) -> str:
+    operands = model.nodes[node].operands
+    if not (0 <= index < len(operands) and model.is_float(operands[index])):
+        raise InputError(
+            f"The plan refers to input {index} of '{node}', which has no such float input. "
+            "Correct the number, counting from 0, or remove the entry."
+        )
+    return operands[index]

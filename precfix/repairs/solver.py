@@ -1,0 +1,281 @@
+"""Choose every tensor's exponent, the Muls to insert and the nodes to pin, together.
+
+The first stage is a linear program in which a pin, an inserted Mul and a bit lost to underflow
+each have a price. A pin or a Mul costs the same however far it shifts, which is not linear, so the
+program is solved a few times with each price divided by the last shift. That drives small shifts
+to zero. The second stage keeps those pins and Muls and finds the best whole exponents.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from precfix.analysis.reference import Observations
+from precfix.analysis.sentinels import Use
+from precfix.graph.model import Node
+from precfix.graph.rules import slots, tensor_at
+from precfix.graph.weights import Array
+from precfix.repairs.headroom import loads
+from precfix.repairs.linear import Expression, Program, combine
+
+HEAVY = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "Attention"})
+
+# Prices, in inserted Muls.
+_PIN, _HEAVY_PIN, _FORBIDDEN_PIN = 40.0, 400.0, 1e5
+_PARTIAL_SUM_BIT = 1.0
+_ROUNDS = 4
+_FIRST_SHIFT = 4.0
+# Beyond this, FP32 itself would be short of range for a square.
+_MAX_EXPONENT = 48
+# Where it costs no pin and no Mul, a tensor that needs scaling gets this many spare bits.
+_SPARE_BITS = 2
+_EPSILON = 1e-6
+
+
+@dataclass(frozen=True)
+class Care:
+    """How far below the normal range the values that matter may fall, in bits.
+
+    Past `free` each bit has a `price`. Past `most` the node is pinned. With `forgives`,
+    underflow that plain conversion has too is left alone.
+    """
+
+    name: str
+    free: int
+    price: float
+    most: int
+    forgives: bool
+
+
+CARES = (
+    Care("frugal", free=7, price=0.0, most=7, forgives=True),
+    Care("careful", free=2, price=0.5, most=7, forgives=False),
+    Care("strict", free=0, price=1.0, most=2, forgives=False),
+)
+
+
+@dataclass(frozen=True)
+class Solution:
+    """`reads` has the exponent of every operand. `pins` are nodes that no scale makes fit."""
+
+    exponents: Mapping[str, int] = field(default_factory=dict)
+    reads: Mapping[Use, int] = field(default_factory=dict)
+    pins: frozenset[str] = frozenset()
+
+
+def solve(
+    seen: Observations,
+    care: Care,
+    headroom: float,
+    pinned: frozenset[str] = frozenset(),
+    unpinnable: frozenset[str] = frozenset(),
+) -> Solution:
+    """`pinned` nodes are in FP32 anyway, and `unpinnable` ones should not be."""
+    first = _Layout(seen, care, headroom, pinned, unpinnable)
+    if first.satisfied:
+        return Solution()
+    found = first.solve()
+    if found is None:
+        return Solution()
+    pins, muls = found
+    return _Exponents(seen, care, headroom, pinned | pins, muls).solve(pins)
+
+
+class _Stage:
+    """The exponents and the rules that tie them. Each stage adds its own limits and prices."""
+
+    def __init__(self, seen: Observations, care: Care, headroom: float) -> None:
+        self.seen, self.care, self.headroom = seen, care, headroom
+        self.program = Program()
+        self.nodes = [seen.model.nodes[name] for name in seen.structure.rules]
+        self.stored: dict[str, Expression] = {}
+        self.at: dict[Use, Expression] = {}
+
+    def exponent(self) -> Expression:
+        raise NotImplementedError
+
+    def shift(self, node: Node, slot: int) -> Expression:
+        raise NotImplementedError
+
+    def tie(self) -> None:
+        model = self.seen.model
+        for node in self.nodes:
+            self.stored |= {name: self.exponent() for name in node.results if model.is_float(name)}
+        for node in self.nodes:
+            for slot in slots(node):
+                if not model.is_float(name := tensor_at(node, slot)):
+                    continue
+                if name in model.weights:
+                    self.at[node.name, slot] = self.exponent()
+                else:
+                    shift = self.shift(node, slot) if slot >= 0 else {}
+                    self.at[node.name, slot] = {**self.stored.get(name, {}), **shift}
+            for equation in self.seen.structure.rules[node.name].equations:
+                terms = ((factor, self.at[node.name, slot]) for slot, factor in equation.items())
+                self.program.require(combine(terms), 0, 0)
+
+    def exits(self) -> Iterator[str]:
+        """Scaled tensors that must be scaled back, for an output or a node that takes no scale."""
+        model, rules = self.seen.model, self.seen.structure.precisions.fixed
+        for name in self.stored:
+            if name in model.interface or any(n.name in rules for n, _ in model.uses(name)):
+                yield name
+
+    def floors(self, node: Node) -> Iterator[tuple[Expression, int, bool]]:
+        """Each exponent's least value, and whether that comes from a mere bound."""
+        is_gate = self.seen.structure.rules[node.name].flat_beyond is not None
+        for load in loads(self.seen, node, self.headroom):
+            clipped = is_gate and load.slot == 0 and node.inputs[0] in self.stored
+            if not clipped and load.least_exponent > -_MAX_EXPONENT:
+                yield self.at[node.name, load.slot], load.least_exponent, load.bound
+
+    def ceilings(self, node: Node) -> Iterator[tuple[Expression, int]]:
+        """Each exponent's greatest value at which nothing that matters is subnormal."""
+        normal = self.seen.structure.target.smallest_normal
+        for slot in self.seen.structure.typed_slots(node):
+            demand = self.seen.demands.get((node.name, slot))
+            if demand and demand.peak and 0 < demand.finest < math.inf:
+                yield self.at[node.name, slot], math.floor(math.log2(demand.finest / normal))
+
+    def allowed(self, ceiling: int, bits: int) -> int:
+        return max(ceiling + bits, 0) if self.care.forgives else ceiling + bits
+
+    def at_least(self, expression: Expression, low: float, price: float) -> None:
+        self.program.require({**expression, self.program.variable(price): 1.0}, low=low)
+
+    def at_most(self, expression: Expression, high: float, price: float) -> None:
+        self.program.require({**expression, self.program.variable(price): -1.0}, high=high)
+
+
+class _Layout(_Stage):
+    """Decides where the pins and the Muls go."""
+
+    def __init__(
+        self,
+        seen: Observations,
+        care: Care,
+        headroom: float,
+        pinned: frozenset[str],
+        unpinnable: frozenset[str],
+    ) -> None:
+        super().__init__(seen, care, headroom)
+        self._pinned = pinned
+        self._shifts: dict[Use, tuple[int, int]] = {}
+        self._pins: dict[str, tuple[int, float]] = {}
+        self.satisfied = True  # by exponents that are all 0
+        self.tie()
+        for name in self.exits():
+            for variable in self.stored[name]:
+                self.program.costs[variable] += 1 / _FIRST_SHIFT
+        for node in self.nodes:
+            if node.name not in pinned:
+                price = _HEAVY_PIN if node.kind in HEAVY else _PIN
+                self._limit(node, _FORBIDDEN_PIN if node.name in unpinnable else price)
+
+    def exponent(self) -> Expression:
+        tie_break = 0.01 / len(self.nodes)
+        up, down = (self.program.variable(tie_break, high=_MAX_EXPONENT) for _ in range(2))
+        return {up: 1.0, down: -1.0}
+
+    def shift(self, node: Node, slot: int) -> Expression:
+        up, down = (self.program.variable(1 / _FIRST_SHIFT) for _ in range(2))
+        self._shifts[node.name, slot] = up, down
+        return {up: 1.0, down: -1.0}
+
+    def _limit(self, node: Node, price: float) -> None:
+        program, care = self.program, self.care
+        relief = program.variable(price / _FIRST_SHIFT)
+        self._pins[node.name] = relief, price
+        for expression, least, is_bound in self.floors(node):
+            self.satisfied &= least <= 0
+            if is_bound:
+                self.at_least({**expression, relief: 1.0}, least, _PARTIAL_SUM_BIT)
+            else:
+                program.require({**expression, relief: 1.0}, low=least)
+        for expression, ceiling in self.ceilings(node):
+            self.satisfied &= self.allowed(ceiling, care.free) >= 0
+            program.require({**expression, relief: -1.0}, high=self.allowed(ceiling, care.most))
+            if care.price:
+                self.at_most(
+                    {**expression, relief: -1.0}, self.allowed(ceiling, care.free), care.price
+                )
+
+    def solve(self) -> tuple[frozenset[str], frozenset[Use]] | None:
+        last = None
+        for _ in range(_ROUNDS):
+            if (values := self.program.solve()) is None:
+                break
+            pins = frozenset(
+                k for k, (relief, _) in self._pins.items() if values[relief] > _EPSILON
+            )
+            muls = frozenset(
+                k for k, pair in self._shifts.items() if values[[*pair]].sum() > _EPSILON
+            )
+            if last == (last := (pins, muls)) or not (pins or muls):
+                break
+            self._reprice(values, pins | self._pinned)
+        return last
+
+    def _reprice(self, values: Array, pins: frozenset[str]) -> None:
+        model, costs = self.seen.model, self.program.costs
+        for relief, price in self._pins.values():
+            costs[relief] = price / (values[relief] + 1)
+        for (name, slot), pair in self._shifts.items():
+            producer = model.producers.get(model.nodes[name].operands[slot])
+            in_fp32 = name in pins or (producer is not None and producer.name in pins)
+            for variable in pair:
+                costs[variable] = (_PIN / 2 if in_fp32 else 1) / (values[[*pair]].sum() + 1)
+
+
+class _Exponents(_Stage):
+    """Finds whole exponents for given pins and Muls, away from both ends of the range."""
+
+    def __init__(
+        self,
+        seen: Observations,
+        care: Care,
+        headroom: float,
+        pinned: frozenset[str],
+        muls: frozenset[Use],
+    ) -> None:
+        super().__init__(seen, care, headroom)
+        self._muls = muls
+        self.tie()
+        for name in self.exits():
+            self._prefer_zero(self.stored[name], 2.0)
+        for node in self.nodes:
+            if node.name in pinned:
+                continue
+            for expression, least, is_bound in self.floors(node):
+                self.at_least(expression, least, 20.0 if is_bound else 1e5)
+                if not is_bound:
+                    spare = least + _SPARE_BITS
+                    self.at_least(expression, spare if least > 0 else min(spare, 0), 0.4)
+            for expression, ceiling in self.ceilings(node):
+                self.at_most(expression, self.allowed(ceiling, 0), 0.5)
+                self.at_most(expression, self.allowed(ceiling, 3), 4.0)
+
+    def exponent(self) -> Expression:
+        expression = {self.program.variable(0, -_MAX_EXPONENT, _MAX_EXPONENT, whole=True): 1.0}
+        self._prefer_zero(expression, 0.05 / len(self.nodes))
+        return expression
+
+    def shift(self, node: Node, slot: int) -> Expression:
+        if (node.name, slot) not in self._muls:
+            return {}
+        return {self.program.variable(0, -2 * _MAX_EXPONENT, 2 * _MAX_EXPONENT, whole=True): 1.0}
+
+    def _prefer_zero(self, expression: Expression, price: float) -> None:
+        up, down = self.program.variable(price), self.program.variable(price)
+        self.program.require({**expression, up: -1.0, down: 1.0}, 0, 0)
+
+    def solve(self, pins: frozenset[str]) -> Solution:
+        if (values := self.program.solve()) is None:
+            return Solution()
+
+        def value(expression: Expression) -> int:
+            return round(sum(factor * values[v] for v, factor in expression.items()))
+
+        exponents = {name: value(expression) for name, expression in self.stored.items()}
+        reads = {use: value(expression) for use, expression in self.at.items() if use[1] >= 0}
+        return Solution({name: e for name, e in exponents.items() if e}, reads, pins)

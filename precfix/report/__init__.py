@@ -1,0 +1,1 @@
+"""Present results: in the terminal and as files."""

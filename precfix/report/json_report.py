@@ -1,0 +1,31 @@
+"""Results as JSON."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+from precfix import __version__
+
+FORMAT = 1
+
+
+def to_json(result: object) -> str:
+    """JSON has no infinity, so an infinite figure is written as null."""
+    document = {"format": FORMAT, "precfix": __version__, **plain_data(result)}
+    return json.dumps(document, indent=2, ensure_ascii=False, allow_nan=False) + "\n"
+
+
+def plain_data(value: Any) -> Any:
+    if is_dataclass(value):
+        data = {field.name: plain_data(getattr(value, field.name)) for field in fields(value)}
+        return data | ({"passed": value.passed} if hasattr(value, "passed") else {})
+    if isinstance(value, Mapping):
+        return {str(key): plain_data(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain_data(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return str(value) if isinstance(value, Path) else value

@@ -1,0 +1,174 @@
+"""The closing summary, as labelled lines of plain text."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+from precfix.formats import TARGET_FORMATS
+from precfix.results import Accuracy, Binding, Diagnosis, Environment, Fault, Result, Verification
+
+Line = tuple[str, str]
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def error_text(accuracy: Accuracy) -> str:
+    if math.isfinite(accuracy.error):
+        return f"error {accuracy.error:.1e}"
+    return "NaN or Inf" if "NaN" in (accuracy.failure or "") else "no usable output"
+
+
+def share_text(share: float | None) -> str:
+    if share is None:
+        return ""
+    return f"{share:.0%}" if share >= 0.1 else f"{share * 100:.2g}%"
+
+
+def fault_text(fault: Fault) -> str:
+    share = f", {share_text(fault.share)} of values" if fault.share is not None else ""
+    return f"{fault.cause} at {fault.node} ({fault.op}, peak {fault.peak:.3g}{share})"
+
+
+def summary(result: Result) -> list[Line]:
+    """Ten lines at most: what broke, what was done, what it costs, what was verified on what."""
+    lines = [("Verdict", verdict_text(result.verification))]
+    if result.diagnosis:
+        lines.append(("Broke", _broke(result, result.diagnosis)))
+    lines.append(("Done", _done(result)))
+    if cost := _cost(result):
+        lines.append(("Cost", cost))
+    lines.extend(verified_lines(result.verification, result.environment))
+    lines.append(("Bindings", f"{_bindings(result.inputs)} -> {_bindings(result.outputs)}"))
+    lines.append(("Engine", _engine(result.verification, result.environment)))
+    if result.files:
+        names = ", ".join(path.name for path in result.files)
+        took = f"{result.seconds:.0f} s, {count(result.builds, 'engine build')}"
+        lines.append(("Wrote", f"{result.files[0].parent}: {names} ({took})"))
+    return lines
+
+
+def verdict_text(checked: Verification) -> str:
+    if checked.accuracy is None:
+        return "NOT CHECKED: the plan was applied without --inputs"
+    where = "on the engine" if checked.backend == "tensorrt" else "emulated"
+    if checked.verdict == "failed":
+        return f"FAILED ({where}): {checked.accuracy.failure}"
+    figures = f"{error_text(checked.accuracy)}, tolerance {checked.tolerance:g}"
+    if checked.verdict == "unproven":
+        return f"UNPROVEN ({where}): {figures}, but only on random inputs"
+    return f"PASSED ({where}): {figures}"
+
+
+def verified_lines(checked: Verification, environment: Environment) -> Iterator[Line]:
+    if checked.strict and not checked.passed and checked.verdict != "failed":
+        yield "Strict", "not met: --strict needs real inputs to pass on a real engine"
+    if checked.accuracy is None:
+        return
+    samples = count(
+        checked.accuracy.samples, f"{'random' if checked.random_inputs else 'real'} sample"
+    )
+    if checked.held_out:
+        samples += f" ({checked.held_out} held out of the search)"
+    where = "the CPU emulator, which predicts an engine but runs none"
+    if checked.backend == "tensorrt":
+        where = f"{environment.gpu} with {environment.module} {environment.version}"
+    row = checked.accuracy.worst_row_error
+    worst = f"; worst row {row:.1e}" if math.isfinite(checked.accuracy.error) else ""
+    yield "Verified", f"{samples} on {where}{worst}"
+    if checked.random_inputs:
+        yield "Unproven", f"{_growth(checked.overflow_factor)}Give real samples with --inputs."
+
+
+def _growth(factor: float | None) -> str:
+    if factor is None:
+        return ""
+    if math.isinf(factor):
+        return "Float inputs 16 million times larger still do not overflow. "
+    return f"Inputs {factor:,.0f} times larger would overflow. "
+
+
+def _broke(result: Result, diagnosis: Diagnosis) -> str:
+    label = f"plain {TARGET_FORMATS[diagnosis.target].label}"
+    measured = (t for t in result.candidates if t.label == label and t.backend != "emulator")
+    accuracy, where = next(
+        ((t.accuracy, "engine") for t in measured), (diagnosis.plain, "emulated")
+    )
+    state = f"{label} gives {error_text(accuracy)} ({where})" if accuracy else label
+    if not diagnosis.faults:
+        return (
+            f"nothing: {state}"
+            if accuracy and accuracy.passed
+            else f"{state}; no single node is at fault"
+        )
+    first = next((f for f in diagnosis.faults if f.cause != "headroom"), diagnosis.faults[0])
+    others = len(diagnosis.faults) - 1
+    return f"{state}; {fault_text(first)}" + (f" and {others} more" if others else "")
+
+
+def _done(result: Result) -> str:
+    plan = result.plan
+    steps = [f"rewrote {', '.join(plan.rewrites)}"] if plan.rewrites else []
+    if plan.exponents:
+        steps.append(f"scaled {count(len(plan.exponents), 'tensor')}")
+    inserted = next((trial.inserted_nodes for trial in result.candidates if trial.chosen), 0)
+    if inserted:
+        steps.append(f"inserted {count(inserted, 'scaling node')}")
+    if plan.constants:
+        steps.append(f"rewrote {count(len(plan.constants), 'constant')}")
+    if plan.fp32_nodes:
+        reasons = Counter(pin.reason for pin in plan.fp32_nodes)
+        why = ", ".join(f"{number} {reason}" for reason, number in reasons.items())
+        steps.append(f"kept {count(len(plan.fp32_nodes), 'node')} in FP32 ({why})")
+    else:
+        steps.append("no FP32 node" + (" by choice" if result.fixed_nodes else ""))
+    if result.fixed_nodes:
+        why = ", ".join(dict.fromkeys(result.fixed_nodes.values()))
+        steps.append(f"{count(len(result.fixed_nodes), 'node')} left as they were ({why})")
+    return "; ".join(steps)
+
+
+def _cost(result: Result) -> str | None:
+    latency, label = result.verification.latency, f"plain {result.plan.format.label}"
+    if latency is None:
+        chosen = next((trial for trial in result.candidates if trial.chosen), None)
+        if chosen is None:
+            return None
+        return f"about {chosen.estimated_cost:.2f}x {label} (an estimate, not a latency)"
+    others = {trial.label: trial.latency for trial in result.candidates if trial.latency}
+    ratios = [
+        f"{latency.median_ms / other.median_ms:.2f}x {name}"
+        for name in (label, "FP32")
+        if (other := others.get(name))
+    ]
+    return ", ".join([f"{latency.median_ms:.3f} ms (spread {latency.spread_ms:.3f})", *ratios])
+
+
+def binding_text(binding: Binding) -> str:
+    size = "" if binding.bytes is None else f" {binding.bytes:,} B"
+    return f"{binding.name} {binding.type}[{', '.join(map(str, binding.shape))}]{size}"
+
+
+def _bindings(bindings: tuple[Binding, ...], most: int = 3) -> str:
+    more = f" and {len(bindings) - most} more" if len(bindings) > most else ""
+    return ", ".join(map(binding_text, bindings[:most])) + more
+
+
+def _engine(checked: Verification, environment: Environment) -> str:
+    elsewhere = "For a Jetson, run `precfix apply` on the board"
+    tensorrt = f"{environment.module} {environment.version}"
+    if checked.engine == "absent":
+        if environment.builds:
+            return "none: TensorRT could not build it (see the warning)"
+        return (
+            f"none, since {environment.obstacle}. Install the `rtx` or `tensorrt` extra, or go to "
+            "the board, and run `precfix apply MODEL plan.yaml`"
+        )
+    gpus = "RTX GPUs" if environment.module == "tensorrt_rtx" else "this kind of GPU"
+    where = f"loads only with {tensorrt} on {environment.machine} and {gpus}"
+    if environment.machine != "aarch64":
+        where += f". {elsewhere}"
+    if checked.engine == "measured":
+        return f"the one that was measured; {where}"
+    return f"built, NOT RUN ({environment.obstacle or 'as asked'}); {where}"

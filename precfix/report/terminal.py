@@ -1,0 +1,82 @@
+"""Print results. Names from a model are always text, never markup or escape sequences."""
+
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from precfix.formats import TARGET_FORMATS
+from precfix.progress import Progress
+from precfix.report.summary import Line, count, error_text, share_text
+from precfix.results import Diagnosis
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+_STYLES = {"PASSED": "bold green", "UNPROVEN": "bold yellow", "FAILED": "bold red"}
+_MOST_FAULTS = 20
+
+
+def safe(text: str, style: str = "") -> Text:
+    return Text(_CONTROL.sub(lambda found: repr(found[0])[1:-1], text), style)
+
+
+def console(*, stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def print_lines(lines: Iterable[Line]) -> None:
+    out = console()
+    for label, text in lines:
+        style = _STYLES.get(text.split(" ")[0], "") if label == "Verdict" else ""
+        out.print(Text.assemble((f"{label:<9}", "bold"), safe(text, style)))
+
+
+def print_notice(kind: str, message: str) -> None:
+    style = "bold red" if kind == "error" else "bold yellow"
+    console(stderr=True).print(Text.assemble((f"{kind}: ", style), safe(message)))
+
+
+def print_diagnosis(diagnosis: Diagnosis, *, everything: bool) -> None:
+    out, label = console(), TARGET_FORMATS[diagnosis.target].label
+    if plain := diagnosis.plain:
+        state = f"passes with {error_text(plain)}" if plain.passed else f"fails: {plain.failure}"
+        out.print(safe(f"Plain {label} (emulated) {state}."))
+    if not diagnosis.faults:
+        out.print(
+            "No node is at fault" + (" on random inputs." if diagnosis.random_inputs else ".")
+        )
+        return
+    shown = diagnosis.faults if everything else diagnosis.faults[:_MOST_FAULTS]
+    table = Table("Node", "Operator", "Cause", "Peak", "Share", "What happens", box=None)
+    for fault in shown:
+        figures = f"{fault.peak:.3g}", share_text(fault.share)
+        table.add_row(*map(safe, (fault.node, fault.op, fault.cause, *figures, fault.detail)))
+    # Wide enough for any row: a name that is cut or wrapped cannot be searched for.
+    wide = Console(width=10_000, markup=False, emoji=False, highlight=False)
+    wide.print(table)
+    if len(shown) < len(diagnosis.faults):
+        out.print(f"... and {len(diagnosis.faults) - len(shown)} more; --verbose lists them all.")
+    roots = count(len(diagnosis.faults), "root cause")
+    out.print(f"{roots}; nodes that only inherit the damage: {len(diagnosis.inheritors)}.")
+
+
+@contextmanager
+def progress_display(*, verbose: bool) -> Iterator[Progress]:
+    """A spinner on a terminal. In a log, one line for each kind of step, or all if `verbose`."""
+    err = console(stderr=True)
+    if err.is_terminal and not verbose:
+        with err.status("Starting") as status:
+            yield lambda message: status.update(safe(message))
+        return
+    last = ""
+
+    def log(message: str) -> None:
+        nonlocal last
+        kind = message if message.startswith("Building") else message.split(" ")[0]
+        if verbose or kind != last:
+            err.print(safe(message))
+        last = kind
+
+    yield log

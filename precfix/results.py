@@ -1,0 +1,177 @@
+"""What precfix's functions return. All of it is frozen data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from precfix.plan import Plan
+
+Cause = Literal["overflow", "headroom", "accumulator", "constant", "underflow", "rounding"]
+Verdict = Literal["passed", "unproven", "failed", "unchecked"]
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """`error` is the worst relative L2 error, or share of unequal integers, over all outputs.
+
+    It is infinite where an output holds a new NaN or Inf. A failed check stops at the first
+    sample that fails, unless the result is to be reported, so `samples` may be few.
+    """
+
+    error: float
+    worst_row_error: float
+    samples: int
+    failure: str | None = None
+    by_output: Mapping[str, float] = field(default_factory=dict)
+    failed_sample: str | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.failure is None
+
+
+@dataclass(frozen=True)
+class Latency:
+    """GPU time of one inference, without copies. `spread_ms` is the interquartile range."""
+
+    median_ms: float
+    spread_ms: float
+    cuda_graph: bool = True
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A root cause. `share` is the part of the node's values that it affects, where known."""
+
+    node: str
+    op: str
+    cause: Cause
+    peak: float
+    share: float | None
+    detail: str
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """`inheritors` only receive damaged values. `unreached` nodes were run by no sample."""
+
+    target: str
+    faults: tuple[Fault, ...]
+    inheritors: tuple[str, ...]
+    unreached: tuple[str, ...]
+    plain: Accuracy | None
+    random_inputs: bool
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def passed(self) -> bool:
+        return not self.faults and (self.plain is None or self.plain.passed)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One candidate on one back end. `estimated_cost` is relative to plain conversion."""
+
+    label: str
+    backend: str
+    accuracy: Accuracy
+    fp32_nodes: int
+    inserted_nodes: int
+    estimated_cost: float
+    latency: Latency | None = None
+    build_seconds: float | None = None
+    engine_bytes: int | None = None
+    chosen: bool = False
+
+
+@dataclass(frozen=True)
+class Environment:
+    """The machine that builds engines. `obstacle` says why it runs none."""
+
+    machine: str | None = None
+    module: str | None = None
+    version: str | None = None
+    gpu_present: bool = False
+    gpu: str | None = None
+    compute_capability: str | None = None
+    cuda_driver: int | None = None
+    cuda_library: str | None = None
+    builds: bool = False
+    runs: bool = False
+    obstacle: str | None = None
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """All that an engine's contents or results may depend on."""
+        return self.machine, self.module, self.version, self.gpu, self.cuda_driver, self.runs
+
+
+@dataclass(frozen=True)
+class Binding:
+    """An input or output. `bytes` is its buffer's size at the largest shape, where known."""
+
+    name: str
+    type: str
+    shape: tuple[int | str, ...]
+    bytes: int | None
+
+
+@dataclass(frozen=True)
+class Verification:
+    """What was checked, and on what. `backend` "emulator" marks a prediction.
+
+    `held_out` samples had no part in choosing the plan. `minimal_on` names the back end on which
+    no FP32 node could be returned to the narrow type; it is None if the budget ended first.
+    """
+
+    verdict: Verdict
+    backend: str | None = None
+    accuracy: Accuracy | None = None
+    tolerance: float | None = None
+    headroom: float | None = None
+    random_inputs: bool = False
+    held_out: int = 0
+    minimal_on: str | None = None
+    latency: Latency | None = None
+    engine: Literal["measured", "built, not run", "absent"] = "absent"
+    # With random inputs: the least power of two by which they overflow the repaired model.
+    overflow_factor: float | None = None
+    strict: bool = False
+
+    @property
+    def passed(self) -> bool:
+        """Whether the command exits with 0."""
+        return self.proven if self.strict else self.verdict != "failed"
+
+    @property
+    def proven(self) -> bool:
+        """Whether real inputs passed on a real engine."""
+        return self.verdict == "passed" and self.engine == "measured"
+
+
+@dataclass(frozen=True)
+class Result:
+    """The outcome of `repair` or `apply`. `fixed_nodes` are float nodes that no plan can narrow."""
+
+    model_name: str
+    model_sha256: str
+    plan: Plan
+    verification: Verification
+    environment: Environment
+    inputs: tuple[Binding, ...]
+    outputs: tuple[Binding, ...]
+    shapes: Mapping[str, Mapping[str, tuple[int, ...]]]  # min, opt and max of each dynamic input
+    fixed_nodes: Mapping[str, str]
+    diagnosis: Diagnosis | None = None
+    candidates: tuple[Trial, ...] = ()
+    builds: int = 0
+    seconds: float = 0.0
+    warnings: tuple[str, ...] = ()
+    files: tuple[Path, ...] = ()
+
+    @property
+    def passed(self) -> bool:
+        return self.verification.passed

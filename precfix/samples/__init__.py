@@ -1,0 +1,1 @@
+"""Read, check and hold the inputs that a model is repaired on."""

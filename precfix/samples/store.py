@@ -1,0 +1,75 @@
+"""Hold samples and outputs on disk, so that memory does not grow with their number."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from precfix.graph.model import Sample
+from precfix.graph.weights import array_digest
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+class Shelf:
+    """A list of dictionaries of arrays. What .npy cannot hold stays in memory."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._items: list[dict[str, Any]] = []
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def append(self, values: Mapping[str, Any]) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        item = dict(values)
+        for position, (name, value) in enumerate(values.items()):
+            if (
+                isinstance(value, np.ndarray)
+                and value.dtype.kind in "biuf"
+                and value.dtype.isbuiltin == 1
+            ):
+                item[name] = self._folder / f"{len(self._items)}-{position}.npy"
+                np.save(item[name], value)
+        self._items.append(item)
+
+    def get(self, index: int) -> dict[str, Any]:
+        return {
+            name: np.load(value) if isinstance(value, Path) else value
+            for name, value in self._items[index].items()
+        }
+
+
+class SampleSet:
+    """Checked samples. `random` says that precfix made them up."""
+
+    def __init__(
+        self, labelled: Iterable[tuple[str, Sample]], folder: Path, *, random: bool = False
+    ) -> None:
+        self.random = random
+        self.labels: list[str] = []
+        self.shapes: list[Shapes] = []
+        self.digests: list[str] = []
+        self._shelf = Shelf(folder)
+        for label, sample in labelled:
+            self.labels.append(label)
+            self.shapes.append({k: v.shape for k, v in sample.items() if isinstance(v, np.ndarray)})
+            self.digests.append(hashlib.sha256(_describe(sample).encode()).hexdigest())
+            self._shelf.append(sample)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def get(self, index: int) -> Sample:
+        return self._shelf.get(index)
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return repr([(key, _describe(item)) for key, item in value.items()])
+    if isinstance(value, list):
+        return repr([_describe(item) for item in value])
+    return array_digest(value) if isinstance(value, np.ndarray) else repr(value)

@@ -1,0 +1,1 @@
+"""Propose plans, read measurements, and choose. Nothing here knows TensorRT."""

@@ -1,0 +1,65 @@
+"""Count what a candidate adds to plain conversion, and estimate what that costs."""
+
+import math
+from dataclasses import dataclass
+
+from precfix.analysis.ranges import Ranges
+from precfix.backends.base import Candidate
+from precfix.graph.model import SHAPE_READERS, Model, Node
+from precfix.graph.rules import MOVEMENT
+from precfix.graph.weights import NARROW
+from precfix.repairs.solver import HEAVY
+
+# Rough properties of a GPU, in the time that it takes to move one narrow element.
+_MULTIPLY_ADDS_PER_ELEMENT = 200.0
+_FP32_ARITHMETIC = 6.0
+_FUSED_SHARE = 0.25  # most light nodes fuse into a neighbour
+
+
+@dataclass(frozen=True)
+class Cost:
+    """`estimate` has no unit and is no latency; only its ratio between candidates means much."""
+
+    heavy_fp32: int
+    fp32_nodes: int
+    inserted: int
+    estimate: float
+
+
+def cost_of(candidate: Candidate, ranges: Ranges) -> Cost:
+    original, model = candidate.structure.model, candidate.model
+    sizes = {name: weight.size for name, weight in model.weights.items()}
+    sizes |= {name: seen.size for name, seen in ranges.items()}
+    heavy = wide_nodes = inserted = 0
+    estimate = 0.0
+    for node in model.nodes.values():
+        source = original.nodes.get(node.name)
+        floats = [name for name in (*node.inputs, *node.outputs) if model.is_float(name)]
+        if not floats or node.kind in SHAPE_READERS:
+            continue
+        size = sizes.get(source.outputs[0] if source else node.inputs[0], 1)
+        sizes.setdefault(node.outputs[0], size)
+        wide = not any(model.dtype(name) in NARROW for name in floats)
+        if source:
+            wide_nodes += node.name in candidate.plan.pinned
+            heavy += node.name in candidate.plan.pinned and node.kind in HEAVY
+        elif node.op not in ("Cast", "Identity"):
+            inserted += 1
+            wide_nodes += wide and not model.interface.keys() & {*node.inputs, *node.outputs}
+        traffic = sum(sizes.get(name, 1) for name in floats) * (2 if wide else 1)
+        if node.kind in HEAVY:
+            work = _multiply_adds(model, node, sizes) / _MULTIPLY_ADDS_PER_ELEMENT
+            estimate += max(traffic, work * (_FP32_ARITHMETIC if wide else 1))
+        else:
+            estimate += _FUSED_SHARE * (
+                size * (2 if wide else 1) if node.kind in MOVEMENT else traffic
+            )
+    return Cost(heavy, wide_nodes, inserted, estimate)
+
+
+def _multiply_adds(model: Model, node: Node, sizes: dict[str, int]) -> float:
+    out = sizes[node.outputs[0]]
+    kernel = model.weights.get(node.inputs[-1 if len(node.inputs) < 2 else 1])
+    if kernel and node.kind.startswith("Conv"):
+        return out * kernel.size / max(1, kernel.shape[0])
+    return math.sqrt(out * math.prod(sizes.get(name, 1) for name in node.inputs[:2]))

@@ -1,0 +1,153 @@
+"""What is being searched for, and the form that answers take."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from functools import cached_property
+
+from precfix.analysis.reference import Observations
+from precfix.backends.base import Candidate
+from precfix.errors import InputError
+from precfix.graph.model import Model
+from precfix.options import Options, nearest
+from precfix.plan import Plan
+from precfix.repairs.planner import Planner
+from precfix.repairs.solver import Care, Solution, solve
+from precfix.search.cost import Cost, cost_of
+from precfix.search.minimise import minimise
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """`minimal_on` names the back end on which no pin could go."""
+
+    label: str
+    planner: Planner
+    pins: Mapping[str, str]
+    minimal_on: str | None = None
+
+    @cached_property
+    def candidate(self) -> Candidate:
+        return Candidate(self.planner.seen.structure, self.planner.plan(self.pins))
+
+    @cached_property
+    def cost(self) -> Cost:
+        return cost_of(self.candidate, self.planner.seen.ranges)
+
+    @property
+    def pinned(self) -> list[str]:
+        """The pins in the graph's order."""
+        return [placement.name for placement in self.candidate.plan.fp32_nodes]
+
+    def with_pins(self, pins: Mapping[str, str], minimal_on: str | None = None) -> Proposal:
+        return replace(self, pins=pins, minimal_on=minimal_on)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One form of the model, under the user's options. `rewrites` led to that form."""
+
+    seen: Observations
+    options: Options
+    rewrites: tuple[str, ...] = ()
+
+    def allows(self, strategy: str) -> bool:
+        return strategy in self.options.strategies
+
+    @cached_property
+    def kept_wide(self) -> frozenset[str]:
+        return self._free(matching(self.seen.model, self.options.keep_fp32))
+
+    @cached_property
+    def unpinnable(self) -> frozenset[str]:
+        free = self.seen.structure.rules
+        kept = matching(self.seen.model, self.options.keep_fp16) if self.allows("pin") else free
+        return self._free(kept) - self.kept_wide
+
+    def _free(self, names: Iterable[str]) -> frozenset[str]:
+        return frozenset(names).intersection(self.seen.structure.rules)
+
+    def planner(self, care: Care | None, pinned: Iterable[str] = ()) -> Planner:
+        """With no `care`, nothing is scaled."""
+        headroom, solution = self.options.headroom, Solution()
+        if care:
+            solution = solve(
+                self.seen, care, headroom, self.kept_wide.union(pinned), self.unpinnable
+            )
+        return Planner(self.seen, Plan(self.options.target, self.rewrites), solution, headroom)
+
+    def required_pins(self, planner: Planner) -> dict[str, str]:
+        """The pins that no measurement can take away."""
+        pins = {
+            name: "accumulator" if load.hidden else "overflow"
+            for name, load in planner.crowded.items()
+            if name not in self.unpinnable
+        }
+        return pins | dict.fromkeys(self.kept_wide, "user")
+
+    def propose(self, label: str, planner: Planner) -> Proposal:
+        wanted = dict.fromkeys(planner.solution.pins - self.unpinnable, "underflow")
+        label = " + ".join((*self.rewrites, label))
+        return Proposal(label, planner, wanted | self.required_pins(planner))
+
+    def baseline(self, wide: bool) -> Proposal:
+        """Every node in FP32, or every node narrow and nothing repaired."""
+        bare = Observations(self.seen.structure, self.seen.ranges)
+        planner = Planner(bare, Plan(self.options.target), Solution(), self.options.headroom)
+        if wide:
+            return Proposal("FP32", planner, dict.fromkeys(self.seen.structure.rules, "baseline"))
+        return Proposal(f"plain {self.seen.structure.target.label}", planner, {})
+
+    def shrink(
+        self,
+        proposal: Proposal,
+        suspects: Sequence[str],
+        passes: Callable[[Proposal], bool],
+        backend: str,
+        reason: str,
+        *,
+        ranked: bool = True,
+    ) -> Proposal:
+        """Keep a minimal part of `suspects`, which pass together, beside the required pins."""
+        required = self.required_pins(proposal.planner)
+        open_ = self._free(suspects) - self.unpinnable - required.keys()
+
+        def pins(names: frozenset[str]) -> dict[str, str]:
+            return {name: proposal.pins.get(name, reason) for name in names} | required
+
+        found = minimise(
+            [name for name in suspects if name in open_],
+            lambda names: passes(proposal.with_pins(pins(names))),
+            ranked=ranked,
+        )
+        return proposal.with_pins(pins(found.items), backend if found.minimal else None)
+
+
+def matching(model: Model, patterns: Iterable[str]) -> set[str]:
+    """Nodes by name, glob or operator type."""
+    return {
+        node.name
+        for pattern in patterns
+        for node in model.nodes.values()
+        if pattern in (node.name, node.op) or fnmatchcase(node.name, pattern)
+    }
+
+
+def check_patterns(model: Model, options: Options) -> None:
+    for flag, patterns in (("--keep-fp32", options.keep_fp32), ("--keep-fp16", options.keep_fp16)):
+        for pattern in patterns:
+            if not matching(model, [pattern]):
+                known = sorted({node.op for node in model.nodes.values()})
+                close = nearest(pattern, [*known, *model.nodes])
+                hint = (
+                    close
+                    if close.startswith("Did")
+                    else "Give a node's name, a glob or an operator."
+                )
+                raise InputError(f"{flag} '{pattern}' matches no node. {hint}")
+    if both := matching(model, options.keep_fp32) & matching(model, options.keep_fp16):
+        raise InputError(
+            f"Both --keep-fp32 and --keep-fp16 match the node '{min(both)}'. Narrow one of them."
+        )

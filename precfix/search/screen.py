@@ -1,0 +1,185 @@
+"""The search on the emulator, which yields the few finalists that are worth a build."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
+
+from precfix.backends.emulator import Emulator
+from precfix.progress import Progress
+from precfix.repairs.planner import Planner
+from precfix.repairs.solver import CARES
+from precfix.results import Accuracy
+from precfix.search.budget import Budget, BudgetEnded
+from precfix.search.judge import Judge
+from precfix.search.problem import Problem, Proposal
+from precfix.search.suspects import ranked, tensor_errors
+
+# The search begins on at most this many samples. A sample that fails the final check joins them.
+_SEARCH_SAMPLES = 6
+# An error this far inside the tolerance leaves room for inputs that the search never saw.
+_COMFORTABLE = 0.5
+
+
+@dataclass(frozen=True)
+class Measured:
+    proposal: Proposal
+    accuracy: Accuracy
+
+
+class Screen:
+    def __init__(
+        self, judge: Judge, emulator: Emulator, budget: Budget, progress: Progress
+    ) -> None:
+        self._judge, self._emulator = judge, emulator
+        self._budget, self._progress = budget, progress
+        count = len(judge.reference.samples)
+        used = min(_SEARCH_SAMPLES, count - max(count // 4, count > 1))
+        self._steering = sorted({round(i * (count - 1) / used) for i in range(used)})
+        self._everything = range(count)
+        self._memo: dict[str, Accuracy] = {}
+        self.history: dict[str, Measured] = {}
+
+    @property
+    def held_out(self) -> int:
+        return len(self._everything) - len(self._steering)
+
+    def check(self, proposal: Proposal) -> Accuracy:
+        """Measure on the samples that steer the search."""
+        key = proposal.candidate.fingerprint
+        if key not in self._memo:
+            self._budget.spend_emulation()
+            self._progress(f"Emulating candidate {len(self.history) + 1}: {describe(proposal)}")
+            self._memo[key] = self._judge.check(proposal.candidate, self._steering, thorough=False)
+            self.history.setdefault(key, Measured(proposal, self._memo[key]))
+        return self._memo[key]
+
+    def confirm(self, proposal: Proposal) -> Measured:
+        """Measure on all samples. No budget applies, since nothing unverified is returned."""
+        self._progress(f"Checking on all samples: {describe(proposal)}")
+        accuracy = self._judge.check(proposal.candidate, self._everything, thorough=True)
+        self.history[proposal.candidate.fingerprint] = found = Measured(proposal, accuracy)
+        return found
+
+    def glance(self, proposal: Proposal) -> Accuracy:
+        """Measure a baseline, outside the budget and only as far as its first failure."""
+        key = proposal.candidate.fingerprint
+        if key not in self.history:
+            self._progress(f"Emulating {proposal.label}")
+            accuracy = self._judge.check(proposal.candidate, self._steering, thorough=False)
+            self.history[key] = Measured(proposal, accuracy)
+        return self.history[key].accuracy
+
+    def best(self, problem: Problem, *, scaled: bool = True) -> Measured:
+        """The cheapest proposal that passes on all samples, or else the one that fails least."""
+        while True:
+            found = self.confirm(self._search(problem, scaled))
+            searched = self._memo.get(found.proposal.candidate.fingerprint)
+            if found.accuracy.passed or not (searched and searched.passed):
+                return found
+            if not self._learn_from(found.accuracy):
+                return found
+
+    def _learn_from(self, failure: Accuracy) -> bool:
+        """Let the sample that failed steer the search. False means that it does already."""
+        labels = self._judge.reference.samples.labels
+        failed = [i for i in self._everything if failure.failed_sample in (None, labels[i])]
+        if not (new := [index for index in failed if index not in self._steering]):
+            return False
+        self._steering = new + self._steering
+        self._memo = {key: known for key, known in self._memo.items() if not known.passed}
+        return True
+
+    def suspects(self, proposal: Proposal, accuracy: Accuracy) -> list[str]:
+        self._progress("Tracing where the error begins")
+        samples, seen = self._judge.reference.samples, proposal.planner.seen
+        label = accuracy.failed_sample
+        sample = samples.get(samples.labels.index(label) if label else self._steering[0])
+        return ranked(seen.model, tensor_errors(seen, proposal.candidate, self._emulator, sample))
+
+    def _search(self, problem: Problem, scaled: bool) -> Proposal:
+        tried: list[Measured] = []
+        proposals = self._proposals(problem, scaled)
+        fallback = next(proposals)
+        with suppress(BudgetEnded):
+            for proposal in chain([fallback], proposals):
+                tried.append(found := Measured(proposal, self.check(proposal)))
+                if found.accuracy.passed and self._is_comfortable(found):
+                    break
+        if passing := [found for found in tried if found.accuracy.passed]:
+            shrunk = [self._shrink(problem, f.proposal, f.proposal.pinned) for f in passing]
+            return min(shrunk, key=self._rank)
+        start = _most_promising(tried) if tried else None
+        if not problem.allows("pin"):
+            return start.proposal if start else fallback
+        if start is None:
+            return self._shrink(problem, fallback, list(problem.seen.model.nodes))
+        order = self.suspects(start.proposal, start.accuracy)
+        pinned = self._shrink(problem, start.proposal, order)
+        return min([pinned, *self._variations(problem, pinned, tried, order)], key=self._rank)
+
+    def _proposals(self, problem: Problem, scaled: bool) -> Iterator[Proposal]:
+        """Ever more careful scalings, then none at all."""
+        seen: list[Planner] = []
+        for care in (*CARES, None) if scaled and problem.allows("scale") else (None,):
+            if care:
+                self._progress(f"Solving for scales ({care.name})")
+            planner = problem.planner(care)
+            if all(planner.solution != other.solution for other in seen):
+                seen.append(planner)
+                scales = care and planner.solution.exponents
+                yield problem.propose(
+                    f"{care.name} scales" if care and scales else "unscaled", planner
+                )
+
+    def _variations(
+        self, problem: Problem, pinned: Proposal, tried: Sequence[Measured], order: list[str]
+    ) -> Iterator[Proposal]:
+        """Other scales may need fewer of the pins that were found, or fewer Muls around them."""
+        planners = [f.proposal for f in tried if f.proposal.planner is not pinned.planner]
+        if pinned.cost.inserted:
+            planners.append(
+                problem.propose("scales around pins", problem.planner(CARES[0], pinned.pins))
+            )
+        with suppress(BudgetEnded):
+            for other in planners:
+                required = problem.required_pins(other.planner)
+                other = other.with_pins({**pinned.pins, **other.pins})
+                if len(required) <= len(pinned.pins) and self.check(other).passed:
+                    yield self._shrink(
+                        problem, other, [name for name in order if name in other.pins]
+                    )
+
+    def _shrink(self, problem: Problem, proposal: Proposal, suspects: list[str]) -> Proposal:
+        shrunk = problem.shrink(
+            proposal, suspects, lambda trial: self.check(trial).passed, "emulator", "rounding"
+        )
+        with suppress(BudgetEnded):
+            self.check(shrunk)
+        return shrunk
+
+    def _is_comfortable(self, found: Measured) -> bool:
+        tolerance = self._judge.reference.tolerance
+        untouched = not found.proposal.planner.solution.exponents and not found.proposal.pins
+        return untouched or found.accuracy.error <= _COMFORTABLE * tolerance
+
+    def _rank(self, proposal: Proposal) -> tuple[bool, int, int, bool, int]:
+        """The emulator has no latency, so FP32 nodes, which can block fusion, count first."""
+        accuracy, cost = self._memo.get(proposal.candidate.fingerprint), proposal.cost
+        failed = accuracy is not None and not accuracy.passed
+        tight = accuracy is None or not self._is_comfortable(Measured(proposal, accuracy))
+        return failed, cost.heavy_fp32, cost.fp32_nodes, tight, cost.inserted
+
+
+def _most_promising(tried: Sequence[Measured]) -> Measured:
+    """The first, which changes least, unless a later one has less than half its error."""
+    best = tried[0]
+    for other in tried[1:]:
+        if other.accuracy.error < best.accuracy.error / 2:
+            best = other
+    return best
+
+
+def describe(proposal: Proposal) -> str:
+    count = len(proposal.pins)
+    return proposal.label + (f", {count} in FP32" if count and proposal.label != "FP32" else "")

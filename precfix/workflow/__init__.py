@@ -1,0 +1,1 @@
+"""The steps of each command, from files in to files out."""

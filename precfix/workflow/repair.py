@@ -1,0 +1,109 @@
+"""`repair` and `diagnose`."""
+
+from dataclasses import replace
+
+from precfix.results import Accuracy, Diagnosis, Result, Verdict, Verification
+from precfix.samples.shapes import usual_sample
+from precfix.search.budget import Budget
+from precfix.search.contest import Contest
+from precfix.search.diagnose import diagnosis
+from precfix.search.growth import overflow_factor
+from precfix.search.problem import Problem, Proposal, check_patterns
+from precfix.search.run import Outcome, on_emulator, on_engines, trials
+from precfix.search.screen import Screen
+from precfix.workflow.deliver import check_output, deliver, describe
+from precfix.workflow.session import Session
+
+
+def repair(session: Session) -> Result:
+    options = session.options
+    budget = Budget(options.max_builds, options.time_budget)
+    check_output(options.output, session.files)
+    check_patterns(session.structure.model, options)
+    profile = session.profile()
+    backend = session.tensorrt(profile)
+    runs_engines = session.runs_engines
+    problems = [Problem(session.seen, options)]
+    screen = _screen(session, budget)
+    screened = on_emulator(problems, screen)
+    outcome, contest = Outcome(screened[0].proposal, screened[0].accuracy), None
+    if runs_engines:
+        contest = Contest(session.judge(backend), backend, session.cache, budget, session.progress)
+        timed = usual_sample(session.samples, options)
+        outcome = on_engines(problems, screened, screen, contest, timed)
+    winner = outcome.winner
+    found = diagnosis(problems[0], session.sentinels, screen, winner, session.samples)
+    session.warnings += [*outcome.warnings, *_cautions(session, winner, budget)]
+    verification = Verification(
+        verdict=verdict(outcome.accuracy, session.samples.random),
+        backend=backend.name if runs_engines else session.emulator.name,
+        accuracy=outcome.accuracy,
+        tolerance=options.tolerance,
+        headroom=options.headroom,
+        random_inputs=session.samples.random,
+        held_out=0 if "kernel" in winner.pins.values() else screen.held_out,
+        minimal_on=winner.minimal_on if outcome.accuracy.passed else None,
+        latency=outcome.latency,
+    )
+    if session.samples.random:
+        session.progress("Finding how much larger the inputs could be")
+        factor = overflow_factor(winner, session.samples.get(0))
+        verification = replace(verification, overflow_factor=factor)
+    result = replace(
+        describe(session, winner.candidate, verification, profile),
+        diagnosis=found,
+        candidates=tuple(trials(problems[0], screen, contest, winner)),
+        builds=budget.builds,
+    )
+    return deliver(session, winner.candidate, result, backend)
+
+
+def diagnose(session: Session) -> Diagnosis:
+    """Rounding faults show in no range, so this searches as `repair` does, on the emulator."""
+    problem = Problem(session.seen, session.options)
+    screen = _screen(session, Budget(seconds=session.options.time_budget))
+    repaired = screen.best(problem).proposal
+    found = diagnosis(problem, session.sentinels, screen, repaired, session.samples)
+    return replace(found, warnings=(*session.warnings, *_unreached(session)))
+
+
+def verdict(accuracy: Accuracy, random_inputs: bool) -> Verdict:
+    if not accuracy.passed:
+        return "failed"
+    return "unproven" if random_inputs else "passed"
+
+
+def _screen(session: Session, budget: Budget) -> Screen:
+    return Screen(session.judge(session.emulator), session.emulator, budget, session.progress)
+
+
+def _unreached(session: Session) -> list[str]:
+    if not (nodes := session.seen.unreached):
+        return []
+    return [
+        f"No sample reached {len(nodes)} of the nodes, such as '{nodes[0]}', so they have no "
+        "ranges and are unverified. Add samples that take that branch."
+    ]
+
+
+def _cautions(session: Session, winner: Proposal, budget: Budget) -> list[str]:
+    cautions, options = _unreached(session), session.options
+    if crowded := [name for name in winner.planner.crowded if name not in winner.pins]:
+        cautions.append(
+            f"The options rule out a headroom of {options.headroom:g} at {len(crowded)} of the "
+            f"nodes, such as '{crowded[0]}'. Slightly larger inputs may overflow there."
+        )
+    if "constants" not in options.strategies:
+        smallest, plan = session.structure.target.smallest, winner.candidate.plan
+        for epsilon in session.sentinels.epsilons:
+            node = session.structure.model.nodes[epsilon.use[0]]
+            stored = epsilon.value / 2.0 ** plan.exponents.get(node.outputs[0], 0)
+            if node.name not in plan.pinned and stored <= smallest / 2:
+                cautions.append(
+                    f"The epsilon of '{node.name}' rounds to zero, so an all-zero row will give "
+                    "NaN. Allow the strategy `constants`."
+                )
+                break
+    if budget.ended:
+        cautions.append("The budget ended the search, so a faster or smaller plan may exist.")
+    return cautions
