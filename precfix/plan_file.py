@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import yaml
 
-from precfix import __version__, values
+from precfix import __version__
 from precfix.formats import TARGET_FORMATS
-from precfix.options import nearest
+from precfix.options import nearest, values
 from precfix.plan import ConstantEdit, Placement, Plan, Rescale, Scale
 from precfix.results import Result
 from precfix.yaml_file import Section, read_yaml

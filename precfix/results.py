@@ -88,6 +88,25 @@ class Trial:
 
 
 @dataclass(frozen=True)
+class TensorProfile:
+    """A node's first float output. Magnitudes are true values; stored ones are `/ 2**exponent`.
+
+    `finest` is the smallest magnitude that matters. The errors are emulated on one sample, under
+    plain conversion and under the plan, and are relative and at most 1.
+    """
+
+    name: str
+    node: str
+    op: str
+    peak: float
+    finest: float
+    exponent: int
+    stored_as: str
+    error_before: float
+    error_after: float
+
+
+@dataclass(frozen=True)
 class Environment:
     """The machine that builds engines. `obstacle` says why it runs none."""
 
@@ -149,7 +168,7 @@ class Verification:
     @property
     def proven(self) -> bool:
         """Whether real inputs passed on a real engine."""
-        return self.verdict == "passed" and self.engine == "measured"
+        return self.verdict == "passed" and self.backend != "emulator"
 
 
 @dataclass(frozen=True)
@@ -167,6 +186,7 @@ class Result:
     fixed_nodes: Mapping[str, str]
     diagnosis: Diagnosis | None = None
     candidates: tuple[Trial, ...] = ()
+    tensors: tuple[TensorProfile, ...] = ()
     builds: int = 0
     seconds: float = 0.0
     warnings: tuple[str, ...] = ()

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from precfix.analysis.checks import Checks
 from precfix.analysis.demands import Demands, find_demands
-from precfix.analysis.metrics import Comparison, Expected
+from precfix.analysis.metrics import Expected
 from precfix.analysis.ranges import RangeRecorder, Ranges
 from precfix.analysis.sentinels import Sentinels
 from precfix.analysis.ties import TieFinder
@@ -52,12 +53,9 @@ class Observations:
 class Reference:
     """The right answer for each sample, kept on disk so that memory stays flat."""
 
-    def __init__(self, samples: SampleSet, tolerance: float, folder: Path) -> None:
-        self.samples, self.tolerance = samples, tolerance
+    def __init__(self, samples: SampleSet, checks: Checks, folder: Path) -> None:
+        self.samples, self.checks = samples, checks
         self.outputs, self.ties = Shelf(folder / "outputs"), Shelf(folder / "ties")
-
-    def comparison(self) -> Comparison:
-        return Comparison(self.tolerance)
 
     def expected(self, index: int) -> Expected:
         return Expected(self.outputs.get(index), self.ties.get(index) if len(self.ties) else {})
@@ -92,13 +90,13 @@ def record_reference(
     structure: Structure,
     sentinels: Sentinels,
     samples: SampleSet,
-    tolerance: float,
+    checks: Checks,
     folder: Path,
     progress: Progress,
 ) -> tuple[Reference, Observations]:
-    reference = Reference(samples, tolerance, folder)
+    reference = Reference(samples, checks, folder)
     seen = observe(structure, sentinels, samples, progress, reference.outputs)
-    finder = TieFinder(structure.model, seen.ranges, tolerance)
+    finder = TieFinder(structure.model, seen.ranges, checks.tolerance)
     for index in range(len(samples)) if finder.needed else ():
         progress(f"Looking for near-ties: sample {index + 1} of {len(samples)}")
         reference.ties.append(finder.ties(samples.get(index), reference.outputs.get(index)))

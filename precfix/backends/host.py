@@ -16,6 +16,15 @@ from typing import Any, Protocol
 from precfix.errors import CandidateError
 from precfix.files import write_atomically
 
+WORKER = Path(__file__).parent / "worker"
+# Loaded as a package of its own, the worker brings in nothing of precfix or of what that needs.
+_START = """
+import importlib.util, runpy, sys
+spec = importlib.util.spec_from_file_location("worker", sys.argv.pop(1))
+sys.modules["worker"] = importlib.util.module_from_spec(spec)
+runpy.run_module("worker", run_name="__main__")
+"""
+
 
 @dataclass(frozen=True)
 class Finished:
@@ -84,10 +93,7 @@ class LocalHost:
             yield finished(folder, status, timeout)
 
     def _wait(self, folder: Path, timeout: float) -> int | None:
-        # Importing the worker as a package of its own keeps precfix and its needs out of it.
-        start = "import runpy, sys; sys.path.append(sys.argv.pop(1)); "
-        start += "runpy.run_module('worker', run_name='__main__')"
-        command = [sys.executable, "-c", start, str(Path(__file__).parent), str(folder)]
+        command = [sys.executable, "-c", _START, str(WORKER / "__init__.py"), str(folder)]
         with (
             (folder / "log").open("wb") as log,
             subprocess.Popen(

@@ -6,7 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from precfix.options import SPECS, Options, Spec, flag
+from precfix.options import SPECS, Options, flag
+from precfix.options.spec import Spec
 
 Command = Callable[..., None]
 

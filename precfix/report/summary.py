@@ -8,6 +8,7 @@ from precfix.formats import TARGET_FORMATS
 from precfix.results import Accuracy, Binding, Diagnosis, Environment, Fault, Result, Verification
 
 Line = tuple[str, str]
+_GRAVITY = ("overflow", "rounding", "underflow", "constant", "accumulator", "headroom")
 
 
 def count(number: int, noun: str) -> str:
@@ -102,7 +103,7 @@ def _broke(result: Result, diagnosis: Diagnosis) -> str:
             if accuracy and accuracy.passed
             else f"{state}; no single node is at fault"
         )
-    first = next((f for f in diagnosis.faults if f.cause != "headroom"), diagnosis.faults[0])
+    first = min(diagnosis.faults, key=lambda fault: _GRAVITY.index(fault.cause))
     others = len(diagnosis.faults) - 1
     return f"{state}; {fault_text(first)}" + (f" and {others} more" if others else "")
 
@@ -159,11 +160,10 @@ def _engine(checked: Verification, environment: Environment) -> str:
     elsewhere = "For a Jetson, run `precfix apply` on the board"
     tensorrt = f"{environment.module} {environment.version}"
     if checked.engine == "absent":
-        if environment.builds:
-            return "none: TensorRT could not build it (see the warning)"
+        why = "" if environment.builds else f" ({environment.obstacle})"
         return (
-            f"none, since {environment.obstacle}. Install the `rtx` or `tensorrt` extra, or go to "
-            "the board, and run `precfix apply MODEL plan.yaml`"
+            f"none{why}. To get one, run `precfix apply MODEL plan.yaml` on the board, "
+            "or wherever precfix's `rtx` or `tensorrt` extra is installed"
         )
     gpus = "RTX GPUs" if environment.module == "tensorrt_rtx" else "this kind of GPU"
     where = f"loads only with {tensorrt} on {environment.machine} and {gpus}"
@@ -171,4 +171,4 @@ def _engine(checked: Verification, environment: Environment) -> str:
         where += f". {elsewhere}"
     if checked.engine == "measured":
         return f"the one that was measured; {where}"
-    return f"built, NOT RUN ({environment.obstacle or 'as asked'}); {where}"
+    return f"built, NOT RUN ({environment.obstacle or 'no check was asked for'}); {where}"

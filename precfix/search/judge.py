@@ -6,22 +6,25 @@ from dataclasses import asdict
 from typing import Any
 
 from precfix import __version__
+from precfix.analysis.metrics import Comparison
 from precfix.analysis.reference import Reference
 from precfix.backends.base import Backend, Candidate
 from precfix.cache import Cache, digest
 from precfix.errors import CandidateError
 from precfix.results import Accuracy
 
+_RESUMABLE = 3
+
 
 def compare(
     reference: Reference,
+    comparison: Comparison,
     indices: Sequence[int],
     outputs: Iterable[Mapping[str, Any]],
     *,
     thorough: bool = True,
 ) -> Accuracy:
     """Unless `thorough`, stop at the first sample that fails."""
-    comparison = reference.comparison()
     for index, actual in zip(indices, outputs, strict=True):
         comparison.add(reference.samples.labels[index], reference.expected(index), actual)
         if comparison.failed and not thorough:
@@ -38,24 +41,31 @@ class Judge:
         """`model` identifies the model that the reference came from."""
         self.backend, self.reference = backend, reference
         self._cache, self._model = cache, model
+        # A check on more samples goes on from where a passing check on fewer ended.
+        self._passed: dict[str, tuple[frozenset[int], Comparison]] = {}
 
     def check(self, candidate: Candidate, indices: Sequence[int], *, thorough: bool) -> Accuracy:
-        """A candidate that cannot be built or run fails. That is not cached, as it may pass."""
-        samples = self.reference.samples
-        key = digest(
-            __version__,
-            self._model,
+        """A candidate that cannot be built or run fails. That is not cached, as it may not last."""
+        samples, checks, identity = (
+            self.reference.samples,
+            self.reference.checks,
             self.backend.key(candidate),
-            [(samples.labels[index], samples.digests[index]) for index in indices],
-            self.reference.tolerance,
-            thorough,
         )
+        inputs = [(samples.labels[index], samples.digests[index]) for index in indices]
+        key = digest(__version__, self._model, identity, inputs, checks.key, thorough)
         if record := self._cache.get(key):
             return Accuracy(**record)
+        done, comparison = self._passed.pop(identity, (None, None))
+        if done is None or comparison is None or not done.issubset(indices):
+            done, comparison = frozenset(), checks.comparison()
+        rest = [index for index in indices if index not in done]
         try:
-            outputs = self.backend.outputs(candidate, samples, indices)
-            accuracy = compare(self.reference, indices, outputs, thorough=thorough)
+            outputs = self.backend.outputs(candidate, samples, rest) if rest else ()
+            accuracy = compare(self.reference, comparison, rest, outputs, thorough=thorough)
         except CandidateError as error:
             return unmeasured(error)
+        if accuracy.passed and not thorough:
+            self._passed = dict([*self._passed.items()][-_RESUMABLE:])
+            self._passed[identity] = frozenset(indices), comparison
         self._cache.put(key, asdict(accuracy))
         return accuracy

@@ -13,7 +13,7 @@ from precfix.results import Accuracy
 from precfix.search.budget import Budget, BudgetEnded
 from precfix.search.judge import Judge
 from precfix.search.problem import Problem, Proposal
-from precfix.search.suspects import ranked, tensor_errors
+from precfix.search.suspects import probes, ranked, tensor_errors
 
 # The search begins on at most this many samples. A sample that fails the final check joins them.
 _SEARCH_SAMPLES = 6
@@ -95,7 +95,9 @@ class Screen:
         samples, seen = self._judge.reference.samples, proposal.planner.seen
         label = accuracy.failed_sample
         sample = samples.get(samples.labels.index(label) if label else self._steering[0])
-        return ranked(seen.model, tensor_errors(seen, proposal.candidate, self._emulator, sample))
+        expected = probes(seen.model, sample)
+        errors = tensor_errors(seen, expected, proposal.candidate, self._emulator, sample)
+        return ranked(seen.model, errors)
 
     def _search(self, problem: Problem, scaled: bool) -> Proposal:
         tried: list[Measured] = []
@@ -159,7 +161,7 @@ class Screen:
         return shrunk
 
     def _is_comfortable(self, found: Measured) -> bool:
-        tolerance = self._judge.reference.tolerance
+        tolerance = self._judge.reference.checks.tolerance
         untouched = not found.proposal.planner.solution.exponents and not found.proposal.pins
         return untouched or found.accuracy.error <= _COMFORTABLE * tolerance
 

@@ -41,10 +41,13 @@ def probes(
 
 
 def tensor_errors(
-    seen: Observations, candidate: Candidate, emulator: Emulator, sample: Sample
+    seen: Observations,
+    expected: Mapping[str, Array],
+    candidate: Candidate,
+    emulator: Emulator,
+    sample: Sample,
 ) -> dict[str, float]:
-    """Each tensor's emulated relative error on one sample, at most 1."""
-    expected = probes(seen.model, sample)
+    """Each tensor's emulated relative error on one sample, at most 1. `expected` are its probes."""
     actual = probes(emulator.prepare(candidate.model), sample, emulator.materialize)
     errors = {}
     for name, values in expected.items():

@@ -118,7 +118,9 @@ def _engine(
 ) -> tuple[Path | None, Result]:
     checked, builds = result.verification, result.builds
     on_engine = checked.backend == backend.name
-    if not session.environment.builds or (on_engine and not backend.built(candidate)):
+    if session.options.no_engine or not session.environment.builds:
+        return None, result
+    if on_engine and not backend.built(candidate):  # its build has failed once already
         return None, result
     if not backend.built(candidate):
         session.progress("Building the engine")

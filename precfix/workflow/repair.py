@@ -9,6 +9,7 @@ from precfix.search.contest import Contest
 from precfix.search.diagnose import diagnosis
 from precfix.search.growth import overflow_factor
 from precfix.search.problem import Problem, Proposal, check_patterns
+from precfix.search.profile import tensor_profiles
 from precfix.search.run import Outcome, on_emulator, on_engines, trials
 from precfix.search.screen import Screen
 from precfix.workflow.deliver import check_output, deliver, describe
@@ -49,10 +50,15 @@ def repair(session: Session) -> Result:
         session.progress("Finding how much larger the inputs could be")
         factor = overflow_factor(winner, session.samples.get(0))
         verification = replace(verification, overflow_factor=factor)
+    session.progress("Tracing the error for the report")
+    tensors = tensor_profiles(
+        problems[0], winner.candidate, session.emulator, session.samples.get(0)
+    )
     result = replace(
         describe(session, winner.candidate, verification, profile),
         diagnosis=found,
         candidates=tuple(trials(problems[0], screen, contest, winner)),
+        tensors=tuple(tensors),
         builds=budget.builds,
     )
     return deliver(session, winner.candidate, result, backend)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import onnx
 
+from precfix.analysis.checks import Checks
 from precfix.analysis.reference import Observations, Reference, record_reference
 from precfix.analysis.sentinels import Sentinels, find_sentinels
 from precfix.backends.base import Backend
@@ -88,9 +89,9 @@ class Session:
     @cached_property
     def _recorded(self) -> tuple[Reference, Observations]:
         rewritable = self.sentinels if "constants" in self.options.strategies else Sentinels()
-        folder, tolerance = self._scratch / "reference", self.options.tolerance
+        folder, checks = self._scratch / "reference", Checks(self.structure.model, self.options)
         return record_reference(
-            self.structure, rewritable, self.samples, tolerance, folder, self.progress
+            self.structure, rewritable, self.samples, checks, folder, self.progress
         )
 
     @property
@@ -112,6 +113,8 @@ class Session:
 
     @cached_property
     def environment(self) -> Environment:
+        if self.options.no_engine and self.options.backend == "emulator":
+            return Environment(obstacle="--no-engine was given")
         self.progress("Looking for TensorRT and a GPU")
         return probe(self.host)
 

@@ -1,0 +1,55 @@
+import functools
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import precfix
+from precfix.backends.environment import probe
+from precfix.backends.host import LocalHost
+
+
+@pytest.fixture(autouse=True)
+def _private_state(tmp_path, monkeypatch):
+    monkeypatch.setenv("PRECFIX_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("PRECFIX_GPU_LOCK", str(tmp_path / "gpu"))
+
+
+@functools.cache
+def this_machine():
+    with tempfile.TemporaryDirectory() as folder:
+        return probe(LocalHost(Path(folder), Path(folder)))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not this_machine().runs:
+        pytest.skip(f"cannot run engines: {this_machine().obstacle}")
+    if item.get_closest_marker("builds") and not this_machine().builds:
+        pytest.skip(f"cannot build engines: {this_machine().obstacle}")
+
+
+@pytest.fixture
+def repair(tmp_path):
+    """Repair an Example on the emulator, into tmp_path / "out", without TensorRT."""
+
+    def call(example, **options):
+        defaults = {"backend": "emulator", "no_engine": True, "output": tmp_path / "out"}
+        return precfix.repair(example.model(), **{"inputs": example.samples()} | defaults | options)
+
+    return call
+
+
+@pytest.fixture
+def cli(tmp_path):
+    """Run the real command in tmp_path. No run may end in a traceback."""
+
+    def call(*arguments, **keywords):
+        command = [sys.executable, "-m", "precfix", *map(str, arguments)]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, **keywords)
+        assert "Traceback" not in done.stderr
+        assert "failed inside" not in done.stderr
+        return done
+
+    return call
