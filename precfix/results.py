@@ -107,6 +107,24 @@ class TensorProfile:
 
 
 @dataclass(frozen=True)
+class Segment:
+    """Nodes that run in a row on one device. `share` is their part of the model's work."""
+
+    device: Literal["dla", "gpu"]
+    nodes: tuple[str, ...]
+    share: float
+
+
+@dataclass(frozen=True)
+class DlaUse:
+    """`share` is the part of the work on DLA. `confirmed` says that an engine reported so."""
+
+    share: float
+    segments: tuple[Segment, ...]
+    confirmed: bool
+
+
+@dataclass(frozen=True)
 class Environment:
     """The machine that builds engines. `obstacle` says why it runs none."""
 
@@ -187,6 +205,7 @@ class Result:
     diagnosis: Diagnosis | None = None
     candidates: tuple[Trial, ...] = ()
     tensors: tuple[TensorProfile, ...] = ()
+    dla: DlaUse | None = None
     builds: int = 0
     seconds: float = 0.0
     warnings: tuple[str, ...] = ()
