@@ -31,6 +31,7 @@ class ModelFile:
     name: str
     sha256: str
     files: tuple[Path, ...]
+    warnings: tuple[str, ...] = ()
 
 
 def read_model(source: Path | onnx.ModelProto) -> ModelFile:
