@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -136,6 +136,7 @@ class Environment:
     compute_capability: str | None = None
     cuda_driver: int | None = None
     cuda_library: str | None = None
+    operators: Sequence[str] = ()  # of those that rewrites introduce, the ones that it takes
     builds: bool = False
     runs: bool = False
     obstacle: str | None = None

@@ -111,7 +111,7 @@ def test_infinite_and_huge_bounds_are_clamped(repair):
 )
 def test_exactly_the_nodes_at_fault_are_pinned(name, pinned, reason, repair):
     example = getattr(zoo, name)
-    result = repair(example)
+    result = repair(example, strategies="scale,constants,pin")
     assert result.plan.pinned == pinned
     assert reason in (None, *(pin.reason for pin in result.plan.fp32_nodes))
     assert result.verification.minimal_on == "emulator"

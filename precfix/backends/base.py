@@ -14,6 +14,27 @@ from precfix.results import Latency
 from precfix.samples.store import SampleSet
 
 
+class Subject(Protocol):
+    """A strongly typed model to measure."""
+
+    @property
+    def model(self) -> Model: ...
+
+    @property
+    def fingerprint(self) -> str: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Given:
+    """A model that is measured as it was found."""
+
+    model: Model
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self.model)
+
+
 @dataclass(frozen=True, eq=False)
 class Candidate:
     """A plan, and the model that it applies to."""
@@ -41,11 +62,11 @@ class Backend(Protocol):
     def name(self) -> str:
         """ "emulator" for a prediction, anything else for real engines."""
 
-    def key(self, candidate: Candidate) -> str:
+    def key(self, candidate: Subject) -> str:
         """Equal keys promise equal results, on any later run too."""
 
     def outputs(
-        self, candidate: Candidate, samples: SampleSet, indices: Sequence[int]
+        self, candidate: Subject, samples: SampleSet, indices: Sequence[int]
     ) -> Iterator[Mapping[str, Any]]:
         """Yield each sample's outputs, or raise CandidateError. The caller may stop early."""
 
@@ -55,13 +76,11 @@ class EngineBackend(Backend, Protocol):
     def parallel_builds(self) -> int:
         """How many candidates may be built at once."""
 
-    def built(self, candidate: Candidate) -> Build | None:
+    def built(self, candidate: Subject) -> Build | None:
         """The engine's record, if it exists already."""
 
-    def build(self, candidate: Candidate) -> Build:
+    def build(self, candidate: Subject) -> Build:
         """Build the engine unless it exists, or raise CandidateError."""
 
-    def time(
-        self, candidates: Sequence[Candidate], samples: SampleSet, index: int
-    ) -> list[Latency]:
+    def time(self, candidates: Sequence[Subject], samples: SampleSet, index: int) -> list[Latency]:
         """Time built engines against each other on one sample."""

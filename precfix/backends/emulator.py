@@ -10,7 +10,7 @@ from typing import Any
 
 import onnxruntime
 
-from precfix.backends.base import Candidate
+from precfix.backends.base import Subject
 from precfix.errors import CandidateError
 from precfix.graph.model import Model, Names, Node, make_node
 from precfix.graph.normalize import widen
@@ -48,7 +48,7 @@ class Emulator:
         # Candidates differ in few weights, so the last one's rounded weights are kept.
         self._arrays: dict[Weight, Array] = {}
 
-    def key(self, candidate: Candidate) -> str:
+    def key(self, candidate: Subject) -> str:
         return f"emulator {onnxruntime.__version__} {candidate.fingerprint}"
 
     def prepare(self, model: Model) -> Model:
@@ -66,7 +66,7 @@ class Emulator:
         self._arrays = {}
 
     def outputs(
-        self, candidate: Candidate, samples: SampleSet, indices: Sequence[int]
+        self, candidate: Subject, samples: SampleSet, indices: Sequence[int]
     ) -> Iterator[Mapping[str, Any]]:
         return self.run(candidate.model, samples, indices)
 

@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 
-from precfix.backends.base import Build, Candidate
+from precfix.backends.base import Build, Subject
 from precfix.backends.host import Host
 from precfix.cache import Cache, digest
 from precfix.errors import CandidateError
@@ -49,20 +49,20 @@ class TensorRTBackend:
         }
         self._identity = digest(environment.identity)
 
-    def key(self, candidate: Candidate) -> str:
+    def key(self, candidate: Subject) -> str:
         return digest(self._identity, json.dumps(self._settings), candidate.fingerprint)
 
-    def engine_file(self, candidate: Candidate) -> Path:
+    def engine_file(self, candidate: Subject) -> Path:
         return self._host.fetch(self._engine(candidate))
 
-    def _engine(self, candidate: Candidate) -> str:
+    def _engine(self, candidate: Subject) -> str:
         return f"{self.key(candidate)}.engine"
 
-    def built(self, candidate: Candidate) -> Build | None:
+    def built(self, candidate: Subject) -> Build | None:
         record = self._cache.get(digest("build", self.key(candidate)))
         return Build(**record) if record and self._host.has(self._engine(candidate)) else None
 
-    def build(self, candidate: Candidate) -> Build:
+    def build(self, candidate: Subject) -> Build:
         if found := self.built(candidate):
             return found
         job = {
@@ -79,7 +79,7 @@ class TensorRTBackend:
         return build
 
     def outputs(
-        self, candidate: Candidate, samples: SampleSet, indices: Sequence[int]
+        self, candidate: Subject, samples: SampleSet, indices: Sequence[int]
     ) -> Iterator[Mapping[str, Any]]:
         self.build(candidate)
         return self.run(self._host.product(self._engine(candidate)), samples, indices)
@@ -99,9 +99,7 @@ class TensorRTBackend:
                         for position, name in enumerate(done.result["outputs"])
                     }
 
-    def time(
-        self, candidates: Sequence[Candidate], samples: SampleSet, index: int
-    ) -> list[Latency]:
+    def time(self, candidates: Sequence[Subject], samples: SampleSet, index: int) -> list[Latency]:
         engines = [self._host.product(self._engine(candidate)) for candidate in candidates]
         return self.time_engines(engines, samples.get(index))
 

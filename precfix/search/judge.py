@@ -8,7 +8,7 @@ from typing import Any
 from precfix import __version__
 from precfix.analysis.metrics import Comparison
 from precfix.analysis.reference import Reference
-from precfix.backends.base import Backend, Candidate
+from precfix.backends.base import Backend, Subject
 from precfix.cache import Cache, digest
 from precfix.errors import CandidateError
 from precfix.results import Accuracy
@@ -44,7 +44,7 @@ class Judge:
         # A check on more samples goes on from where a passing check on fewer ended.
         self._passed: dict[str, tuple[frozenset[int], Comparison]] = {}
 
-    def check(self, candidate: Candidate, indices: Sequence[int], *, thorough: bool) -> Accuracy:
+    def check(self, candidate: Subject, indices: Sequence[int], *, thorough: bool) -> Accuracy:
         """A candidate that cannot be built or run fails. That is not cached, as it may not last."""
         samples, checks, identity = (
             self.reference.samples,

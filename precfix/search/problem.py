@@ -71,6 +71,16 @@ class Problem:
 
     def planner(self, care: Care | None, pinned: Iterable[str] = ()) -> Planner:
         """With no `care`, nothing is scaled."""
+        key = care, frozenset(pinned)
+        if key not in self._planners:
+            self._planners[key] = self._planner(*key)
+        return self._planners[key]
+
+    @cached_property
+    def _planners(self) -> dict[object, Planner]:
+        return {}
+
+    def _planner(self, care: Care | None, pinned: frozenset[str]) -> Planner:
         headroom, solution = self.options.headroom, Solution()
         if care:
             solution = solve(

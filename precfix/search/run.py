@@ -1,16 +1,17 @@
 """The whole search: screen on the emulator, let the engines decide, and account for the result."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from precfix.errors import BackendError
 from precfix.results import Accuracy, Latency, Trial
 from precfix.search.contest import Contest, slower
 from precfix.search.problem import Problem, Proposal
-from precfix.search.screen import Measured, Screen, describe
+from precfix.search.screen import Measured, Screen, describe, most_promising
 
 # With FP32 and plain conversion, that makes six builds.
 _MOST_FINALISTS = 4
+_NEAR_MISS = 4.0  # times the tolerance
 
 
 @dataclass(frozen=True)
@@ -21,63 +22,97 @@ class Outcome:
     warnings: tuple[str, ...] = ()
 
 
-def on_emulator(problems: Sequence[Problem], screen: Screen) -> list[Measured]:
-    """The best proposal for each form of the model, best first. The first form is the original.
+def on_emulator(original: Problem, rewritten: Iterable[Problem], screen: Screen) -> Outcome:
+    """With no latency to go by, a rewrite is kept only if it leaves fewer nodes in FP32."""
+    found = [(original, screen.best(original, localise=False))]
+    if not found[0][1].accuracy.passed or found[0][1].proposal.cost.fp32_nodes:
+        found += [(problem, screen.best(problem, localise=False)) for problem in rewritten]
+    problem, best = min(found, key=lambda entry: _rank(entry[1]))
+    if not best.accuracy.passed:
+        problem = next(p for p, entry in found if entry is most_promising([e for _, e in found]))
+        best = screen.best(problem)
+    return Outcome(best.proposal, best.accuracy)
 
-    With no latency to go by, a rewrite comes first only if it leaves fewer nodes in FP32.
-    """
-    found = [screen.best(problem) for problem in problems]
 
-    def rank(entry: Measured) -> tuple[float, int, int]:
-        error = 0.0 if entry.accuracy.passed else entry.accuracy.error or 1.0
-        return error, entry.proposal.cost.heavy_fp32, entry.proposal.cost.fp32_nodes
-
-    return sorted(found, key=rank)
+def _rank(entry: Measured) -> tuple[float, int, int]:
+    error = 0.0 if entry.accuracy.passed else entry.accuracy.error or 1.0
+    return error, entry.proposal.cost.heavy_fp32, entry.proposal.cost.fp32_nodes
 
 
 def on_engines(
-    problems: Sequence[Problem],
-    screened: Sequence[Measured],
-    screen: Screen,
-    contest: Contest,
-    timing_sample: int,
+    problems: Sequence[Problem], screen: Screen, contest: Contest, timing_sample: int
 ) -> Outcome:
+    """The first problem is the original model."""
     original = problems[0]
     wide, plain = original.baseline(wide=True), original.baseline(wide=False)
-    first = screened[0].proposal
-    finalists = [first, *(entry.proposal for entry in screened[1:] if entry.accuracy.passed)]
-    if _may_gain_from_pins(original, first):
-        pinned = screen.best(original, scaled=False)
-        finalists += [pinned.proposal] if pinned.accuracy.passed else []
-    finalists = finalists[:_MOST_FINALISTS]
-    contest.measure([first, wide, plain, *finalists[1:]])
-
-    warnings = []
+    screened = _finalists(problems, screen)
+    finalists = [entry.proposal for entry in screened]
+    contest.measure([finalists[0], wide, plain, *finalists[1:]])
+    warnings = tuple(_distrust(contest, wide))
     sound = contest.accuracy(wide)
-    if sound and not sound.passed:
-        if not any(entry.accuracy.samples for entry in contest.history.values()):
-            raise BackendError(
-                f"TensorRT cannot run this model even in FP32: {sound.failure}. Export it with "
-                "operators that this TensorRT supports, or use --backend emulator."
-            )
-        warnings.append(
-            f"TensorRT itself is at fault: even its FP32 engine fails ({sound.failure}). "
-            "No precision plan cures that; try another TensorRT release."
-        )
-    if not _passing(contest, finalists) and sound and sound.passed and original.allows("pin"):
-        problem = next(p for p in problems if p.seen is first.planner.seen)
-        order = screen.suspects(first, contest.accuracy(first) or screened[0].accuracy)
-        finalists.append(contest.localise(problem, first, order))
-        contest.measure(finalists[-1:])
+    if not (sound and sound.samples and not sound.passed) and original.allows("pin"):
+        finalists += _second_round(problems, screened, screen, contest)
     contest.time([*finalists, wide, plain], timing_sample)
-
     passing = _passing(contest, finalists)
     winner = contest.fastest(passing) if passing else _least_wrong(contest, finalists)
     if sound and sound.passed and not original.unpinnable:
         winner = _or_fp32(contest, original, winner if passing else None, wide)
     accuracy = contest.accuracy(winner)
     assert accuracy  # the first finalist is always measured
-    return Outcome(winner, accuracy, contest.latency(winner), tuple(warnings))
+    return Outcome(winner, accuracy, contest.latency(winner), warnings)
+
+
+def _finalists(problems: Sequence[Problem], screen: Screen) -> list[Measured]:
+    """Fused kernels round less often than the emulator, so a near miss is left to the engine."""
+    near = _NEAR_MISS * problems[0].options.tolerance
+    found = [screen.best(problem, localise=False) for problem in problems]
+    if not any(entry.accuracy.passed or entry.accuracy.error < near for entry in found):
+        found = [screen.best(problem) for problem in problems]
+    found.sort(key=_rank)
+    if _may_gain_from_pins(problems[0], found[0].proposal):
+        found.append(screen.best(problems[0], scaled=False, localise=False))
+    hopeful = [e for e in found[1:] if e.accuracy.passed or e.accuracy.error < near]
+    return [found[0], *hopeful][:_MOST_FINALISTS]
+
+
+def _distrust(contest: Contest, wide: Proposal) -> Iterator[str]:
+    """Before any layer is blamed, TensorRT must be right in FP32."""
+    if (sound := contest.accuracy(wide)) is None or sound.passed:
+        return
+    if not any(entry.accuracy.samples for entry in contest.history.values()):
+        raise BackendError(
+            f"TensorRT cannot run this model even in FP32: {sound.failure}. Export it with "
+            "operators that this TensorRT supports, or use --backend emulator."
+        )
+    if not sound.samples:
+        yield f"The FP32 engine is missing, so TensorRT itself is unchecked: {sound.failure}."
+    else:
+        yield (
+            f"TensorRT itself is at fault: even its FP32 engine fails ({sound.failure}). "
+            "No precision plan cures that; try another TensorRT release."
+        )
+
+
+def _second_round(
+    problems: Sequence[Problem], screened: Sequence[Measured], screen: Screen, contest: Contest
+) -> Iterator[Proposal]:
+    """If no finalist passed: search for pins on the emulator, which is cheap, then on the engine."""
+    if _passing(contest, [entry.proposal for entry in screened]):
+        return
+    closest = _least_wrong(contest, [entry.proposal for entry in screened])
+    entry = next(entry for entry in screened if entry.proposal is closest)
+    problem = next(problem for problem in problems if problem.seen is closest.planner.seen)
+    if not entry.accuracy.passed:
+        entry = screen.best(problem)
+        contest.measure([entry.proposal])
+        yield entry.proposal
+    accuracy = contest.accuracy(entry.proposal)
+    if accuracy and not accuracy.passed:
+        pinned = contest.localise(
+            problem, entry.proposal, screen.suspects(entry.proposal, accuracy)
+        )
+        contest.measure([pinned])
+        yield pinned
 
 
 def _may_gain_from_pins(problem: Problem, first: Proposal) -> bool:

@@ -70,11 +70,17 @@ class Screen:
             self.history[key] = Measured(proposal, accuracy)
         return self.history[key].accuracy
 
-    def best(self, problem: Problem, *, scaled: bool = True) -> Measured:
-        """The cheapest proposal that passes on all samples, or else the one that fails least."""
+    def best(self, problem: Problem, *, scaled: bool = True, localise: bool = True) -> Measured:
+        """The cheapest proposal that passes on all samples, or else the one that fails least.
+
+        Without `localise`, only what the ranges show is repaired, and a failure is not confirmed.
+        """
         while True:
-            found = self.confirm(self._search(problem, scaled))
-            searched = self._memo.get(found.proposal.candidate.fingerprint)
+            proposal = self._search(problem, scaled, localise)
+            searched = self._memo.get(proposal.candidate.fingerprint)
+            if searched and not searched.passed and not localise:
+                return Measured(proposal, searched)
+            found = self.confirm(proposal)
             if found.accuracy.passed or not (searched and searched.passed):
                 return found
             if not self._learn_from(found.accuracy):
@@ -99,7 +105,7 @@ class Screen:
         errors = tensor_errors(seen, expected, proposal.candidate, self._emulator, sample)
         return ranked(seen.model, errors)
 
-    def _search(self, problem: Problem, scaled: bool) -> Proposal:
+    def _search(self, problem: Problem, scaled: bool, localise: bool) -> Proposal:
         tried: list[Measured] = []
         proposals = self._proposals(problem, scaled)
         fallback = next(proposals)
@@ -111,8 +117,8 @@ class Screen:
         if passing := [found for found in tried if found.accuracy.passed]:
             shrunk = [self._shrink(problem, f.proposal, f.proposal.pinned) for f in passing]
             return min(shrunk, key=self._rank)
-        start = _most_promising(tried) if tried else None
-        if not problem.allows("pin"):
+        start = most_promising(tried) if tried else None
+        if not (localise and problem.allows("pin")):
             return start.proposal if start else fallback
         if start is None:
             return self._shrink(problem, fallback, list(problem.seen.model.nodes))
@@ -173,7 +179,7 @@ class Screen:
         return failed, cost.heavy_fp32, cost.fp32_nodes, tight, cost.inserted
 
 
-def _most_promising(tried: Sequence[Measured]) -> Measured:
+def most_promising(tried: Sequence[Measured]) -> Measured:
     """The first, which changes least, unless a later one has less than half its error."""
     best = tried[0]
     for other in tried[1:]:

@@ -5,8 +5,10 @@ from pathlib import Path
 
 from precfix.backends.base import Backend, Candidate
 from precfix.errors import BackendError, InputError
+from precfix.graph.structure import Structure
 from precfix.options import Options
 from precfix.plan_file import StoredPlan
+from precfix.repairs.rewrites import rewritten
 from precfix.results import Result, Verification
 from precfix.samples.shapes import check_flags, usual_sample
 from precfix.workflow.deliver import check_output, deliver, describe
@@ -32,7 +34,8 @@ def apply(session: Session, stored: StoredPlan, plan_path: Path) -> Result:
         )
     check_output(options.output, session.files)
     check_flags(session.structure.model, options)
-    candidate = Candidate(session.structure, stored.plan)
+    model = rewritten(session.structure.model, stored.plan.rewrites)
+    candidate = Candidate(Structure(model, session.structure.target), stored.plan)
     _ = candidate.model  # a plan that does not fit is refused before any long step
     profile = session.profile(sampled=options.inputs is not None)
     backend, builds = session.tensorrt(profile), 0

@@ -10,10 +10,11 @@ from precfix.search.diagnose import diagnosis
 from precfix.search.growth import overflow_factor
 from precfix.search.problem import Problem, Proposal, check_patterns
 from precfix.search.profile import tensor_profiles
-from precfix.search.run import Outcome, on_emulator, on_engines, trials
+from precfix.search.run import on_emulator, on_engines, trials
 from precfix.search.screen import Screen
 from precfix.workflow.deliver import check_output, deliver, describe
 from precfix.workflow.session import Session
+from precfix.workflow.variants import rewritten_problems
 
 
 def repair(session: Session) -> Result:
@@ -24,16 +25,17 @@ def repair(session: Session) -> Result:
     profile = session.profile()
     backend = session.tensorrt(profile)
     runs_engines = session.runs_engines
-    problems = [Problem(session.seen, options)]
+    problem = Problem(session.seen, options)
     screen = _screen(session, budget)
-    screened = on_emulator(problems, screen)
-    outcome, contest = Outcome(screened[0].proposal, screened[0].accuracy), None
+    contest = None
     if runs_engines:
         contest = Contest(session.judge(backend), backend, session.cache, budget, session.progress)
         timed = usual_sample(session.samples, options)
-        outcome = on_engines(problems, screened, screen, contest, timed)
+        outcome = on_engines([problem, *rewritten_problems(session)], screen, contest, timed)
+    else:
+        outcome = on_emulator(problem, rewritten_problems(session), screen)
     winner = outcome.winner
-    found = diagnosis(problems[0], session.sentinels, screen, winner, session.samples)
+    found = diagnosis(problem, session.sentinels, screen, winner, session.samples)
     session.warnings += [*outcome.warnings, *_cautions(session, winner, budget)]
     verification = Verification(
         verdict=verdict(outcome.accuracy, session.samples.random),
@@ -51,13 +53,11 @@ def repair(session: Session) -> Result:
         factor = overflow_factor(winner, session.samples.get(0))
         verification = replace(verification, overflow_factor=factor)
     session.progress("Tracing the error for the report")
-    tensors = tensor_profiles(
-        problems[0], winner.candidate, session.emulator, session.samples.get(0)
-    )
+    tensors = tensor_profiles(problem, winner.candidate, session.emulator, session.samples.get(0))
     result = replace(
         describe(session, winner.candidate, verification, profile),
         diagnosis=found,
-        candidates=tuple(trials(problems[0], screen, contest, winner)),
+        candidates=tuple(trials(problem, screen, contest, winner)),
         tensors=tuple(tensors),
         builds=budget.builds,
     )

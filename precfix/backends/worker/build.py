@@ -3,11 +3,14 @@
 import time
 from typing import Any, Dict
 
+from .lock import hold_gpu
 from .trt import TensorRT, WorkerError, publish, read_optional
 
 
 def build(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
     trt = TensorRT(job["module"])
+    if not trt.is_rtx:  # classic TensorRT times kernels on the GPU as it builds
+        hold_gpu(alone=False)
     started = time.time()
     builder = trt.api.Builder(trt.logger)
     network = create_network(trt, builder)
@@ -43,9 +46,6 @@ def create_config(trt: TensorRT, builder: Any, job: Dict[str, Any]) -> Any:
     config.clear_flag(trt.api.BuilderFlag.TF32)
     if job.get("workspace"):
         config.set_memory_pool_limit(trt.api.MemoryPoolType.WORKSPACE, job["workspace"])
-    if trt.is_rtx and job.get("for_this_gpu"):
-        config.num_compute_capabilities = 1
-        config.set_compute_capability(trt.api.ComputeCapability.CURRENT, 0)
     return config
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from .cuda import Device, as_graph, open_device
 from .engine import Engine
+from .lock import hold_gpu
 from .trt import TensorRT, WorkerError, read_optional
 
 _WARM_UP_SECONDS = 0.2
@@ -31,6 +32,7 @@ def run(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
     """Output j of sample i is written to `i-j.npy`."""
     trt, device = TensorRT(job["module"]), open_device(job.get("cuda"))
     engine = _load(trt, device, job["engine"])
+    hold_gpu(alone=False)
     for index, files in enumerate(job["samples"]):
         outputs = engine.infer(_sample(files))
         for position, name in enumerate(engine.outputs):
@@ -50,6 +52,7 @@ def time_engines(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
     captured = [graph for graph in graphs if graph]
     replayed = len(captured) == len(engines)  # all or none, or the times would not compare
     launches = captured if replayed else [engine.launch for engine in engines]
+    hold_gpu(alone=True)
     counts = [_warm_up(device, launch) for launch in launches]
     rounds: List[List[float]] = [[] for _ in engines]
     for turn in range(_ROUNDS):

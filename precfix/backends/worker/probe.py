@@ -2,7 +2,7 @@
 
 import importlib.util
 import platform
-from typing import Any, Dict, Optional
+from typing import Any, Dict, List, Optional
 
 import numpy as np
 
@@ -39,7 +39,7 @@ def _try(module: str, device: Optional[Device], obstacle: str) -> Dict[str, Any]
         return dict(found, obstacle=str(error))
     found.update(version=trt.api.__version__, builds=trt.is_rtx)  # only it builds with no GPU
     if device is None:
-        return dict(found, obstacle=obstacle)
+        return dict(found, obstacle=obstacle, operators=_operators(trt) if trt.is_rtx else [])
     try:
         _smoke_test(trt, device)
     except Exception as error:  # the bindings raise TypeError where a constructor fails
@@ -52,7 +52,15 @@ def _try(module: str, device: Optional[Device], obstacle: str) -> Dict[str, Any]
         if trt.is_rtx and major == 9:
             refusal += "; on Hopper, tensorrt-rtx==1.4.0.76 runs"
         return dict(found, obstacle=refusal)
-    return dict(found, builds=True, runs=True)
+    return dict(found, builds=True, runs=True, operators=_operators(trt))
+
+
+def _operators(trt: TensorRT) -> List[str]:
+    """Which of the operators that rewrites introduce this TensorRT takes."""
+    builder = trt.api.Builder(trt.logger)
+    network = create_network(trt, builder)
+    parser = trt.api.OnnxParser(network, trt.logger)
+    return list(filter(parser.supports_operator, ("LayerNormalization", "RMSNormalization")))
 
 
 def _smoke_test(trt: TensorRT, device: Device) -> None:

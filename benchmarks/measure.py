@@ -1,0 +1,132 @@
+"""Measure one model's contenders side by side, as engines, on the held-out inputs."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from precfix.backends.base import Given, Subject
+from precfix.errors import CandidateError
+from precfix.graph.load import read_model
+from precfix.graph.model import SHAPE_READERS, Model
+from precfix.graph.weights import FLOAT
+from precfix.options import Options
+from precfix.progress import silent
+from precfix.samples.shapes import usual_sample
+from precfix.search.problem import Problem
+from precfix.workflow.session import open_session
+
+_NO_ARITHMETIC = SHAPE_READERS | {"Cast", "Identity"}
+_PARALLEL_BUILDS = 4
+
+
+def timed_repair(folder: Path, output: Path, *flags: str) -> dict[str, Any]:
+    """Run the real command. Peak memory is that of its largest process, the builder included."""
+    command = [sys.executable, "-m", "precfix", "repair", str(folder / "model.onnx")]
+    command += ["--inputs", str(folder / "inputs"), "--output", str(output), "--quiet", *flags]
+    started = time.monotonic()
+    process = subprocess.Popen(command)
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode > 1:
+        return {"status": "failed", "detail": f"exit status {process.returncode}"}
+    report = json.loads((output / "report.json").read_text())
+    plan = report["plan"]
+    return {
+        "status": "ok",
+        "seconds": round(time.monotonic() - started, 1),
+        "cpu_seconds": round(usage.ru_utime + usage.ru_stime, 1),
+        "peak_memory_mb": usage.ru_maxrss // 1024,
+        "builds": report["builds"],
+        "verdict": report["verification"]["verdict"],
+        "rewrites": plan["rewrites"],
+        "pinned": len(plan["fp32_nodes"]),
+        "candidates": [
+            {
+                "label": trial["label"],
+                "error": trial["accuracy"]["error"],
+                "median_ms": trial["latency"]["median_ms"],
+            }
+            for trial in report["candidates"]
+            if trial["latency"]
+        ],
+    }
+
+
+def shape_flags(folder: Path) -> dict[str, dict[str, tuple[int, ...]]]:
+    """For a dynamic model, one profile that covers the held-out inputs too, for all contenders."""
+    files = sorted(folder.glob("inputs/*.npz")) + sorted(folder.glob("held_out/*.npz"))
+    shapes = [{name: array.shape for name, array in np.load(file).items()} for file in files]
+    if all(shape == shapes[0] for shape in shapes):
+        return {}
+    return {
+        key: {
+            name: tuple(map(pick, zip(*(s[name] for s in shapes), strict=True)))
+            for name in shapes[0]
+        }
+        for key, pick in (("min_shapes", min), ("opt_shapes", max), ("max_shapes", max))
+    }
+
+
+def _fp32_nodes(model: Model) -> dict[str, int]:
+    """Count by the tensors' types, alike for every tool. Work on constants alone is left out."""
+    data = model.downstream(model.graph.inputs)
+    wide = [
+        node
+        for node in model.nodes.values()
+        if node.kind not in _NO_ARITHMETIC
+        and data.intersection(node.inputs)
+        and FLOAT in (model.dtype(node.inputs[0]), model.dtype(node.outputs[0]))
+    ]
+    return {"fp32_nodes": len(wide), "fp32_matmuls": sum(node.op == "MatMul" for node in wide)}
+
+
+def side_by_side(folder: Path, files: dict[str, Path]) -> dict[str, Any]:
+    """`files` are the contenders' ONNX files. FP32 and plain FP16 are added to them."""
+    options = Options(inputs=folder / "held_out", backend="tensorrt", **shape_flags(folder))
+    with open_session(folder / "model.onnx", options, silent) as session:
+        assert session.runs_engines
+        backend, samples = session.tensorrt(session.profile()), session.samples
+        judge, problem = session.judge(backend), Problem(session.seen, options)
+        subjects: dict[str, Subject] = {
+            "fp32": problem.baseline(wide=True).candidate,
+            "fp16": problem.baseline(wide=False).candidate,
+        }
+        subjects |= {name: Given(read_model(path).model) for name, path in files.items()}
+
+        def measure(subject: Subject) -> dict[str, Any]:
+            try:
+                build = backend.build(subject)
+            except CandidateError as error:
+                return {"status": "failed", "detail": str(error)}
+            accuracy = judge.check(subject, range(len(samples)), thorough=True)
+            return {
+                "status": "ok" if accuracy.samples else "failed",
+                "error": accuracy.error if np.isfinite(accuracy.error) else None,
+                "passed": accuracy.passed,
+                "failure": accuracy.failure,
+                "engine_bytes": build.bytes,
+                **_fp32_nodes(subject.model),
+            }
+
+        distinct = {subject.fingerprint: subject for subject in subjects.values()}
+        with ThreadPoolExecutor(_PARALLEL_BUILDS) as pool:
+            rows = dict(zip(distinct, pool.map(measure, distinct.values()), strict=True))
+        ran = [key for key, row in rows.items() if row["status"] == "ok"]
+        latencies = backend.time(
+            [distinct[key] for key in ran], samples, usual_sample(samples, options)
+        )
+        for key, latency in zip(ran, latencies, strict=True):
+            rows[key] |= asdict(latency)
+        return {
+            "environment": asdict(session.environment) | {"onnx": onnx.__version__},
+            "engines": {name: rows[subject.fingerprint] for name, subject in subjects.items()},
+        }

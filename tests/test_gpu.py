@@ -1,0 +1,103 @@
+"""Real engines on a real GPU."""
+
+import importlib.util
+import json
+
+import numpy as np
+import pytest
+
+import precfix
+from tests import zoo
+from tests.models import Example, matrix
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def repair_on_gpu(tmp_path):
+    def call(example, **options):
+        given = {"inputs": example.samples(), "backend": "tensorrt", "output": tmp_path / "out"}
+        return precfix.repair(example.model(), **given | options)
+
+    return call
+
+
+def engines(result):
+    return {trial.label: trial for trial in result.candidates if trial.backend == "tensorrt"}
+
+
+@pytest.mark.parametrize(("library", "module"), [("pycuda", "pycuda"), ("cuda-bindings", "cuda")])
+def test_finalists_are_measured_beside_both_baselines(
+    library, module, repair_on_gpu, monkeypatch, tmp_path
+):
+    if not importlib.util.find_spec(module):
+        pytest.skip(f"{library} is not installed")
+    monkeypatch.setenv("PRECFIX_CUDA", library)
+    result = repair_on_gpu(zoo.CONV_OVERFLOW, strict=True)
+    assert result.environment.cuda_library == library
+    assert result.passed and result.verification.engine == "measured"
+    measured = engines(result)
+    assert measured["FP32"].accuracy.error < 1e-5
+    assert not measured["plain FP16"].accuracy.passed
+    assert all(0 < trial.latency.median_ms < 5 for trial in measured.values())
+    assert result.builds <= 6
+    written = (tmp_path / "out/model.engine").read_bytes()
+    assert written in [path.read_bytes() for path in (tmp_path / "cache").rglob("*.engine")]
+    assert json.loads((tmp_path / "out/report.json").read_text())["verification"]["latency"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    "CONV_SILU LAYER_NORM RMS_NORM FUSED_NORM ATTENTION TWO_MASKS BATCH_NORM EPSILON BRANCH "  # noqa: SIM905
+    "TINY_VALUES LARGE_INPUT_AND_OUTPUT HEALTHY".split(),
+)
+def test_repairs_hold_on_the_engine_with_no_fp32_node(name, repair_on_gpu):
+    result = repair_on_gpu(getattr(zoo, name), strategies="scale,constants")
+    assert result.verification.proven
+    assert result.plan.fp32_nodes == ()
+
+
+@pytest.mark.parametrize("name", ["LOG_SUM_EXP", "ANGLES"])
+def test_pins_and_rewrites_hold_on_the_engine(name, repair_on_gpu):
+    result = repair_on_gpu(getattr(zoo, name))
+    assert result.verification.proven
+    assert "unresolved" not in {pin.reason for pin in result.plan.fp32_nodes}
+
+
+@pytest.mark.parametrize(
+    "name", ["CANCELLING_MATMUL", "CANCELLING_CONV", "REDUCE_L2", "WIDE_SOFTMAX"]
+)
+def test_faults_inside_kernels_are_repaired(name, repair_on_gpu):
+    result = repair_on_gpu(getattr(zoo, name))
+    assert result.diagnosis.plain.passed  # the emulator sees nothing
+    measured = engines(result)
+    print(name, {label: trial.accuracy.error for label, trial in measured.items()})
+    assert result.verification.proven
+    assert any(t.accuracy.passed for k, t in measured.items() if k not in ("FP32", "plain FP16"))
+
+
+def test_a_second_run_builds_nothing(repair_on_gpu):
+    first, second = (repair_on_gpu(zoo.ATTENTION) for _ in range(2))
+    assert first.builds > 0 and second.builds == 0
+    assert second.plan == first.plan
+
+
+def test_outputs_of_data_dependent_shape_are_read_back(repair_on_gpu):
+    example = Example(
+        "(float[40] x) => (int64[1,N] y) { big = Greater(x, half)  y = NonZero(big) }",
+        lambda rng: {"x": rng.integers(0, 2, 40) * 1.0},
+        {"half": 0.5},
+    )
+    assert repair_on_gpu(example).verification.accuracy.error == 0
+
+
+def test_bf16_runs(repair_on_gpu):
+    example = Example(
+        "(float[64,64] x) => (float[64,64] y) { h = MatMul(x, w)  y = Relu(h) }",
+        zoo.normal(64, 64),
+        {"w": matrix(64, 64, gain=1e6)},
+    )
+    result = repair_on_gpu(example, target="bf16", strategies="constants")
+    assert result.verification.proven
+    assert 1e-4 < result.verification.accuracy.error < 1e-2
+    assert np.isfinite(result.verification.latency.median_ms)
