@@ -1,0 +1,73 @@
+"""Put a result's page together."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from precfix.report.html import figure, tables
+from precfix.report.html.candidate_chart import candidate_chart
+from precfix.report.html.page import fill
+from precfix.report.html.tensor_charts import error_chart, range_chart
+from precfix.report.summary import count, error_text, summary
+from precfix.results import Result
+
+# These lines of the summary have a place of their own on the page.
+_SHOWN_ELSEWHERE = ("Verdict", "Bindings", "Wrote")
+
+
+def render(result: Result) -> str:
+    """Sections for which the result has no data are left out."""
+    checked, lines = result.verification, summary(result)
+    tolerance = checked.tolerance
+    return fill(
+        "report.html",
+        result=result,
+        label=result.plan.format.label,
+        verdict=dict(lines)["Verdict"],
+        tone="failed" if not result.passed else checked.verdict,
+        lines=[line for line in lines if line[0] not in _SHOWN_ELSEWHERE],
+        figures=list(_figures(result)),
+        faults=tables.faults(result.diagnosis.faults if result.diagnosis else ()),
+        trace=_trace(result, tolerance) if result.tensors and tolerance else None,
+        outputs=tables.outputs(checked.accuracy),
+        candidates=tables.candidates(result.candidates),
+        contest=result.candidates and tolerance and candidate_chart(result.candidates, tolerance),
+        changes=tables.changes(result),
+        segments=result.dla and tables.segments(result.dla, result),
+        bindings=tables.bindings(result),
+        environment=tables.environment(result),
+        count=count,
+    )
+
+
+def _trace(result: Result, tolerance: float) -> dict[str, Any]:
+    tensors, target = result.tensors, result.plan.format
+    onset = next((i for i, tensor in enumerate(tensors) if tensor.error_before > tolerance), None)
+    narrow = (tensor for tensor in tensors if tensor.stored_as != "fp32")
+    return {
+        "ranges": range_chart(tensors, target, result.verification.headroom or 1.0),
+        "errors": error_chart(tensors, tolerance, onset),
+        "margins": (figure.LEFT / figure.WIDTH, figure.RIGHT / figure.WIDTH),
+        "over_before": sum(tensor.peak > target.largest for tensor in tensors),
+        "over_after": sum(t.peak * 2.0**-t.exponent > target.largest for t in narrow),
+        "onset": None if onset is None else tensors[onset],
+        "steps": tables.error_steps(tensors, onset),
+        "table": tables.tensors(tensors, target.largest),
+    }
+
+
+def _figures(result: Result) -> Iterator[tuple[str, str]]:
+    """The few numbers that a reader came for, each with what it is."""
+    checked, plan = result.verification, result.plan
+    if accuracy := checked.accuracy:
+        where = "emulated" if checked.backend == "emulator" else "on the engine"
+        kind = "error" if math.isfinite(accuracy.error) else "result"
+        yield error_text(accuracy).removeprefix("error "), f"{kind}, {where}"
+    if checked.latency:
+        yield f"{checked.latency.median_ms:.3f} ms", "median latency"
+    elif chosen := next((trial for trial in result.candidates if trial.chosen), None):
+        yield f"{chosen.estimated_cost:.2f}x", f"estimated cost against plain {plan.format.label}"
+    yield f"{len(plan.fp32_nodes):,}", "nodes kept in FP32"
+    yield f"{len(plan.exponents):,}", "tensors scaled"
+    if result.dla:
+        yield f"{result.dla.share:.0%}", "on DLA" + ("" if result.dla.confirmed else ", predicted")

@@ -1,0 +1,178 @@
+"""A result's figures as tables of plain text."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, fields
+
+from precfix.report.summary import count, error_text, share_text
+from precfix.results import Accuracy, DlaUse, Fault, Result, TensorProfile, Trial
+
+_MOST_STEPS = 8
+_LEAST_GROWTH = 2.0
+_ONE_ROUNDING = 2.0**-11
+_ENVIRONMENT_LABELS = {"module": "TensorRT module", "version": "TensorRT version"}
+_ACRONYMS = ("gpu", "cuda", "dla")
+
+
+@dataclass(frozen=True)
+class Row:
+    """A cell is text, or a tuple of names. `mark` is a class in the style sheet."""
+
+    cells: tuple[str | tuple[str, ...], ...]
+    mark: str = ""
+
+
+@dataclass(frozen=True)
+class Table:
+    """A heading that ends in `#` stands over figures, and one that ends in `@` over names."""
+
+    headings: tuple[str, ...]
+    rows: tuple[Row, ...]
+
+    @property
+    def columns(self) -> list[tuple[str, str]]:
+        kinds = {"#": "figure", "@": "name"}
+        return [(heading.rstrip("#@"), kinds.get(heading[-1], "")) for heading in self.headings]
+
+
+def table(headings: str, rows: Iterable[Row]) -> Table:
+    """Columns in which every cell is empty are left out."""
+    names, found = headings.split("|"), tuple(rows)
+    used = [i for i in range(len(names)) if any(row.cells[i] for row in found)]
+    if len(used) < len(names):
+        found = tuple(Row(tuple(row.cells[i] for i in used), row.mark) for row in found)
+    return Table(tuple(names[i] for i in used), found)
+
+
+def faults(found: Sequence[Fault]) -> Table:
+    rows = (
+        Row((f.node, f.op, f.cause, f"{f.peak:.3g}", share_text(f.share), f.detail)) for f in found
+    )
+    return table("Node@|Operator|Cause|Peak#|Share#|What happens", rows)
+
+
+def tensors(profiles: Sequence[TensorProfile], largest: float) -> Table:
+    def row(position: int, t: TensorProfile) -> Row:
+        stored = t.stored_as.upper() + (f" / 2^{t.exponent}" if t.exponent else "")
+        sizes = (f"{size:.3g}" for size in (t.finest, t.peak, t.peak * 2.0**-t.exponent))
+        errors = f"{t.error_before:.1e}", f"{t.error_after:.1e}"
+        cells = str(position), t.node, t.name, t.op, stored, *sizes, *errors
+        return Row(cells, "bad" if t.peak > largest else "")
+
+    return table(
+        "No.#|Node@|Tensor@|Operator|Stored as|Finest#|Peak#|Stored peak#"
+        "|Error before#|Error after#",
+        (row(position, tensor) for position, tensor in enumerate(profiles, 1)),
+    )
+
+
+def error_steps(profiles: Sequence[TensorProfile], onset: int | None) -> Table:
+    """The tensors at which plain conversion's worst error so far grows most, in graph order."""
+    worst, steps = 0.0, []
+    for index, tensor in enumerate(profiles):
+        growth = tensor.error_before / max(worst, _ONE_ROUNDING)
+        if growth >= _LEAST_GROWTH or index == onset:
+            steps.append((math.inf if index == onset else growth, index, worst))
+        worst = max(worst, tensor.error_before)
+    rows = []
+    for _, index, earlier in sorted(sorted(steps)[-_MOST_STEPS:], key=lambda step: step[1]):
+        t = profiles[index]
+        errors = (f"{error:.1e}" for error in (earlier, t.error_before, t.error_after))
+        rows.append(Row((str(index + 1), t.node, t.op, *errors), "bad" if index == onset else ""))
+    return table("No.#|Node@|Operator|Worst until then#|Error here#|After the repair#", rows)
+
+
+def outputs(accuracy: Accuracy | None) -> Table:
+    errors = accuracy.by_output.items() if accuracy else ()
+    return table("Output@|Worst error#", (Row((name, f"{error:.1e}")) for name, error in errors))
+
+
+def candidates(trials: Sequence[Trial]) -> Table:
+    def row(number: int, t: Trial) -> Row:
+        state = t.accuracy.failure or "passed"
+        cells = (
+            str(number),
+            t.label,
+            "emulator" if t.backend == "emulator" else "engine",
+            f"chosen; {state}" if t.chosen else state,
+            error_text(t.accuracy).removeprefix("error "),
+            f"{t.latency.median_ms:.3f}" if t.latency else "",
+            f"{t.latency.spread_ms:.3f}" if t.latency else "",
+            f"{t.estimated_cost:.2f}x",
+            str(t.fp32_nodes),
+            str(t.inserted_nodes),
+            "" if t.build_seconds is None else f"{t.build_seconds:.0f} s",
+            "" if t.engine_bytes is None else f"{t.engine_bytes / 2**20:,.1f} MiB",
+        )
+        return Row(cells, "chosen" if t.chosen else "")
+
+    return table(
+        "No.#|Candidate|Judged on|Result|Error#|Latency, ms#|Spread, ms#|Estimated cost#"
+        "|FP32 nodes#|Inserted nodes#|Build#|Engine size#",
+        (row(number, trial) for number, trial in enumerate(trials, 1)),
+    )
+
+
+def changes(result: Result) -> Table:
+    return table("Change|Where@|Reason", (Row(cells) for cells in _changes(result)))
+
+
+def _changes(result: Result) -> Iterator[tuple[str, str | tuple[str, ...], str]]:
+    plan = result.plan
+    for rewrite in plan.rewrites:
+        yield "Rewritten", rewrite, "the same function, in a form that suits the target"
+    for scale in plan.scales:
+        how = f"divided by 2^{scale.exponent}"
+        if scale.exponent < 0:
+            how = f"multiplied by 2^{-scale.exponent}"
+        yield f"{count(len(scale.tensors), 'tensor')} {how}", scale.tensors, scale.reason
+    for rescale in plan.rescales:
+        what = f"Input {rescale.input} read at a scale of 2^{rescale.exponent}"
+        yield what, rescale.node, "the scales around it leave a choice"
+    for edit in plan.constants:
+        verb, why = "clamped", f"the {edit.reason} must stay finite in {plan.format.label}"
+        if edit.reason == "epsilon":
+            verb, why = "raised", "an epsilon that rounds to zero gives NaN on a zero row"
+        yield f"Input {edit.input} {verb} to {edit.value:.4g}", edit.node, why
+    for pin in plan.fp32_nodes:
+        yield "Kept in FP32", pin.name, pin.reason
+    for moved in plan.gpu_nodes:
+        yield "Runs on the GPU", moved.name, moved.reason
+    for name, reason in result.fixed_nodes.items():
+        yield "Left as it was", name, reason
+
+
+def segments(dla: DlaUse, result: Result) -> Table:
+    reasons = {moved.name: moved.reason for moved in result.plan.gpu_nodes}
+    rows = []
+    for number, part in enumerate(dla.segments, 1):
+        why = "; ".join(dict.fromkeys(reasons[name] for name in part.nodes if name in reasons))
+        rows.append(Row((str(number), part.device.upper(), f"{part.share:.1%}", part.nodes, why)))
+    return table("No.#|Device|Share#|Nodes@|Why on the GPU", rows)
+
+
+def bindings(result: Result) -> Table:
+    def shape(sizes: Iterable[object] | None) -> str:
+        return "" if sizes is None else f"[{', '.join(map(str, sizes))}]"
+
+    rows = []
+    for side, found in (("input", result.inputs), ("output", result.outputs)):
+        for b in found:
+            bounds = (result.shapes.get(key, {}).get(b.name) for key in ("min", "opt", "max"))
+            size = "" if b.bytes is None else f"{b.bytes:,}"
+            rows.append(Row((b.name, side, b.type, shape(b.shape), *map(shape, bounds), size)))
+    return table("Name@|Direction|Type|Shape|Least|Optimised for|Largest|Bytes#", rows)
+
+
+def environment(result: Result) -> Iterator[tuple[str, str]]:
+    for field in fields(result.environment):
+        value = getattr(result.environment, field.name)
+        if value is None or value in ("", ()):
+            continue
+        words = (word.upper() if word in _ACRONYMS else word for word in field.name.split("_"))
+        label = _ENVIRONMENT_LABELS.get(field.name) or " ".join(words)
+        if isinstance(value, bool):
+            value = "yes" if value else "no"
+        elif isinstance(value, tuple | list):
+            value = ", ".join(map(str, value))
+        yield label[0].upper() + label[1:], str(value)
