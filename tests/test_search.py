@@ -1,0 +1,165 @@
+"""The search on engines, against a back end whose faults and speeds the tests choose."""
+
+import math
+import random
+
+import pytest
+
+import precfix
+from precfix.search.budget import BudgetEnded
+from precfix.search.minimise import minimise
+from tests import zoo
+from tests.doubles import FakeEngines
+from tests.models import Example, matrix
+
+DEPTH = 60
+CHAIN = Example(
+    "(float[4,8] t0) => (float[4,8] y) {"
+    + "".join(f"[n{i}] t{i + 1} = Mul(t{i}, k{i % 2}) " for i in range(DEPTH))
+    + f"[last] y = MatMul(t{DEPTH}, w) }}",
+    lambda rng: {"t0": rng.normal(size=(4, 8))},
+    {"k0": 2.0, "k1": 0.5, "w": matrix(8, 8)},
+)
+
+
+@pytest.fixture
+def on_engines(tmp_path, monkeypatch):
+    def call(example, faults=None, **options):
+        engines = FakeEngines(tmp_path, **faults or {}).install(monkeypatch)
+        given = {"output": tmp_path / "out"} | options
+        return precfix.repair(example.model(), example.samples(), **given), engines
+
+    return call
+
+
+def needing(*names):
+    return {"broken": lambda plan: not plan.pinned.issuperset(names)}
+
+
+def test_where_engine_and_emulator_agree_few_engines_are_built(on_engines, tmp_path):
+    result, engines = on_engines(zoo.CONV_OVERFLOW, strict=True)
+    assert result.passed and result.verification.engine == "measured"
+    assert result.builds == len(engines.plans) == 3
+    assert (tmp_path / "out/model.engine").read_text() == repr(result.plan)
+    timed = {trial.label for trial in result.candidates if trial.latency}
+    assert timed == {"FP32", "plain FP16", "frugal scales"}
+
+
+def test_a_healthy_model_takes_two_builds(on_engines):
+    result, _ = on_engines(zoo.HEALTHY)
+    assert (result.builds, result.plan.fp32_nodes) == (2, ())
+
+
+@pytest.mark.parametrize("faulty", [("n7",), ("n3", "n41"), ("n0", "n30", "last")])
+def test_faults_that_only_the_engine_shows_are_found_in_k_log_n_builds(faulty, on_engines):
+    result, _ = on_engines(CHAIN, needing(*faulty))
+    assert {(pin.name, pin.reason) for pin in result.plan.fp32_nodes} == {
+        (n, "kernel") for n in faulty
+    }
+    assert result.verification.minimal_on == "tensorrt"
+    assert result.builds <= 2 + len(faulty) * (math.log2(DEPTH) + 3)
+    assert {fault.node for fault in result.diagnosis.faults} == set(faulty)
+
+
+def test_a_wrong_fp32_engine_is_blamed_on_tensorrt(on_engines):
+    result, engines = on_engines(CHAIN, {"broken": lambda plan: True})
+    assert result.verification.verdict == "failed"
+    assert any("TensorRT itself is at fault" in warning for warning in result.warnings)
+    assert len(engines.plans) == 2
+
+
+def test_a_model_that_tensorrt_cannot_build_is_an_error_of_the_back_end(on_engines):
+    with pytest.raises(precfix.BackendError, match="even in FP32: the builder crashed"):
+        on_engines(zoo.HEALTHY, {"unbuildable": lambda plan: True})
+
+
+def test_a_crashed_build_costs_one_candidate(on_engines):
+    result, _ = on_engines(zoo.LAYER_NORM, {"unbuildable": lambda plan: bool(plan.rewrites)})
+    assert result.passed and result.plan.rewrites == ()
+    assert "the builder crashed" in [trial.accuracy.failure for trial in result.candidates]
+
+
+@pytest.mark.parametrize(("fused", "kept"), [(0.9, True), (0.995, False), (1.1, False)])
+def test_a_rewrite_is_kept_only_where_it_measures_faster(fused, kept, on_engines):
+    def milliseconds(plan):
+        return 3 if plan.fp32_nodes else fused if plan.rewrites else 1
+
+    result, _ = on_engines(zoo.LAYER_NORM, {"milliseconds": milliseconds})
+    assert result.plan.rewrites == (("fuse-layer-norms",) if kept else ())
+
+
+@pytest.mark.parametrize(("pinned", "kept"), [(0.9, True), (0.995, False)])
+def test_the_fastest_wins_and_within_noise_the_fewest_fp32_nodes(pinned, kept, on_engines):
+    def milliseconds(plan):
+        return 3 if "head" in plan.pinned else pinned if plan.fp32_nodes else 1
+
+    gated = Example(
+        """(float[4,8] x) => (float[4,8] y) {
+        h = MatMul(x, w)  g = Tanh(h)  r = Relu(g)  [head] y = MatMul(r, v) }""",
+        zoo.normal(4, 8),
+        {"w": matrix(8, 8, gain=1e5), "v": matrix(8, 8)},
+    )
+    result, _ = on_engines(gated, {"milliseconds": milliseconds}, tolerance=0.1)
+    assert bool(result.plan.fp32_nodes) == kept
+
+
+def test_fp32_wins_where_it_is_faster(on_engines):
+    result, _ = on_engines(zoo.HEALTHY, {"milliseconds": lambda plan: 1 if plan.pinned else 2})
+    assert {pin.reason for pin in result.plan.fp32_nodes} == {"speed"}
+
+
+@pytest.mark.parametrize("limit", [1, 2, 5])
+def test_max_builds_returns_the_best_verified_plan(limit, on_engines):
+    result, engines = on_engines(CHAIN, needing("n3", "n41"), max_builds=limit)
+    assert len(engines.plans) == result.builds == limit
+    assert result.passed == (limit > 1)
+    assert result.plan.pinned in [plan.pinned for plan in engines.plans]
+    assert result.verification.minimal_on is None
+    assert any("budget" in warning for warning in result.warnings)
+
+
+def test_a_time_budget_still_gives_a_verified_plan(repair):
+    result = repair(zoo.ANGLES, time_budget=1e-6)
+    assert result.passed and result.verification.accuracy.samples == 8
+    assert result.verification.minimal_on is None
+    assert result.plan.pinned > {"angle", "sin"}
+
+
+def test_a_second_or_interrupted_run_repeats_nothing(on_engines):
+    cut, _ = on_engines(CHAIN, needing("n9"), max_builds=4)
+    rest, _ = on_engines(CHAIN, needing("n9"))
+    again, engines = on_engines(CHAIN, needing("n9"))
+    assert cut.builds == 4 and rest.builds <= 7
+    assert (again.builds, engines.timings) == (0, 0)
+    assert again.plan == rest.plan
+
+
+def test_the_same_inputs_give_the_same_plan(repair, tmp_path):
+    first, second = (repair(zoo.RMS_NORM, cache=tmp_path / name) for name in "ab")
+    assert first.plan == second.plan
+
+
+@pytest.mark.parametrize("ranked", [True, False])
+def test_minimise_finds_exactly_the_needed_items(ranked):
+    rng, items = random.Random(0), [str(i) for i in range(300)]
+    for count in (0, 1, 2, 5, 40, 300):
+        needed = frozenset(rng.sample(items, count))
+        found = minimise(items, needed.issubset, ranked=ranked)
+        assert (found.items, found.minimal) == (needed, True)
+
+
+def test_minimise_keeps_the_earlier_of_two_items_that_each_suffice():
+    items = [str(i) for i in range(50)]
+    assert minimise(items, lambda kept: bool(kept & {"12", "31"})).items == {"12"}
+
+
+def test_minimise_returns_a_passing_set_when_the_budget_ends():
+    calls = iter(range(5))
+
+    def passes(kept):
+        if next(calls, None) is None:
+            raise BudgetEnded
+        return "70" in kept
+
+    found = minimise([str(i) for i in range(500)], passes, ranked=False)
+    assert "70" in found.items and len(found.items) < 500 and not found.minimal
