@@ -37,7 +37,7 @@ def test_finalists_are_measured_beside_both_baselines(
     assert result.environment.cuda_library == library
     assert result.passed and result.verification.engine == "measured"
     measured = engines(result)
-    assert measured["FP32"].accuracy.error < 1e-5
+    assert measured["FP32"].accuracy.passed
     assert not measured["plain FP16"].accuracy.passed
     assert all(0 < trial.latency.median_ms < 5 for trial in measured.values())
     assert result.builds <= 6
