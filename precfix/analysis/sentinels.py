@@ -6,20 +6,17 @@ from functools import cached_property
 
 import numpy as np
 
-from precfix.graph.model import SHAPE_READERS, Model, Node
-from precfix.graph.rules import COMPARISONS, MOVEMENT, power_of
+from precfix.graph.flow import BOUNDED, mask_carriers
+from precfix.graph.model import Model, Node
+from precfix.graph.rules import MOVEMENT, power_of
 
 Use = tuple[str, int]  # a node and one of its operands
 
 _SMALLEST_MASK = 8192.0
 # A mask is much larger than the scores that it hides, even after a factor such as 1/sqrt(d).
 _HUGE_MASK, _HUGE_MASK_SLACK = 2.0**22, 32.0
-_CARRIERS = MOVEMENT | {"Add", "Sub", "Sum", "Neg", "Min", "Max", "Clip", "Cast", "Mul", "Div"}
-_ABSORBERS = (COMPARISONS | SHAPE_READERS).union(
-    {"Softmax", "LogSoftmax", "Sigmoid", "Tanh", "Exp", "Relu", "IsNaN", "IsInf"},
-    {"ArgMax", "ArgMin", "TopK", "ReduceMax", "ReduceMin", "MaxPool", "GlobalMaxPool"},
-)
-_BOUNDED = COMPARISONS | {"Clip", "Min", "Max"}
+# The constants of these are large, slow to scan and never masks.
+_WEIGHTED = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum"})
 _GUARDS = frozenset({"Add", "Sum", "Max", "Clip", "Where"})
 
 
@@ -74,7 +71,7 @@ def find_sentinels(model: Model) -> Sentinels:
         for index, name in enumerate(node.inputs)
         if name in model.weights and model.is_float(name)
     ]
-    bounds = tuple((node.name, index) for node, index in constants if node.kind in _BOUNDED)
+    bounds = tuple((node.name, index) for node, index in constants if node.kind in BOUNDED)
     epsilons = tuple(filter(None, (_epsilon(model, node, index) for node, index in constants)))
     return Sentinels(_mask_groups(model, constants), bounds, epsilons)
 
@@ -91,12 +88,12 @@ def _mask_groups(model: Model, constants: list[tuple[Node, int]]) -> tuple[MaskG
     sizes: dict[str, float | None] = {}
     groups: list[MaskGroup] = []
     for node, index in constants:
-        if node.kind in _BOUNDED or not _carries(model, node, index):
+        if node.kind in BOUNDED or node.kind in _WEIGHTED:
             continue
         name = node.inputs[index]
         if name not in sizes:
             sizes[name] = _mask_size(model, name)
-        if (size := sizes[name]) and (carriers := _flow(model, node.outputs)):
+        if (size := sizes[name]) and (carriers := mask_carriers(model, node, index)):
             met = [group for group in groups if group.carriers & carriers]
             groups = [group for group in groups if group not in met]
             groups.append(
@@ -116,41 +113,6 @@ def _mask_size(model: Model, name: str) -> float | None:
         return None
     sizes = np.unique(np.abs(values[np.abs(values) >= _SMALLEST_MASK]))
     return float(sizes[0]) if len(sizes) <= 3 else None
-
-
-def _carries(model: Model, node: Node, index: int) -> bool:
-    if node.kind == "Div":
-        return index == 0 and node.inputs[1] in model.weights
-    if node.kind == "Mul":
-        return _is_selector(model, node.inputs[1 - index])
-    return node.kind in _CARRIERS and model.is_float(node.outputs[0])
-
-
-def _is_selector(model: Model, tensor: str, depth: int = 12) -> bool:
-    """Whether a tensor is made from constants, integers and inputs by the simplest arithmetic."""
-    node = model.producers.get(tensor)
-    if node is None or not model.is_float(tensor):
-        return True
-    simple = depth > 0 and node.kind in _CARRIERS
-    return simple and all(_is_selector(model, name, depth - 1) for name in node.inputs)
-
-
-def _flow(model: Model, start: tuple[str, ...]) -> frozenset[str] | None:
-    """The tensors that a value passes through, if each path ends where its size stops mattering."""
-    reached, pending = set(), list(start)
-    while pending:
-        if (name := pending.pop()) in reached:
-            continue
-        reached.add(name)
-        if name in model.graph.outputs:
-            return None
-        for node, index in model.uses(name):
-            if node.kind in _ABSORBERS or (node.kind == "Cast" and not _carries(model, node, 0)):
-                continue
-            if not _carries(model, node, index):
-                return None
-            pending.extend(node.outputs)
-    return frozenset(reached)
 
 
 def _epsilon(model: Model, node: Node, index: int) -> Epsilon | None:

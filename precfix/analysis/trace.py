@@ -76,6 +76,10 @@ class Tracer:
             self._loop(node.bodies["body"], given, tensors, observe)
         elif node.kind == "Scan" and self._model.opset >= 9:
             self._scan(node, given, tensors, observe)
+        elif node.kind == "SequenceMap":
+            for index in range(len(given[0] or ())):
+                items = [value[index] if isinstance(value, list) else value for value in given]
+                self._graph(node.bodies["body"], items, tensors, observe)
 
     def _loop(self, body: Graph, given: list[Any], tensors: Tensors, observe: Observer) -> None:
         trips, condition, *carried = [*given, None, None][: max(2, len(given))]

@@ -13,7 +13,7 @@ import onnxruntime
 from precfix.backends.base import Subject
 from precfix.errors import CandidateError
 from precfix.graph.model import Model, Names, Node, make_node
-from precfix.graph.normalize import widen
+from precfix.graph.normalize import retype
 from precfix.graph.rules import MOVEMENT
 from precfix.graph.runtime import RuntimeFailure, Session
 from precfix.graph.weights import FLOAT, NARROW, Array, Weight
@@ -36,7 +36,7 @@ def rounding_twin(model: Model) -> Model:
             yield make_node("Cast", [exact], rounded, to=model.dtype(name))
             yield make_node("Cast", [rounded], name, names.fresh(name), to=FLOAT)
 
-    widened = widen(replace(model, weights={}))
+    widened = retype(replace(model, weights={}), NARROW, FLOAT)
     weights = {k: w.cast(FLOAT) if w.dtype in NARROW else w for k, w in model.weights.items()}
     return replace(widened, graph=widened.graph.expand(with_rounding), weights=weights)
 

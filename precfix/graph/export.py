@@ -1,19 +1,22 @@
 """Turn a model back into ONNX."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from precfix.graph.model import Graph, Model, Node, Value
+from precfix.graph.model import Graph, Model, Names, Node, Value, is_standard, make_node
 from precfix.graph.weights import Weight
 
 # Shape inference reads the values of small constants, so they always stay inside the file.
 INLINE_ELEMENTS = 1024
 # Protocol buffers end at 2 GiB. The rest is left for the nodes.
 SINGLE_FILE_BYTES = 2**31 - 2**26
+# So that a reader can map each weight in place.
+_ALIGNMENT = 64
 
 Placement = Callable[[str, Weight], onnx.TensorProto | None]
 
@@ -43,7 +46,7 @@ def external(
 
 def to_proto(model: Model, place: Placement | None = None) -> onnx.ModelProto:
     """Build the proto. `place` says where each large weight goes; None makes it a graph input."""
-    proto = onnx.ModelProto()
+    model, proto = _with_own_results(model), onnx.ModelProto()
     proto.CopyFrom(model.header)
     _fill_graph(proto.graph, model.graph, model)
     for name, weight in model.weights.items():
@@ -76,6 +79,7 @@ def save(model: Model, path: Path) -> list[Path]:
     with data.open("wb") as stream:
 
         def append(name: str, weight: Weight) -> onnx.TensorProto:
+            stream.write(bytes(-stream.tell() % _ALIGNMENT))
             offset = stream.tell()
             return external(name, weight, data.name, offset, stream.write(raw_bytes(weight)))
 
@@ -88,13 +92,50 @@ def raw_bytes(weight: Weight) -> bytes:
     return bytes(numpy_helper.from_array(weight.array()).raw_data)
 
 
+def node_proto(node: Node) -> onnx.NodeProto:
+    """The node alone, with empty bodies."""
+    proto = onnx.NodeProto(name=node.name, op_type=node.op, domain=node.domain)
+    proto.input.extend(node.inputs)
+    proto.output.extend(node.outputs)
+    proto.attribute.extend(node.attributes.values())
+    for name in node.bodies:
+        proto.attribute.add(name=name, type=onnx.AttributeProto.GRAPH).g.name = name
+    return proto
+
+
+def _with_own_results(model: Model) -> Model:
+    """A body may return only what its own nodes compute, and each such tensor only once."""
+    if not any(node.bodies for node in model.graph.nodes):
+        return model
+    names, values = Names.beside(model), dict(model.values)
+
+    def completed(body: Graph) -> Graph:
+        own = {name for node in body.nodes for name in node.outputs}
+        nodes, outputs = list(body.nodes), []
+        for name in body.outputs:
+            if name in own:
+                own.remove(name)
+                outputs.append(name)
+            else:
+                outputs.append(copy := names.fresh(f"{name}/result"))
+                nodes.append(make_node("Identity", [name], copy))
+                values[copy] = model.value(name)
+        return replace(body, outputs=tuple(outputs), nodes=tuple(nodes))
+
+    def rule(node: Node) -> Iterator[Node]:
+        bodies = {key: completed(body) for key, body in node.bodies.items()}
+        yield replace(node, bodies=bodies) if bodies else node
+
+    return replace(model, graph=model.graph.expand(rule), values=values)
+
+
 def _fill_graph(proto: onnx.GraphProto, graph: Graph, model: Model) -> None:
     proto.name = graph.name or "graph"
     proto.input.extend(value_info(name, model.value(name)) for name in graph.inputs)
     proto.output.extend(value_info(name, model.value(name)) for name in graph.outputs)
     for node in graph.nodes:
         _fill_node(proto.node.add(), node, model)
-        if node.domain:  # nothing else can tell the type of a custom operator's result
+        if not is_standard(node.op, node.domain):  # nothing else can tell its result's type
             inner = (name for name in node.outputs if name and name not in graph.outputs)
             proto.value_info.extend(value_info(name, model.value(name)) for name in inner)
 

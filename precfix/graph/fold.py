@@ -9,9 +9,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
+import onnx
 
+from precfix.graph.export import skeleton
 from precfix.graph.infer import infer
-from precfix.graph.model import Model, Node, Shape
+from precfix.graph.model import Model, Names, Node, Shape, is_standard, make_node
+from precfix.graph.parse import read_value
 from precfix.graph.runtime import RuntimeFailure, Session, fragment
 from precfix.graph.weights import Array, Weight
 
@@ -20,38 +23,58 @@ RANDOM = frozenset(
     | {"Bernoulli", "Multinomial"}
 )
 _NEVER = RANDOM | {"QuantizeLinear", "DequantizeLinear", "Dropout"}
+# The size of these results depends on the data, but is at most a small multiple of the operand's.
+_SELECTIONS = frozenset({"NonZero", "Compress", "Unique", "Slice", "Reshape", "Squeeze"})
 # A result that is larger than this and than its operands is cheaper to compute than to store.
 _MAX_GROWTH_ELEMENTS = 2**21
+# All results together may be this much larger than a few copies of the weights.
+_SPARE_BYTES, _COPIES = 2**28, 3
+_TINY_ELEMENTS = 64
 # Each round can reveal shapes that allow more folding. Whatever is left is still correct.
 _MAX_ROUNDS = 12
 
 
 def fold(model: Model) -> Model:
+    room = _SPARE_BYTES + _COPIES * sum(weight.nbytes for weight in model.weights.values())
     for _ in range(_MAX_ROUNDS):
-        folder = _Folder(model)
+        folder = _Folder(model, room)
         graph = model.graph.expand(folder.visit)
-        if len(folder.weights) == len(model.weights):
+        if not folder.changed:
             break
         model = infer(replace(model, graph=graph, weights=folder.weights).pruned())
+        room = folder.room
     return model
 
 
 class _Folder:
-    def __init__(self, model: Model) -> None:
-        self.weights = dict(model.weights)
-        self._model = model
+    def __init__(self, model: Model, room: int) -> None:
+        self.weights, self.room, self.changed = dict(model.weights), room, False
+        self._model, self._names = model, Names.beside(model)
         self._view = replace(model, weights=self.weights)
         self._outputs = frozenset(model.graph.outputs)
 
     def visit(self, node: Node) -> Iterator[Node]:
+        if node.kind == "If" and (taken := self._view.scalar(node.inputs[0])) is not None:
+            self.changed = True
+            yield from self._branch(node, "then_branch" if taken else "else_branch")
+            return
         results = None if self._outputs.intersection(node.outputs) else self._evaluate(node)
         if results is None:
             yield node
         else:
+            self.changed = True
             self.weights.update(results)
 
+    def _branch(self, node: Node, name: str) -> Iterator[Node]:
+        body = node.bodies[name]
+        yield from body.nodes
+        for source, result in zip(body.outputs, node.outputs, strict=True):
+            if result:
+                label = self._names.fresh(f"{node.name}/{name}")
+                yield from self.visit(make_node("Identity", [source], result, label))
+
     def _evaluate(self, node: Node) -> dict[str, Weight] | None:
-        if node.domain or node.bodies or node.op in _NEVER:
+        if node.domain or node.bodies or node.op in _NEVER or not is_standard(node.op, ""):
             return None
         if (sizes := self._known_sizes(node)) is not None:
             return {node.outputs[0]: Weight.of(sizes)}
@@ -59,23 +82,31 @@ class _Folder:
             return None
         if node.op == "Identity":
             return {node.outputs[0]: self.weights[node.inputs[0]]}
+        part = fragment(self._view, (node,), {})
         limit = max(_MAX_GROWTH_ELEMENTS, sum(self.weights[name].size for name in node.needs))
-        if self._expected_size(node) > limit:
+        if self._expected_size(node, part) > (limit if self.room > 0 else _TINY_ELEMENTS):
             return None
         try:
-            results = Session(fragment(self._view, (node,), {}), threads=1, lean=True).run({})
+            results = Session(part, threads=1, lean=True).run({})
         except RuntimeFailure:
             return None
-        if all(isinstance(v, np.ndarray) and v.size <= limit for v in results.values()):
-            return {name: Weight.of(value) for name, value in results.items()}
-        return None
+        if not all(isinstance(v, np.ndarray) and v.size <= limit for v in results.values()):
+            return None
+        self.room -= sum(value.nbytes for value in results.values())
+        return {name: Weight.of(value) for name, value in results.items()}
 
-    def _expected_size(self, node: Node) -> int:
-        """The result's size, found before any memory is spent on it."""
-        if node.op in ("Expand", "ConstantOfShape", "Tile"):
-            asked = math.prod(map(int, self.weights[node.inputs[-1]].array().reshape(-1)))
-            return asked * (self.weights[node.inputs[0]].size if node.op == "Tile" else 1)
-        return math.prod(self._model.value(node.outputs[0]).static_shape or ())
+    def _expected_size(self, node: Node, part: Model) -> float:
+        """The largest result's size, found before any memory is spent on it."""
+        shapes = [self._model.value(name).static_shape for name in part.graph.outputs]
+        if None in shapes:  # the operands have only just become constant
+            try:
+                outputs = onnx.shape_inference.infer_shapes(skeleton(part)).graph.output
+            except (onnx.shape_inference.InferenceError, ValueError):
+                return math.inf
+            shapes = [read_value(info.type).static_shape for info in outputs]
+        if None in shapes:
+            return self.weights[node.inputs[0]].size if node.op in _SELECTIONS else math.inf
+        return max((math.prod(shape or ()) for shape in shapes), default=math.inf)
 
     def _known_sizes(self, node: Node) -> Array | None:
         """Evaluate Shape or Size, or a Gather from a Shape, where the sizes are fixed."""

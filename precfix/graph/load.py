@@ -6,17 +6,24 @@ from pathlib import Path
 
 import onnx
 import onnx.inliner
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, EncodeError
 
 from precfix.errors import InputError, first_line
-from precfix.graph.export import skeleton
+from precfix.graph.containers import FIRST_OPSETS, element_type, type_proto
+from precfix.graph.dialects import standardized
 from precfix.graph.fold import fold
 from precfix.graph.infer import infer
+from precfix.graph.interface import corrected, corrections
+from precfix.graph.limits import MAX_FILE_BYTES, check_expansion, check_sizes, too_deep
+from precfix.graph.losses import warnings_for, with_finite_masks
 from precfix.graph.model import Model
-from precfix.graph.normalize import expose_constants, widen
+from precfix.graph.normalize import expose_constants, retype, widen
 from precfix.graph.opset import upgrade
-from precfix.graph.parse import from_proto, graphs
-from precfix.graph.tensors import external_file
+from precfix.graph.parse import from_proto
+from precfix.graph.runtime import loads
+from precfix.graph.tensors import external_files
+from precfix.graph.validate import check_names, check_nodes, check_types
+from precfix.graph.weights import DOUBLE, FLOAT, NARROW
 
 # Before opset 7 arithmetic does not broadcast, and ONNX Runtime runs none of it.
 _OLDEST_OPSET = 7
@@ -39,41 +46,86 @@ def read_model(source: Path | onnx.ModelProto) -> ModelFile:
     if isinstance(source, Path):
         name, folder, data = source.name, source.parent, _read_bytes(source)
     else:
-        name, folder, data = "model.onnx", None, source.SerializeToString()
+        name, folder, data = "model.onnx", None, _serialized(source)
     digest = hashlib.sha256(data)
     proto = _decode(data, str(source) if folder else "The model")
     del data
+    check_expansion(proto)
     if proto.functions:
         proto = _inline(proto)
-    model = from_proto(proto, folder)
-    tensors = (tensor for graph in graphs(proto.graph) for tensor in graph.initializer)
-    stored = sorted({external_file(t, folder) for t in tensors if t.data_location == t.EXTERNAL})
+    check_names(proto)
+    stored = external_files(proto, folder)
+    model = from_proto(proto, folder).pruned()
     del proto
+    claimed = _checked(model, name)
+    model = corrected(claimed)
+    warnings = (*corrections(claimed, model), *warnings_for(model), *_fp64_warning(model))
+    if model.opset < _OLDEST_OPSET and any(not node.domain for node in model.nodes.values()):
+        model = upgrade(model, _REPLACEMENT_OPSET, "precfix")
     for path in stored:
         with path.open("rb") as stream:
             while block := stream.read(2**24):
                 digest.update(block)
-    model = _checked(model.pruned(), name)
-    if model.opset < _OLDEST_OPSET and any(not node.domain for node in model.nodes.values()):
-        model = upgrade(model, _REPLACEMENT_OPSET, "precfix")
     files = (source, *stored) if isinstance(source, Path) else ()
-    return ModelFile(model, name, digest.hexdigest(), files)
+    return ModelFile(model, name, digest.hexdigest(), files, warnings)
 
 
 def normalized(model: Model) -> Model:
     """The full-precision form of a model, which plans refer to and references come from."""
-    return fold(expose_constants(widen(model)).pruned())
+    for value in model.interface.values():
+        if value.container is not None and element_type(value) in NARROW | {DOUBLE}:
+            opset = FIRST_OPSETS[str(type_proto(value).WhichOneof("value"))]
+            model = upgrade(model, opset, "a cast of its sequences or optionals")
+    model = widen(with_finite_masks(model))
+    # ONNX Runtime has FP64 kernels for only some operators.
+    if _has_fp64(model) and not loads(model):
+        single = retype(model, frozenset({DOUBLE}), FLOAT)
+        model = single if loads(single) else model
+    model = fold(expose_constants(model).pruned())
+    if (standard := standardized(model)) is not model:
+        model = fold(infer(standard))
+    check_sizes(model)
+    return model
+
+
+def _has_fp64(model: Model) -> bool:
+    return any(model.dtype(name) == DOUBLE for name in (*model.graph.inputs, *model.producers))
+
+
+def _fp64_warning(model: Model) -> list[str]:
+    text = (
+        "The model computes in FP64, which TensorRT lacks. Inputs and outputs keep their types, "
+        "and everything between them is FP32 or narrower."
+    )
+    return [text] if _has_fp64(model) else []
 
 
 def _read_bytes(path: Path) -> bytes:
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Give the path of the .onnx file.")
     try:
+        if path.is_dir():
+            raise InputError(f"{path} is a folder. Give the path of the .onnx file.")
+        if (size := path.stat().st_size) >= MAX_FILE_BYTES:
+            raise InputError(
+                f"{path} has {size:,} bytes, and an ONNX file ends at 2 GiB. Give the .onnx "
+                "file, not its data, or export the model with external data."
+            )
+        if not path.is_file():
+            raise InputError(f"{path} is not a regular file. Save the model to one.")
         return path.read_bytes()
     except FileNotFoundError as error:
         raise InputError(f"The model {path} does not exist. Check the path.") from error
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the file.") from error
+
+
+def _serialized(proto: onnx.ModelProto) -> bytes:
+    try:
+        return bytes(proto.SerializeToString())
+    except (EncodeError, ValueError) as error:
+        raise InputError(
+            "The ModelProto is over 2 GiB, or nested too deeply to be saved. Save it with "
+            "`onnx.save(model, path, save_as_external_data=True)` and pass the path."
+        ) from error
 
 
 def _decode(data: bytes, name: str) -> onnx.ModelProto:
@@ -83,6 +135,8 @@ def _decode(data: bytes, name: str) -> onnx.ModelProto:
     try:
         proto: onnx.ModelProto = onnx.ModelProto.FromString(data)
     except DecodeError as error:
+        if "depth" in str(error).lower():
+            raise too_deep() from error
         raise InputError(f"{name} is truncated or is not an ONNX model. {remedy}") from error
     if not proto.graph.output or not proto.opset_import:
         raise InputError(f"{name} is empty, truncated or not an ONNX model. {remedy}")
@@ -100,16 +154,14 @@ def _inline(proto: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _checked(model: Model, name: str) -> Model:
-    context = onnx.checker.C.CheckerContext()
-    context.ir_version = min(model.header.ir_version, onnx.IR_VERSION)
-    context.opset_imports = {o.domain: o.version for o in model.header.opset_import}
+    check_types(model)
+    check_nodes(model)
     try:
-        for node in skeleton(model).graph.node:
-            known = onnx.defs.has(node.op_type, node.domain)
-            if known and not model.nodes[node.name].bodies:
-                onnx.checker.check_node(node, context)
-        return infer(model)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        model = infer(model)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
         raise InputError(
             f"{name} is not valid ONNX: {first_line(error)}. Export the model again."
         ) from error
+    check_types(model)
+    check_sizes(model)
+    return model

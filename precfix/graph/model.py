@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import onnx
@@ -32,6 +32,10 @@ class Value:
             return None
         sizes = tuple(size for size in self.shape if isinstance(size, int))
         return sizes if len(sizes) == len(self.shape) else None
+
+    def unsized(self) -> Value:
+        """The same type and rank, with no claim about any size."""
+        return self if self.shape is None else replace(self, shape=(None,) * len(self.shape))
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,13 +128,17 @@ class Graph:
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """`header` holds the opsets and metadata. `interface` holds inputs and outputs as declared."""
+    """`header` holds the opsets and metadata. `interface` holds inputs and outputs as declared.
+
+    `narrow_nodes` has the type of each node that was FP16 or BF16 before the model was widened.
+    """
 
     graph: Graph
     weights: Mapping[str, Weight]
     values: Mapping[str, Value]
     interface: Mapping[str, Value]
     header: onnx.ModelProto
+    narrow_nodes: Mapping[str, int] = field(default_factory=dict)
 
     @cached_property
     def opset(self) -> int:
@@ -170,7 +178,9 @@ class Model:
     def scalar(self, tensor: str) -> float | None:
         """The value of a constant with one element, or None for any other tensor."""
         weight = self.weights.get(tensor)
-        return float(weight.array().reshape(())) if weight and weight.size == 1 else None
+        if weight is None or weight.size != 1 or weight.array().dtype.kind in "Oc":
+            return None
+        return float(weight.array().reshape(()))
 
     def downstream(self, tensors: Iterable[str]) -> set[str]:
         """The given tensors and all whose values, not just shapes, depend on them."""
@@ -189,6 +199,20 @@ class Model:
 
 
 SHAPE_READERS = frozenset({"Shape", "Size"})
+
+
+@cache
+def is_standard(op: str, domain: str) -> bool:
+    """Whether ONNX defines the operator. Plugins often use the default domain too."""
+    return bool(onnx.defs.has(op, domain))
+
+
+@cache
+def schema_of(op: str, opset: int, domain: str = "") -> onnx.defs.OpSchema | None:
+    try:
+        return onnx.defs.get_schema(op, opset, domain)
+    except (onnx.defs.SchemaError, TypeError):  # the latter for an absurd opset
+        return None
 
 
 class Names:

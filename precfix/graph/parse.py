@@ -10,11 +10,13 @@ import onnx
 from onnx import AttributeProto
 
 from precfix.errors import InputError
+from precfix.graph.limits import MAX_NESTING, too_deep
 from precfix.graph.model import Dimension, Graph, Model, Names, Node, Value
-from precfix.graph.tensors import read_constant_node, read_sparse, read_tensor
+from precfix.graph.tensors import TensorReader
 from precfix.graph.weights import Weight
 
-MAX_NESTING = 16
+# What a model gets that uses only other domains, since a conversion may add Casts.
+_DEFAULT_OPSET = 13
 
 
 def read_value(proto: onnx.TypeProto) -> Value:
@@ -49,9 +51,13 @@ def from_proto(
         doc_string=proto.doc_string,
     )
     header.metadata_props.extend(proto.metadata_props)
-    for domain, version in {_domain(o.domain): o.version for o in proto.opset_import}.items():
+    opsets = {_domain(o.domain): o.version for o in proto.opset_import}
+    if not all(0 < version < 2**31 for version in opsets.values()):
+        raise InputError(f"The model's opsets, {opsets}, are damaged. Export it again.")
+    opsets.setdefault("", _DEFAULT_OPSET)
+    for domain, version in opsets.items():
         header.opset_import.add(domain=domain, version=version)
-    interface = {name: reader.values[name] for name in (*graph.inputs, *graph.outputs)}
+    interface = {name: reader.values.get(name, Value()) for name in (*graph.inputs, *graph.outputs)}
     return Model(graph, reader.weights, reader.values, interface, header)
 
 
@@ -61,7 +67,7 @@ class _Reader:
     ) -> None:
         self.weights = dict(held)
         self.values: dict[str, Value] = {}
-        self._folder = folder
+        self._tensors = TensorReader(folder)
         self._seen_tensors: set[str] = set()
         self._seen_nodes: set[str] = set()
         self._tensor_names = Names(name for graph in graphs(root) for name in _defined(graph))
@@ -69,22 +75,19 @@ class _Reader:
 
     def graph(self, proto: onnx.GraphProto, outer: ChainMap[str, str], depth: int) -> Graph:
         if depth > MAX_NESTING:
-            raise InputError(
-                f"The model nests If, Loop or Scan bodies more than {MAX_NESTING} deep, "
-                "which is the limit. Flatten its control flow and export it again."
-            )
+            raise too_deep()
         scope = outer.new_child({name: self._tensor_name(name) for name in _defined(proto)})
         for tensor in proto.initializer:
-            self.weights[scope[tensor.name]] = Weight.of(read_tensor(tensor, self._folder))
+            self.weights[scope[tensor.name]] = Weight.of(self._tensors.dense(tensor))
         for sparse in proto.sparse_initializer:
-            self.weights[scope[sparse.values.name]] = Weight.of(read_sparse(sparse, self._folder))
+            self.weights[scope[sparse.values.name]] = Weight.of(self._tensors.sparse(sparse))
         for info in (*proto.value_info, *proto.output, *proto.input):
             if info.name in scope.maps[0]:
                 self.values[scope[info.name]] = read_value(info.type)
         nodes = []
         for node in proto.node:
             if node.op_type == "Constant" and not _domain(node.domain):
-                array = read_constant_node(node, self._folder)
+                array = self._tensors.constant(node)
                 self.weights[scope[node.output[0]]] = Weight.of(array)
             else:
                 nodes.append(self._node(node, scope, depth))
@@ -107,10 +110,13 @@ class _Reader:
         for attribute in proto.attribute:
             if attribute.type == AttributeProto.GRAPH:
                 bodies[attribute.name] = self.graph(attribute.g, scope, depth + 1)
-            else:  # a copy, so that the file's proto and its weights can be freed
-                attributes[attribute.name] = AttributeProto.FromString(
-                    attribute.SerializeToString()
+            elif attribute.HasField("g") or attribute.graphs or attribute.ref_attr_name:
+                raise InputError(
+                    f"The attribute '{attribute.name}' of node '{name}' is a list of graphs, an "
+                    "unresolved reference or damaged. Export the model with plain attributes."
                 )
+            else:
+                attributes[attribute.name] = self._tensors.attribute(attribute)
         inputs = tuple(_resolve(scope, tensor, f"Node '{name}'") for tensor in proto.input)
         outputs = tuple(tensor and scope[tensor] for tensor in proto.output)
         return Node(name, proto.op_type, inputs, outputs, attributes, bodies, _domain(proto.domain))

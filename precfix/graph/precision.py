@@ -1,17 +1,30 @@
 """Which tensors take their node's precision, and which nodes cannot leave FP32 at all."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
 
 import onnx
 
-from precfix.formats import Format
-from precfix.graph.model import SHAPE_READERS, Model, Node
+from precfix.formats import FP32, Format
+from precfix.graph.containers import type_proto
+from precfix.graph.dialects import has_lengths
+from precfix.graph.export import node_proto
+from precfix.graph.fold import RANDOM
+from precfix.graph.model import SHAPE_READERS, Model, Node, schema_of
+from precfix.graph.rules import MOVEMENT
 from precfix.graph.weights import FLOATS
 
 # Operands that ONNX would allow in FP16 although they are geometry or settings, not data.
-_SETTINGS = {"Resize": {1, 2}, "Upsample": {1}, "Dropout": {1}, "OneHot": {0, 1}}
+_SETTINGS = {
+    "Resize": {1, 2},
+    "Upsample": {1},
+    "Dropout": {1},
+    "OneHot": {0, 1},
+    "Range": {0, 1, 2},
+    "BitCast": {0},
+}
+# ONNX allows these in the format, but TensorRT's parser builds them around FP32 constants.
+_UNPARSED = {"fp16": {"Celu"}, "bf16": {"Celu", "GRU"}}
 _QUANTIZERS = frozenset({"QuantizeLinear", "DequantizeLinear"})
 _TYPE_STRINGS = {"fp16": "tensor(float16)", "bf16": "tensor(bfloat16)", "fp32": "tensor(float)"}
 
@@ -26,10 +39,14 @@ class Slots:
 
 @dataclass(frozen=True)
 class Precisions:
-    """`free` has each node that a plan can type. `fixed` says why others stay as they are."""
+    """`free` has each node that a plan can type. `fixed` says why others stay as they are.
+
+    No scale may enter the `quantized` nodes among the free ones.
+    """
 
     free: Mapping[str, Slots]
     fixed: Mapping[str, str]
+    quantized: frozenset[str] = frozenset()
 
 
 def precisions(model: Model, target: Format) -> Precisions:
@@ -38,35 +55,43 @@ def precisions(model: Model, target: Format) -> Precisions:
         floats = any(map(model.is_float, (*node.operands, *node.results)))
         if not floats or node.kind in SHAPE_READERS:
             continue
-        if slots := _slots(model, node, target):
+        if node.kind in _UNPARSED.get(target.name, ()) or (target != FP32 and has_lengths(node)):
+            fixed[node.name] = "TensorRT's parser"
+        elif slots := _slots(model, node, target):
             free[node.name] = slots
         else:
             fixed[node.name] = "operator"
     fixed |= dict.fromkeys(_shape_arithmetic(model, free), "shape arithmetic")
-    fixed |= dict.fromkeys(_quantized(model) & {*free, *fixed}, "quantized")
-    return Precisions({name: slots for name, slots in free.items() if name not in fixed}, fixed)
+    region = _quantized(model)
+    # A region that came in the target's format is intact if it stays so, but it can be pinned.
+    kept = {name for name in region if model.narrow_nodes.get(name) == target.onnx_type}
+    for node in model.nodes.values() if region else ():
+        if node.name in kept and node.name in free:
+            fixed.pop(node.name, None)
+        elif node.name in region and (node.name in free or node.name in fixed):
+            fixed[node.name] = "quantized"
+    free = {name: slots for name, slots in free.items() if name not in fixed}
+    return Precisions(free, fixed, frozenset(kept.intersection(free)))
 
 
-@cache
-def _schema(op: str, opset: int) -> onnx.defs.OpSchema | None:
-    try:
-        return onnx.defs.get_schema(op, opset, "")
-    except onnx.defs.SchemaError:
-        return None
+def _float_slots(model: Model, node: Node) -> Slots:
+    return Slots(
+        frozenset(i for i, name in enumerate(node.operands) if model.is_float(name)),
+        frozenset(i for i, name in enumerate(node.results) if model.is_float(name)),
+    )
 
 
 def _slots(model: Model, node: Node, target: Format) -> Slots | None:
-    schema = None if node.domain else _schema(node.op, model.opset)
+    schema = None if node.domain else schema_of(node.op, model.opset)
     tensors = [name for name in (*node.operands, *node.results) if name]
     if schema is None or not all(map(model.dtype, tensors)):
         return None
-    operands = {i for i, name in enumerate(node.operands) if model.is_float(name)}
-    results = {i for i, name in enumerate(node.results) if model.is_float(name)}
-    if node.bodies:
-        return Slots(frozenset(operands), frozenset(results))
+    floats = _float_slots(model, node)
+    if node.bodies or node.op in _QUANTIZERS:
+        return floats
     wanted = _TYPE_STRINGS[target.name]
-    inputs = {i: schema.inputs[min(i, len(schema.inputs) - 1)] for i in operands}
-    outputs = {i: schema.outputs[min(i, len(schema.outputs) - 1)] for i in results}
+    inputs = {i: schema.inputs[min(i, len(schema.inputs) - 1)] for i in floats.operands}
+    outputs = {i: schema.outputs[min(i, len(schema.outputs) - 1)] for i in floats.results}
     settings = _SETTINGS.get(node.op, set())
     operands = {i for i, formal in inputs.items() if wanted in formal.types and i not in settings}
     bound = {inputs[i].type_str for i in operands}
@@ -75,9 +100,31 @@ def _slots(model: Model, node: Node, target: Format) -> Slots | None:
         for i, formal in outputs.items()
         if formal.type_str in bound or (node.op == "Cast" and wanted in formal.types)
     }
+    unbound = {i for i, formal in outputs.items() if wanted in formal.types} - results
+    if operands and unbound and node.op not in RANDOM:
+        results |= unbound & _following(model, node, schema, operands, target)
     if "dtype" in node.attributes or (outputs and not results) or not (operands or results):
         return None
     return Slots(frozenset(operands), frozenset(results))
+
+
+def _following(
+    model: Model, node: Node, schema: onnx.defs.OpSchema, operands: set[int], target: Format
+) -> set[int]:
+    """The results that turn narrow with these operands, although no type variable says so."""
+    values = {name: model.value(name) for name in node.inputs if name}
+    values |= {
+        node.inputs[i]: replace(values[node.inputs[i]], dtype=target.onnx_type) for i in operands
+    }
+    types = {name: type_proto(value) for name, value in values.items()}
+    try:
+        found = onnx.shape_inference.infer_node_outputs(
+            schema, node_proto(node), types, opset_imports=list(model.header.opset_import)
+        )
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        return set()
+    narrow = {name for name in found if found[name].tensor_type.elem_type == target.onnx_type}
+    return {index for index, name in enumerate(node.outputs) if name in narrow}
 
 
 def _shape_arithmetic(model: Model, free: Mapping[str, Slots]) -> set[str]:
@@ -111,7 +158,7 @@ def _quantized(model: Model) -> set[str]:
     direct: set[str] = set()
     for node in nodes:
         if node.op == "DequantizeLinear":
-            direct.update(user.name for user, _ in model.uses(node.outputs[0]))
+            direct.update(_consumers(model, node.outputs[0]))
         if node.op == "DequantizeLinear" or after.intersection(node.operands):
             after.update(filter(model.is_float, node.results))
     for node in reversed(nodes):
@@ -123,3 +170,14 @@ def _quantized(model: Model) -> set[str]:
         if node.op in _QUANTIZERS
         or (after.intersection(node.operands) and before.intersection(node.results))
     }
+
+
+def _consumers(model: Model, tensor: str) -> set[str]:
+    """The nodes that read a tensor, and those that read it once it has been moved about."""
+    found, pending = set(), [tensor]
+    while pending:
+        for node, index in model.uses(pending.pop()):
+            if node.name not in found and node.kind in MOVEMENT and index == 0:
+                pending += filter(None, node.outputs)
+            found.add(node.name)
+    return found

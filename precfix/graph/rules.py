@@ -35,11 +35,11 @@ class Rule:
     flat_beyond: float | None = None
 
 
-def rule_for(model: Model, node: Node) -> Rule:
+def rule_for(model: Model, node: Node, *, scalable: bool = True) -> Rule:
     """The node's rule, over the float slots that it has, with the implied zeros spelled out."""
     present = {slot for slot in slots(node) if model.is_float(tensor_at(node, slot))}
     build = _RULES.get(node.kind)
-    rule = build(model, node) if build else Rule()
+    rule = build(model, node) if build and scalable else Rule()
     equations = [
         equation
         for equation in rule.equations

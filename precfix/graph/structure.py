@@ -23,7 +23,11 @@ class Structure:
     @cached_property
     def rules(self) -> Mapping[str, Rule]:
         """The rule of each node that a plan can type. No scale passes through the others."""
-        return {name: rule_for(self.model, self.model.nodes[name]) for name in self.precisions.free}
+        model, quantized = self.model, self.precisions.quantized
+        return {
+            name: rule_for(model, model.nodes[name], scalable=name not in quantized)
+            for name in self.precisions.free
+        }
 
     def typed_slots(self, node: Node) -> list[int]:
         """The slots that are narrow unless the node is pinned."""

@@ -1,72 +1,159 @@
 """Read the tensors of an ONNX file into arrays."""
 
 import math
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
 from precfix.errors import InputError, first_line
+from precfix.graph.limits import MAX_SPARSE_BYTES, all_nodes, check_shape
 from precfix.graph.weights import Array, numpy_type
 
-# Sparse tensors and folded constants are small on disk and may describe any size.
-MAX_EXPANDED_BYTES = 2**32
+# Each mapping holds a file descriptor, and some exporters write one file for every tensor.
+_MOST_MAPPED, _SMALLEST_MAPPED = 200, 2**20
+_CONSTANT_TYPES = {
+    "value_float": np.float32,
+    "value_floats": np.float32,
+    "value_int": np.int64,
+    "value_ints": np.int64,
+}
 
 
-def read_tensor(tensor: TensorProto, folder: Path | None) -> Array:
-    try:
-        if tensor.data_location == TensorProto.EXTERNAL:
-            return _read_external(tensor, folder)
-        return np.asarray(numpy_helper.to_array(tensor))
-    except (ValueError, TypeError, KeyError) as error:
-        raise InputError(
-            f"The weight '{tensor.name}' is damaged ({first_line(error)}). Export the model again."
-        ) from error
+class TensorReader:
+    """Reads the tensors of one model. `folder` is where its external data may lie."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        self._files: dict[Path, Array] = {}
+        self._mapped = 0
+        self._sparse_bytes = 0
+
+    def dense(self, tensor: TensorProto) -> Array:
+        check_shape(tensor.name, tensor.dims)
+        try:
+            if min(tensor.dims, default=0) < 0:
+                raise ValueError("it has a negative size")
+            if tensor.data_location == TensorProto.EXTERNAL:
+                return self._external(tensor)
+            return np.asarray(numpy_helper.to_array(tensor))
+        except (ValueError, TypeError, KeyError, OverflowError) as error:
+            raise _damaged(tensor.name, first_line(error)) from error
+
+    def sparse(self, tensor: onnx.SparseTensorProto) -> Array:
+        name, shape = tensor.values.name, tuple(tensor.dims)
+        check_shape(name, shape)
+        values, indices = self.dense(tensor.values), self.dense(tensor.indices)
+        self._sparse_bytes += max(math.prod(shape), 0) * values.itemsize
+        if self._sparse_bytes > MAX_SPARSE_BYTES:
+            raise InputError(
+                f"With '{name}', the sparse weights expand to more than {MAX_SPARSE_BYTES >> 30} "
+                "GiB, which is the limit. Export the model with dense weights."
+            )
+        if values.ndim != 1 or indices.shape not in (values.shape, (len(values), len(shape))):
+            raise _damaged(name, "its indices do not match its values")
+        try:
+            dense = np.full(shape, "", object) if values.dtype.kind == "O" else None
+            dense = np.zeros(shape, values.dtype) if dense is None else dense
+            if indices.min(initial=0) < 0:
+                raise IndexError("an index is negative")
+            flat = indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), shape)
+            dense.reshape(-1)[flat] = values
+        except (ValueError, TypeError, IndexError) as error:
+            raise _damaged(name, first_line(error)) from error
+        return dense
+
+    def constant(self, node: onnx.NodeProto) -> Array:
+        """The value of a Constant node."""
+        if len(node.attribute) != 1 or len(node.output) != 1 or not node.output[0]:
+            raise _damaged(node.name, "a Constant needs one value and one output")
+        (attribute,) = node.attribute
+        if attribute.name == "value":
+            return self.dense(attribute.t)
+        if attribute.name == "sparse_value":
+            return self.sparse(attribute.sparse_tensor)
+        try:
+            value = helper.get_attribute_value(attribute)
+            if attribute.name in ("value_string", "value_strings"):
+                return np.asarray(np.char.decode(np.array(value, "S"), "utf-8")).astype(object)
+            return np.array(value, _CONSTANT_TYPES[attribute.name])
+        except (ValueError, TypeError, KeyError) as error:
+            raise _damaged(node.output[0], first_line(error)) from error
+
+    def attribute(self, proto: AttributeProto) -> AttributeProto:
+        """A copy that refers to no file, nor to the model's proto, which can then be freed."""
+        copy: AttributeProto = AttributeProto.FromString(proto.SerializeToString())
+        for tensor in _in_attribute(copy):
+            values = self.dense(tensor)
+            if tensor.data_location == TensorProto.EXTERNAL:
+                tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
+        return copy
+
+    def _external(self, tensor: TensorProto) -> Array:
+        path = external_file(tensor, self._folder)
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        offset, dtype = int(entries.get("offset", 0)), numpy_type(tensor.data_type)
+        stored, count = self._bytes(path), math.prod(tensor.dims)
+        whole = count * dtype.itemsize
+        packed = len(numpy_helper.from_array(np.zeros(8, dtype)).raw_data) < 8
+        length = int(entries.get("length", min(whole, len(stored) - offset) if packed else whole))
+        if min(offset, length) < 0 or offset + length > len(stored):
+            raise InputError(
+                f"{path} ends before the weight '{tensor.name}' does. Copy the file again, whole."
+            )
+        data = stored[offset : offset + length]
+        if packed:  # several values to a byte
+            inner = TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=bytes(data))
+            return np.asarray(numpy_helper.to_array(inner))
+        aligned = data if offset % dtype.itemsize == 0 else data.copy()
+        return aligned.view(dtype).reshape(tuple(tensor.dims))
+
+    def _bytes(self, path: Path) -> Array:
+        if path not in self._files:
+            try:
+                if path.stat().st_size >= _SMALLEST_MAPPED and self._mapped < _MOST_MAPPED:
+                    self._mapped += 1
+                    self._files[path] = np.asarray(np.memmap(path, np.uint8, "r"))
+                else:
+                    self._files[path] = np.fromfile(path, np.uint8)
+            except OSError as error:
+                raise InputError(f"Cannot read {path}: {error.strerror}. Check it.") from error
+        return self._files[path]
 
 
-def read_sparse(tensor: onnx.SparseTensorProto, folder: Path | None) -> Array:
-    values, indices = read_tensor(tensor.values, folder), read_tensor(tensor.indices, folder)
-    if math.prod(tensor.dims) * values.itemsize > MAX_EXPANDED_BYTES:
-        raise InputError(
-            f"The sparse weight '{tensor.values.name}' expands to more than "
-            f"{MAX_EXPANDED_BYTES >> 30} GiB. Export the model with dense weights."
-        )
-    dense = np.zeros(tuple(tensor.dims), values.dtype)
-    if indices.ndim == 1:
-        dense.reshape(-1)[indices] = values
-    else:
-        dense[tuple(indices.T)] = values
-    return dense
-
-
-def read_constant_node(node: onnx.NodeProto, folder: Path | None) -> Array:
-    (attribute,) = node.attribute
-    if attribute.name == "value":
-        return read_tensor(attribute.t, folder)
-    if attribute.name == "sparse_value":
-        return read_sparse(attribute.sparse_tensor, folder)
-    value = helper.get_attribute_value(attribute)
-    if "string" in attribute.name:
-        return np.char.decode(np.array(value), "utf-8").astype(object)
-    return np.array(value, np.float32 if "float" in attribute.name else np.int64)
+def external_files(proto: onnx.ModelProto, folder: Path | None) -> list[Path]:
+    """Every file that any tensor of the model is stored in, wherever that tensor appears."""
+    attributes = [attribute for node in all_nodes(proto.graph.node) for attribute in node.attribute]
+    tensors = [tensor for attribute in attributes for tensor in _in_attribute(attribute)]
+    for graph in (proto.graph, *(a.g for a in attributes if a.HasField("g"))):
+        tensors += graph.initializer
+        tensors += (part for s in graph.sparse_initializer for part in (s.values, s.indices))
+    stored = {_location(t): t for t in tensors if t.data_location == TensorProto.EXTERNAL}
+    return sorted({external_file(tensor, folder) for tensor in stored.values()})
 
 
 def external_file(tensor: TensorProto, folder: Path | None) -> Path:
     """Find the file that holds a tensor's bytes. It may not lie outside the model's folder."""
-    location = next((e.value for e in tensor.external_data if e.key == "location"), "")
+    location = _location(tensor)
     if folder is None:
         raise InputError(
             f"The weight '{tensor.name}' is stored in '{location}', which a ModelProto cannot "
             "locate. Pass the model's path instead."
         )
-    path = (folder / location).resolve()
-    if not path.is_relative_to(folder.resolve()):
+    try:
+        path = (folder / location).resolve()
+        inside = path.is_relative_to(folder.resolve())
+        present = inside and path.is_file()
+    except (OSError, RuntimeError, TypeError, ValueError) as error:
+        raise _damaged(tensor.name, f"{location!r} is no usable path") from error
+    if not inside:
         raise InputError(
             f"The weight '{tensor.name}' points to '{location}', outside the model's folder. "
-            "Copy the data beside the model, as a plain file, and save the model again."
+            "Copy the data beside the model, as a plain file and not a link, and name it so."
         )
-    if not path.is_file():
+    if not present:
         raise InputError(
             f"The weight '{tensor.name}' is stored in {path}, which is missing. "
             "Copy the model's data files beside it."
@@ -74,21 +161,19 @@ def external_file(tensor: TensorProto, folder: Path | None) -> Path:
     return path
 
 
-def _read_external(tensor: TensorProto, folder: Path | None) -> Array:
-    path = external_file(tensor, folder)
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    offset, dtype = int(entries.get("offset", 0)), numpy_type(tensor.data_type)
-    whole = math.prod(tensor.dims) * dtype.itemsize
-    length = int(entries.get("length", whole))
-    if min(offset, length) < 0 or offset + length > path.stat().st_size:
-        raise InputError(
-            f"{path} ends before the weight '{tensor.name}' does. Copy the file again, whole."
-        )
-    if not length:
-        return np.zeros(tuple(tensor.dims), dtype)
-    data = np.asarray(np.memmap(path, np.uint8, "r", offset, (length,)))
-    if length != whole:  # several values to a byte
-        packed = TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=data.tobytes())
-        return np.asarray(numpy_helper.to_array(packed))
-    aligned = data if offset % dtype.itemsize == 0 else data.copy()
-    return aligned.view(dtype).reshape(tuple(tensor.dims))
+def _location(tensor: TensorProto) -> str:
+    return str({entry.key: entry.value for entry in tensor.external_data}.get("location", ""))
+
+
+def _in_attribute(proto: AttributeProto) -> Iterator[TensorProto]:
+    if proto.HasField("t"):
+        yield proto.t
+    yield from proto.tensors
+    if proto.HasField("sparse_tensor"):
+        yield from (proto.sparse_tensor.values, proto.sparse_tensor.indices)
+    for sparse in proto.sparse_tensors:
+        yield from (sparse.values, sparse.indices)
+
+
+def _damaged(name: str, why: str) -> InputError:
+    return InputError(f"The weight '{name}' is damaged ({why}). Export the model again.")

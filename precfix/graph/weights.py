@@ -13,9 +13,9 @@ from onnx import TensorProto, helper
 
 Array = NDArray[Any]
 
-FLOAT = TensorProto.FLOAT
+FLOAT, DOUBLE = TensorProto.FLOAT, TensorProto.DOUBLE
 NARROW = frozenset({TensorProto.FLOAT16, TensorProto.BFLOAT16})
-FLOATS = NARROW | {FLOAT, TensorProto.DOUBLE}
+FLOATS = NARROW | {FLOAT, DOUBLE}
 
 
 def numpy_type(dtype: int) -> np.dtype[Any]:

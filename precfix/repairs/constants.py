@@ -34,7 +34,10 @@ class _Editor:
         """Later edits of one operand replace earlier ones."""
         for use in filter(self._is_narrow, self._seen.sentinels.bounds):
             limit = math.ldexp(self._format.largest, self._reads.get(use, 0))
-            if np.any(np.abs(self._constant(use)) > np.float64(limit)):
+            values = self._constant(use)
+            if self._model.nodes[use[0]].kind in COMPARISONS:  # a test for Inf must stay one
+                values = values[np.isfinite(values)]
+            if np.any(np.abs(values) > np.float64(limit)):
                 yield ConstantEdit(*use, "bound", limit)
         for group in self._seen.sentinels.masks:
             yield from self._masks(group)

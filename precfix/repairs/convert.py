@@ -6,12 +6,24 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from precfix.errors import InputError
 from precfix.formats import FP16
-from precfix.graph.model import SHAPE_READERS, Graph, Model, Names, Node, Value, make_node
+from precfix.graph.containers import ContainerCaster, element_type
+from precfix.graph.interface import declared
+from precfix.graph.model import (
+    SHAPE_READERS,
+    Graph,
+    Model,
+    Names,
+    Node,
+    Value,
+    is_standard,
+    make_node,
+)
+from precfix.graph.normalize import RESULT_TYPE_ATTRIBUTES
 from precfix.graph.structure import Structure
-from precfix.graph.weights import FLOAT, FLOATS, Weight
+from precfix.graph.weights import DOUBLE, FLOAT, FLOATS, Weight
 from precfix.plan import ConstantEdit, Plan
+from precfix.repairs.references import check_references
 from precfix.repairs.scaling import operand_exponents
 
 # 2**14 and 2**-14 are the extreme powers of two whose reciprocals are normal in FP16 too.
@@ -53,7 +65,7 @@ def edited(weight: Weight, edit: ConstantEdit) -> Weight:
 
 class _Converter:
     def __init__(self, structure: Structure, plan: Plan) -> None:
-        _check_references(structure, plan)
+        check_references(structure, plan)
         self._structure, self._model, self._plan = structure, structure.model, plan
         self._reads = operand_exponents(structure, plan)
         self._edits = {(edit.node, edit.input): edit for edit in plan.constants}
@@ -62,29 +74,37 @@ class _Converter:
         self._values: dict[str, Value] = {}
         self._weights: dict[str, Weight] = {}
         self._weight_names: dict[object, str] = {}
+        self._interface = {name: declared(self._model, name) for name in self._model.interface}
+        self._containers = ContainerCaster(self._names, self._values, self._weights)
 
     def run(self) -> Model:
         model, scope = self._model, _Scope([], ChainMap())
         for name in model.graph.inputs:
-            self._stored[name] = name, _Form(model.interface[name].dtype)
+            held = name
+            if self._holds_other_type(name):
+                held = self._containers.cast(name, model.value(name), scope.nodes)
+            self._stored[name] = held, _Form(self._interface[name].dtype)
         for node in model.graph.nodes:
             self._node(node, scope)
         for name in dict.fromkeys(model.graph.outputs):
             self._output(name, scope)
-        interface = {name: self._declared(name) for name in model.interface}
-        graph = replace(model.graph, nodes=tuple(scope.nodes))
+        graph, interface = replace(model.graph, nodes=tuple(scope.nodes)), self._interface
         return Model(graph, self._weights, self._values | interface, interface, model.header)
 
-    def _declared(self, name: str) -> Value:
-        declared, inferred = self._model.interface[name], self._model.value(name)
-        if not declared.dtype and declared.container is None:
-            return inferred
-        return replace(declared, shape=inferred.shape) if declared.shape is None else declared
+    def _holds_other_type(self, name: str) -> bool:
+        """Whether an input or output is a container whose declared elements need a cast."""
+        said, found = self._interface[name], self._model.value(name)
+        both = said.container is not None and found.container is not None
+        return both and element_type(said) != element_type(found)
 
     def _output(self, name: str, scope: _Scope) -> None:
-        wanted, written = _Form(self._declared(name).dtype), len(scope.nodes)
+        if name in self._model.graph.inputs:
+            return
+        wanted, written = _Form(self._interface[name].dtype), len(scope.nodes)
         if name in self._model.weights:
             held = self._constant(name, wanted, None)
+        elif self._holds_other_type(name):
+            held = self._containers.cast(self._stored[name][0], self._interface[name], scope.nodes)
         else:
             held = self._read(name, wanted, scope)
         if held == name:
@@ -98,8 +118,13 @@ class _Converter:
         dtype = self._model.dtype(tensor)
         free = self._structure.precisions.free.get(node.name)
         if free is None or not (slot in free.operands if slot >= 0 else ~slot in free.results):
-            return dtype
+            return FLOAT if dtype == DOUBLE and self._takes_any_float(node) else dtype
         return FLOAT if node.name in self._plan.pinned else self._plan.format.onnx_type
+
+    def _takes_any_float(self, node: Node) -> bool:
+        """TensorRT has no FP64, so it goes wherever that changes no more than the rounding."""
+        typed = all(self._model.dtype(name) for name in (*node.operands, *node.results) if name)
+        return typed and is_standard(node.op, node.domain) and node.op != "BitCast"
 
     def _node(self, node: Node, scope: _Scope) -> None:
         if node.kind in SHAPE_READERS and node.inputs[0] in self._stored:
@@ -115,8 +140,9 @@ class _Converter:
         scope.nodes.append(self._with_attributes(made))
 
     def _with_attributes(self, node: Node) -> Node:
-        if node.kind == "Cast" and node.attribute("to") in FLOATS:
-            return node.with_attributes(to=self._values[node.outputs[0]].dtype)
+        for name in RESULT_TYPE_ATTRIBUTES if node.attributes and not node.domain else ():
+            if node.attribute(name) in FLOATS and self._values[node.outputs[0]].dtype in FLOATS:
+                return node.with_attributes(**{name: self._values[node.outputs[0]].dtype})
         rule = self._structure.rules.get(node.name)
         for attribute in rule.attributes if rule else ():
             if attribute.slot >= 0:
@@ -133,20 +159,17 @@ class _Converter:
         scope = _Scope([], outer.made.new_child())
         for node in body.nodes:
             self._node(node, scope)
-        outputs: list[str] = []
-        for slot in range(first_slot, first_slot + len(body.outputs)):
-            held = self._operand(owner, slot, scope)
-            if held in outputs or not any(held in node.outputs for node in scope.nodes):
-                held = self._emit("Identity", [held], "result", self._type_of(held), scope)
-            outputs.append(held)
-        return Graph(body.name, body.inputs, tuple(outputs), tuple(scope.nodes))
+        slots = range(first_slot, first_slot + len(body.outputs))
+        outputs = tuple(self._operand(owner, slot, scope) for slot in slots)
+        return Graph(body.name, body.inputs, outputs, tuple(scope.nodes))
 
     def _define(self, node: Node, index: int) -> str:
         if not (name := node.results[index]):
             return name
         form = _Form(self._precision(node, ~index, name), self._plan.exponents.get(name, 0))
         held = name
-        if name in self._model.interface and form != _Form(self._declared(name).dtype):
+        said = self._interface.get(name)
+        if said and (form != _Form(said.dtype) or self._holds_other_type(name)):
             held = self._names.fresh(f"{name}/stored")
         self._stored[name] = held, form
         self._values[held] = replace(self._model.value(name), dtype=form.dtype)
@@ -177,7 +200,7 @@ class _Converter:
 
     def _read(self, name: str, wanted: _Form, scope: _Scope) -> str:
         held, form = self._stored[name]
-        if wanted == form or form.dtype not in FLOATS:
+        if wanted == form or not (form.dtype and wanted.dtype):
             return held
         if (name, wanted) not in scope.made:
             if wanted.exponent == form.exponent:
@@ -223,7 +246,7 @@ class _Converter:
     def _type_of(self, held: str) -> Value:
         if weight := self._weights.get(held):
             return Value(weight.dtype, weight.shape)
-        return self._values.get(held) or self._model.interface[held]
+        return self._values.get(held) or self._interface[held]
 
     def _emit(
         self, op: str, inputs: list[str], label: str, value: Value, scope: _Scope, **values: float
@@ -232,35 +255,3 @@ class _Converter:
         scope.nodes.append(make_node(op, inputs, name, name, **values))
         self._values[name] = value
         return name
-
-
-def _check_references(structure: Structure, plan: Plan) -> None:
-    """Refuse a plan that names what the model lacks, rather than silently skip a repair."""
-    model = structure.model
-    named = [placement.name for placement in (*plan.fp32_nodes, *plan.gpu_nodes)]
-    named += [rescale.node for rescale in plan.rescales] + [edit.node for edit in plan.constants]
-    for name in named:
-        if name not in model.nodes:
-            raise InputError(
-                f"The plan names the node '{name}', which the model lacks or which is constant. "
-                "Correct the name, or remove the entry."
-            )
-    for edit in plan.constants:
-        tensor = _float_operand(model, edit.node, edit.input)
-        if tensor not in model.weights:
-            raise InputError(
-                f"The plan edits input {edit.input} of '{edit.node}', which is not a constant. "
-                "Remove the entry from `constants`."
-            )
-    for rescale in plan.rescales:
-        _float_operand(model, rescale.node, rescale.input)
-
-
-def _float_operand(model: Model, node: str, index: int) -> str:
-    operands = model.nodes[node].operands
-    if not (0 <= index < len(operands) and model.is_float(operands[index])):
-        raise InputError(
-            f"The plan refers to input {index} of '{node}', which has no such float input. "
-            "Correct the number, counting from 0, or remove the entry."
-        )
-    return operands[index]

@@ -1,0 +1,38 @@
+"""Hold the names in a plan against the model that it is applied to."""
+
+from precfix.errors import InputError
+from precfix.graph.model import Model
+from precfix.graph.structure import Structure
+from precfix.plan import Plan
+
+
+def check_references(structure: Structure, plan: Plan) -> None:
+    """Refuse a plan that names what the model lacks, rather than silently skip a repair."""
+    model = structure.model
+    named = [placement.name for placement in (*plan.fp32_nodes, *plan.gpu_nodes)]
+    named += [rescale.node for rescale in plan.rescales] + [edit.node for edit in plan.constants]
+    for name in named:
+        if name not in model.nodes:
+            raise InputError(
+                f"The plan names the node '{name}', which the model lacks or which is constant. "
+                "Correct the name, or remove the entry."
+            )
+    for edit in plan.constants:
+        tensor = _float_operand(model, edit.node, edit.input)
+        if tensor not in model.weights:
+            raise InputError(
+                f"The plan edits input {edit.input} of '{edit.node}', which is not a constant. "
+                "Remove the entry from `constants`."
+            )
+    for rescale in plan.rescales:
+        _float_operand(model, rescale.node, rescale.input)
+
+
+def _float_operand(model: Model, node: str, index: int) -> str:
+    operands = model.nodes[node].operands
+    if not (0 <= index < len(operands) and model.is_float(operands[index])):
+        raise InputError(
+            f"The plan refers to input {index} of '{node}', which has no such float input. "
+            "Correct the number, counting from 0, or remove the entry."
+        )
+    return operands[index]
