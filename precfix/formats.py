@@ -21,4 +21,4 @@ FP16 = Format("fp16", 10, 65504.0, 2.0**-14, 2.0**-24)
 BF16 = Format("bf16", 16, 3.3895313892515355e38, 2.0**-126, 2.0**-133)
 
 # The format that each target computes in. "fp32" serves baselines and equivalence checks.
-TARGET_FORMATS = {"fp16": FP16, "bf16": BF16, "fp32": FP32}
+TARGET_FORMATS = {"fp16": FP16, "bf16": BF16, "dla": FP16, "fp32": FP32}

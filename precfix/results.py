@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from precfix.machine import Environment as Environment
 from precfix.plan import Plan
 
 Cause = Literal["overflow", "headroom", "accumulator", "constant", "underflow", "rounding"]
@@ -122,29 +123,6 @@ class DlaUse:
     share: float
     segments: tuple[Segment, ...]
     confirmed: bool
-
-
-@dataclass(frozen=True)
-class Environment:
-    """The machine that builds engines. `obstacle` says why it runs none."""
-
-    machine: str | None = None
-    module: str | None = None
-    version: str | None = None
-    gpu_present: bool = False
-    gpu: str | None = None
-    compute_capability: str | None = None
-    cuda_driver: int | None = None
-    cuda_library: str | None = None
-    operators: Sequence[str] = ()  # of those that rewrites introduce, the ones that it takes
-    builds: bool = False
-    runs: bool = False
-    obstacle: str | None = None
-
-    @property
-    def identity(self) -> tuple[object, ...]:
-        """All that an engine's contents or results may depend on."""
-        return self.machine, self.module, self.version, self.gpu, self.cuda_driver, self.runs
 
 
 @dataclass(frozen=True)

@@ -53,8 +53,16 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Build:
+    """`on_gpu` and `loadables` are what the engine's inspector says of a build for DLA.
+
+    `on_gpu` has the model's nodes that do not run on DLA, whether by plan or by fallback.
+    """
+
     seconds: float
     bytes: int
+    on_gpu: Sequence[str] | None = None
+    loadables: int | None = None
+    warnings: Sequence[str] = ()  # for the user, such as a pin that the engine did not honour
 
 
 class Backend(Protocol):

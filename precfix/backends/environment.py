@@ -2,9 +2,11 @@
 
 import os
 from dataclasses import fields
+from pathlib import Path
 
-from precfix.backends.host import Host
+from precfix.backends.host import Host, LocalHost
 from precfix.errors import CandidateError, InputError
+from precfix.options import Options
 from precfix.results import Environment
 
 _PROBE_SECONDS = 300
@@ -12,6 +14,10 @@ _CHOICES = {
     "module": ("PRECFIX_TENSORRT", ("tensorrt", "tensorrt_rtx")),
     "cuda": ("PRECFIX_CUDA", ("pycuda", "cuda-bindings")),
 }
+
+
+def open_host(options: Options, scratch: Path, products: Path) -> Host:
+    return LocalHost(scratch, products)
 
 
 def probe(host: Host) -> Environment:

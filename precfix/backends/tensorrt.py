@@ -18,6 +18,7 @@ from precfix.errors import CandidateError
 from precfix.graph.export import external, raw_bytes, to_proto
 from precfix.graph.model import Model, Sample
 from precfix.graph.weights import Array, Weight, array_digest
+from precfix.options import Options
 from precfix.results import Environment, Latency
 from precfix.samples.shapes import Profile
 from precfix.samples.store import SampleSet
@@ -35,17 +36,15 @@ class TensorRTBackend:
         environment: Environment,
         cache: Cache,
         profile: Profile,
-        *,
-        timeout: float,
-        workspace_mib: int | None = None,
+        options: Options,
         parallel_builds: int = 1,
     ) -> None:
         self.parallel_builds = parallel_builds
-        self._host, self._cache, self._timeout = host, cache, timeout
+        self._host, self._cache, self._timeout = host, cache, options.build_timeout
         self._common = {"module": environment.module, "cuda": environment.cuda_library}
         self._settings = {
             "profile": {name: asdict(bounds) for name, bounds in profile.items()},
-            "workspace": workspace_mib and workspace_mib << 20,
+            "workspace": options.workspace and options.workspace << 20,
         }
         self._identity = digest(environment.identity)
 

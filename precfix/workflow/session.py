@@ -15,8 +15,8 @@ from precfix.analysis.reference import Observations, Reference, record_reference
 from precfix.analysis.sentinels import Sentinels, find_sentinels
 from precfix.backends.base import Backend
 from precfix.backends.emulator import Emulator
-from precfix.backends.environment import probe
-from precfix.backends.host import Host, LocalHost
+from precfix.backends.environment import open_host, probe
+from precfix.backends.host import Host
 from precfix.backends.tensorrt import TensorRTBackend
 from precfix.cache import Cache, default_folder
 from precfix.errors import BackendError
@@ -107,7 +107,7 @@ class Session:
 
     @cached_property
     def host(self) -> Host:
-        host = LocalHost(self._scratch / "worker", self.cache.engines)
+        host = open_host(self.options, self._scratch / "worker", self.cache.engines)
         self._cleanup.callback(host.close)
         return host
 
@@ -140,9 +140,8 @@ class Session:
             self.environment,
             self.cache,
             profile,
-            timeout=self.options.build_timeout,
-            workspace_mib=self.options.workspace,
-            parallel_builds=self.options.parallel_builds or self._affordable_builds(),
+            self.options,
+            self.options.parallel_builds or self._affordable_builds(),
         )
 
     def _affordable_builds(self) -> int:
