@@ -1,5 +1,6 @@
 """Read options from a YAML file."""
 
+from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,33 @@ def parse_section(section: Section, skip: tuple[str, ...] = ()) -> dict[str, Any
     """An empty key keeps its default, and paths are relative to the file."""
     found = {}
     for key, given in section.items():
+        if isinstance(given, list) and given:
+            given = [item for item in given if item is not None] or None
         if key in skip or given is None:
             continue
         try:
             name, value = parse_option(key, given)
         except InputError as error:
             raise section.error(str(error), key) from error
-        found[name] = section.path.parent / value if isinstance(value, Path) else value
+        if name in found:
+            raise section.error(f"'{key}' is given twice, in two spellings. Keep one.", key)
+        if name == "inputs" and not isinstance(value, Path | tuple):
+            raise section.error(
+                "`inputs` takes a path or a list of paths. For a file for each input, "
+                "use `load-inputs`.",
+                key,
+            )
+        found[name] = _anchored(value, section.path.parent)
     return found
+
+
+def _anchored(value: Any, folder: Path) -> Any:
+    """The value with every path in it taken from `folder`."""
+    if isinstance(value, Path):
+        return folder / value
+    if isinstance(value, tuple):
+        return tuple(_anchored(item, folder) for item in value)
+    if is_dataclass(value) and not isinstance(value, type):
+        parts = {part.name: _anchored(getattr(value, part.name), folder) for part in fields(value)}
+        return replace(value, **parts)
+    return value

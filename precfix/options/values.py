@@ -3,18 +3,20 @@
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 _BYTES = {"": 2**20, "k": 2**10, "m": 2**20, "g": 2**30}
-_SHAPE = re.compile(
-    r"""[\s,]* (?: '(?P<quoted>[^']+)' | (?P<name>[^\s,'][^,]*?) ) :
-        (?: \[ (?P<listed>[\d\s,]*) \] | (?P<crossed>\d+(?:x\d+)*) | scalar ) (?=[\s,]|$) [\s,]*""",
+# The colon that ends a name, and the sizes after it. Names may hold colons, as in `input:0`.
+_SIZES = re.compile(
+    r""": [ ]? (?: \[ (?P<listed>[\d\s,]*) \] | \( (?P<tupled>[\d\s,]*) \)
+                | (?P<crossed>\d+(?:[xX]\d+)*) | scalar ) (?=[\s,]|$)""",
     re.VERBOSE | re.ASCII,
 )
 _LARGEST_DIMENSION = 2**31 - 1
+_MOST_AXES = 32
 
 
 def _float(value: Any) -> float:
@@ -89,12 +91,6 @@ def path(value: Any) -> Path:
     return Path(os.path.expanduser(value))
 
 
-def samples(value: Any) -> Path | Iterable[Any]:
-    if isinstance(value, Iterable) and not isinstance(value, str | bytes):
-        return value
-    return path(value)
-
-
 def interval(value: Any) -> tuple[float, float]:
     parts = value.split(":") if isinstance(value, str) else value
     if isinstance(parts, list | tuple) and len(parts) == 2:
@@ -122,25 +118,56 @@ def memory(value: Any) -> int:
     raise ValueError("a size of at least 1 MiB, such as 512 or 2G")
 
 
-def shapes(value: Any) -> dict[str, tuple[int, ...]]:
-    """trtexec's `a:1x3,b:2`, Polygraphy's `a:[1,3] b:[2]`, a list of either, or a mapping."""
-    if isinstance(value, Mapping):
-        return {str(name): _sizes(sizes) for name, sizes in value.items()}
-    if isinstance(value, list | tuple):
-        return {name: sizes for item in value for name, sizes in shapes(str(item)).items()}
-    found, text, position = {}, str(value), 0
-    while position < len(text) and (match := _SHAPE.match(text, position)):
-        found[match["quoted"] or match["name"]] = _sizes(match["listed"] or match["crossed"] or "")
-        position = match.end()
-    if position < len(text) or not found:
-        raise ValueError("shapes such as image:1x3x224x224,mask:1x224 or image:[1,3,224,224]")
+def numbers(value: Any) -> tuple[float, ...]:
+    """One number or several, as a list or separated by commas."""
+    parts = value.strip("[]() ").split(",") if isinstance(value, str) else value
+    found = tuple(map(_float, parts if isinstance(parts, list | tuple) else [parts]))
+    if not found or not all(abs(item) < 3e38 for item in found):
+        raise ValueError("a number, or one for each channel separated by commas")
     return found
 
 
-def _sizes(value: Any) -> tuple[int, ...]:
+def unquoted(name: str) -> str:
+    """trtexec wraps a name in single quotes when it holds a colon."""
+    name = name.strip()
+    return name[1:-1] if len(name) > 2 and name[0] == name[-1] and name[0] in "'\"" else name
+
+
+def shapes(value: Any) -> dict[str, tuple[int, ...]]:
+    """trtexec's `a:1x3,b:2`, Polygraphy's `a:[1,3] b:[2]`, a list of either, or a mapping."""
+    found: dict[str, tuple[int, ...]] = {}
+    for name, shape in _named_sizes(value):
+        if found.setdefault(name, shape) != shape:
+            raise ValueError(f"one shape for '{name}', not two")
+    return found
+
+
+def _named_sizes(value: Any) -> Iterator[tuple[str, tuple[int, ...]]]:
+    if isinstance(value, Mapping):
+        yield from ((str(name), sizes(item)) for name, item in value.items() if item is not None)
+    elif isinstance(value, list | tuple):
+        yield from (pair for item in value if item is not None for pair in _named_sizes(item))
+    else:
+        text, position = str(value), 0
+        for match in _SIZES.finditer(text):
+            name = unquoted(text[position : match.start()].lstrip(", \t\r\n"))
+            if not name or "," in name:
+                break
+            yield name, sizes(match["listed"] or match["tupled"] or match["crossed"] or "")
+            position = match.end()
+        if not position or text[position:].strip(", \t\r\n"):
+            raise ValueError(
+                "fixed shapes such as image:1x3x224x224,mask:1x224 or image:[1,3,224,224]"
+            )
+
+
+def sizes(value: Any) -> tuple[int, ...]:
     if not isinstance(value, list | tuple):
-        value = [part for part in re.split(r"[x,]", str(value).strip("[] ")) if part.strip()]
-    sizes = [_float(size) for size in value]
-    if not all(size.is_integer() and 0 <= size <= _LARGEST_DIMENSION for size in sizes):
+        text = str(value).strip("[]() ").lower().removesuffix(",")
+        value = [] if text in ("", "scalar") else re.split(r"[x,]", text)
+    found = [_float(size) for size in value]
+    if not all(size.is_integer() and 0 <= size <= _LARGEST_DIMENSION for size in found):
         raise ValueError("whole, fixed sizes such as 1x3x224x224")
-    return tuple(map(int, sizes))
+    if len(found) > _MOST_AXES:
+        raise ValueError(f"a shape of at most {_MOST_AXES} axes")
+    return tuple(map(int, found))

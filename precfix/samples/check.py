@@ -1,61 +1,126 @@
 """Hold a sample against the model's inputs, and convert it where nothing is lost."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
-from precfix.errors import InputError
-from precfix.graph.model import Model, Sample
+from precfix.errors import InputError, first_line
+from precfix.graph.model import Model, Sample, Shape
 from precfix.graph.weights import FLOATS, Array, numpy_type
-from precfix.samples.shapes import fits, show
+from precfix.options import nearest
+from precfix.samples.limits import check_size
+from precfix.samples.shapes import Sizes, fits, show
 
 
 def checked(model: Model, label: str, sample: Mapping[str, Any]) -> Sample:
+    check_names(model, label, sample)
+    return {name: _tensor(model, label, name, sample[name]) for name in model.graph.inputs}
+
+
+def check_names(model: Model, label: str, names: Collection[str]) -> None:
     wanted = model.graph.inputs
-    if missing := [name for name in wanted if name not in sample]:
+    if missing := [name for name in wanted if name not in names]:
         raise InputError(
             f"Sample {label} lacks the input '{missing[0]}'. It holds "
-            f"{', '.join(map(str, sample)) or 'nothing'}; the model takes {', '.join(wanted)}. "
+            f"{', '.join(map(str, names)) or 'nothing'}; the model takes {', '.join(wanted)}. "
             "Save each array under its input's name."
         )
-    if extra := [name for name in sample if name not in wanted]:
+    if extra := [name for name in names if name not in wanted]:
         raise InputError(
-            f"Sample {label} holds '{extra[0]}', which is no input of the model. "
-            f"It takes {', '.join(wanted)}. Remove the array or correct its name."
+            f"Sample {label} holds '{extra[0]}', which is no input of the model. Remove the "
+            f"array or correct its name. {nearest(extra[0], wanted) if wanted else ''}".strip()
         )
-    return {name: _tensor(model, label, name, sample[name]) for name in wanted}
+
+
+def only_input(model: Model, what: str) -> str:
+    """The input that an array without a name is for."""
+    if len(inputs := model.graph.inputs) != 1:
+        raise InputError(
+            f"{what} is one array without a name, but the model takes {len(inputs)} inputs "
+            f"({', '.join(inputs)}). Save them by name with numpy.savez, or give "
+            "--load-inputs NAME:FILE for each."
+        )
+    return inputs[0]
+
+
+def as_array(label: str, name: str, value: Any) -> Array:
+    try:
+        return np.asarray(value)
+    except (ValueError, TypeError, RuntimeError, OverflowError) as error:
+        raise InputError(
+            f"Sample {label} gives '{name}' as something that is no array "
+            f"({first_line(error)}). Give a NumPy array."
+        ) from error
+
+
+def fitted_shape(model: Model, label: str, name: str, sizes: Sizes) -> Sizes:
+    """`sizes` if the input takes them. A batch axis that is missing is added."""
+    declared = model.interface[name].shape
+    for shape in (sizes, (1, *sizes)):
+        if fits(shape, declared):
+            return shape
+    if declared == () and sizes == (1,):
+        return ()
+    raise InputError(
+        f"Sample {label} gives '{name}' the shape {show(sizes)}, but the model takes "
+        f"{show(declared)}. {_shape_remedy(sizes, declared or ())}"
+    )
+
+
+def _shape_remedy(sizes: Sizes, declared: Shape) -> str:
+    if len(sizes) >= 3 and len(declared) >= 3:
+        lead, (a, b, c) = list(range(len(sizes) - 3)), range(len(sizes))[-3:]
+        for given, taken, order in (("NHWC", "NCHW", (c, a, b)), ("NCHW", "NHWC", (b, c, a))):
+            if fits(tuple(sizes[axis] for axis in order), declared[-3:]) and not fits(
+                sizes[-3:], declared[-3:]
+            ):
+                return (
+                    f"It looks like {given} where the model takes {taken}: "
+                    f"save array.transpose{(*lead, *order)}."
+                )
+    if len(sizes) > 1 and fits((*sizes[:-2], sizes[-1], sizes[-2]), declared):
+        return "Its last two axes look swapped: save array.swapaxes(-1, -2)."
+    if fits(sizes[1:], declared) or (sizes and declared and fits(sizes[1:], declared[1:])):
+        return "If it stacks several samples, each input must stack the same number of whole ones."
+    if math.prod(sizes) == math.prod(size for size in declared if isinstance(size, int)):
+        return "It has the right number of values, so reshape it."
+    return "Save the sample in that shape."
 
 
 def _tensor(model: Model, label: str, name: str, value: Any) -> Any:
     declared = model.interface[name]
     if not declared.dtype:
         return value
-    array = np.asarray(value)
-    if not fits(array.shape, declared.shape):
-        raise InputError(
-            f"Sample {label} gives '{name}' the shape {show(array.shape)}, but the model takes "
-            f"{show(declared.shape)}. Save the sample in that shape."
-        )
-    converted = _convert(array, declared.dtype)
+    array, wanted = as_array(label, name, value), numpy_type(declared.dtype)
+    shape = fitted_shape(model, label, name, array.shape)
+    check_size(f"'{name}' in sample {label}", shape, wanted.itemsize)
+    converted = _convert(array.reshape(shape), declared.dtype)
     if converted is None:
-        wanted = numpy_type(declared.dtype).name
+        cause = "Some values would change. " if array.dtype.kind in "iuf" else ""
+        if array.dtype == np.uint8 and declared.dtype in FLOATS:
+            cause = "These look like pixels that were not yet normalised. "
         raise InputError(
-            f"Sample {label} gives '{name}' as {array.dtype.name}, but the model takes {wanted}. "
-            f"Check the preprocessing, and save the array as {wanted}."
+            f"Sample {label} gives '{name}' as {array.dtype.name}, but the model takes "
+            f"{wanted.name}. {cause}Check the preprocessing, and save the array as {wanted.name}."
         )
     return converted
 
 
 def _convert(array: Array, onnx_type: int) -> Array | None:
-    """Floats may change width, and integers too. Between the kinds, a mistake is likelier."""
+    """A float may be rounded to another width. Any other change must keep every value."""
     dtype = numpy_type(onnx_type)
     if array.dtype == dtype or (dtype.kind == "O" and array.dtype.kind == "U"):
         return np.asarray(array, dtype, order="C")
-    if array.dtype.kind not in ("f" if onnx_type in FLOATS else "biu") or dtype.kind == "O":
+    raw_pixels = array.dtype == np.uint8 and onnx_type in FLOATS
+    if array.dtype.kind not in "biuf" or dtype.kind == "O" or raw_pixels:
         return None
     with np.errstate(all="ignore"):
         converted = array.astype(dtype, order="C")
-    if onnx_type in FLOATS:
-        return converted if np.array_equal(np.isfinite(array), np.isfinite(converted)) else None
-    return converted if np.array_equal(array, converted) else None
+        if onnx_type in FLOATS and array.dtype.kind == "f":
+            kept = np.array_equal(np.isfinite(array), np.isfinite(converted))
+        else:
+            back = converted.astype(array.dtype)
+            kept = np.array_equal(array, converted) and np.array_equal(array, back)
+    return converted if kept else None

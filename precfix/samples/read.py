@@ -1,65 +1,136 @@
 """Gather the samples that the options point to."""
 
-import zipfile
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from precfix.errors import InputError, first_line
-from precfix.graph.model import Model
-from precfix.options import Options
-from precfix.samples.check import checked
+from precfix.errors import InputError
+from precfix.graph.model import Model, Sample
+from precfix.options import Options, nearest
+from precfix.samples.check import checked, fitted_shape
+from precfix.samples.derived import add_derived
+from precfix.samples.folders import Reader, column
+from precfix.samples.limits import MAX_SAMPLES
+from precfix.samples.script import load_function, name_of, users_code
 from precfix.samples.shapes import check_flags
+from precfix.samples.stacks import Labelled
 from precfix.samples.store import SampleSet
 from precfix.samples.synthetic import random_samples
 
-Labelled = Iterator[tuple[str, Mapping[str, Any]]]
+_END = object()
+
+
+def has_inputs(options: Options) -> bool:
+    """Whether real samples were given, in any way."""
+    return (
+        options.inputs is not None
+        or bool(options.load_inputs)
+        or options.data_loader_script is not None
+    )
 
 
 def gather(model: Model, options: Options, folder: Path) -> SampleSet:
     """Read each sample once, check it, and keep it in `folder`."""
     check_flags(model, options)
-    source = options.inputs
-    if source is None:
+    if not has_inputs(options):
         return SampleSet(random_samples(model, options), folder, random=bool(model.graph.inputs))
-    found = _from_path(source) if isinstance(source, Path) else _from_memory(source)
-    samples = SampleSet(((label, checked(model, label, s)) for label, s in found), folder)
+    samples = SampleSet(islice(_real_samples(model, options), options.max_samples), folder)
     if not len(samples):
         raise InputError("The inputs hold no sample. Give at least one.")
+    add_derived(model, options, samples)
     return samples
 
 
-def _from_memory(source: Iterable[Any]) -> Labelled:
-    for index, sample in enumerate([source] if isinstance(source, Mapping) else source):
-        if not isinstance(sample, Mapping):
-            raise InputError(
-                f"Sample {index} is a {type(sample).__name__}. "
-                "Give each sample as a dictionary from input names to arrays."
-            )
-        yield str(index), sample
+def _real_samples(model: Model, options: Options) -> Iterator[tuple[str, Sample]]:
+    with _readable():
+        for index, (label, sample) in enumerate(_from_all_sources(model, options)):
+            if index == MAX_SAMPLES:
+                raise InputError(
+                    f"The inputs hold over {MAX_SAMPLES:,} samples. Take fewer with --max-samples."
+                )
+            yield label, checked(model, label, sample)
 
 
-def _from_path(path: Path) -> Labelled:
-    if not path.exists():
-        raise InputError(f"The inputs {path} do not exist. Check the path given to --inputs.")
-    files = sorted(path.glob("*.npz")) if path.is_dir() else [path]
-    if not files:
-        raise InputError(
-            f"{path} holds no .npz file. Save each sample with numpy.savez, "
-            "with one array for each input of the model."
-        )
-    for file in files:
-        yield file.name, _read_npz(file)
-
-
-def _read_npz(path: Path) -> dict[str, Any]:
+@contextmanager
+def _readable() -> Iterator[None]:
     try:
-        with np.load(path, allow_pickle=False) as archive:
-            return dict(archive)
-    except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile) as error:
+        yield
+    except OSError as error:
         raise InputError(
-            f"{path} is not a readable .npz file of plain arrays ({first_line(error)}). "
-            "Save it again with numpy.savez."
+            f"Cannot read the inputs {error.filename}: {error.strerror}. Check the path and its "
+            "rights."
         ) from error
+
+
+def _from_all_sources(model: Model, options: Options) -> Labelled:
+    columns: dict[str, list[Path]] = {}
+    for file in (file for file in options.load_inputs if file.name):
+        if file.name not in model.graph.inputs:
+            raise InputError(
+                f"--load-inputs names '{file.name}', which is no input of the model. "
+                f"{nearest(file.name, model.graph.inputs)}"
+            )
+        columns.setdefault(file.name, []).extend(column(file.path))
+    unnamed = [file.path for file in options.load_inputs if not file.name]
+    reader = Reader(model, options)
+    complete = columns.keys() == set(model.graph.inputs)
+    if columns and (complete or not (unnamed or has_inputs(replace(options, load_inputs=())))):
+        yield from reader.columns(columns)
+        columns = {}
+    shared = {name: _shared_value(reader, name, files) for name, files in columns.items()}
+    if shared:
+        rest = tuple(name for name in model.graph.inputs if name not in shared)
+        reader = Reader(replace(model, graph=replace(model.graph, inputs=rest)), options)
+    for label, sample in _whole_samples(reader, unnamed):
+        yield label, {**sample, **shared}
+
+
+def _shared_value(reader: Reader, name: str, paths: list[Path]) -> Any:
+    """--load-inputs may give the inputs that other samples lack, such as an image's size."""
+    if len(paths) > 1:
+        raise InputError(
+            f"Beside other samples, --load-inputs takes one file for '{name}', not {len(paths)}. "
+            "Give one, or give every input with --load-inputs."
+        )
+    with ExitStack() as files:
+        stack = reader.stack(name, paths[0], files)
+        return next(stack.pieces(1, fitted_shape(reader.model, paths[0].name, name, stack.shape)))
+
+
+def _whole_samples(reader: Reader, paths: list[Path]) -> Labelled:
+    source = reader.options.inputs
+    if isinstance(source, Path):
+        paths = [source, *paths]
+    elif isinstance(source, tuple) and all(isinstance(item, Path) for item in source):
+        paths = [*source, *paths]
+    elif source is not None:
+        yield from _from_memory(reader, source, "The iterable of inputs")
+    if paths:
+        yield from reader.paths(paths)
+    if (script := reader.options.data_loader_script) is not None:
+        load, what = load_function(script), f"The data loader {name_of(script)}"
+        with users_code(what):
+            loaded = load()
+        if not isinstance(loaded, Iterable):
+            raise InputError(
+                f"{what} returned {type(loaded).__name__}. Make it yield dictionaries from input "
+                "names to arrays."
+            )
+        yield from _from_memory(reader, loaded, what)
+
+
+def _from_memory(reader: Reader, source: Iterable[Any], what: str) -> Labelled:
+    if isinstance(source, Mapping) or hasattr(source, "shape"):
+        yield from reader.arrays("0", source, alone=True)
+        return
+    with users_code(what):
+        items = iter(source)
+    for index in count():
+        with users_code(what):
+            sample = next(items, _END)
+        if sample is _END:
+            return
+        yield from reader.arrays(str(index), sample, alone=False)

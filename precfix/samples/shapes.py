@@ -1,19 +1,23 @@
 """The least, usual and largest shape of each input, from flags or else from the samples."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from precfix.errors import InputError
-from precfix.graph.model import Model, Shape
+from precfix.graph.model import Dimension, Model, Shape
+from precfix.graph.weights import numpy_type
 from precfix.options import Options
+from precfix.samples.limits import check_size
 from precfix.samples.store import SampleSet, Shapes
 
 Sizes = tuple[int, ...]
 # An integer input this small may be a shape, for which TensorRT wants the range of its values.
 _LONGEST_SHAPE = 8
+# Some exporters write these for every open dimension, whether or not they are equal.
+_NAMELESS = ("", "?", "-1", "None")
 
 
 @dataclass(frozen=True)
@@ -59,32 +63,57 @@ def check_flags(model: Model, options: Options) -> None:
                     f"{flag} gives '{name}' the shape {show(sizes)}, but the model declares "
                     f"{show(declared)}. Only its dynamic dimensions can be set."
                 )
+            dtype = model.interface[name].dtype
+            check_size(f"'{name}' in {flag}", sizes, numpy_type(dtype).itemsize if dtype else 1)
 
 
-def usual_shapes(model: Model, options: Options) -> Shapes:
-    """The shapes to use where there are no samples. An open first axis is a batch of 1."""
-    given = {**options.min_shapes, **options.max_shapes, **options.shapes, **options.opt_shapes}
-    named = {
+def with_flags(model: Model, shapes: Shapes, given: Shapes) -> Shapes:
+    """`shapes`, changed as a flag asks. A dimension with a name changes in every input."""
+    named = _named_sizes(model, given)
+
+    def follow(name: str, sizes: Sizes) -> Sizes:
+        declared = model.interface[name].shape or (None,) * len(sizes)
+        return tuple(named.get(d, size) for d, size in zip(declared, sizes, strict=True))
+
+    return {name: given.get(name) or follow(name, sizes) for name, sizes in shapes.items()}
+
+
+def _named_sizes(model: Model, given: Shapes) -> Mapping[Dimension, int]:
+    return {
         dimension: size
         for name, sizes in given.items()
         for dimension, size in zip(model.interface[name].shape or (), sizes, strict=False)
-        if isinstance(dimension, str)
+        if isinstance(dimension, str) and dimension not in _NAMELESS
     }
-    return {name: given.get(name) or _resolve(model, name, named) for name in model.graph.inputs}
 
 
-def _resolve(model: Model, name: str, named: Mapping[str, int]) -> Sizes:
+def usual_shapes(model: Model, options: Options) -> Shapes:
+    """The shapes to use where there are no samples."""
+    return {name: usual_shape(model, options, name) for name in model.graph.inputs}
+
+
+def usual_shape(model: Model, options: Options, name: str) -> Sizes:
+    """The likeliest flag decides. An open first axis is a batch of 1."""
     declared = model.interface[name].shape
-    sizes = [named.get(d) if isinstance(d, str) else d for d in declared or ()]
+    sizes: list[int | None] = [None] * len(declared or ())
+    for given in (options.min_shapes, options.max_shapes, options.shapes, options.opt_shapes):
+        named = _named_sizes(model, given)
+        if name in given:
+            sizes, declared = list(given[name]), declared or (None,) * len(given[name])
+        else:
+            sizes = [named.get(d, size) for d, size in zip(declared or (), sizes, strict=True)]
+    sizes = [d if isinstance(d, int) else s for d, s in zip(declared or (), sizes, strict=True)]
     if sizes and sizes[0] is None:
         sizes[0] = 1
     if declared is None or None in sizes:
-        axis = sizes.index(None) if declared else None
-        what = "its rank" if axis is None else f"the size of axis {axis}"
+        what = "its rank"
+        if declared:
+            dimension = declared[axis := sizes.index(None)]
+            what = f"the size of axis {axis}" + (f", '{dimension}'," if dimension else "")
         example = "x".join(str(size or "SIZE") for size in sizes) or "1x3x224x224"
         raise InputError(
             f"The input '{name}' has shape {show(declared)}, which leaves {what} open. "
-            f"Give samples with --inputs, or set it with --shapes {name}:{example}."
+            f"Set it with --shapes {name}:{example}, or give .npz samples with --inputs."
         )
     return tuple(size or 0 for size in sizes)
 
@@ -106,32 +135,48 @@ def find_profile(model: Model, options: Options, samples: SampleSet | None) -> P
     usual = (
         samples.shapes[usual_sample(samples, options)] if samples else usual_shapes(model, options)
     )
+    usual = with_flags(model, usual, {**options.shapes, **options.opt_shapes})
+    seen = {name: _seen_shapes(name, sizes, samples) for name, sizes in usual.items()}
+
+    def extreme(pick: Callable[[Sizes], int], given: Shapes) -> Shapes:
+        found = {name: tuple(map(pick, zip(*shapes, strict=True))) for name, shapes in seen.items()}
+        return with_flags(model, found, given)
+
+    least, largest = extreme(min, options.min_shapes), extreme(max, options.max_shapes)
     profile = {}
-    for name, sizes in usual.items():
-        best = options.opt_shapes.get(name) or options.shapes.get(name) or sizes
-        seen = [best, *(shapes[name] for shapes in samples.shapes)] if samples else [best]
-        if len({len(shape) for shape in seen}) > 1:
-            raise InputError(
-                f"The samples give '{name}' different ranks. An engine takes only one."
-            )
-        least = options.min_shapes.get(name) or tuple(map(min, zip(*seen, strict=True)))
-        largest = options.max_shapes.get(name) or tuple(map(max, zip(*seen, strict=True)))
-        for shape in seen:
-            if not all(a <= b <= c for a, b, c in zip(least, shape, largest, strict=True)):
+    for name, best in usual.items():
+        low, high = least[name], largest[name]
+        for shape, source in seen[name].items():
+            if not len(low) == len(shape) == len(high) or not all(
+                a <= b <= c for a, b, c in zip(low, shape, high, strict=True)
+            ):
                 raise InputError(
-                    f"The shape {show(shape)} of '{name}' lies outside {show(least)} to "
-                    f"{show(largest)}. Widen --min-shapes or --max-shapes."
+                    f"The shape {show(shape)} of '{name}' {source} lies outside {show(low)} to "
+                    f"{show(high)}. Widen --min-shapes or --max-shapes."
                 )
-        values = _value_bounds(model, name, largest, samples) if samples else None
-        profile[name] = Bounds((least, best, largest), values)
+        values = _value_bounds(model, name, high, samples) if samples else None
+        profile[name] = Bounds((low, best, high), values)
     return profile
+
+
+def _seen_shapes(name: str, usual: Sizes, samples: SampleSet | None) -> Mapping[Sizes, str]:
+    """Each shape, and where it comes from."""
+    found = {usual: "for timing"}
+    for label, shapes in zip(samples.labels, samples.shapes, strict=True) if samples else ():
+        if len(shape := shapes.get(name, usual)) != len(usual):
+            raise InputError(
+                f"Sample {label} gives '{name}' the shape {show(shape)}, of another rank than "
+                f"{show(usual)}. An engine takes only one rank, so reshape the sample."
+            )
+        found[shape] = f"in sample {label}"
+    return found
 
 
 def _value_bounds(
     model: Model, name: str, shape: Sizes, samples: SampleSet
 ) -> tuple[Sizes, Sizes, Sizes] | None:
     small = len(shape) <= 1 and sum(shape) <= _LONGEST_SHAPE
-    if not small or model.is_float(name) or any(s[name] != shape for s in samples.shapes):
+    if not small or model.is_float(name) or any(s.get(name) != shape for s in samples.shapes):
         return None
     rows = np.array([samples.get(i)[name].reshape(-1) for i in range(len(samples))])
     if rows.dtype.kind not in "iu":

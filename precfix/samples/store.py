@@ -1,6 +1,8 @@
 """Hold samples and outputs on disk, so that memory does not grow with their number."""
 
+import copy
 import hashlib
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,8 @@ from precfix.graph.model import Sample
 from precfix.graph.weights import array_digest
 
 Shapes = Mapping[str, tuple[int, ...]]
+# The start of the label of a sample that was made from a real one.
+DERIVED = "derived from "
 
 
 class Shelf:
@@ -34,6 +38,8 @@ class Shelf:
             ):
                 item[name] = self._folder / f"{len(self._items)}-{position}.npy"
                 np.save(item[name], value)
+            elif isinstance(value, np.ndarray | list):
+                item[name] = copy.deepcopy(value)  # a data loader may fill the same buffer again
         self._items.append(item)
 
     def get(self, index: int) -> dict[str, Any]:
@@ -44,7 +50,7 @@ class Shelf:
 
 
 class SampleSet:
-    """Checked samples. `random` says that precfix made them up."""
+    """Checked samples, each with a label of its own. `random` says that precfix made them up."""
 
     def __init__(
         self, labelled: Iterable[tuple[str, Sample]], folder: Path, *, random: bool = False
@@ -53,12 +59,28 @@ class SampleSet:
         self.labels: list[str] = []
         self.shapes: list[Shapes] = []
         self.digests: list[str] = []
+        self.warnings: list[str] = []
         self._shelf = Shelf(folder)
+        self._repeats: Counter[str] = Counter()
         for label, sample in labelled:
-            self.labels.append(label)
-            self.shapes.append({k: v.shape for k, v in sample.items() if isinstance(v, np.ndarray)})
-            self.digests.append(hashlib.sha256(_describe(sample).encode()).hexdigest())
-            self._shelf.append(sample)
+            self.append(label, sample)
+
+    @property
+    def derived(self) -> int:
+        """How many of the samples were made from others, to reach a shape."""
+        return sum(label.startswith(DERIVED) for label in self.labels)
+
+    def append(self, label: str, sample: Sample) -> None:
+        # A file's name may hold bytes that no report can be written with.
+        label = label.encode(errors="backslashreplace").decode()
+        while self._repeats[label]:
+            self._repeats[label] += 1
+            label = f"{label} ({self._repeats[label]})"
+        self._repeats[label] = 1
+        self.labels.append(label)
+        self.shapes.append({k: v.shape for k, v in sample.items() if isinstance(v, np.ndarray)})
+        self.digests.append(hashlib.sha256(_describe(sample).encode()).hexdigest())
+        self._shelf.append(sample)
 
     def __len__(self) -> int:
         return len(self.labels)

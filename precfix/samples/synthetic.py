@@ -9,7 +9,8 @@ from precfix.graph.model import Model, Sample
 from precfix.graph.rules import MOVEMENT
 from precfix.graph.weights import Array, numpy_type
 from precfix.options import Options
-from precfix.samples.shapes import Sizes, usual_shapes
+from precfix.samples.limits import check_size
+from precfix.samples.shapes import Sizes, usual_shapes, with_flags
 
 COUNT = 8
 _DEFAULT_RANGE = (0.0, 1.0)
@@ -18,8 +19,8 @@ _DEFAULT_RANGE = (0.0, 1.0)
 def random_samples(model: Model, options: Options) -> Iterator[tuple[str, Sample]]:
     """Most have the usual shape. One each has the least and the largest, where flags give those."""
     rng, usual = np.random.default_rng(options.seed), usual_shapes(model, options)
-    shapes = [{**usual, **options.min_shapes}, {**usual, **options.max_shapes}]
-    for index, sizes in enumerate((shapes + [dict(usual)] * COUNT)[:COUNT]):
+    shapes = [with_flags(model, usual, given) for given in (options.min_shapes, options.max_shapes)]
+    for index, sizes in enumerate((shapes + [usual] * COUNT)[:COUNT]):
         sample = {name: _draw(model, name, sizes[name], options, rng) for name in sizes}
         yield f"random-{index}", sample
 
@@ -30,6 +31,7 @@ def _draw(
     declared = model.interface[name]
     if not declared.dtype or (dtype := numpy_type(declared.dtype)).kind == "O":
         raise InputError(f"precfix cannot make up values for '{name}'. Give samples with --inputs.")
+    check_size(f"The input '{name}'", sizes, dtype.itemsize)
     if model.is_float(name):
         return np.asarray(rng.uniform(*(options.input_range or _DEFAULT_RANGE), sizes), dtype)
     if dtype.kind == "b":

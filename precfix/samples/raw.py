@@ -1,0 +1,52 @@
+"""Read trtexec's raw inputs: bytes in the input's own type and shape, with no header."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+
+from precfix.errors import InputError
+from precfix.graph.model import Model
+from precfix.graph.weights import Array, numpy_type
+from precfix.options import Options
+from precfix.samples.limits import check_size
+from precfix.samples.shapes import Sizes, show, usual_shape
+
+_FLOAT_WIDTHS = {1: "uint8", 2: "float16", 4: "float32", 8: "float64"}
+_INTEGER_WIDTHS = {1: "8-bit", 2: "int16", 4: "int32 or float32", 8: "int64 or float64"}
+
+
+def read_raw(model: Model, options: Options, name: str, path: Path) -> Array:
+    """Only the exact size is taken, since nothing else in the file shows a wrong type."""
+    declared = model.interface[name]
+    if not declared.dtype or (dtype := numpy_type(declared.dtype)).kind == "O":
+        raise InputError(f"The input '{name}' has no raw form. Give samples with --inputs.")
+    shape = usual_shape(model, options, name)
+    check_size(f"The input '{name}'", shape, dtype.itemsize)
+    size, wanted = path.stat().st_size, math.prod(shape) * dtype.itemsize
+    if size != wanted:
+        raise InputError(
+            f"{path} has {size:,} bytes, but '{name}' as {dtype.name} {show(shape)} takes "
+            f"{wanted:,}. {_likely_cause(model, name, shape, size, wanted)}"
+        )
+    data = path.read_bytes()
+    if dtype.kind == "b":
+        return (np.frombuffer(data, np.uint8) != 0).reshape(shape)
+    return np.frombuffer(data, dtype).reshape(shape)
+
+
+def _likely_cause(model: Model, name: str, shape: Sizes, size: int, wanted: int) -> str:
+    declared, causes = model.interface[name], []
+    widths = _FLOAT_WIDTHS if model.is_float(name) else _INTEGER_WIDTHS
+    if other := next((t for w, t in widths.items() if w * math.prod(shape) == size), None):
+        causes.append(f"{other} values: save them as {numpy_type(declared.dtype).name}")
+    if wanted and size > wanted and size % wanted == 0:
+        count = size // wanted
+        if declared.shape and not isinstance(declared.shape[0], int):
+            sizes = "x".join(map(str, (shape[0] * count, *shape[1:])))
+            causes.append(f"a larger batch: give --shapes {name}:{sizes}")
+        else:
+            causes.append(f"{count} samples: save each in a file of its own")
+    if causes:
+        return f"It probably holds {'. Or it holds '.join(causes)}."
+    return "Write it with array.tofile, with no header, or give its shape with --shapes."

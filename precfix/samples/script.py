@@ -1,0 +1,62 @@
+"""Load and call users' Python functions, so that their failures become messages."""
+
+import sys
+import traceback
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from types import ModuleType
+from typing import Any
+
+from precfix.errors import InputError, PrecfixError, first_line
+from precfix.options.sources import Function, Script
+
+
+def name_of(function: Function) -> str:
+    return str(getattr(function, "__name__", function))
+
+
+@contextmanager
+def users_code(what: str) -> Iterator[None]:
+    """What it prints goes to stderr, since stdout may be JSON."""
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except PrecfixError:
+        raise
+    except (Exception, SystemExit) as error:
+        # The first two frames are this one and the caller's.
+        frames = traceback.extract_tb(error.__traceback__)[2:]
+        where = f" at {frames[0].filename}, line {frames[0].lineno}" if frames else ""
+        raise InputError(
+            f"{what} failed{where} ({type(error).__name__}: {first_line(error)}). Correct it."
+        ) from error
+
+
+def load_function(function: Function) -> Callable[..., Any]:
+    """The script may import its neighbours, and may be named like any installed module."""
+    if not isinstance(function, Script):
+        return function
+    try:
+        source = function.path.read_bytes()
+    except OSError as error:
+        raise InputError(
+            f"Cannot read the script {function.path}: {error.strerror}. Check the path."
+        ) from error
+    module = ModuleType(f"precfix_script_{uuid.uuid4().hex}")
+    module.__file__ = str(function.path.absolute())
+    sys.modules[module.__name__] = module
+    sys.path.insert(0, folder := str(function.path.absolute().parent))
+    try:
+        with users_code(f"The script {function.path}"):
+            exec(compile(source, function.path, "exec", dont_inherit=True), vars(module))
+    finally:
+        # Last in the path, the folder still serves imports inside functions and shadows nothing.
+        sys.path[:] = [*(entry for entry in sys.path if entry != folder), folder]
+    found: Callable[..., Any] | None = getattr(module, function.name, None)
+    if not callable(found):
+        raise InputError(
+            f"{function.path} has no function '{function.name}'. Define it, or name another "
+            f"as {function.path.name}:NAME."
+        )
+    return found
