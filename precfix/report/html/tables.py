@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields
 from precfix.report.summary import count, error_text, share_text
 from precfix.results import Accuracy, DlaUse, Fault, Result, TensorProfile, Trial
 
+_WIDEST_NAMES = 56
 _MOST_STEPS = 8
 _LEAST_GROWTH = 2.0
 _ONE_ROUNDING = 2.0**-11
@@ -33,6 +34,12 @@ class Table:
     def columns(self) -> list[tuple[str, str]]:
         kinds = {"#": "figure", "@": "name"}
         return [(heading.rstrip("#@"), kinds.get(heading[-1], "")) for heading in self.headings]
+
+    def width(self, column: int) -> int:
+        """The characters that a column of names needs for few of them to wrap."""
+        cells = (row.cells[column] for row in self.rows)
+        longest = max(len(cell if isinstance(cell, str) else "".join(cell[:1])) for cell in cells)
+        return min(longest, _WIDEST_NAMES // sum(name.endswith("@") for name in self.headings))
 
 
 def table(headings: str, rows: Iterable[Row]) -> Table:

@@ -1,7 +1,7 @@
 // Adds filters to long tables and a readout to the charts. The page is whole without them.
 "use strict";
 
-const LEAST_FILTERED = 13;
+const LEAST_FILTERED = 21;
 const MOST_ROWS = 300; // laying out thousands of rows at every key would make typing lag
 
 function element(tag, properties, ...children) {

@@ -1,0 +1,78 @@
+"""A job, and what became of it. Both are frozen data that travels between processes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from precfix.errors import PrecfixError
+from precfix.options import Options
+
+Status = Literal["passed", "unproven", "failed", "error"]
+LOG, RECORD, LOCK = "job.log", "job.json", ".job.lock"
+
+
+@dataclass(frozen=True)
+class Job:
+    """One repair. `options` are parsed and lack `output`, which is `folder`. Paths are absolute."""
+
+    name: str
+    model: Path
+    folder: Path
+    options: Mapping[str, Any]
+    timeout: float | None = None
+
+    @property
+    def target(self) -> str:
+        return str(self.options.get("target", Options().target))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`exit_status` is that of the same `precfix repair`. "error" means that there is no verdict.
+
+    `error` is None where it is infinite. `estimated_cost` is given only where `latency_ms` is not.
+    """
+
+    status: Status
+    exit_status: int
+    message: str
+    backend: str | None = None
+    error: float | None = None
+    latency_ms: float | None = None
+    estimated_cost: float | None = None
+    fp32_nodes: int | None = None
+    summary: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    files: tuple[str, ...] = ()
+    seconds: float = 0.0
+    reused: bool = False
+
+    @staticmethod
+    def of_error(message: str, exit_status: int = PrecfixError.exit_status) -> "Outcome":
+        return Outcome("error", exit_status, message)
+
+
+@dataclass(frozen=True)
+class JobResult:
+    name: str
+    model: Path
+    target: str
+    host: str | None
+    folder: Path
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class BatchResult:
+    """`jobs` are in the file's order. `exit_status` is the highest of theirs."""
+
+    source: Path
+    folder: Path
+    jobs: tuple[JobResult, ...]
+    exit_status: int
+    seconds: float
+
+    @property
+    def passed(self) -> bool:
+        return self.exit_status == 0

@@ -1,0 +1,116 @@
+"""Carry out one job in this process, unless it is finished and unchanged."""
+
+import math
+import os
+import platform
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from precfix.batch import record
+from precfix.batch.job import LOCK, LOG, RECORD, Job, Outcome, Status
+from precfix.errors import PrecfixError, first_line
+from precfix.report.html.page import printable
+from precfix.report.summary import summary
+from precfix.results import Result
+
+
+def perform(job: Job, force: bool) -> Outcome:
+    """A verdict is recorded, whether good or bad. An error is not, so the next run tries again."""
+    if not job.model.exists():
+        return Outcome.of_error(
+            f"The model {job.model} is not on the machine that got this job. "
+            "On a cluster, every worker must see the same files at the same paths."
+        )
+    try:
+        with _held(job):
+            key = record.fingerprint(job)
+            if not force and (earlier := record.finished(job, key)):
+                return earlier
+            (job.folder / RECORD).unlink(missing_ok=True)
+            with _logged(job.folder / LOG):
+                outcome = _repair(job)
+            if outcome.status != "error":
+                record.remember(job, key, outcome)
+            return outcome
+    except OSError as error:
+        return Outcome.of_error(
+            f"{error.filename or job.folder} could not be read or written: {error.strerror}. "
+            "Check the space and rights there."
+        )
+
+
+@contextmanager
+def _held(job: Job) -> Iterator[None]:
+    """Wait for another batch with this job, or for what is left of an earlier try at it."""
+    job.folder.mkdir(parents=True, exist_ok=True)
+    with (job.folder / LOCK).open("a") as lock:
+        if sys.platform != "win32":
+            import fcntl
+
+            with suppress(OSError):  # some network file systems have no locks
+                fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+@contextmanager
+def _logged(path: Path) -> Iterator[None]:
+    """Send both standard streams to a file, also what native libraries write as they crash."""
+    original = os.dup(2)
+    try:
+        with path.open("wb") as log:
+            for stream in (1, 2):
+                os.dup2(log.fileno(), stream)
+        yield
+    finally:
+        for stream in (1, 2):
+            os.dup2(original, stream)
+        os.close(original)
+
+
+def _repair(job: Job) -> Outcome:
+    started = time.monotonic()
+
+    def log(message: str) -> None:
+        os.write(2, f"{time.monotonic() - started:7.1f} s  {printable(message)}\n".encode())
+
+    log(f"Process {os.getpid()} on {platform.node()}")
+    try:
+        from precfix.api import repair  # slow to import, and a skipped job does without
+
+        outcome = _outcome(repair(job.model, output=job.folder, progress=log, **job.options))
+    except PrecfixError as error:
+        outcome = Outcome.of_error(str(error), error.exit_status)
+    except Exception as error:
+        traceback.print_exc()
+        outcome = Outcome.of_error(
+            f"precfix failed inside ({type(error).__name__}: {first_line(error)}). "
+            f"This is a bug; please report it with {job.folder / LOG}."
+        )
+    for line in (*outcome.warnings, *(outcome.summary or [outcome.message])):
+        log(line)
+    return replace(outcome, seconds=time.monotonic() - started)
+
+
+def _outcome(result: Result) -> Outcome:
+    checked, lines = result.verification, dict(summary(result))
+    status: Status = "passed" if checked.verdict == "passed" else "unproven"
+    error = checked.accuracy.error if checked.accuracy else math.inf
+    cost = next((trial.estimated_cost for trial in result.candidates if trial.chosen), None)
+    return Outcome(
+        status=status if result.passed else "failed",
+        exit_status=0 if result.passed else 1,
+        message="; ".join(lines[label] for label in ("Verdict", "Strict") if label in lines),
+        backend=checked.backend,
+        error=error if math.isfinite(error) else None,
+        latency_ms=checked.latency.median_ms if checked.latency else None,
+        estimated_cost=None if checked.latency else cost,
+        fp32_nodes=len(result.plan.fp32_nodes),
+        summary=tuple(f"{label:<9}{text}" for label, text in lines.items() if label != "Wrote"),
+        warnings=result.warnings,
+        files=tuple(path.name for path in result.files),
+    )

@@ -1,0 +1,121 @@
+"""Run a job in a child process, so that a crash costs that job alone.
+
+Local threads and Dask workers both use `Children`. Starting Python and importing ONNX takes longer
+than a small job, so a child is kept for the next one. `multiprocessing` cannot serve here: a Dask
+worker is a daemon, which it allows no children, and its pools break when one member dies.
+"""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+from precfix.batch.child import GRACE_SECONDS
+from precfix.batch.job import LOG, Job, Outcome
+
+_START = "import sys; sys.path[:] = sys.argv[1:]; from precfix.batch.child import serve; serve()"
+# After a longer job a new start costs little, and gives back the memory that the job took.
+_REUSE_SECONDS = 30.0
+
+
+class _Child:
+    def __init__(self) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-u", "-c", _START, *map(os.path.abspath, sys.path)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        )
+        self._stopped = False
+
+    @property
+    def usable(self) -> bool:
+        return not self._stopped and self._process.poll() is None
+
+    def run(self, job: Job, force: bool) -> Outcome:
+        requests, replies = self._process.stdin, self._process.stdout
+        assert requests and replies
+        started = time.monotonic()
+        alarm = threading.Timer(job.timeout or 0, self.stop)
+        if job.timeout:
+            alarm.start()
+        try:
+            requests.write(pickle.dumps((job, force)))
+            requests.flush()
+            outcome: Outcome = pickle.load(replies)
+        except (OSError, EOFError, ValueError, pickle.UnpicklingError):
+            self.stop()
+            seconds = time.monotonic() - started
+            message = f"{self._ending(job, seconds)} {job.folder / LOG} shows how far it got."
+            outcome = replace(Outcome.of_error(message), seconds=seconds)
+        finally:
+            alarm.cancel()
+        return outcome
+
+    def _ending(self, job: Job, seconds: float) -> str:
+        if job.timeout and seconds >= job.timeout:
+            return f"The job did not finish in {job.timeout:g} s. Raise its `timeout`."
+        how = f"exit status {self._process.returncode}"
+        with suppress(ValueError):
+            how = signal.Signals(-self._process.returncode).name
+        if how == "SIGKILL":
+            how += ", which usually means too little memory. Run fewer jobs at once"
+        return f"The job's process ended with {how}."
+
+    def stop(self) -> None:
+        self._stopped = True
+        assert self._process.stdin
+        with suppress(OSError):
+            self._process.stdin.close()
+        try:
+            self._process.wait(GRACE_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+
+    def close(self) -> None:
+        self.stop()
+        assert self._process.stdout
+        self._process.stdout.close()
+
+
+class Children:
+    """As many children as jobs run at once. Any thread may call any method."""
+
+    def __init__(self) -> None:
+        self._idle: list[_Child] = []
+        self._busy: set[_Child] = set()
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def run(self, job: Job, force: bool) -> Outcome:
+        with self._lock:
+            if self._closed:
+                return Outcome.of_error("The batch was stopped. Run it again.")
+            while self._idle and not self._idle[-1].usable:
+                self._idle.pop().close()
+            child = self._idle.pop() if self._idle else _Child()
+            self._busy.add(child)
+        outcome = child.run(job, force)
+        fresh = outcome.reused or outcome.seconds < _REUSE_SECONDS
+        with self._lock:
+            self._busy.remove(child)
+            if keep := fresh and child.usable and not self._closed:
+                self._idle.append(child)
+        if not keep:
+            child.close()
+        return outcome
+
+    def close(self) -> None:
+        """End running jobs too."""
+        with self._lock:
+            self._closed = True
+            idle, busy, self._idle = self._idle, list(self._busy), []
+        for child in busy:
+            child.stop()
+        for child in idle:
+            child.close()

@@ -1,0 +1,110 @@
+"""job.json: what a finished job was given, and what it wrote. It lets a second run skip the job."""
+
+import glob
+import hashlib
+import json
+import os
+import platform
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, fields, is_dataclass, replace
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from precfix import __version__
+from precfix.batch.job import LOCK, RECORD, Job, Outcome
+from precfix.cache import digest
+from precfix.errors import InputError
+from precfix.files import write_atomically
+from precfix.graph.parse import graphs
+from precfix.graph.tensors import external_file
+from precfix.options import Options
+
+# These change how long a job takes, but not what it gives.
+_INCIDENTAL = ("cache", "parallel_builds", "output")
+_LIBRARIES = ("onnxruntime", "tensorrt", "tensorrt-rtx")
+
+
+def fingerprint(job: Job) -> str:
+    """Files count by their content, so that a fresh checkout or a moved folder changes nothing."""
+    options = Options(**job.options)
+    given = {f.name: getattr(options, f.name) for f in fields(options) if f.name not in _INCIDENTAL}
+    model = _content((job.model, *_weight_files(job.model)))
+    return digest(_software(), model, _content(given))
+
+
+def finished(job: Job, key: str) -> Outcome | None:
+    """The recorded outcome, if it is for this fingerprint and its files are as it left them."""
+    try:
+        record = json.loads((job.folder / RECORD).read_bytes())
+        stored = record["outcome"]
+        outcome = Outcome(**stored | {k: tuple(v) for k, v in stored.items() if type(v) is list})
+        if record["fingerprint"] == key and record["hashes"] == _hashes(job, outcome):
+            return replace(outcome, reused=True)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        pass  # the job has not run, or its record is damaged
+    return None
+
+
+def remember(job: Job, key: str, outcome: Outcome) -> None:
+    record = {"fingerprint": key, "hashes": _hashes(job, outcome), "outcome": asdict(outcome)}
+    write_atomically(job.folder / RECORD, json.dumps(record, indent=2).encode())
+
+
+def _hashes(job: Job, outcome: Outcome) -> dict[str, str]:
+    return {name: _hash(job.folder / name) for name in outcome.files}
+
+
+def _hash(path: Path) -> str:
+    hashed = hashlib.sha256()
+    with path.open("rb") as stream:
+        while block := stream.read(2**22):
+            hashed.update(block)
+    return hashed.hexdigest()
+
+
+def _content(value: Any) -> object:
+    if isinstance(value, Path):
+        return _path_content(value)
+    if is_dataclass(value):
+        return [_content(getattr(value, field.name)) for field in fields(value)]
+    if isinstance(value, Mapping):
+        return sorted((str(key), _content(item)) for key, item in value.items())
+    return [_content(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _path_content(path: Path) -> object:
+    if path.is_file():
+        return _hash(path)
+    if not path.is_dir():
+        matches = map(Path, sorted(glob.glob(str(path), recursive=True)))
+        return [_path_content(match) for match in matches if match != path]
+    found = []
+    for folder, inner, names in os.walk(path, followlinks=True):
+        # Results may lie among the inputs, and must not count as a change to them.
+        inner[:] = [name for name in inner if not Path(folder, name, LOCK).exists()]
+        files = (Path(folder, name) for name in names)
+        found += [(str(file.relative_to(path)), _hash(file)) for file in files if file.is_file()]
+    return sorted(found)
+
+
+def _weight_files(model: Path) -> list[Path]:
+    try:
+        graph = onnx.ModelProto.FromString(model.read_bytes()).graph
+        tensors = (tensor for inner in graphs(graph) for tensor in inner.initializer)
+        external = (tensor for tensor in tensors if tensor.data_location == tensor.EXTERNAL)
+        return sorted({external_file(tensor, model.parent) for tensor in external})
+    except (OSError, DecodeError, InputError):
+        return []  # the repair says what is wrong with the model
+
+
+def _software() -> list[str]:
+    found = [__version__, platform.machine(), os.environ.get("PRECFIX_TENSORRT", "")]
+    for library in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            found.append(f"{library} {metadata.version(library)}")
+    return found

@@ -1,0 +1,121 @@
+"""Run a file's jobs, and write what became of them."""
+
+import fnmatch
+import itertools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from precfix.batch import reports
+from precfix.batch.job import BatchResult, Job, JobResult, Outcome
+from precfix.batch.job_file import INDEX, JSON, JUNIT, JobFile
+from precfix.batch.pools import Submit, dask_pool, local_pool
+from precfix.errors import BackendError, InputError, first_line
+from precfix.files import write_atomically
+from precfix.options import nearest
+from precfix.progress import Progress, silent
+from precfix.report.json_report import to_json
+
+_WRITERS: dict[str, Callable[[BatchResult], str]] = {
+    JSON: to_json,
+    JUNIT: reports.junit,
+    INDEX: reports.index,
+}
+
+
+def select(file: JobFile, patterns: Sequence[str]) -> JobFile:
+    """Keep the jobs whose names match a glob. With no glob, keep all."""
+    names = [job.name for job in file.jobs]
+    kept = set() if patterns else set(names)
+    for pattern in patterns:
+        if not (matches := fnmatch.filter(names, pattern)):
+            raise InputError(f"--only '{pattern}' matches no job. {nearest(pattern, names)}")
+        kept.update(matches)
+    return replace(file, jobs=tuple(job for job in file.jobs if job.name in kept))
+
+
+def run_batch(
+    file: JobFile,
+    *,
+    jobs: int | None = None,
+    scheduler: str | None = None,
+    force: bool = False,
+    progress: Progress = silent,
+) -> BatchResult:
+    """At most `jobs` run at once: by default one here, or all that the cluster takes."""
+    started, total = time.monotonic(), len(file.jobs)
+    with _writing(file.folder):
+        file.folder.mkdir(parents=True, exist_ok=True)
+        for name in _WRITERS:  # if this run is cut short, the last one's must not speak for it
+            (file.folder / name).unlink(missing_ok=True)
+    most = jobs or (total if scheduler else 1)
+    outcomes: dict[str, Outcome] = {}
+    with dask_pool(scheduler, progress) if scheduler else local_pool(most) as submit:
+        for job, outcome in _as_finished(submit, file.jobs, most, force):
+            outcomes[job.name] = outcome
+            note = "unchanged" if outcome.reused else f"{outcome.seconds:.1f} s"
+            progress(f"[{len(outcomes)}/{total}] {job.name}: {outcome.status} ({note})")
+    result = BatchResult(
+        source=file.path,
+        folder=file.folder,
+        jobs=tuple(_result(job, outcomes[job.name]) for job in file.jobs),
+        exit_status=max(outcome.exit_status for outcome in outcomes.values()),
+        seconds=time.monotonic() - started,
+    )
+    with _writing(file.folder):
+        for name, text_of in _WRITERS.items():
+            write_atomically(file.folder / name, text_of(result).encode(errors="backslashreplace"))
+    return result
+
+
+def _as_finished(
+    submit: Submit, jobs: Sequence[Job], most: int, force: bool
+) -> Iterator[tuple[Job, Outcome]]:
+    waiting = iter(jobs)
+    running: dict[Future[Outcome], Job] = {}
+    while True:
+        for job in itertools.islice(waiting, most - len(running)):
+            running[_submitted(submit, job, force)] = job
+        if not running:
+            return
+        for future in wait(running, return_when=FIRST_COMPLETED).done:
+            yield running.pop(future), _outcome(future)
+
+
+def _submitted(submit: Submit, job: Job, force: bool) -> Future[Outcome]:
+    try:
+        return submit(job, force)
+    except Exception as error:  # Dask raises a bare Exception once it has lost its scheduler
+        refused: Future[Outcome] = Future()
+        refused.set_exception(error)
+        return refused
+
+
+def _outcome(future: Future[Outcome]) -> Outcome:
+    if future.cancelled():
+        return Outcome.of_error("The scheduler went away, or dropped the job. Run the batch again.")
+    if error := future.exception():
+        return Outcome.of_error(
+            f"The job could not be run ({type(error).__name__}: {first_line(error)}). On a "
+            "cluster, see Dask's logs, and install precfix on the scheduler and every worker."
+        )
+    return future.result()
+
+
+def _result(job: Job, outcome: Outcome) -> JobResult:
+    host = job.options.get("host")
+    return JobResult(job.name, job.model, job.target, host and str(host), job.folder, outcome)
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        misplaced = isinstance(error, FileExistsError | NotADirectoryError | IsADirectoryError)
+        raise (InputError if misplaced else BackendError)(
+            f"Cannot write results in {folder}: {error.strerror}. Choose another --output."
+        ) from error

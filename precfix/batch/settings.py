@@ -1,0 +1,154 @@
+"""Check the keys of a job file's sections, and go on after a mistake so that all are found."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from precfix.config import parse_section, read_config
+from precfix.errors import InputError
+from precfix.options import SPECS, flag, nearest, values
+from precfix.yaml_file import Section
+
+OPTIONS = tuple(name for name, spec in SPECS.items() if "repair" in spec.commands)
+# What a job may set beside the options of `repair`.
+JOB_KEYS = {
+    "model": "The FP32 ONNX model.",
+    "config": "A YAML file of options, as for --config. The keys beside it win over it.",
+    "timeout": "End the job as an error after this long, such as 90, 5m or 1h.",
+}
+# Names become folders on any file system, and arguments that need no quoting.
+NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@+-]{0,199}")
+
+
+class JobFileError(InputError):
+    """Everything that is wrong with a job file."""
+
+    def __init__(self, mistakes: list[str]) -> None:
+        super().__init__("\n".join(mistakes))
+        self.mistakes = mistakes
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A parsed value, and what was written for it. None restores precfix's own default."""
+
+    value: Any
+    written: Any
+
+
+Settings = dict[str, Setting]
+
+
+class Checker:
+    def __init__(self) -> None:
+        self._mistakes: dict[str, None] = {}
+
+    @contextmanager
+    def noting(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self._mistakes[str(error)] = None
+
+    def note(self, section: Section, key: str | None, message: str) -> None:
+        self._mistakes[str(section.error(message, key))] = None
+
+    def finish(self) -> None:
+        if self._mistakes:
+            raise JobFileError(sorted(self._mistakes, key=_line))
+
+    def mapping(self, parent: Section, key: str) -> Section:
+        """An absent or mistaken mapping reads as an empty one."""
+        found = parent.get(key)
+        if isinstance(found, Section):
+            return found
+        if found is not None:
+            self.note(parent, key, f"`{key}` must hold indented `key: value` lines.")
+        return Section(parent.path, parent.lines.get(key, parent.line))
+
+    def mappings(self, parent: Section, key: str, example: str) -> list[Section]:
+        found = parent.get(key) or []
+        if isinstance(found, list) and all(isinstance(item, Section) for item in found):
+            return found
+        self.note(parent, key, f"`{key}` must be a list of entries such as `- {example}`.")
+        return []
+
+    def settings(self, section: Section, own: tuple[str, ...] = ()) -> Settings:
+        """The caller reads the keys in `own` itself."""
+        found: Settings = {}
+        for key, name in self.keys(section, own):
+            with self.noting():
+                found[name] = setting(section, key, section[key])
+        return with_config(found)
+
+    def keys(self, section: Section, own: tuple[str, ...]) -> Iterator[tuple[str, str]]:
+        """Each valid key as it is written, and with underscores."""
+        seen = set()
+        for key in (key for key in section if key not in own):
+            name = key.replace("-", "_")
+            if name in seen:
+                self.note(section, key, f"'{name}' is given twice. Keep one.")
+            elif name in OPTIONS or name in JOB_KEYS:
+                seen.add(name)
+                yield key, name
+            elif name in SPECS:
+                self.note(section, key, f"{flag(name)} does not apply to repair. Leave it out.")
+            else:
+                hint = nearest(name, (*own, *JOB_KEYS, *OPTIONS))
+                self.note(section, key, f"There is no key '{key}' here. {hint}")
+
+
+def _line(mistake: str) -> int:
+    found = re.search(r", line (\d+):", mistake)
+    return int(found[1]) if found else 0
+
+
+def setting(section: Section, key: str, written: Any) -> Setting:
+    """Parse one value of a valid key. In a matrix, it is one of several under that key."""
+    if written is None:
+        return Setting(None, None)
+    if key in JOB_KEYS:
+        return Setting(_job_value(section, key, written), written)
+    alone = Section(section.path, section.lines[key])
+    alone[key] = written
+    (value,) = parse_section(alone).values()
+    if key == "inputs" and isinstance(value, Path) and not _is_pattern(value):
+        _require(section, key, value)
+    return Setting(value, written)
+
+
+def _job_value(section: Section, key: str, written: Any) -> Any:
+    try:
+        if key == "timeout":
+            return values.duration(written)
+        path = section.path.parent / values.path(written)
+    except ValueError as error:
+        raise section.error(f"`{key}` cannot be {written!r:.80}: give {error}.", key) from error
+    _require(section, key, path)
+    if key == "model":
+        return path
+    # One config file serves all commands, so its other keys are ignored.
+    return {name: value for name, value in read_config(path).items() if name in OPTIONS}
+
+
+def _is_pattern(path: Path) -> bool:
+    return any(sign in str(path) for sign in "*?[")
+
+
+def _require(section: Section, key: str, path: Path) -> None:
+    try:
+        path.stat()
+    except OSError as error:
+        raise section.error(
+            f"Cannot use {path}: {error.strerror}. Paths are relative to the job file.", key
+        ) from error
+
+
+def with_config(found: Settings) -> Settings:
+    """Replace `config` by the options that its file holds, under those given beside it."""
+    stored = found["config"].value or {} if "config" in found else {}
+    given = {name: one for name, one in found.items() if name != "config"}
+    return {name: Setting(value, value) for name, value in stored.items()} | given
