@@ -1,5 +1,6 @@
 """The TensorRT back end: turns candidates into jobs for the worker."""
 
+import hashlib
 import io
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,6 +26,7 @@ from precfix.samples.store import SampleSet
 
 # Outputs wait on disk until they are compared, so a job takes only so many samples.
 _SAMPLES_A_JOB = 32
+_TYPE_NAMES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16"}
 
 
 class TensorRTBackend:
@@ -97,6 +99,20 @@ class TensorRTBackend:
                         name: _load_output(done.folder / f"{index}-{position}.npy", types[name])
                         for position, name in enumerate(done.result["outputs"])
                     }
+
+    def adopt(self, path: Path) -> str:
+        """Copy a user's engine to the host, and return the path that `run` takes."""
+        data = path.read_bytes()
+        return self._host.send(f"{hashlib.sha256(data).hexdigest()}.engine", lambda: data)
+
+    def bindings(self, engine: str) -> list[dict[str, Any]]:
+        """Each has `name`, `is_input`, a NumPy `type` name, and a `shape` with -1 where dynamic."""
+        job = {**self._common, "kind": "run", "engine": engine, "samples": []}
+        with self._host.run(job, self._timeout) as done:
+            return [
+                {**b, "type": _TYPE_NAMES.get(b["type"], b["type"].lower())}
+                for b in done.result["bindings"]
+            ]
 
     def time(self, candidates: Sequence[Subject], samples: SampleSet, index: int) -> list[Latency]:
         engines = [self._host.product(self._engine(candidate)) for candidate in candidates]
