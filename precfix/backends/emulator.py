@@ -10,10 +10,12 @@ from typing import Any
 
 import onnxruntime
 
-from precfix.backends.base import Subject
+from precfix.backends.base import Candidate, Subject
+from precfix.backends.saturation import saturating
 from precfix.errors import CandidateError
 from precfix.graph.model import Model, Names, Node, make_node
 from precfix.graph.normalize import retype
+from precfix.graph.plugins import without_plugins
 from precfix.graph.rules import MOVEMENT
 from precfix.graph.runtime import RuntimeFailure, Session
 from precfix.graph.weights import FLOAT, NARROW, Array, Weight
@@ -53,7 +55,7 @@ class Emulator:
 
     def prepare(self, model: Model) -> Model:
         """Return the model's twin, and forget the weights that it does not share."""
-        twin = rounding_twin(model)
+        twin = rounding_twin(without_plugins(model))
         self._arrays = {w: self._arrays[w] for w in twin.weights.values() if w in self._arrays}
         return twin
 
@@ -68,7 +70,10 @@ class Emulator:
     def outputs(
         self, candidate: Subject, samples: SampleSet, indices: Sequence[int]
     ) -> Iterator[Mapping[str, Any]]:
-        return self.run(candidate.model, samples, indices)
+        model = candidate.model
+        if isinstance(candidate, Candidate) and candidate.plan.target == "dla":
+            model = saturating(model, {node.name for node in candidate.plan.gpu_nodes})
+        return self.run(model, samples, indices)
 
     def run(
         self, model: Model, samples: SampleSet, indices: Sequence[int]
@@ -76,6 +81,9 @@ class Emulator:
         try:
             session = Session(self.prepare(model), materialize=self.materialize)
             for index in indices:
-                yield session.run(samples.get(index))
+                sample = dict(samples.get(index))
+                for name in (name for name in model.graph.inputs if model.dtype(name) in NARROW):
+                    sample[name] = Weight.of(sample[name]).cast(model.dtype(name)).array()
+                yield session.run(sample)
         except RuntimeFailure as error:
             raise CandidateError(f"it fails to run: {error}") from error

@@ -84,8 +84,8 @@ class _Editor:
     def _with_state(self, node: Node) -> list[Node]:
         """TensorRT would make the default initial state of a GRU or an RNN in FP32."""
         hidden, batch_first = node.attribute("hidden_size"), bool(node.attribute("layout"))
-        given = node.op == "LSTM" or any(node.inputs[_INITIAL_STATE:])
-        if given or not hidden or self._model.opset < _FIRST_OPSET_WITH_EXPAND:
+        needless = node.op == "LSTM" or any(node.inputs[_LENGTHS:])
+        if needless or not hidden or self._model.opset < _FIRST_OPSET_WITH_EXPAND:
             return [node]
         stem = f"{node.name}/state"
         shape, batch, sizes = (self._tensor(stem, Value(TensorProto.INT64)) for _ in range(3))

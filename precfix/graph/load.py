@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
-import onnx.inliner
 from google.protobuf.message import DecodeError, EncodeError
 
 from precfix.errors import InputError, first_line
 from precfix.graph.containers import FIRST_OPSETS, element_type, type_proto
 from precfix.graph.dialects import standardized
 from precfix.graph.fold import fold
+from precfix.graph.functions import inlined
 from precfix.graph.infer import infer
 from precfix.graph.interface import corrected, corrections
 from precfix.graph.limits import MAX_FILE_BYTES, check_expansion, check_sizes, too_deep
@@ -52,7 +52,7 @@ def read_model(source: Path | onnx.ModelProto) -> ModelFile:
     del data
     check_expansion(proto)
     if proto.functions:
-        proto = _inline(proto)
+        proto = inlined(proto)
     check_names(proto)
     stored = external_files(proto, folder)
     model = from_proto(proto, folder).pruned()
@@ -141,16 +141,6 @@ def _decode(data: bytes, name: str) -> onnx.ModelProto:
     if not proto.graph.output or not proto.opset_import:
         raise InputError(f"{name} is empty, truncated or not an ONNX model. {remedy}")
     return proto
-
-
-def _inline(proto: onnx.ModelProto) -> onnx.ModelProto:
-    try:
-        return onnx.inliner.inline_local_functions(proto, convert_version=True)
-    except Exception as error:  # the inliner raises whatever its C++ does
-        raise InputError(
-            f"The model's local functions cannot be inlined ({first_line(error)}). "
-            "Export the model without functions."
-        ) from error
 
 
 def _checked(model: Model, name: str) -> Model:

@@ -1,0 +1,169 @@
+"""Judge an ONNX file without any of precfix's code: emulate it, compare it, and parse it."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import TensorProto, helper, numpy_helper
+
+FLOAT, HALF = TensorProto.FLOAT, TensorProto.FLOAT16
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "precision")
+
+
+def run(model: onnx.ModelProto, sample: Mapping[str, Any]) -> list[Any]:
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, enable_fallback=0)
+    wide = {value.name for value in model.graph.input if _tensor(value.type).elem_type == FLOAT}
+    return session.run(None, {k: _widened(v) if k in wide else v for k, v in sample.items()})
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_widened(item) for item in value]
+    return None if value is None else np.asarray(value, np.float32)
+
+
+def _tensor(proto: onnx.TypeProto) -> onnx.TypeProto.Tensor:
+    kind = proto.WhichOneof("value")
+    nested = kind in ("sequence_type", "optional_type")
+    return _tensor(getattr(proto, kind).elem_type) if nested else proto.tensor_type
+
+
+def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _graphs(attribute.g)
+
+
+def _types(model: onnx.ModelProto) -> dict[str, int]:
+    """The element type of each plain tensor in a model whose shapes have been inferred."""
+    types = {}
+    for graph in _graphs(model.graph):
+        values = (*graph.input, *graph.output, *graph.value_info)
+        types |= {value.name: value.type.tensor_type.elem_type for value in values}
+        types |= {weight.name: weight.data_type for weight in graph.initializer}
+    return types
+
+
+def with_rounding(model: onnx.ModelProto, rounded: int | None = HALF) -> onnx.ModelProto:
+    """The model in FP32, where each tensor of type `rounded` makes a round trip through FP16."""
+    model = onnx.shape_inference.infer_shapes(model)
+    narrow = {name for name, dtype in _types(model).items() if dtype == rounded}
+    for graph in reversed(list(_graphs(model.graph))):
+        given = {value.name for value in (*graph.input, *graph.initializer)} & narrow
+        nodes = [cast for name in sorted(given) for cast in _round_trip(name, f"{name}.rounded")]
+        for inner in _graphs(graph):
+            for node in inner.node:
+                node.input[:] = [f"{n}.rounded" if n in given else n for n in node.input]
+        for original in graph.node:
+            nodes.append(node := onnx.NodeProto.FromString(original.SerializeToString()))
+            _widen_attributes(node)
+            for index, name in enumerate(original.output):
+                if name in narrow:
+                    node.output[index] = f"{name}.exact"
+                    nodes += _round_trip(f"{name}.exact", name)
+        del graph.node[:], graph.value_info[:]
+        graph.node.extend(nodes)
+        for value in (*graph.input, *graph.output):
+            if _tensor(value.type).elem_type == HALF:
+                _tensor(value.type).elem_type = FLOAT
+        for weight in graph.initializer:
+            _widen_tensor(weight)
+    return model
+
+
+def _round_trip(source: str, result: str) -> list[onnx.NodeProto]:
+    return [
+        helper.make_node("Cast", [source], [f"{result}.half"], to=HALF),
+        helper.make_node("Cast", [f"{result}.half"], [result], to=FLOAT),
+    ]
+
+
+def _widen_attributes(node: onnx.NodeProto) -> None:
+    for attribute in node.attribute:
+        if attribute.name in _TYPE_ATTRIBUTES and attribute.i == HALF:
+            attribute.i = FLOAT
+        elif attribute.HasField("t"):
+            _widen_tensor(attribute.t)
+        elif attribute.HasField("tp") and _tensor(attribute.tp).elem_type == HALF:
+            _tensor(attribute.tp).elem_type = FLOAT
+
+
+def _widen_tensor(tensor: TensorProto) -> None:
+    if tensor.data_type == HALF:
+        wide = numpy_helper.to_array(tensor).astype(np.float32)
+        tensor.CopyFrom(numpy_helper.from_array(wide, tensor.name))
+
+
+def error_of(expected: Any, actual: Any, shapes_only: bool = False) -> float:
+    """The worst relative L2 error of a float output, or share of unequal values of another."""
+    if isinstance(expected, list):
+        if not isinstance(actual, list) or len(actual) != len(expected):
+            return math.inf
+        pairs = zip(expected, actual, strict=True)
+        return max((error_of(want, got, shapes_only) for want, got in pairs), default=0.0)
+    want, got = np.asarray(expected), np.asarray(actual)
+    if want.shape != got.shape:
+        return math.inf
+    if shapes_only or not want.size:
+        return 0.0
+    if want.dtype.kind != "f":
+        return float(np.mean(want != got))
+    finite = np.isfinite(want)
+    if not np.array_equal(want[~finite], got[~finite], equal_nan=True):
+        return math.inf
+    want, got = want[finite].astype(np.float64), got[finite].astype(np.float64)
+    error = float(np.linalg.norm(got - want) / (np.linalg.norm(want) or 1.0))
+    return math.inf if math.isnan(error) else error
+
+
+def peak_in(model: onnx.ModelProto, sample: Mapping[str, Any]) -> float:
+    """The largest finite magnitude in any FP32 tensor of the main graph."""
+    model = onnx.shape_inference.infer_shapes(model)
+    inner = [v for v in model.graph.value_info if v.type.tensor_type.elem_type == FLOAT]
+    model.graph.output.extend(inner)
+    values = (*sample.values(), *run(model, sample))
+    floats = (v for v in values if isinstance(v, np.ndarray) and v.dtype == np.float32)
+    return max((float(np.abs(v[np.isfinite(v)]).max(initial=0)) for v in floats), default=0.0)
+
+
+def fp32_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    """The nodes that compute in FP32 although ONNX defines them for FP16 too."""
+    model = onnx.shape_inference.infer_shapes(model)
+    types, opsets = _types(model), {o.domain: o.version for o in model.opset_import}
+    found = []
+    for node in (node for graph in _graphs(model.graph) for node in graph.node):
+        used = {types.get(name) for name in (*node.input, *node.output)}
+        if FLOAT in used and HALF not in used and node.op_type not in ("Identity", "Shape", "Size"):
+            schema = onnx.defs.get_schema(node.op_type, opsets[node.domain], node.domain)
+            if any("tensor(float16)" in c.allowed_type_strs for c in schema.type_constraints):
+                found.append(node)
+    return found
+
+
+@functools.cache
+def _tensorrt() -> tuple[Any, Any, Any]:
+    import tensorrt_rtx
+
+    logger = tensorrt_rtx.Logger(tensorrt_rtx.Logger.INTERNAL_ERROR)
+    return tensorrt_rtx, logger, tensorrt_rtx.Builder(logger)
+
+
+def tensorrt_refusal(model: onnx.ModelProto) -> str | None:
+    """Why TensorRT-RTX's parser refuses the model, or None if it takes it. Needs no GPU."""
+    api, logger, builder = _tensorrt()
+    network = builder.create_network(0)
+    parser = api.OnnxParser(network, logger)
+    if parser.parse(model.SerializeToString()):
+        return None
+    return " ".join(str(parser.get_error(i)) for i in range(parser.num_errors))[:600] or "refused"
