@@ -7,36 +7,55 @@ from typing import Any
 
 import numpy as np
 
+from precfix.analysis import measures
+from precfix.analysis.slices import Slices
+from precfix.analysis.ties import Leeway
+from precfix.analysis.user_checks import OutputFunction, Recording, TaskMetric
 from precfix.graph.weights import Array
+from precfix.options.checks import Check
 from precfix.results import Accuracy
+from precfix.samples.store import DERIVED
 
-INTEGER_AGREEMENT = 0.99
-# A slice may be this many times further off than the whole output.
-_SLICE_LOOSENESS = 10.0
-# A slice of few values can be small by chance, so it is judged against the output's own level.
-_ENOUGH_VALUES, _ENOUGH_IF_ZEROED, _CHANCE_FLOOR = 8, 3, 5.0
-# Values below this are rounding noise, unless the whole output is that small.
-_NOISE = 1e-4
-# Masked logits and the like: values this large and this far above all others are set apart.
-_SENTINEL, _SENTINEL_GAP = 8192.0, 64.0
+DEFAULT, RANDOM = Check("default"), Check("random")
+# Slices along a longer axis are checked in each sample, but not summed over samples.
+_LONGEST_POOLED = 2**16
+_FIRM = Leeway()
 
 
 @dataclass(frozen=True)
 class Expected:
-    """One sample's reference outputs. `ties` marks integers that rounding may rightly change."""
+    """One sample's reference outputs, and what rounding or chance may rightly change in them."""
 
     outputs: Mapping[str, Any]
-    ties: Mapping[str, Array] = field(default_factory=dict)
+    ties: Mapping[str, Leeway] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Criteria:
+    """An output with no entry in `rules` gets the default check, and an ignored one has none.
+
+    Outputs in `any_length` may have another number of rows than the reference.
+    `fallback` judges in the metric's place, on samples about which the metric tells nothing.
+    """
+
+    tolerance: float
+    rules: Mapping[str, tuple[Check, ...]] = field(default_factory=dict)
+    functions: Mapping[str, tuple[OutputFunction, ...]] = field(default_factory=dict)
+    any_length: frozenset[str] = frozenset()
+    metric: TaskMetric | None = None
+    fallback: "Criteria | None" = None
 
 
 class Comparison:
-    def __init__(self, tolerance: float) -> None:
-        self._tolerance = tolerance
+    def __init__(self, criteria: Criteria) -> None:
+        self._criteria = criteria
         self._errors: dict[str, float] = {}
         self._worst_row = 0.0
         self._samples = 0
         self._failure: tuple[float, str, str] | None = None
-        self._pooled: dict[tuple[str, int, int], Array] = {}
+        self._pooled: dict[tuple[str, float, int, int], Slices] = {}
+        self._recorded = (Recording(), Recording()) if criteria.metric else None
+        self._fallback = Comparison(criteria.fallback) if criteria.fallback else None
 
     @property
     def failed(self) -> bool:
@@ -44,106 +63,148 @@ class Comparison:
 
     def add(self, sample: str, expected: Expected, actual: Mapping[str, Any]) -> None:
         self._samples += 1
-        for name, reference in expected.outputs.items():
-            for label, want, got in _pairs(name, reference, actual.get(name)):
-                with np.errstate(all="ignore"):
-                    error, why = self._compare(label, want, got, expected.ties.get(label))
-                self._errors[name] = max(self._errors.get(name, 0.0), error)
-                if why and (self._failure is None or error > self._failure[0]):
-                    self._failure = error, f"output '{label}' {why} on sample {sample}", sample
+        with np.errstate(all="ignore"):
+            findings = list(self._findings(expected, actual))
+        for name, label, error, why in findings:
+            self._errors[name] = max(self._errors.get(name, 0.0), error)
+            if why and (self._failure is None or error > self._failure[0]):
+                self._failure = error, f"output '{label}' {why} on sample {sample}", sample
+        if self._recorded and not sample.startswith(DERIVED):  # no label exists for those
+            self._recorded[0].add(sample, expected.outputs)
+            self._recorded[1].add(sample, actual)
+        if self._fallback:
+            self._fallback.add(sample, expected, actual)
 
     def result(self) -> Accuracy:
         _, failure, sample = self._failure or (0.0, None, None)
-        for (name, axis, _), sums in self._pooled.items():
-            if not failure and (lost := self._lost_slice(sums, axis)):
+        for (name, tolerance, _, _), sums in self._pooled.items():
+            if not failure and (lost := sums.lost(tolerance)):
                 failure = f"output '{name}' {lost} over all samples"
+        if not failure and (metric := self._criteria.metric) and self._recorded:
+            if metric.tells(self._recorded[0]):
+                failure = metric.fault(*self._recorded)
+            elif self._fallback:
+                instead = self._fallback.result()
+                failure, sample = instead.failure, instead.failed_sample
         error = max(self._errors.values(), default=0.0)
         return Accuracy(error, self._worst_row, self._samples, failure, dict(self._errors), sample)
 
+    def _rules(self, name: str) -> tuple[Check, ...]:
+        return self._criteria.rules.get(name, (DEFAULT,))
+
+    def _findings(
+        self, expected: Expected, actual: Mapping[str, Any]
+    ) -> Iterator[tuple[str, str, float, str | None]]:
+        """The output, the part of it, its error, and why it fails."""
+        judged = [name for name in expected.outputs if self._rules(name)]
+        paired, faults = _match_rows(judged, expected, actual)
+        for name in judged:
+            leeway, got = expected.ties.get(name, _FIRM), actual.get(name)
+            parts, sound = list(_parts(name, expected.outputs[name], got)), True
+            if name in paired:
+                parts, leeway = [(name, *paired[name])], _FIRM
+            for label, want, part in parts:
+                error, why = self._compare(name, label, want, part, leeway)
+                if why and name in faults:
+                    error, why = min(error, 1.0), faults[name]
+                sound &= not why
+                yield name, label, error, why
+            for function in self._criteria.functions.get(name, ()) if sound else ():
+                yield name, name, 0.0, function.fault(expected.outputs[name], got)
+
     def _compare(
-        self, name: str, want: Array, got: Array | None, ties: Array | None
+        self, name: str, label: str, want: Array, got: Array | None, leeway: Leeway
     ) -> tuple[float, str | None]:
-        if got is None or got.shape != want.shape:
-            found = "is missing" if got is None else f"has shape {list(got.shape)}"
-            return math.inf, f"{found} where the reference has shape {list(want.shape)}"
+        rules = self._rules(name)
+        if got is None:
+            return math.inf, f"is missing where the reference has shape {list(want.shape)}"
+        if got.shape != want.shape:
+            if name in self._criteria.any_length and got.ndim == want.ndim:
+                return (0.0, None) if _is_finite(got, want) else (math.inf, "holds NaN or Inf")
+            shapes = f"{list(got.shape)} where the reference has shape {list(want.shape)}"
+            return math.inf, f"has shape {shapes}"
         if not want.size:
             return 0.0, None
-        if want.dtype.kind in "biuOUS":
-            wrong = want != got if ties is None else (want != got) & ~ties
-            share = float(np.mean(wrong))
-            agrees = 1 - share >= INTEGER_AGREEMENT
-            return share, None if agrees else f"differs in {share:.1%} of its values"
-        want, got = np.array(want, np.float64, ndmin=1), np.array(got, np.float64, ndmin=1)
-        finite = np.isfinite(want)
-        if (new := np.count_nonzero(finite & ~np.isfinite(got))) > 0:
-            return math.inf, f"is NaN or Inf in {new / want.size:.1%} of its values"
-        if not finite.all():
-            if not np.array_equal(want[~finite], got[~finite], equal_nan=True):
-                return math.inf, "differs where the reference is infinite"
-            want[~finite] = got[~finite] = 0
-        return self._compare_finite(name, want, got)
+        if why := measures.non_finite(want, got):
+            return math.inf, why
+        found = [self._apply(rule, label, want, got, leeway) for rule in rules]
+        return max(error for error, _ in found), next((why for _, why in found if why), None)
 
-    def _compare_finite(self, name: str, want: Array, got: Array) -> tuple[float, str | None]:
-        error = _relative_error(want, got)
-        if (apart := _sentinels(want)) is not None:
-            want[apart] = got[apart] = 0
-            error = max(error, _relative_error(want, got))
-        wrong, power = np.square(got - want), np.square(want)
-        level = math.sqrt(power.mean())
-        row_power = np.maximum(power.sum(axis=-1), want.shape[-1] * (_NOISE * level) ** 2)
-        worst_row = np.sqrt(np.max(wrong.sum(axis=-1) / row_power)) if level else error
-        self._worst_row = max(self._worst_row, float(worst_row))
-        if error > self._tolerance:
-            return error, f"has a relative error of {error:.2g}"
-        noise = min(_NOISE, self._tolerance * level) + 1e-6 * level
-        parts = (wrong, power, power > noise**2, got != 0)
+    def _apply(
+        self, rule: Check, label: str, want: Array, got: Array, leeway: Leeway
+    ) -> tuple[float, str | None]:
+        tolerance = self._criteria.tolerance
+        if rule is RANDOM:
+            spread = leeway.spread
+            why = spread.exceeded(*measures.as_numbers(want, got), tolerance) if spread else None
+            return float(why is not None), why
+        if rule.kind == "equal" or (rule is DEFAULT and measures.is_exact(want)):
+            return measures.unequal(want, got, leeway.tied, rule.limit or measures.AGREEMENT)
+        if want.dtype.kind in "OUS":
+            return 0.0, None
+        numbers = measures.as_numbers(want, got)
+        distance, why = measures.Distance(*numbers), None
+        self._worst_row = max(self._worst_row, distance.worst_row)
+        if rule.kind in ("default", "l2"):
+            why = self._closeness(label, distance, rule.limit or tolerance)
+        elif rule.kind == "abs":
+            why = measures.too_far(*numbers, rule.limit or 0.0)
+        elif rule.kind == "cosine":
+            why = measures.turned_away(*numbers, rule.limit or 1.0)
+        elif rule.kind == "top":
+            least = rule.limit or measures.AGREEMENT
+            why = measures.other_top(want, got, rule.k or 1, least, tolerance)
+        return distance.error, why
+
+    def _closeness(self, label: str, distance: measures.Distance, tolerance: float) -> str | None:
+        if distance.error > tolerance:
+            return f"has a relative error of {distance.error:.2g}"
         lost = None
-        for axis, length in enumerate(want.shape):
-            others = tuple(i for i in range(want.ndim) if i != axis)
-            count = want.size / length
-            floors = [np.full(length, count * floor**2) for floor in (noise, level)]
-            sums = np.array([*(part.sum(axis=others) for part in parts), *floors])
-            key = name, axis, length
-            self._pooled[key] = self._pooled.get(key, 0) + sums
-            lost = lost or self._lost_slice(sums, axis)
-        return error, lost
-
-    def _lost_slice(self, sums: Array, axis: int) -> str | None:
-        wrong, power, significant, nonzero, noise, level = sums
-        sure = significant >= np.where(nonzero > 0, _ENOUGH_VALUES, _ENOUGH_IF_ZEROED)
-        floor = np.where(sure, np.sqrt(noise), _CHANCE_FLOOR * self._tolerance * np.sqrt(level))
-        bound = min(0.5, _SLICE_LOOSENESS * self._tolerance) if self._tolerance < 0.5 else math.inf
-        with np.errstate(all="ignore"):
-            lost = np.flatnonzero(np.sqrt(wrong) > bound * np.sqrt(power) + floor)
-            if not lost.size:
-                return None
-            error = float(np.sqrt(wrong[lost[0]] / power[lost[0]]))
-        return f"is wrong at index {lost[0]} of axis {axis}, with a relative error of {error:.2g},"
+        for sums in distance.slices(tolerance):
+            lost = lost or sums.lost(tolerance)
+            if sums.power.size <= _LONGEST_POOLED:
+                key = label, tolerance, sums.axis, sums.power.size
+                self._pooled[key] = self._pooled[key] + sums if key in self._pooled else sums
+        return lost
 
 
-def _relative_error(want: Array, got: Array) -> float:
-    return float(np.linalg.norm(got - want) / (np.linalg.norm(want) or 1.0))
+def _match_rows(
+    names: list[str], expected: Expected, actual: Mapping[str, Any]
+) -> tuple[dict[str, tuple[Array, Array]], dict[str, str]]:
+    """The rows of each table, side by side. One that does not match is compared as it stands."""
+    paired, faults = {}, {}
+    tables = (expected.ties.get(name, _FIRM).table for name in names)
+    for table in (table.only(names) for table in dict.fromkeys(tables) if table):
+        found = table.match(expected.outputs, actual)
+        if not found or not all(_is_finite(actual[n], expected.outputs[n]) for n in table.axes):
+            continue
+        fault = table.fault(found)
+        for name in table.axes:
+            if fault:
+                faults[name] = fault
+            else:
+                paired[name] = table.paired(name, expected.outputs[name], actual[name], found)
+    return paired, faults
 
 
-def _sentinels(values: Array) -> Array | None:
-    sizes = np.abs(values)
-    if (peak := sizes.max()) < _SENTINEL:
-        return None
-    apart: Array = sizes > peak / 4
-    rest = sizes.max(initial=0.0, where=~apart)
-    return apart if 0 < rest * _SENTINEL_GAP < peak else None
+def _is_finite(got: Array, want: Array | None = None) -> bool:
+    """Whether `got` is finite, or at least has no more NaN and Inf than `want`."""
+    if measures.is_exact(got):
+        return True
+    allowed = 0 if want is None else np.count_nonzero(~np.isfinite(want))
+    return bool(np.count_nonzero(~np.isfinite(got)) <= allowed)
 
 
-def _pairs(name: str, want: Any, got: Any) -> Iterator[tuple[str, Array, Array | None]]:
+def _parts(name: str, want: Any, got: Any) -> Iterator[tuple[str, Array, Array | None]]:
     """Match up the arrays of an output, which may be a sequence, a map or absent."""
     if isinstance(want, dict):
         found = [got.get(key) for key in want] if isinstance(got, dict) else None
-        yield from _pairs(name, list(want.values()), found)
+        yield from _parts(name, list(want.values()), found)
     elif isinstance(want, list):
         if not isinstance(got, list) or len(got) != len(want):
             yield name, np.zeros(len(want)), None
             return
         for index, items in enumerate(zip(want, got, strict=True)):
-            yield from _pairs(f"{name}[{index}]", *items)
+            yield from _parts(f"{name}[{index}]", *items)
     elif want is not None:
         yield name, np.asarray(want), None if got is None else np.asarray(got)

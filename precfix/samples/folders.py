@@ -70,13 +70,14 @@ class Reader:
 
     def columns(self, files: Mapping[str, Sequence[Path]]) -> Labelled:
         """The nth sample is made of each input's nth file. A single file serves all samples."""
-        count = max(map(len, files.values()))
+        longest = max(files.values(), key=len)
+        count = len(longest)
         if short := [name for name, column in files.items() if len(column) not in (1, count)]:
             raise InputError(
                 f"The input '{short[0]}' has {len(files[short[0]])} files where another has "
                 f"{count}. Give each input the same number, or one file for all samples."
             )
-        for index, first in enumerate(max(files.values(), key=len)):
+        for index, first in enumerate(longest):
             row = {name: column[index % len(column)] for name, column in files.items()}
             yield from self._named(first.name, row, alone=count == 1)
 

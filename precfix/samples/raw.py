@@ -31,7 +31,7 @@ def read_raw(model: Model, options: Options, name: str, path: Path) -> Array:
         )
     data = path.read_bytes()
     if dtype.kind == "b":
-        return (np.frombuffer(data, np.uint8) != 0).reshape(shape)
+        return np.frombuffer(data, np.uint8).astype(bool).reshape(shape)
     return np.frombuffer(data, dtype).reshape(shape)
 
 

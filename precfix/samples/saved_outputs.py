@@ -1,0 +1,60 @@
+"""Read outputs that the user saved: as the reference, or as their own program got them."""
+
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from precfix.errors import InputError, first_line
+from precfix.graph.model import Model
+from precfix.graph.weights import Array
+
+
+def read_outputs(model: Model, path: Path) -> dict[str, Array]:
+    """An .npz by output name or, for a model with one output, an .npy or raw bytes as uint8."""
+    outputs = model.graph.outputs
+    try:
+        if path.suffix == ".npz":
+            with np.load(path, allow_pickle=False) as archive:
+                found = dict(archive)
+        elif len(outputs) > 1:
+            raise InputError(
+                f"{path} holds one array, and the model has {len(outputs)} outputs. Save an .npz "
+                f"with the names {', '.join(outputs)}; raw bytes may go in it as uint8."
+            )
+        elif path.suffix == ".npy":
+            found = {outputs[0]: np.load(path, allow_pickle=False)}
+        else:
+            found = {outputs[0]: np.fromfile(path, np.uint8)}
+    except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile) as error:
+        raise InputError(
+            f"Cannot read the outputs in {path} ({first_line(error)}). "
+            "Save them with numpy.savez, under the outputs' names."
+        ) from error
+    if len(found) == len(outputs) == 1:
+        found = dict(zip(outputs, found.values(), strict=True))
+    if not found or found.keys() - set(outputs):
+        raise InputError(
+            f"{path} holds {', '.join(found) or 'nothing'}, but the model's outputs are "
+            f"{', '.join(outputs)}. Save each array under its output's name."
+        )
+    return found
+
+
+def reference_outputs(model: Model, path: Path, samples: int) -> Iterator[dict[str, Array]]:
+    """One file a sample, in the order of their names."""
+    files = (
+        sorted(path.glob("*.np[yz]"), key=lambda p: (len(p.name), p.name))
+        if path.is_dir()
+        else [path]
+    )
+    if len(files) != samples:
+        raise InputError(
+            f"--reference gives {len(files)} files for {samples} samples. Save one .npz for each."
+        )
+    for file in files:
+        found = read_outputs(model, file)
+        if missing := [name for name in model.graph.outputs if name not in found]:
+            raise InputError(f"{file} lacks the output '{missing[0]}'. Save every output in it.")
+        yield found

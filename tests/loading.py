@@ -1,0 +1,13 @@
+"""Models and options in the form that precfix's inner functions take."""
+
+from precfix.graph.load import normalized, read_model
+from precfix.options import Options, parse_option
+from tests.models import parse
+
+
+def loaded(text, **weights):
+    return normalized(read_model(parse(text, **weights)).model)
+
+
+def options(**given):
+    return Options(**dict(parse_option(key, value) for key, value in given.items()))
