@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any
 from precfix.errors import BackendError, InputError, PrecfixError
 
 if TYPE_CHECKING:
-    from precfix.api import apply, diagnose, repair
-    from precfix.results import Diagnosis, Result
+    from precfix.api import apply, diagnose, repair, verify
+    from precfix.results import Check, Diagnosis, Result
 
 __version__ = "0.1.0"
 __all__ = [
     "BackendError",
+    "Check",
     "Diagnosis",
     "InputError",
     "PrecfixError",
@@ -18,6 +19,7 @@ __all__ = [
     "apply",
     "diagnose",
     "repair",
+    "verify",
 ]
 
 

@@ -17,9 +17,10 @@ from precfix.errors import InputError
 from precfix.options import SPECS, Options, flag, parse_option
 from precfix.plan_file import read_plan
 from precfix.progress import Progress, silent
-from precfix.results import Diagnosis, Result
+from precfix.results import Check, Diagnosis, Result
 from precfix.workflow import apply as applying
 from precfix.workflow import repair as repairing
+from precfix.workflow import verify as verifying
 from precfix.workflow.session import open_session
 
 if TYPE_CHECKING:
@@ -59,6 +60,24 @@ def diagnose(
     chosen = _options("diagnose", config, {**options, "inputs": inputs})
     with open_session(_source(model), chosen, progress) as session:
         return repairing.diagnose(session)
+
+
+def verify(
+    model: ModelSource,
+    candidate: ModelSource,
+    inputs: Inputs = None,
+    *,
+    config: PathLike | None = None,
+    progress: Progress = silent,
+    **options: Any,
+) -> Check:
+    """Check any ONNX model or engine file against the FP32 model.
+
+    With `observed`, also check and explain the outputs that your own program got.
+    """
+    chosen = _options("verify", config, {**options, "inputs": inputs})
+    with open_session(_source(model), chosen, progress) as session:
+        return verifying.verify(session, _source(candidate))
 
 
 def apply(

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 import tempfile
 import time
 import uuid
@@ -9,9 +10,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-_STAGING_PREFIX = ".precfix-staging-"
-# No write takes this long, so an older leftover belongs to a process that was killed.
+# No write takes this long, so an older part of a file belongs to a process that was killed.
 ABANDONED_SECONDS = 3600
+# A folder is locked within moments of being made.
+_UNLOCKED_SECONDS = 60
 
 
 def write_atomically(path: Path, data: bytes) -> None:
@@ -24,23 +26,52 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 
 @contextmanager
-def staged(folder: Path, owned: Iterable[str]) -> Iterator[Path]:
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    """A temporary folder. Those that killed runs have left in `parent` are removed first."""
+    prefix = ".precfix-scratch-"
+    for leftover in Path(parent or tempfile.gettempdir()).glob(f"{prefix}*"):
+        with suppress(OSError), _locked(leftover, wait=False):
+            if time.time() - leftover.stat().st_mtime > _UNLOCKED_SECONDS:
+                shutil.rmtree(leftover)
+    made = tempfile.TemporaryDirectory(prefix=prefix, dir=parent, ignore_cleanup_errors=True)
+    with made as name, _locked(Path(name), wait=True):
+        yield Path(name)
+
+
+@contextmanager
+def _locked(folder: Path, *, wait: bool) -> Iterator[None]:
+    """The system drops the lock however the process ends. Without `wait`, failure is an OSError."""
+    if sys.platform == "win32":
+        if not wait:
+            raise OSError("folders cannot be locked")
+        yield
+        return
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(*([OSError] if wait else [])):  # some network file systems have no locks
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        yield
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def staged(folder: Path, earlier: Iterable[str]) -> Iterator[Path]:
     """Yield a folder to write in. Its files replace those in `folder` only once all are whole.
 
-    Files named in `owned` that were not written again are removed, so that none is left stale.
+    Files named in `earlier` that were not written again are removed, so that none is left stale.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    for leftover in folder.glob(f"{_STAGING_PREFIX}*"):
-        with suppress(OSError):
-            if time.time() - leftover.stat().st_mtime > ABANDONED_SECONDS:
-                shutil.rmtree(leftover)
-    with tempfile.TemporaryDirectory(prefix=_STAGING_PREFIX, dir=folder) as name:
-        yield Path(name)
-        written = sorted(Path(name).iterdir())
+    with scratch_folder(folder) as stage:
+        yield stage
+        written = sorted(stage.iterdir())
         for path in written:
-            with path.open("rb") as stream:
+            with path.open("r+b") as stream:
                 os.fsync(stream.fileno())
-        for stale in set(owned) - {path.name for path in written}:
-            (folder / stale).unlink(missing_ok=True)
-        for path in written:
-            path.replace(folder / path.name)
+        with _locked(folder, wait=True):  # two runs must not interleave their files
+            for stale in set(earlier) - {path.name for path in written}:
+                (folder / stale).unlink(missing_ok=True)
+            for path in written:
+                path.replace(folder / path.name)

@@ -22,3 +22,8 @@ BF16 = Format("bf16", 16, 3.3895313892515355e38, 2.0**-126, 2.0**-133)
 
 # The format that each target computes in. "fp32" serves baselines and equivalence checks.
 TARGET_FORMATS = {"fp16": FP16, "bf16": BF16, "dla": FP16, "fp32": FP32}
+
+
+def plain_label(target: str) -> str:
+    """What conversion with no repair is called."""
+    return f"plain {target.upper()}"

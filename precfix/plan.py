@@ -51,7 +51,10 @@ class ConstantEdit:
 
 @dataclass(frozen=True)
 class Plan:
-    """Every float node computes in the target's format, unless it is listed in `fp32_nodes`."""
+    """Every float node computes in the target's format, unless it is listed in `fp32_nodes`.
+
+    For DLA, both `fp32_nodes` and `gpu_nodes` run on the GPU, as does whatever DLA refuses.
+    """
 
     target: str = "fp16"
     rewrites: tuple[str, ...] = ()
@@ -60,6 +63,7 @@ class Plan:
     scales: tuple[Scale, ...] = ()
     rescales: tuple[Rescale, ...] = ()
     constants: tuple[ConstantEdit, ...] = ()
+    io_dtype: str | None = None  # None keeps the types that the model declares
 
     @property
     def format(self) -> Format:

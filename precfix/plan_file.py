@@ -21,7 +21,7 @@ _HEADER = """\
 """
 # What follows the plan itself is a record for people. It has no effect on `apply`.
 _RECORDS = ("fixed_nodes", "inputs", "outputs", "environment", "verified")
-_KEYS = ("format", "model", "target", "rewrites", "fp32_nodes", "gpu_nodes", "scales")
+_KEYS = ("format", "model", "target", "io_dtype", "rewrites", "fp32_nodes", "gpu_nodes", "scales")
 _KEYS_AFTER = ("rescales", "constants", "shapes", *_RECORDS)
 _LARGEST_EXPONENT = 126
 
@@ -34,6 +34,7 @@ class StoredPlan:
 
     plan: Plan
     model_sha256: str
+    graph_sha256: str
     shapes: Mapping[str, Mapping[str, tuple[int, ...]]]
 
 
@@ -59,8 +60,13 @@ def dump_plan(result: Result) -> str:
     }
     document = {
         "format": FORMAT,
-        "model": {"name": result.model_name, "sha256": result.model_sha256},
+        "model": {
+            "name": result.model_name,
+            "sha256": result.model_sha256,
+            "graph_sha256": result.graph_sha256,
+        },
         "target": plan.target,
+        "io_dtype": plan.io_dtype,
         "rewrites": plan.rewrites,
         "fp32_nodes": [asdict(item) for item in plan.fp32_nodes],
         "gpu_nodes": [asdict(item) for item in plan.gpu_nodes],
@@ -114,6 +120,7 @@ def read_plan(path: Path) -> StoredPlan:
     _known_keys(top, (*_KEYS, *_KEYS_AFTER))
     plan = Plan(
         target=_field(top, "target", values.one_of(*TARGET_FORMATS)),
+        io_dtype=_field(top, "io_dtype", values.one_of("fp16"), "") or None,
         rewrites=_field(top, "rewrites", _texts, ()),
         fp32_nodes=tuple(_placements(top, "fp32_nodes")),
         gpu_nodes=tuple(_placements(top, "gpu_nodes")),
@@ -138,7 +145,10 @@ def read_plan(path: Path) -> StoredPlan:
     bounds = _field(top, "shapes", _section, Section(path, 1))
     _known_keys(bounds, ("min", "opt", "max"))
     shapes = {key: _field(bounds, key, values.shapes) for key in bounds if bounds[key]}
-    return StoredPlan(plan, _field(_field(top, "model", _section), "sha256", _text), shapes)
+    model = _field(top, "model", _section)
+    return StoredPlan(
+        plan, _field(model, "sha256", _text), _field(model, "graph_sha256", _text, ""), shapes
+    )
 
 
 def _field(section: Section, key: str, parse: Callable[[Any], T], default: T | None = None) -> T:

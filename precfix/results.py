@@ -28,6 +28,7 @@ class Accuracy:
     failure: str | None = None
     by_output: Mapping[str, float] = field(default_factory=dict)
     failed_sample: str | None = None
+    unstable: bool = False  # repeated runs on one input disagreed
 
     @property
     def passed(self) -> bool:
@@ -123,6 +124,7 @@ class DlaUse:
     share: float
     segments: tuple[Segment, ...]
     confirmed: bool
+    reasons: Mapping[str, str] = field(default_factory=dict)  # why each node is on the GPU
 
 
 @dataclass(frozen=True)
@@ -181,6 +183,7 @@ class Result:
     outputs: tuple[Binding, ...]
     shapes: Mapping[str, Mapping[str, tuple[int, ...]]]  # min, opt and max of each dynamic input
     fixed_nodes: Mapping[str, str]
+    graph_sha256: str = ""  # unlike the model's hash, it does not depend on the weights' values
     diagnosis: Diagnosis | None = None
     candidates: tuple[Trial, ...] = ()
     tensors: tuple[TensorProfile, ...] = ()
@@ -193,3 +196,20 @@ class Result:
     @property
     def passed(self) -> bool:
         return self.verification.passed
+
+
+@dataclass(frozen=True)
+class Check:
+    """The outcome of `verify`. `findings` explain `observed` outputs that are wrong."""
+
+    verification: Verification
+    environment: Environment
+    inputs: tuple[Binding, ...]
+    outputs: tuple[Binding, ...]
+    observed: Accuracy | None = None
+    findings: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def passed(self) -> bool:
+        return self.verification.passed and (self.observed is None or self.observed.passed)

@@ -23,14 +23,19 @@ FAKE_GPU = Environment(
 class FakeEngines:
     """Computes as the emulator does, apart from what a test injects.
 
-    `broken(plan)` spoils a plan's outputs, `unbuildable(plan)` fails its build, and
-    `milliseconds(plan)` is its latency.
+    `broken(plan)` spoils a plan's outputs, `noisy(plan)` spoils one run in five a little,
+    `unbuildable(plan)` fails its build, and `milliseconds(plan)` is its latency. `refused` are
+    the nodes that its builder keeps off DLA.
     """
 
     name = "tensorrt"
     parallel_builds = 1
 
-    def __init__(self, folder, broken=None, unbuildable=None, milliseconds=None):
+    def __init__(
+        self, folder, broken=None, noisy=None, unbuildable=None, milliseconds=None, refused=()
+    ):
+        self._noisy, self._refused = noisy or (lambda plan: False), set(refused)
+        self._rng = np.random.default_rng(0)
         self.plans = []
         self.timings = 0
         self._folder = folder
@@ -50,7 +55,11 @@ class FakeEngines:
         return self._folder / f"{self.key(candidate)}.engine"
 
     def built(self, candidate):
-        return Build(1.0, 64) if self.engine_file(candidate).exists() else None
+        if not self.engine_file(candidate).exists():
+            return None
+        plan = candidate.plan
+        on_gpu = self._refused | plan.pinned | {node.name for node in plan.gpu_nodes}
+        return Build(1.0, 64, sorted(on_gpu) if plan.target == "dla" else None)
 
     def build(self, candidate):
         if not self.built(candidate):
@@ -62,9 +71,17 @@ class FakeEngines:
 
     def outputs(self, candidate, samples, indices):
         self.build(candidate)
-        for outputs in Emulator().outputs(candidate, samples, indices):
-            spoiled = self._broken(candidate.plan)
-            yield {k: np.zeros_like(v) if spoiled else v for k, v in outputs.items()}
+        distinct = sorted(set(indices))
+        runs = dict(zip(distinct, self.compute(candidate, samples, distinct), strict=True))
+        for index in indices:
+            jolt = self._noisy(candidate.plan) and self._rng.random() < 0.2
+            factor = 0 if self._broken(candidate.plan) else 1.004 if jolt else 1
+            yield {
+                k: v if factor == 1 else np.nan_to_num(v) * factor for k, v in runs[index].items()
+            }
+
+    def compute(self, candidate, samples, indices):
+        return Emulator().outputs(candidate, samples, indices)
 
     def time(self, candidates, samples, index):
         self.timings += 1

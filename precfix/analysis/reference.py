@@ -1,7 +1,7 @@
 """Run the full-precision model once over the samples, and keep its outputs and ranges."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +18,7 @@ from precfix.analysis.ties import TieFinder
 from precfix.analysis.trace import Tracer
 from precfix.errors import InputError
 from precfix.graph.model import Model
+from precfix.graph.plugins import without_plugins
 from precfix.graph.runtime import RuntimeFailure
 from precfix.graph.structure import Structure
 from precfix.progress import Progress
@@ -70,7 +71,10 @@ def observe(
 ) -> Observations:
     """Stream every tensor's range. `outputs`, if given, receives each sample's outputs."""
     model = structure.model
-    tracer, recorder = Tracer(model), RangeRecorder(model, sentinels, structure.target)
+    tracer, recorder = (
+        Tracer(without_plugins(model)),
+        RangeRecorder(model, sentinels, structure.target),
+    )
     for index, label in enumerate(samples.labels):
         progress(f"Running the FP32 reference: sample {index + 1} of {len(samples)}")
         try:
@@ -93,10 +97,14 @@ def record_reference(
     checks: Checks,
     folder: Path,
     progress: Progress,
+    saved: Iterable[Mapping[str, Any]] | None = None,
 ) -> tuple[Reference, Observations]:
+    """`saved` outputs, one for each sample, replace the model's own as the right answers."""
     reference = Reference(samples, checks, folder)
-    seen = observe(structure, sentinels, samples, progress, reference.outputs)
-    finder = TieFinder(structure.model, seen.ranges, checks.tolerance)
+    for outputs in saved or ():
+        reference.outputs.append(outputs)
+    seen = observe(structure, sentinels, samples, progress, None if saved else reference.outputs)
+    finder = TieFinder(without_plugins(structure.model), seen.ranges, checks.tolerance)
     for index in range(len(samples)) if finder.needed else ():
         progress(f"Looking for near-ties: sample {index + 1} of {len(samples)}")
         reference.ties.append(finder.ties(samples.get(index), reference.outputs.get(index)))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
 
+from precfix.cache import digest
 from precfix.graph.export import fingerprint
 from precfix.graph.model import Model
 from precfix.graph.structure import Structure
@@ -48,7 +49,9 @@ class Candidate:
 
     @cached_property
     def fingerprint(self) -> str:
-        return fingerprint(self.model)
+        if self.plan.target != "dla":
+            return fingerprint(self.model)
+        return digest(fingerprint(self.model), sorted(node.name for node in self.plan.gpu_nodes))
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import precfix
+from precfix.cli.batch import batch
 from precfix.cli.flags import with_options
 from precfix.cli.running import execute
 
 if TYPE_CHECKING:
-    from precfix.results import Diagnosis, Result
+    from precfix.results import Check, Diagnosis, Result
 
 app = typer.Typer(
     help="Repair ONNX models that are right in FP32 and wrong as FP16 TensorRT engines.",
@@ -71,6 +72,27 @@ def diagnose(model: ModelPath, **options: Any) -> None:
 
 
 @app.command()
+@with_options("verify")
+def verify(
+    model: ModelPath,
+    candidate: Annotated[
+        Path, typer.Argument(metavar="CANDIDATE", help="An ONNX file or an engine.")
+    ],
+    **options: Any,
+) -> None:
+    """Check any ONNX file or engine, or your program's outputs, against the FP32 model."""
+
+    def show(check: "Check") -> None:
+        from precfix.report.summary import check_summary
+        from precfix.report.terminal import print_lines
+
+        print_lines(check_summary(check))
+
+    check = execute(precfix.verify, model, candidate, show=show, **options)
+    raise typer.Exit(0 if check.passed else 1)
+
+
+@app.command()
 @with_options("apply")
 def apply(
     model: ModelPath,
@@ -80,3 +102,6 @@ def apply(
     """Rebuild the model and the engine from a plan, with no search."""
     result = execute(precfix.apply, model, plan, show=_show_result, **options)
     raise typer.Exit(0 if result.passed else 1)
+
+
+app.command()(batch)

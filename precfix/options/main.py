@@ -4,15 +4,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from precfix.options import values
-from precfix.options.spec import BUILDING, SEARCHING, WRITING, option
+from precfix.options.spec import ALL, BUILDING, SEARCHING, WRITING, option
 
 
 # fmt: off
 @dataclass(frozen=True)
 class MainOptions:
     target: str = option(
-        "fp16", "The precision to repair the model for.",
-        values.one_of("fp16", "bf16"), "fp16|bf16", "Main", SEARCHING)
+        "fp16", "What to repair the model for: a precision on the GPU, or DLA.",
+        values.one_of("fp16", "bf16", "dla"), "fp16|bf16|dla", "Main", SEARCHING)
     output: Path = option(
         Path("precfix-out"), "The folder for the results.",
         values.path, "DIR", "Main", WRITING)
@@ -22,4 +22,19 @@ class MainOptions:
     strict: bool = option(
         False, "Exit 1 unless real inputs passed on a real engine.",
         values.switch, "", "Main", BUILDING)
+    io_dtype: str | None = option(
+        None, "Give float inputs and outputs this type instead of the model's own.",
+        values.one_of("fp16"), "fp16", "Main", ("repair",))
+    new_weights: bool = option(
+        False, "Accept a model in which only the weights have changed, and verify it again.",
+        values.switch, "", "Main", ("apply",))
+    dla: str | None = option(
+        None, "Whose DLA limits apply: the board's own, or else Orin's, unless given.",
+        values.one_of("xavier", "orin"), "xavier|orin", "Main", ("repair",))
+    reference: Path | None = option(
+        None, "The right outputs, one .npz a sample, in place of those of the FP32 model.",
+        values.path, "PATH", "Check", ALL)
+    observed: Path | None = option(
+        None, "The outputs that your own program got for the first sample: .npz, .npy or raw.",
+        values.path, "FILE", "Main", ("verify",))
 # fmt: on

@@ -4,8 +4,19 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
-from precfix.formats import TARGET_FORMATS
-from precfix.results import Accuracy, Binding, Diagnosis, Environment, Fault, Result, Verification
+from precfix.formats import plain_label
+from precfix.results import (
+    Accuracy,
+    Binding,
+    Check,
+    Diagnosis,
+    DlaUse,
+    Environment,
+    Fault,
+    Latency,
+    Result,
+    Verification,
+)
 
 Line = tuple[str, str]
 _GRAVITY = ("overflow", "rounding", "underflow", "constant", "accumulator", "headroom")
@@ -38,6 +49,8 @@ def summary(result: Result) -> list[Line]:
     if result.diagnosis:
         lines.append(("Broke", _broke(result, result.diagnosis)))
     lines.append(("Done", _done(result)))
+    if result.dla:
+        lines.append(("DLA", _dla(result.dla)))
     if cost := _cost(result):
         lines.append(("Cost", cost))
     lines.extend(verified_lines(result.verification, result.environment))
@@ -50,9 +63,43 @@ def summary(result: Result) -> list[Line]:
     return lines
 
 
+def check_summary(check: Check) -> list[Line]:
+    checked = check.verification
+    lines = [("Verdict", verdict_text(checked))]
+    if check.observed and not check.observed.passed:
+        lines = [("Verdict", f"FAILED (your program): {check.observed.failure}")]
+        lines.append(("Candidate", verdict_text(checked)))
+    elif check.observed:
+        lines.append(("Observed", f"your program's outputs pass with {error_text(check.observed)}"))
+    lines += [("Cause", finding) for finding in check.findings]
+    if checked.latency:
+        lines.append(("Cost", _latency_text(checked.latency)))
+    lines.extend(verified_lines(checked, check.environment))
+    lines += [("Input", binding_text(binding)) for binding in check.inputs]
+    return lines + [("Output", binding_text(binding)) for binding in check.outputs]
+
+
+def _latency_text(latency: Latency) -> str:
+    return f"{latency.median_ms:.3f} ms (spread {latency.spread_ms:.3f})"
+
+
+def _dla(use: DlaUse) -> str:
+    parts = sum(segment.device == "dla" for segment in use.segments)
+    text = f"{use.share:.0%} of the work, in {count(parts, 'segment')}"
+    text += " (from the engine)" if use.confirmed else " (predicted)"
+    kinds = Counter(reason.split(":")[0].split(" (")[0] for reason in use.reasons.values())
+    left = ", ".join(f"{number} {kind}" for kind, number in kinds.items())
+    return f"{text}; on the GPU: {left}" if left else text
+
+
 def verdict_text(checked: Verification) -> str:
+    unmet = checked.strict and not checked.passed and checked.verdict != "failed"
+    return _outcome(checked) + ("; --strict needs real inputs on a real engine" if unmet else "")
+
+
+def _outcome(checked: Verification) -> str:
     if checked.accuracy is None:
-        return "NOT CHECKED: the plan was applied without --inputs"
+        return "NOT CHECKED: nothing was run"
     where = "on the engine" if checked.backend == "tensorrt" else "emulated"
     if checked.verdict == "failed":
         return f"FAILED ({where}): {checked.accuracy.failure}"
@@ -63,8 +110,6 @@ def verdict_text(checked: Verification) -> str:
 
 
 def verified_lines(checked: Verification, environment: Environment) -> Iterator[Line]:
-    if checked.strict and not checked.passed and checked.verdict != "failed":
-        yield "Strict", "not met: --strict needs real inputs to pass on a real engine"
     if checked.accuracy is None:
         return
     samples = count(
@@ -91,7 +136,7 @@ def _growth(factor: float | None) -> str:
 
 
 def _broke(result: Result, diagnosis: Diagnosis) -> str:
-    label = f"plain {TARGET_FORMATS[diagnosis.target].label}"
+    label = plain_label(diagnosis.target)
     measured = (t for t in result.candidates if t.label == label and t.backend != "emulator")
     accuracy, where = next(
         ((t.accuracy, "engine") for t in measured), (diagnosis.plain, "emulated")
@@ -131,7 +176,7 @@ def _done(result: Result) -> str:
 
 
 def _cost(result: Result) -> str | None:
-    latency, label = result.verification.latency, f"plain {result.plan.format.label}"
+    latency, label = result.verification.latency, plain_label(result.plan.target)
     if latency is None:
         chosen = next((trial for trial in result.candidates if trial.chosen), None)
         if chosen is None:
@@ -140,10 +185,10 @@ def _cost(result: Result) -> str | None:
     others = {trial.label: trial.latency for trial in result.candidates if trial.latency}
     ratios = [
         f"{latency.median_ms / other.median_ms:.2f}x {name}"
-        for name in (label, "FP32")
+        for name in (label, "GPU FP16", "FP32")
         if (other := others.get(name))
     ]
-    return ", ".join([f"{latency.median_ms:.3f} ms (spread {latency.spread_ms:.3f})", *ratios])
+    return ", ".join([_latency_text(latency), *ratios])
 
 
 def binding_text(binding: Binding) -> str:

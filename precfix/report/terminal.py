@@ -8,7 +8,6 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from precfix.formats import TARGET_FORMATS
 from precfix.progress import Progress
 from precfix.report.summary import Line, count, error_text, share_text
 from precfix.results import Diagnosis
@@ -30,7 +29,7 @@ def print_lines(lines: Iterable[Line]) -> None:
     out = console()
     for label, text in lines:
         style = _STYLES.get(text.split(" ")[0], "") if label == "Verdict" else ""
-        out.print(Text.assemble((f"{label:<9}", "bold"), safe(text, style)))
+        out.print(Text.assemble((f"{label:<10}", "bold"), safe(text, style)))
 
 
 def print_notice(kind: str, message: str) -> None:
@@ -39,7 +38,7 @@ def print_notice(kind: str, message: str) -> None:
 
 
 def print_diagnosis(diagnosis: Diagnosis, *, everything: bool) -> None:
-    out, label = console(), TARGET_FORMATS[diagnosis.target].label
+    out, label = console(), diagnosis.target.upper()
     if plain := diagnosis.plain:
         state = f"passes with {error_text(plain)}" if plain.passed else f"fails: {plain.failure}"
         out.print(safe(f"Plain {label} (emulated) {state}."))

@@ -3,8 +3,10 @@
 import math
 import time
 
-# Keeps a model whose error is spread over all its nodes from being searched for hours.
-_MOST_EMULATIONS = 400
+# A model whose error is spread over all its nodes could be searched for hours, so emulations are
+# limited by their arithmetic. Unlike a time limit, that gives the same plan on every machine.
+_EMULATED_MULTIPLY_ADDS = 2e12
+_FEWEST_EMULATIONS, _MOST_EMULATIONS = 48, 2000
 
 
 class BudgetEnded(Exception):
@@ -17,7 +19,7 @@ class Budget:
         self.ended = False
         self._max_builds = max_builds or math.inf
         self._deadline = time.monotonic() + (seconds or math.inf)
-        self._emulations = 0
+        self._emulations, self._emulated = 0, 0.0
 
     @property
     def has_time(self) -> bool:
@@ -33,9 +35,11 @@ class Budget:
         self.builds -= 1
         self.ended = True
 
-    def spend_emulation(self) -> None:
-        self._grant(self._emulations < _MOST_EMULATIONS and (self.has_time or not self._emulations))
-        self._emulations += 1
+    def spend_emulation(self, multiply_adds: float) -> None:
+        done = self._emulations
+        affordable = done < _FEWEST_EMULATIONS or self._emulated < _EMULATED_MULTIPLY_ADDS
+        self._grant(affordable and done < _MOST_EMULATIONS and (self.has_time or not done))
+        self._emulations, self._emulated = done + 1, self._emulated + multiply_adds
 
     def _grant(self, allowed: bool) -> None:
         if not allowed:

@@ -27,6 +27,7 @@ class Contest:
         self._judge, self._backend, self._cache = judge, backend, cache
         self._budget, self._progress = budget, progress
         self._everything = range(len(judge.reference.samples))
+        self.searched = False  # whether all samples have steered a search here
         self.history: dict[str, Measured] = {}
         self.builds: dict[str, Build] = {}
         self.latencies: dict[str, Latency] = {}
@@ -69,6 +70,7 @@ class Contest:
         return Measured(proposal, self._judge.check(candidate, self._everything, thorough=True))
 
     def passes(self, proposal: Proposal) -> bool:
+        self.searched = True
         self.measure([proposal])
         if (accuracy := self.accuracy(proposal)) is None:
             raise BudgetEnded

@@ -1,6 +1,7 @@
 """Count what a candidate adds to plain conversion, and estimate what that costs."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from precfix.analysis.ranges import Ranges
@@ -24,6 +25,8 @@ class Cost:
     fp32_nodes: int
     inserted: int
     estimate: float
+    by_node: Mapping[str, float]
+    multiply_adds: float
 
 
 def cost_of(candidate: Candidate, ranges: Ranges) -> Cost:
@@ -31,7 +34,8 @@ def cost_of(candidate: Candidate, ranges: Ranges) -> Cost:
     sizes = {name: weight.size for name, weight in model.weights.items()}
     sizes |= {name: seen.size for name, seen in ranges.items()}
     heavy = wide_nodes = inserted = 0
-    estimate = 0.0
+    by_node: dict[str, float] = {}
+    arithmetic = 0.0
     for node in model.nodes.values():
         source = original.nodes.get(node.name)
         floats = [name for name in (*node.inputs, *node.outputs) if model.is_float(name)]
@@ -48,13 +52,14 @@ def cost_of(candidate: Candidate, ranges: Ranges) -> Cost:
             wide_nodes += wide and not model.interface.keys() & {*node.inputs, *node.outputs}
         traffic = sum(sizes.get(name, 1) for name in floats) * (2 if wide else 1)
         if node.kind in HEAVY:
-            work = _multiply_adds(model, node, sizes) / _MULTIPLY_ADDS_PER_ELEMENT
-            estimate += max(traffic, work * (_FP32_ARITHMETIC if wide else 1))
+            arithmetic += (count := _multiply_adds(model, node, sizes))
+            work = count / _MULTIPLY_ADDS_PER_ELEMENT
+            by_node[node.name] = max(traffic, work * (_FP32_ARITHMETIC if wide else 1))
         else:
-            estimate += _FUSED_SHARE * (
+            by_node[node.name] = _FUSED_SHARE * (
                 size * (2 if wide else 1) if node.kind in MOVEMENT else traffic
             )
-    return Cost(heavy, wide_nodes, inserted, estimate)
+    return Cost(heavy, wide_nodes, inserted, sum(by_node.values()), by_node, arithmetic)
 
 
 def _multiply_adds(model: Model, node: Node, sizes: dict[str, int]) -> float:

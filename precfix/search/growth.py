@@ -9,6 +9,7 @@ import numpy as np
 from precfix.analysis.ranges import peak_of
 from precfix.analysis.trace import Tracer
 from precfix.graph.model import Node, Sample
+from precfix.graph.plugins import without_plugins
 from precfix.graph.runtime import RuntimeFailure
 from precfix.search.problem import Proposal
 
@@ -21,7 +22,7 @@ def overflow_factor(proposal: Proposal, sample: Sample) -> float | None:
     Infinite if no factor that was tried overflows. None if there is no float input to enlarge.
     """
     seen, plan = proposal.planner.seen, proposal.candidate.plan
-    model, tracer = seen.model, Tracer(seen.model)
+    model, tracer = seen.model, Tracer(without_plugins(seen.model))
     if not any(map(model.is_float, model.graph.inputs)):
         return None
     narrow = seen.structure.rules.keys() - plan.pinned

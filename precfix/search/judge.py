@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from precfix import __version__
@@ -12,6 +12,7 @@ from precfix.backends.base import Backend, Subject
 from precfix.cache import Cache, digest
 from precfix.errors import CandidateError
 from precfix.results import Accuracy
+from precfix.search.stability import Steadiness
 
 _RESUMABLE = 3
 
@@ -37,8 +38,11 @@ def unmeasured(reason: object) -> Accuracy:
 
 
 class Judge:
-    def __init__(self, backend: Backend, reference: Reference, cache: Cache, model: str) -> None:
-        """`model` identifies the model that the reference came from."""
+    def __init__(
+        self, backend: Backend, reference: Reference, cache: Cache, model: str, repeats: int = 1
+    ) -> None:
+        """`model` identifies the reference. Each sample is run `repeats` times."""
+        self._repeats = repeats
         self.backend, self.reference = backend, reference
         self._cache, self._model = cache, model
         # A check on more samples goes on from where a passing check on fewer ended.
@@ -52,18 +56,25 @@ class Judge:
             self.backend.key(candidate),
         )
         inputs = [(samples.labels[index], samples.digests[index]) for index in indices]
-        key = digest(__version__, self._model, identity, inputs, checks.key, thorough)
+        key = digest(
+            __version__, self._model, identity, inputs, checks.key, thorough, self._repeats
+        )
         if record := self._cache.get(key):
             return Accuracy(**record)
         done, comparison = self._passed.pop(identity, (None, None))
         if done is None or comparison is None or not done.issubset(indices):
             done, comparison = frozenset(), checks.comparison()
-        rest = [index for index in indices if index not in done]
+        rest = [index for index in indices if index not in done for _ in range(self._repeats)]
+        steadiness = Steadiness(self._repeats, checks.tolerance)
         try:
             outputs = self.backend.outputs(candidate, samples, rest) if rest else ()
+            outputs = steadiness.watch(outputs)
             accuracy = compare(self.reference, comparison, rest, outputs, thorough=thorough)
         except CandidateError as error:
             return unmeasured(error)
+        accuracy = replace(accuracy, samples=-(-accuracy.samples // self._repeats))
+        if steadiness.failure:
+            accuracy = replace(accuracy, failure=steadiness.failure, unstable=True)
         if accuracy.passed and not thorough:
             self._passed = dict([*self._passed.items()][-_RESUMABLE:])
             self._passed[identity] = frozenset(indices), comparison

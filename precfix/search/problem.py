@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 
 from precfix.analysis.reference import Observations
 from precfix.backends.base import Candidate
 from precfix.errors import InputError
+from precfix.formats import plain_label
 from precfix.graph.model import Model
+from precfix.graph.plugins import plugin_nodes
 from precfix.options import Options, nearest
-from precfix.plan import Plan
+from precfix.plan import Placement, Plan
 from precfix.repairs.planner import Planner
 from precfix.repairs.solver import Care, Solution, solve
 from precfix.search.cost import Cost, cost_of
@@ -27,10 +29,17 @@ class Proposal:
     planner: Planner
     pins: Mapping[str, str]
     minimal_on: str | None = None
+    moved: Mapping[str, str] = field(default_factory=dict)  # from DLA to the GPU
 
     @cached_property
     def candidate(self) -> Candidate:
-        return Candidate(self.planner.seen.structure, self.planner.plan(self.pins))
+        seen = self.planner.seen
+        moved = (
+            Placement(name, self.moved[name]) for name in seen.model.nodes if name in self.moved
+        )
+        return Candidate(
+            seen.structure, replace(self.planner.plan(self.pins), gpu_nodes=tuple(moved))
+        )
 
     @cached_property
     def cost(self) -> Cost:
@@ -52,6 +61,9 @@ class Problem:
     seen: Observations
     options: Options
     rewrites: tuple[str, ...] = ()
+    moved: Mapping[str, str] = field(
+        default_factory=dict
+    )  # nodes that every proposal takes off DLA
 
     def allows(self, strategy: str) -> bool:
         return strategy in self.options.strategies
@@ -84,9 +96,18 @@ class Problem:
         headroom, solution = self.options.headroom, Solution()
         if care:
             solution = solve(
-                self.seen, care, headroom, self.kept_wide.union(pinned), self.unpinnable
+                self.seen, care, headroom, self.kept_wide | self.plugins | pinned, self.unpinnable
             )
-        return Planner(self.seen, Plan(self.options.target, self.rewrites), solution, headroom)
+        return Planner(self.seen, self._base, solution, headroom)
+
+    @property
+    def _base(self) -> Plan:
+        return Plan(self.options.target, self.rewrites, io_dtype=self.options.io_dtype)
+
+    @cached_property
+    def plugins(self) -> frozenset[str]:
+        """Plugin nodes stay in FP32 until an engine has shown that they need not."""
+        return self._free(node.name for node in plugin_nodes(self.seen.model)) - self.kept_wide
 
     def required_pins(self, planner: Planner) -> dict[str, str]:
         """The pins that no measurement can take away."""
@@ -95,20 +116,31 @@ class Problem:
             for name, load in planner.crowded.items()
             if name not in self.unpinnable
         }
-        return pins | dict.fromkeys(self.kept_wide, "user")
+        plugins = dict.fromkeys(
+            self.plugins - matching(self.seen.model, self.options.keep_fp16), "plugin"
+        )
+        return plugins | pins | dict.fromkeys(self.kept_wide, "user")
 
     def propose(self, label: str, planner: Planner) -> Proposal:
         wanted = dict.fromkeys(planner.solution.pins - self.unpinnable, "underflow")
         label = " + ".join((*self.rewrites, label))
-        return Proposal(label, planner, wanted | self.required_pins(planner))
+        return Proposal(label, planner, wanted | self.required_pins(planner), moved=self.moved)
 
     def baseline(self, wide: bool) -> Proposal:
         """Every node in FP32, or every node narrow and nothing repaired."""
-        bare = Observations(self.seen.structure, self.seen.ranges)
-        planner = Planner(bare, Plan(self.options.target), Solution(), self.options.headroom)
-        if wide:
-            return Proposal("FP32", planner, dict.fromkeys(self.seen.structure.rules, "baseline"))
-        return Proposal(f"plain {self.seen.structure.target.label}", planner, {})
+        return self._baselines[wide]
+
+    @cached_property
+    def _baselines(self) -> tuple[Proposal, Proposal]:
+        structure = self.seen.structure
+        plain = Planner(
+            Observations(structure, self.seen.ranges), self._base, Solution(), self.options.headroom
+        )
+        on_gpu = replace(plain, base=replace(self._base, target=structure.target.name))
+        return (
+            Proposal(plain_label(self.options.target), plain, {}),
+            Proposal("FP32", on_gpu, dict.fromkeys(structure.rules, "baseline")),
+        )
 
     def shrink(
         self,

@@ -1,13 +1,14 @@
 """The whole search: screen on the emulator, let the engines decide, and account for the result."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from precfix.errors import BackendError
-from precfix.results import Accuracy, Latency, Trial
+from precfix.results import Accuracy, DlaUse, Latency
 from precfix.search.contest import Contest, slower
+from precfix.search.minimise import minimise
 from precfix.search.problem import Problem, Proposal
-from precfix.search.screen import Measured, Screen, describe, most_promising
+from precfix.search.screen import Measured, Screen, most_promising
 
 # With FP32 and plain conversion, that makes six builds.
 _MOST_FINALISTS = 4
@@ -20,6 +21,7 @@ class Outcome:
     accuracy: Accuracy
     latency: Latency | None = None
     warnings: tuple[str, ...] = ()
+    dla: DlaUse | None = None
 
 
 def on_emulator(original: Problem, rewritten: Iterable[Problem], screen: Screen) -> Outcome:
@@ -48,10 +50,12 @@ def on_engines(
     screened = _finalists(problems, screen)
     finalists = [entry.proposal for entry in screened]
     contest.measure([finalists[0], wide, plain, *finalists[1:]])
-    warnings = tuple(_distrust(contest, wide))
+    warnings = tuple(distrust(contest, wide))
     sound = contest.accuracy(wide)
     if not (sound and sound.samples and not sound.passed) and original.allows("pin"):
         finalists += _second_round(problems, screened, screen, contest)
+    for proposal in _passing(contest, finalists)[:1]:
+        finalists.insert(0, _narrow_plugins(contest, proposal))
     contest.time([*finalists, wide, plain], timing_sample)
     passing = _passing(contest, finalists)
     winner = contest.fastest(passing) if passing else _least_wrong(contest, finalists)
@@ -75,7 +79,7 @@ def _finalists(problems: Sequence[Problem], screen: Screen) -> list[Measured]:
     return [found[0], *hopeful][:_MOST_FINALISTS]
 
 
-def _distrust(contest: Contest, wide: Proposal) -> Iterator[str]:
+def distrust(contest: Contest, wide: Proposal) -> Iterator[str]:
     """Before any layer is blamed, TensorRT must be right in FP32."""
     if (sound := contest.accuracy(wide)) is None or sound.passed:
         return
@@ -96,7 +100,7 @@ def _distrust(contest: Contest, wide: Proposal) -> Iterator[str]:
 def _second_round(
     problems: Sequence[Problem], screened: Sequence[Measured], screen: Screen, contest: Contest
 ) -> Iterator[Proposal]:
-    """If no finalist passed: search for pins on the emulator, which is cheap, then on the engine."""
+    """If no finalist passed: search for pins on the cheap emulator, then on the engine."""
     if _passing(contest, [entry.proposal for entry in screened]):
         return
     closest = _least_wrong(contest, [entry.proposal for entry in screened])
@@ -113,6 +117,18 @@ def _second_round(
         )
         contest.measure([pinned])
         yield pinned
+
+
+def _narrow_plugins(contest: Contest, proposal: Proposal) -> Proposal:
+    """Return to the narrow type each plugin with which the engine still passes."""
+
+    def keeping(kept: frozenset[str]) -> Proposal:
+        pins = {k: why for k, why in proposal.pins.items() if why != "plugin" or k in kept}
+        return proposal.with_pins(pins, proposal.minimal_on)
+
+    plugins = [name for name in proposal.pinned if proposal.pins[name] == "plugin"]
+    found = minimise(plugins, lambda kept: contest.passes(keeping(kept)), ranked=False)
+    return keeping(found.items) if len(found.items) < len(plugins) else proposal
 
 
 def _may_gain_from_pins(problem: Problem, first: Proposal) -> bool:
@@ -139,35 +155,3 @@ def _or_fp32(
     pins = dict.fromkeys(wide.pins, "speed" if winner else "unresolved")
     pins |= dict.fromkeys(problem.kept_wide, "user")
     return wide.with_pins(pins, "tensorrt" if winner else None)
-
-
-def trials(
-    problem: Problem, screen: Screen, contest: Contest | None, winner: Proposal
-) -> Iterator[Trial]:
-    """Every candidate that was measured, the emulated ones first."""
-    plain, wide = problem.baseline(wide=False), problem.baseline(wide=True)
-    names = {baseline.candidate.fingerprint: baseline.label for baseline in (wide, plain)}
-
-    def trial(key: str, entry: Measured, backend: str, decides: bool) -> Trial:
-        cost = entry.proposal.cost
-        return Trial(
-            label=names.get(key) or describe(entry.proposal),
-            backend=backend,
-            accuracy=entry.accuracy,
-            fp32_nodes=len(entry.proposal.pins),
-            inserted_nodes=cost.inserted,
-            estimated_cost=cost.estimate / plain.cost.estimate if plain.cost.estimate else 1.0,
-            chosen=decides and key == winner.candidate.fingerprint,
-        )
-
-    for key, entry in screen.history.items():
-        yield trial(key, entry, "emulator", contest is None)
-    for key, entry in contest.history.items() if contest else ():
-        assert contest
-        build = contest.builds.get(key)
-        yield replace(
-            trial(key, entry, "tensorrt", True),
-            latency=contest.latencies.get(key),
-            build_seconds=build.seconds if build else None,
-            engine_bytes=build.bytes if build else None,
-        )

@@ -48,7 +48,7 @@ class Screen:
         """Measure on the samples that steer the search."""
         key = proposal.candidate.fingerprint
         if key not in self._memo:
-            self._budget.spend_emulation()
+            self._budget.spend_emulation(proposal.cost.multiply_adds)
             self._progress(f"Emulating candidate {len(self.history) + 1}: {describe(proposal)}")
             self._memo[key] = self._judge.check(proposal.candidate, self._steering, thorough=False)
             self.history.setdefault(key, Measured(proposal, self._memo[key]))
@@ -189,5 +189,7 @@ def most_promising(tried: Sequence[Measured]) -> Measured:
 
 
 def describe(proposal: Proposal) -> str:
-    count = len(proposal.pins)
-    return proposal.label + (f", {count} in FP32" if count and proposal.label != "FP32" else "")
+    if proposal.label == "FP32":
+        return proposal.label
+    counts = (len(proposal.pins), "in FP32"), (len(proposal.moved), "moved to the GPU")
+    return ", ".join([proposal.label, *(f"{count} {where}" for count, where in counts if count)])

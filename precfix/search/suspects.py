@@ -14,6 +14,7 @@ from precfix.analysis.trace import Tracer
 from precfix.backends.base import Candidate
 from precfix.backends.emulator import Emulator
 from precfix.graph.model import SHAPE_READERS, Model, Node, Sample
+from precfix.graph.plugins import without_plugins
 from precfix.graph.runtime import RuntimeFailure
 from precfix.graph.weights import Array, Weight
 from precfix.repairs.solver import HEAVY
@@ -36,7 +37,7 @@ def probes(
                 found[name] = probe(values)
 
     with suppress(RuntimeFailure):  # a wrong index can stop a candidate; what came before tells
-        Tracer(model, materialize).run(sample, keep)
+        Tracer(without_plugins(model), materialize).run(sample, keep)
     return found
 
 

@@ -3,22 +3,26 @@
 from dataclasses import replace
 from pathlib import Path
 
-from precfix.backends.base import Backend, Candidate
-from precfix.errors import BackendError, InputError
-from precfix.graph.structure import Structure
+from precfix.backends.base import Candidate
+from precfix.errors import InputError
+from precfix.graph.plugins import PluginStructure
 from precfix.options import Options
 from precfix.plan_file import StoredPlan
+from precfix.repairs.headroom import crowded
 from precfix.repairs.rewrites import rewritten
+from precfix.repairs.scaling import operand_exponents
 from precfix.results import Result, Verification
-from precfix.samples.shapes import check_flags, usual_sample
+from precfix.samples.read import has_inputs
+from precfix.samples.shapes import check_flags
 from precfix.workflow.deliver import check_output, deliver, describe
-from precfix.workflow.repair import verdict
+from precfix.workflow.measure import measure
 from precfix.workflow.session import Session
+from precfix.workflow.variants import observations
 
 
 def options_for(stored: StoredPlan, options: Options) -> Options:
-    """The plan sets the target, and the shapes unless flags give others."""
-    options = replace(options, target=stored.plan.target)
+    """The plan sets the target and the bindings' types, and the shapes unless flags give others."""
+    options = replace(options, target=stored.plan.target, io_dtype=stored.plan.io_dtype)
     if options.shapes or options.min_shapes or options.opt_shapes or options.max_shapes:
         return options
     least, usual, largest = (stored.shapes.get(key, {}) for key in ("min", "opt", "max"))
@@ -26,38 +30,51 @@ def options_for(stored: StoredPlan, options: Options) -> Options:
 
 
 def apply(session: Session, stored: StoredPlan, plan_path: Path) -> Result:
-    options = session.options
-    if stored.model_sha256 != session.sha256:
-        raise InputError(
-            f"{plan_path} was made for another model than {session.name}: their hashes differ. "
-            "Give the original model, or run `precfix repair` on this one."
-        )
+    options, checked = session.options, has_inputs(session.options)
+    _check_model(session, stored, plan_path)
     check_output(options.output, session.files)
     check_flags(session.structure.model, options)
     model = rewritten(session.structure.model, stored.plan.rewrites)
-    candidate = Candidate(Structure(model, session.structure.target), stored.plan)
+    candidate = Candidate(PluginStructure(model, session.structure.target), stored.plan)
     _ = candidate.model  # a plan that does not fit is refused before any long step
-    profile = session.profile(sampled=options.inputs is not None)
+    profile = session.profile(sampled=checked)
     backend, builds = session.tensorrt(profile), 0
-    verification = Verification("unchecked")
     if session.runs_engines and not backend.built(candidate):
         session.progress("Building the engine")
         backend.build(candidate)
         builds = 1
-    if options.inputs is not None:
-        judging: Backend = backend if session.runs_engines else session.emulator
-        judge, everything = session.judge(judging), range(len(session.samples))
-        session.progress("Checking on all samples")
-        accuracy = judge.check(candidate, everything, thorough=True)
-        if not accuracy.samples:
-            raise BackendError(f"The plan's model cannot be checked: {accuracy.failure}.")
-        verification = Verification(
-            verdict(accuracy, False), judging.name, accuracy, options.tolerance
-        )
-        if session.runs_engines:
-            (latency,) = backend.time(
-                [candidate], session.samples, usual_sample(session.samples, options)
-            )
-            verification = replace(verification, latency=latency)
+    verification = measure(session, candidate, backend) if checked else Verification("unchecked")
+    if checked:
+        session.warnings += _lacking_headroom(session, candidate)
     result = replace(describe(session, candidate, verification, profile), builds=builds)
-    return deliver(session, candidate, result, backend, keep=plan_path)
+    return deliver(session, candidate, result, profile, keep=plan_path)
+
+
+def _check_model(session: Session, stored: StoredPlan, path: Path) -> None:
+    if stored.model_sha256 == session.sha256:
+        return
+    if stored.graph_sha256 != session.graph_sha256:
+        raise InputError(
+            f"{path} was made for another model than {session.name}. "
+            "Give the original model, or run `precfix repair` on this one."
+        )
+    if not session.options.new_weights:
+        raise InputError(
+            f"{path} was made for another file than {session.name}, with the same graph. If only "
+            "the weights have changed, add --new-weights and --inputs to verify the plan again."
+        )
+    if not has_inputs(session.options):
+        raise InputError("With --new-weights the plan must be verified again. Give --inputs.")
+
+
+def _lacking_headroom(session: Session, candidate: Candidate) -> list[str]:
+    plan, structure = candidate.plan, candidate.structure
+    seen = observations(session, structure) if plan.rewrites else session.seen
+    reads = operand_exponents(structure, plan)
+    tight = crowded(seen, plan.exponents, reads, session.options.headroom).keys() - plan.pinned
+    advice = "Slightly larger inputs may overflow there; `precfix repair` makes a new plan."
+    return (
+        [f"{len(tight)} of the nodes lack headroom, such as '{min(tight)}'. {advice}"]
+        if tight
+        else []
+    )

@@ -2,17 +2,22 @@
 
 from dataclasses import replace
 
-from precfix.results import Accuracy, Diagnosis, Result, Verdict, Verification
-from precfix.samples.shapes import usual_sample
+from precfix.repairs.dla_limits import Chip, chip_for
+from precfix.results import Diagnosis, Result, Verification
+from precfix.samples.shapes import Profile, usual_sample
 from precfix.search.budget import Budget
 from precfix.search.contest import Contest
 from precfix.search.diagnose import diagnosis
+from precfix.search.dla import on_dla, on_emulated_dla
 from precfix.search.growth import overflow_factor
 from precfix.search.problem import Problem, Proposal, check_patterns
 from precfix.search.profile import tensor_profiles
-from precfix.search.run import on_emulator, on_engines, trials
+from precfix.search.run import Outcome, on_emulator, on_engines
 from precfix.search.screen import Screen
+from precfix.search.trials import trials
 from precfix.workflow.deliver import check_output, deliver, describe
+from precfix.workflow.measure import verdict
+from precfix.workflow.prepare import at_fixed_shapes
 from precfix.workflow.session import Session
 from precfix.workflow.variants import rewritten_problems
 
@@ -23,6 +28,7 @@ def repair(session: Session) -> Result:
     check_output(options.output, session.files)
     check_patterns(session.structure.model, options)
     profile = session.profile()
+    chip = _chip(session, profile) if options.target == "dla" else None
     backend = session.tensorrt(profile)
     runs_engines = session.runs_engines
     problem = Problem(session.seen, options)
@@ -30,12 +36,9 @@ def repair(session: Session) -> Result:
     contest = None
     if runs_engines:
         contest = Contest(session.judge(backend), backend, session.cache, budget, session.progress)
-        timed = usual_sample(session.samples, options)
-        outcome = on_engines([problem, *rewritten_problems(session)], screen, contest, timed)
-    else:
-        outcome = on_emulator(problem, rewritten_problems(session), screen)
+    outcome = _search(session, problem, screen, contest, chip)
     winner = outcome.winner
-    found = diagnosis(problem, session.sentinels, screen, winner, session.samples)
+    found = diagnosis(problem, session.sentinels, screen, winner, session.complete_samples)
     session.warnings += [*outcome.warnings, *_cautions(session, winner, budget)]
     verification = Verification(
         verdict=verdict(outcome.accuracy, session.samples.random),
@@ -44,24 +47,27 @@ def repair(session: Session) -> Result:
         tolerance=options.tolerance,
         headroom=options.headroom,
         random_inputs=session.samples.random,
-        held_out=0 if "kernel" in winner.pins.values() else screen.held_out,
+        held_out=0 if contest and contest.searched else screen.held_out,
         minimal_on=winner.minimal_on if outcome.accuracy.passed else None,
         latency=outcome.latency,
     )
     if session.samples.random:
         session.progress("Finding how much larger the inputs could be")
-        factor = overflow_factor(winner, session.samples.get(0))
+        factor = overflow_factor(winner, session.complete_samples.get(0))
         verification = replace(verification, overflow_factor=factor)
     session.progress("Tracing the error for the report")
-    tensors = tensor_profiles(problem, winner.candidate, session.emulator, session.samples.get(0))
+    tensors = tensor_profiles(
+        problem, winner.candidate, session.emulator, session.complete_samples.get(0)
+    )
     result = replace(
         describe(session, winner.candidate, verification, profile),
         diagnosis=found,
         candidates=tuple(trials(problem, screen, contest, winner)),
         tensors=tuple(tensors),
+        dla=outcome.dla,
         builds=budget.builds,
     )
-    return deliver(session, winner.candidate, result, backend)
+    return deliver(session, winner.candidate, result, profile)
 
 
 def diagnose(session: Session) -> Diagnosis:
@@ -69,14 +75,26 @@ def diagnose(session: Session) -> Diagnosis:
     problem = Problem(session.seen, session.options)
     screen = _screen(session, Budget(seconds=session.options.time_budget))
     repaired = screen.best(problem).proposal
-    found = diagnosis(problem, session.sentinels, screen, repaired, session.samples)
+    found = diagnosis(problem, session.sentinels, screen, repaired, session.complete_samples)
     return replace(found, warnings=(*session.warnings, *_unreached(session)))
 
 
-def verdict(accuracy: Accuracy, random_inputs: bool) -> Verdict:
-    if not accuracy.passed:
-        return "failed"
-    return "unproven" if random_inputs else "passed"
+def _chip(session: Session, profile: Profile) -> Chip:
+    name = session.options.dla or ("xavier" if session.environment.board == "xavier" else "orin")
+    return chip_for(at_fixed_shapes(session.structure.model, profile), name)
+
+
+def _search(
+    session: Session, problem: Problem, screen: Screen, contest: Contest | None, chip: Chip | None
+) -> Outcome:
+    timed = usual_sample(session.samples, session.options)
+    if chip and contest:
+        return on_dla(problem, chip, screen, contest, timed)
+    if chip:
+        return on_emulated_dla(problem, chip, screen)
+    if contest:
+        return on_engines([problem, *rewritten_problems(session)], screen, contest, timed)
+    return on_emulator(problem, rewritten_problems(session), screen)
 
 
 def _screen(session: Session, budget: Budget) -> Screen:

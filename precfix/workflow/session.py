@@ -1,10 +1,9 @@
 """What every command needs: the model, the samples, the reference and the back ends."""
 
-import os
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -18,24 +17,26 @@ from precfix.backends.emulator import Emulator
 from precfix.backends.environment import open_host, probe
 from precfix.backends.host import Host
 from precfix.backends.tensorrt import TensorRTBackend
-from precfix.cache import Cache, default_folder
+from precfix.cache import Cache, default_folder, digest
 from precfix.errors import BackendError
-from precfix.formats import BF16, TARGET_FORMATS
-from precfix.graph.load import normalized, read_model
-from precfix.graph.opset import upgrade
-from precfix.graph.runtime import cpu_count
-from precfix.graph.structure import Structure
+from precfix.files import scratch_folder
+from precfix.formats import TARGET_FORMATS
+from precfix.graph.load import read_model
+from precfix.graph.plugins import PluginStructure, plugin_nodes
+from precfix.graph.weights import array_digest
+from precfix.machine import Environment
 from precfix.options import Options
 from precfix.progress import Progress
-from precfix.results import Environment
 from precfix.samples.read import gather
+from precfix.samples.saved_outputs import reference_outputs
 from precfix.samples.shapes import Profile, find_profile
 from precfix.samples.store import SampleSet
 from precfix.search.judge import Judge
-
-# ONNX allows BF16 in Conv, pooling and the rest only from here on.
-_BF16_OPSET = 22
-_CORES_A_BUILD, _BYTES_A_BUILD, _MODELS_A_BUILD, _MOST_PARALLEL = 4, 2**31, 8, 6
+from precfix.search.stability import repeats_for
+from precfix.workflow.bindings import check_fp16_interface, with_fp16_interface
+from precfix.workflow.capacity import affordable_builds, obstacle
+from precfix.workflow.plugins import with_plugin_results
+from precfix.workflow.prepare import graph_hash, prepared
 
 
 class Session:
@@ -50,16 +51,15 @@ class Session:
         cleanup: ExitStack,
     ) -> None:
         self.options, self.progress = options, progress
-        self.warnings: list[str] = []
         self.emulator = Emulator()
         self._started, self._scratch, self._cleanup = time.monotonic(), scratch, cleanup
         progress("Reading the model")
         stored = read_model(source)
         self.name, self.sha256, self.files = stored.name, stored.sha256, stored.files
-        target, model = TARGET_FORMATS[options.target], normalized(stored.model)
-        if target == BF16:
-            model = normalized(upgrade(model, _BF16_OPSET, "BF16"))
-        self.structure = Structure(model, target)
+        self.graph_sha256, self.warnings = graph_hash(stored.model), list(stored.warnings)
+        self._declared = prepared(stored.model, options)
+        model = with_fp16_interface(self._declared) if options.io_dtype else self._declared
+        self.structure = PluginStructure(model, TARGET_FORMATS[options.target])
 
     @property
     def seconds(self) -> float:
@@ -74,7 +74,8 @@ class Session:
     @cached_property
     def samples(self) -> SampleSet:
         self.progress("Reading the samples")
-        samples = gather(self.structure.model, self.options, self._scratch / "samples")
+        samples = gather(self._declared, self.options, self._scratch / "samples")
+        self.warnings += samples.warnings
         if samples.random:
             self.warnings.append(
                 "No --inputs were given, so seeded random inputs were used. They prove little: "
@@ -83,16 +84,43 @@ class Session:
         return samples
 
     @cached_property
+    def complete_samples(self) -> SampleSet:
+        """The samples, with what the model's plugins return for them."""
+        if not (plugins := plugin_nodes(self._declared)):
+            return self.samples
+        if not self.environment.runs:
+            raise BackendError(
+                f"Node '{plugins[0].name}' ({plugins[0].kind}) is no ONNX operator, so only "
+                f"TensorRT can compute it, and no engine runs here: {self.environment.obstacle}. "
+                "Use a machine with a GPU, or --host, and load its library with --plugin."
+            )
+        self.progress("Running the plugins in an FP32 engine")
+        structure = PluginStructure(self._declared, self.structure.target)
+        backend, folder = self.tensorrt(self.profile()), self._scratch / "complete"
+        return with_plugin_results(structure, self.samples, backend, folder)
+
+    @cached_property
     def sentinels(self) -> Sentinels:
         return find_sentinels(self.structure.model)
 
     @cached_property
     def _recorded(self) -> tuple[Reference, Observations]:
-        rewritable = self.sentinels if "constants" in self.options.strategies else Sentinels()
-        folder, checks = self._scratch / "reference", Checks(self.structure.model, self.options)
-        return record_reference(
-            self.structure, rewritable, self.samples, checks, folder, self.progress
+        options, model = self.options, self.structure.model
+        checks = Checks(model, options)
+        self.warnings += checks.warnings
+        samples, saved = self.complete_samples, options.reference
+        reference, seen = record_reference(
+            self.structure,
+            self.sentinels if "constants" in options.strategies else Sentinels(),
+            samples,
+            checks,
+            self._scratch / "reference",
+            self.progress,
+            reference_outputs(model, saved, len(samples)) if saved else None,
         )
+        if options.io_dtype:
+            check_fp16_interface(seen, options.headroom)
+        return reference, seen
 
     @property
     def reference(self) -> Reference:
@@ -102,8 +130,16 @@ class Session:
     def seen(self) -> Observations:
         return self._recorded[1]
 
+    @cached_property
+    def _reference_id(self) -> str:
+        saved = self.reference.outputs
+        indices = range(len(saved)) if self.options.reference else ()
+        return digest(self.sha256, [[*map(array_digest, saved.get(i).values())] for i in indices])
+
     def judge(self, backend: Backend) -> Judge:
-        return Judge(backend, self.reference, self.cache, self.sha256)
+        on_dla = self.options.target == "dla" and backend is not self.emulator
+        repeats = repeats_for(len(self.samples)) if on_dla else 1
+        return Judge(backend, self.reference, self.cache, self._reference_id, repeats)
 
     @cached_property
     def host(self) -> Host:
@@ -113,10 +149,14 @@ class Session:
 
     @cached_property
     def environment(self) -> Environment:
+        """As far as it serves the target: `builds` and `runs` are False where it lacks DLA."""
         if self.options.no_engine and self.options.backend == "emulator":
             return Environment(obstacle="--no-engine was given")
         self.progress("Looking for TensorRT and a GPU")
-        return probe(self.host)
+        found = probe(self.host)
+        if lacking := obstacle(found, self.options.target):
+            return replace(found, builds=False, runs=False, obstacle=lacking)
+        return found
 
     @cached_property
     def runs_engines(self) -> bool:
@@ -124,7 +164,7 @@ class Session:
         found, wanted = self.environment, self.options.backend
         if wanted == "tensorrt" and not found.runs:
             raise BackendError(
-                f"--backend tensorrt cannot run engines here: {found.obstacle}. "
+                f"TensorRT cannot run engines: {found.obstacle}. "
                 "Use --backend emulator for a prediction on the CPU."
             )
         if wanted == "auto" and found.gpu_present and not found.runs:
@@ -132,26 +172,15 @@ class Session:
         return found.runs and wanted != "emulator"
 
     def profile(self, *, sampled: bool = True) -> Profile:
-        return find_profile(self.structure.model, self.options, self.samples if sampled else None)
+        return find_profile(self._declared, self.options, self.samples if sampled else None)
 
     def tensorrt(self, profile: Profile) -> TensorRTBackend:
-        return TensorRTBackend(
-            self.host,
-            self.environment,
-            self.cache,
-            profile,
-            self.options,
-            self.options.parallel_builds or self._affordable_builds(),
+        at_once = self.options.parallel_builds or affordable_builds(
+            self.environment, self._declared
         )
-
-    def _affordable_builds(self) -> int:
-        """Classic TensorRT picks kernels by timing them, so its builds must not share the GPU."""
-        if self.environment.module != "tensorrt_rtx" or not hasattr(os, "sysconf"):
-            return 1
-        model = sum(weight.nbytes for weight in self.structure.model.weights.values())
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-        by_memory = memory // (_BYTES_A_BUILD + _MODELS_A_BUILD * model)
-        return max(1, min(_MOST_PARALLEL, cpu_count() // _CORES_A_BUILD, by_memory))
+        return TensorRTBackend(
+            self.host, self.environment, self.cache, profile, self.options, at_once
+        )
 
 
 @contextmanager
@@ -160,8 +189,8 @@ def open_session(
 ) -> Iterator[Session]:
     try:
         with ExitStack() as cleanup:
-            scratch = tempfile.TemporaryDirectory(prefix="precfix-", ignore_cleanup_errors=True)
-            yield Session(source, options, progress, Path(cleanup.enter_context(scratch)), cleanup)
+            scratch = cleanup.enter_context(scratch_folder())
+            yield Session(source, options, progress, scratch, cleanup)
     except OSError as error:
         where = f" ({error.filename})" if error.filename else ""
         raise BackendError(

@@ -6,6 +6,7 @@ from precfix.analysis.ranges import SUMMING
 from precfix.analysis.reference import Observations, observe
 from precfix.analysis.sentinels import Sentinels, find_sentinels
 from precfix.graph.model import Model
+from precfix.graph.plugins import PluginStructure
 from precfix.graph.structure import Structure
 from precfix.repairs.rewrites import applicable
 from precfix.search.problem import Problem, matching
@@ -27,13 +28,17 @@ def rewritten_problems(session: Session) -> Iterator[Problem]:
     )
     if not names or not kept:
         return
-    structure = Structure(model, session.structure.target)
-    sentinels = find_sentinels(model) if "constants" in options.strategies else Sentinels()
-    if _has_same_ranges(original, model):
-        seen = Observations(structure, session.seen.ranges, sentinels)
-    else:
-        seen = observe(structure, sentinels, session.samples, session.progress)
-    yield Problem(seen, options, names)
+    yield Problem(
+        observations(session, PluginStructure(model, session.structure.target)), options, names
+    )
+
+
+def observations(session: Session, rewritten: Structure) -> Observations:
+    model = rewritten.model
+    sentinels = find_sentinels(model) if "constants" in session.options.strategies else Sentinels()
+    if _has_same_ranges(session.structure.model, model):
+        return Observations(rewritten, session.seen.ranges, sentinels)
+    return observe(rewritten, sentinels, session.complete_samples, session.progress)
 
 
 def _has_same_ranges(original: Model, model: Model) -> bool:

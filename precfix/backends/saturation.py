@@ -1,0 +1,34 @@
+"""DLA's arithmetic, as far as it is documented: overflow saturates where a GPU gives Inf."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from precfix.formats import FP16
+from precfix.graph.model import Model, Names, Node, Value, make_node
+from precfix.graph.weights import Weight
+
+_FIRST_OPSET_WITH_CLIP_INPUTS = 11
+
+
+def saturating(model: Model, on_gpu: Collection[str]) -> Model:
+    """Clip each FP16 result of a node on DLA, which turns an Inf into the largest number."""
+    names, values = Names.beside(model), dict(model.values)
+    bounds = {"min": -FP16.largest, "max": FP16.largest}
+    limits = {names.fresh(key): Weight.of(np.array(v, np.float16)) for key, v in bounds.items()}
+    as_inputs = model.opset >= _FIRST_OPSET_WITH_CLIP_INPUTS
+
+    def rule(node: Node) -> Iterator[Node]:
+        narrow = [name for name in node.outputs if model.dtype(name) == FP16.onnx_type]
+        raw = {} if node.name in on_gpu else {name: names.fresh(f"{name}/raw") for name in narrow}
+        yield replace(node, outputs=tuple(raw.get(name, name) for name in node.outputs))
+        for name, source in raw.items():
+            values[source] = Value(FP16.onnx_type)
+            clip = make_node(
+                "Clip", [source, *(limits if as_inputs else ())], name, names.fresh(name)
+            )
+            yield clip if as_inputs else clip.with_attributes(**bounds)
+
+    graph = model.graph.expand(rule)
+    return replace(model, graph=graph, values=values, weights={**model.weights, **limits})

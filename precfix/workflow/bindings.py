@@ -1,0 +1,54 @@
+"""The types, shapes and sizes of a model's inputs and outputs."""
+
+import math
+from dataclasses import replace
+
+from precfix.analysis.reference import Observations
+from precfix.errors import InputError
+from precfix.formats import FP16
+from precfix.graph.model import Model
+from precfix.graph.weights import FLOATS, numpy_type, type_name
+from precfix.results import Binding
+from precfix.samples.shapes import Profile
+
+
+def binding(model: Model, name: str, profile: Profile) -> Binding:
+    """Sizes that the file leaves open are filled in where inference knows them."""
+    declared, inferred = model.interface[name], model.value(name).shape
+    largest: dict[object, int] = {
+        dimension: size
+        for source, bounds in profile.items()
+        for dimension, size in zip(model.value(source).shape or (), bounds.shapes[2], strict=False)
+        if isinstance(dimension, str)
+    }
+    shape = list(declared.shape or ())
+    for axis, found in enumerate(inferred if inferred and len(inferred) == len(shape) else ()):
+        if isinstance(found, int) or (found in largest and shape[axis] not in largest):
+            shape[axis] = found
+    sizes = profile[name].shapes[2] if name in profile else [largest.get(d, d) for d in shape]
+    known = [size for size in sizes if isinstance(size, int)]
+    size = None
+    if declared.dtype and declared.shape is not None and len(known) == len(sizes):
+        size = math.prod(known) * numpy_type(declared.dtype).itemsize
+    return Binding(
+        name, type_name(declared.dtype), tuple("?" if d is None else d for d in shape), size
+    )
+
+
+def with_fp16_interface(model: Model) -> Model:
+    interface = {
+        name: replace(value, dtype=FP16.onnx_type) if value.dtype in FLOATS else value
+        for name, value in model.interface.items()
+    }
+    return replace(model, interface=interface)
+
+
+def check_fp16_interface(seen: Observations, headroom: float) -> None:
+    """No scale can help a binding, since the user's program reads and writes it."""
+    for name in seen.model.interface:
+        if name in seen.ranges and (peak := seen.ranges[name].raw_peak) > FP16.largest / headroom:
+            raise InputError(
+                f"--io-dtype fp16 does not suit '{name}': it reaches {peak:.3g}, and FP16 holds "
+                f"{FP16.largest / headroom:.0f} with a headroom of {headroom:g}. Keep FP32 "
+                "bindings, or lower --headroom."
+            )

@@ -1,0 +1,47 @@
+"""Get from an FP32 engine what the CPU cannot compute."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from precfix.backends.base import Candidate, Given
+from precfix.backends.tensorrt import TensorRTBackend
+from precfix.errors import BackendError, CandidateError, InputError
+from precfix.graph.model import Value
+from precfix.graph.plugins import plugin_nodes
+from precfix.graph.structure import Structure
+from precfix.plan import Plan
+from precfix.samples.store import SampleSet
+
+
+def with_plugin_results(
+    structure: Structure, samples: SampleSet, backend: TensorRTBackend, folder: Path
+) -> SampleSet:
+    """Add to each sample what the plugins return for it in FP32.
+
+    The rest of the model then runs on the CPU, where every tensor can be seen.
+    """
+    plugins = plugin_nodes(structure.model)
+    if nested := [node for node in plugins if node not in structure.model.graph.nodes]:
+        raise InputError(
+            f"The plugin node '{nested[0].name}' lies inside an If or a loop, where its results "
+            "cannot be read. Move it to the top level of the model."
+        )
+    wide = Candidate(structure, Plan("fp32")).model
+    results = [name for node in plugins for name in node.outputs if name]
+    types = {
+        name: Value(structure.model.dtype(name)) for name in results if name not in wide.interface
+    }
+    graph = replace(wide.graph, outputs=(*wide.graph.outputs, *types))
+    marked = Given(replace(wide, graph=graph, interface={**wide.interface, **types}))
+    try:
+        runs = enumerate(backend.outputs(marked, samples, range(len(samples))))
+        joined = (
+            (samples.labels[index], {**samples.get(index), **{name: run[name] for name in results}})
+            for index, run in runs
+        )
+        return SampleSet(joined, folder, random=samples.random)
+    except CandidateError as error:
+        raise BackendError(
+            f"The FP32 engine that gives the results of '{plugins[0].name}' ({plugins[0].op}) "
+            f"failed: {error}. Load the library that provides it with --plugin."
+        ) from error

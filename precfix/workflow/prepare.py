@@ -1,0 +1,41 @@
+"""Bring a stored model into the form that a target's plans refer to."""
+
+import hashlib
+from dataclasses import replace
+
+from precfix.errors import InputError
+from precfix.graph.infer import infer
+from precfix.graph.load import normalized
+from precfix.graph.model import Model
+from precfix.graph.opset import upgrade
+from precfix.options import Options
+from precfix.samples.shapes import Profile, show
+
+# ONNX allows BF16 in Conv, pooling and the rest only from here on.
+_BF16_OPSET = 22
+
+
+def prepared(stored: Model, options: Options) -> Model:
+    model = normalized(stored)
+    return normalized(upgrade(model, _BF16_OPSET, "BF16")) if options.target == "bf16" else model
+
+
+def graph_hash(stored: Model) -> str:
+    """Stays the same when only the values of weights change."""
+    nodes = [(node.name, node.kind, node.inputs, node.outputs) for node in stored.nodes.values()]
+    weights = sorted((name, weight.shape) for name, weight in stored.weights.items())
+    return hashlib.sha256(repr((nodes, weights)).encode()).hexdigest()
+
+
+def at_fixed_shapes(model: Model, profile: Profile) -> Model:
+    """The model with every shape known, which DLA needs."""
+    values = dict(model.values)
+    for name, bounds in profile.items():
+        least, _, largest = bounds.shapes
+        if least != largest:
+            raise InputError(
+                f"DLA takes one fixed shape, and '{name}' ranges from {show(least)} to "
+                f"{show(largest)}. Give samples of one shape, and no --min-shapes or --max-shapes."
+            )
+        values[name] = replace(values[name], shape=largest)
+    return infer(replace(model, values=values))

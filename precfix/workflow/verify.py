@@ -1,0 +1,157 @@
+"""`verify`: any ONNX file or engine, or the outputs of a user's program, against the FP32 model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from precfix.analysis.buffers import as_read, explain, impossible_values
+from precfix.backends.base import Given
+from precfix.errors import BackendError, CandidateError, InputError
+from precfix.graph.load import read_model
+from precfix.graph.model import Sample
+from precfix.graph.plugins import without_plugins
+from precfix.graph.runtime import RuntimeFailure
+from precfix.graph.runtime import Session as CpuSession
+from precfix.graph.weights import numpy_type, type_name
+from precfix.results import Binding, Check, Verification
+from precfix.samples.saved_outputs import read_outputs
+from precfix.samples.shapes import usual_sample
+from precfix.search.judge import compare
+from precfix.workflow.bindings import binding
+from precfix.workflow.measure import measure, verdict
+from precfix.workflow.session import Session
+
+_ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
+_ENGINE_STARTS = (b"ftrt", b"ptrt")
+
+
+def verify(session: Session, candidate: Path | onnx.ModelProto) -> Check:
+    try:
+        if isinstance(candidate, Path) and _is_engine(candidate):
+            verification, bindings = _engine(session, candidate)
+        else:
+            verification, bindings = _onnx(session, Given(read_model(candidate).model))
+    except CandidateError as error:
+        raise BackendError(
+            f"The candidate cannot be run: {error}. An engine loads only with the TensorRT "
+            "release and the kind of GPU that built it."
+        ) from error
+    graph = session.structure.model.graph
+    check = Check(
+        verification=replace(verification, strict=session.options.strict),
+        environment=session.environment,
+        inputs=tuple(bindings[name] for name in graph.inputs),
+        outputs=tuple(bindings[name] for name in graph.outputs),
+    )
+    if session.options.observed:
+        check = _with_observed(session, check, session.options.observed)
+    return replace(check, warnings=tuple(session.warnings))
+
+
+def _is_engine(path: Path) -> bool:
+    if not path.is_file():
+        raise InputError(f"The candidate {path} is no file. Give an .onnx file or an engine.")
+    with path.open("rb") as stream:
+        return stream.read(4) in _ENGINE_STARTS or path.suffix in _ENGINE_SUFFIXES
+
+
+def _same_interface(session: Session, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+    graph = session.structure.model.graph
+    if set(inputs) != set(graph.inputs) or not set(outputs) >= set(graph.outputs):
+        raise InputError(
+            f"The candidate maps ({', '.join(inputs)}) to ({', '.join(outputs)}), but the model "
+            f"({', '.join(graph.inputs)}) to ({', '.join(graph.outputs)}). Give a candidate that "
+            "was made from this model."
+        )
+
+
+def _onnx(session: Session, given: Given) -> tuple[Verification, dict[str, Binding]]:
+    model, profile = given.model, session.profile()
+    _same_interface(session, model.graph.inputs, model.graph.outputs)
+    verification = measure(session, given, session.tensorrt(profile))
+    return verification, {name: binding(model, name, profile) for name in model.interface}
+
+
+def _engine(session: Session, path: Path) -> tuple[Verification, dict[str, Binding]]:
+    model, profile, samples = session.structure.model, session.profile(), session.samples
+    bindings = {name: binding(model, name, profile) for name in model.interface}
+    if not session.runs_engines:
+        why = session.environment.obstacle or "--backend emulator was given"
+        if not session.options.observed:
+            raise BackendError(
+                f"{path} is an engine, which cannot be run here: {why}. Verify it on the board "
+                "or with --host, or give the ONNX file that it was built from."
+            )
+        session.warnings.append(f"The engine was not run ({why}); the model's types stand for its.")
+        return Verification("unchecked"), bindings
+    backend = session.tensorrt(profile)
+    found = backend.bindings(engine := backend.adopt(path))
+    inputs = [entry["name"] for entry in found if entry["is_input"]]
+    _same_interface(session, inputs, [entry["name"] for entry in found if not entry["is_input"]])
+    for entry in (entry for entry in found if entry["name"] in bindings):
+        old, dtype = bindings[entry["name"]], np.dtype(entry["type"])
+        items = old.bytes and old.bytes // numpy_type(model.interface[old.name].dtype).itemsize
+        bindings[old.name] = replace(old, type=dtype.name, bytes=items and items * dtype.itemsize)
+    reference, everything = session.reference, range(len(samples))
+    session.progress("Running the engine")
+    runs = backend.run(engine, session.samples, everything)
+    accuracy = compare(reference, reference.checks.comparison(), everything, runs)
+    (latency,) = backend.time_engines([engine], samples.get(usual_sample(samples, session.options)))
+    verification = Verification(
+        verdict(accuracy, samples.random),
+        backend.name,
+        accuracy,
+        session.options.tolerance,
+        random_inputs=samples.random,
+        latency=latency,
+        engine="measured",
+    )
+    return verification, bindings
+
+
+def _with_observed(session: Session, check: Check, path: Path) -> Check:
+    """The outputs belong to the first sample."""
+    model, reference = session.structure.model, session.reference
+    if session.samples.random:
+        raise InputError(
+            "--observed needs the input that gave those outputs. Give it with --inputs."
+        )
+    observed, expected = read_outputs(model, path), reference.expected(0)
+    types = {
+        b.name: np.dtype(b.type) for b in (*check.inputs, *check.outputs) if b.type != type_name(0)
+    }
+    seen = {
+        name: as_read(got, types[name], expected.outputs[name]) for name, got in observed.items()
+    }
+    comparison = reference.checks.comparison()
+    comparison.add(session.samples.labels[0], expected, {**expected.outputs, **seen})
+    accuracy = comparison.result()
+    if accuracy.passed:
+        return replace(check, observed=accuracy)
+    cpu = CpuSession(without_plugins(model))
+
+    def run(sample: Sample) -> Mapping[str, Any] | None:
+        try:
+            return cpu.run(sample)
+        except RuntimeFailure:  # an index made of wrong bytes
+            return None
+
+    findings = explain(session.complete_samples.get(0), observed, types, run)
+    for name, values in seen.items():
+        if values is None:
+            findings.append(
+                f"The observed '{name}' has {observed[name].nbytes:,} bytes, and its binding has "
+                f"{expected.outputs[name].size * types[name].itemsize:,}."
+            )
+        elif impossible := impossible_values(model, name, values):
+            findings.append(impossible)
+    if not findings:
+        findings.append(
+            "No mix-up of buffer types reproduces the observed outputs. Compare the program's "
+            "preprocessing, layout and binding order with the sample's."
+        )
+    return replace(check, observed=accuracy, findings=tuple(findings))

@@ -1,0 +1,97 @@
+"""Each rewrite keeps the function, and leaves alone what only looks like its pattern."""
+
+import numpy as np
+import onnx
+import pytest
+
+from precfix.graph.export import to_proto
+from precfix.graph.load import normalized, read_model
+from precfix.repairs.rewrites import REWRITES
+from tests import zoo
+from tests.models import Example, matrix, parse, run, worst_error
+
+CHANNELS = np.linspace(0.5, 2, 4)
+WEIGHTS = {
+    "w": matrix(4, 4, 3, 3),
+    "b": -CHANNELS,
+    "v": CHANNELS,
+    "channel": CHANNELS.reshape(1, 4, 1, 1),
+    "row": np.linspace(1, 2, 6),
+    "one": 1.0,
+    "two": 2.0,
+    "eps": 0.1,
+    "minus_half": -0.5,
+    "last": [-1],
+    "second": [1],
+}
+CONV = "c = Conv<pads=[1,1,1,1]>(x, w"
+RMS = "q = Pow(x, two)  m = ReduceMean<axes=[-1]>(q)  e = Add(eps, m)"
+CENTRE = "a = ReduceMean<axes=[3]>(x)  d = Sub(x, a)  q = Mul(d, d)  m = ReduceMean<axes=[-1]>(q)"
+
+
+def rewrite(name, body, opset=17):
+    proto = parse(f"(float[2,4,6,6] x) => (float[A,B,C,D] y) {{ {body} }}", opset, **WEIGHTS)
+    model = normalized(read_model(proto).model)
+    return proto, model, REWRITES[name](model)
+
+
+@pytest.mark.parametrize(
+    ("name", "body", "ops"),
+    [
+        ("fold-batch-norms", f"{CONV}, b)  y = BatchNormalization(c, v, b, b, v)", "Conv"),
+        ("fold-batch-norms", f"{CONV})  s = Mul(channel, c)  y = Add(s, channel)", "Conv"),
+        ("fuse-rms-norms", f"{RMS}  s = Sqrt(e)  y = Div(x, s)", "RMSNormalization"),
+        ("fuse-rms-norms", f"{RMS}  i = Pow(e, minus_half)  n = Mul(i, x)  y = Mul(n, row)", "RMSNormalization"),
+        ("fuse-rms-norms", f"{RMS}  s = Sqrt(e)  i = Div(one, s)  n = Mul(x, i)  y = Mul(n, channel)", "RMSNormalization Mul"),
+        ("fuse-layer-norms", f"{CENTRE}  e = Add(m, eps)  s = Sqrt(e)  n = Div(d, s)  g = Mul(n, row)  y = Add(g, row)", "LayerNormalization"),
+        ("stable-forms", "e = Exp(x)  p = Add(one, e)  y = Log(p)", "Relu Abs Neg Exp Add Log Add"),
+        ("stable-forms", "e = Exp(x)  s = ReduceSum(e, second)  y = Log(s)", "ReduceMax Sub Exp ReduceSum Log Add"),
+        ("stable-forms", "e = Exp(x)  s = ReduceSum(e, second)  y = Div(e, s)", "Softmax"),
+        ("stable-forms", "e = Exp(x)  p = Add(e, one)  y = Reciprocal(p)", "Neg Sigmoid"),
+        ("stable-forms", "p = Softmax<axis=2>(x)  y = Log(p)", "LogSoftmax"),
+    ],
+)  # fmt: skip
+def test_a_rewrite_keeps_the_function(name, body, ops):
+    original, _, model = rewrite(name, body)
+    assert sorted(node.op for node in model.graph.nodes) == sorted(ops.split())
+    written = to_proto(model)
+    onnx.checker.check_model(written, full_check=True)
+    sample = {"x": np.random.default_rng(0).normal(size=(2, 4, 6, 6)).astype(np.float32)}
+    np.testing.assert_allclose(run(written, sample)[0], run(original, sample)[0], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "body"),
+    [
+        ("fold-batch-norms", f"{CONV})  y = Mul(c, row)"),
+        ("fold-batch-norms", f"{CONV})  s = Mul(c, channel)  y = Add(s, c)"),
+        ("fuse-rms-norms", f"{RMS}  s = Sqrt(e)  r = Relu(x)  y = Div(r, s)"),
+        ("fuse-rms-norms", f"{RMS}  s = Sqrt(e)  y = Mul(x, s)"),
+        ("fuse-rms-norms", RMS.replace("[-1]", "[1]") + "  s = Sqrt(e)  y = Div(x, s)"),
+        ("fuse-layer-norms", f"{RMS}  s = Sqrt(e)  y = Div(x, s)"),
+        ("stable-forms", "e = Exp(x)  p = Add(two, e)  y = Log(p)"),
+        ("stable-forms", "e = Exp(x)  p = Add(one, e)  y = Div(two, p)"),
+        ("stable-forms", "e = Exp(x)  s = ReduceSum(e, last)  y = Div(x, s)"),
+    ],
+)
+def test_a_look_alike_is_left_alone(name, body):
+    _, model, rewritten = rewrite(name, body)
+    assert rewritten is model
+
+
+SOFTPLUS = Example(
+    "(float[4,24] x) => (float[4,24] y) { h = MatMul(x, w)  e = Exp(h)  p = Add(e, one)  y = Log(p) }",
+    zoo.normal(4, 24),
+    {"w": matrix(24, 24, gain=12), "one": 1.0},
+)
+
+
+@pytest.mark.parametrize("example", [SOFTPLUS, zoo.LOG_SUM_EXP], ids=["softplus", "logsumexp"])
+def test_a_stable_form_takes_the_place_of_fp32_nodes(example, repair):
+    result = repair(example)
+    assert (result.plan.rewrites, result.plan.fp32_nodes) == (("stable-forms",), ())
+    assert worst_error(example.model(), onnx.load(result.files[0]), example.samples(4, 9)) < 1e-2
+
+
+def test_without_a_latency_no_rewrite_is_made_that_saves_no_fp32_node(repair):
+    assert repair(zoo.BATCH_NORM).plan.rewrites == ()
