@@ -62,7 +62,7 @@ def made_up(size=40, name="hot"):
         verification=Verification(
             "passed", "tensorrt", GOOD, 1e-2, 4.0, latency=latency, engine="measured"
         ),
-        environment=Environment("aarch64", "tensorrt", "10.3", True, "Orin", runs=True),
+        environment=Environment(machine="aarch64", module="tensorrt", version="10.3", gpu="Orin"),
         inputs=(Binding(name, "float32", (name, 3), 96),),
         outputs=(Binding("y", "float32", (name, 5), None),),
         shapes={"min": {name: (1, 3)}, "opt": {name: (4, 3)}, "max": {name: (8, 3)}},

@@ -1,7 +1,7 @@
 """A job, and what became of it. Both are frozen data that travels between processes."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -25,6 +25,20 @@ class Job:
     @property
     def target(self) -> str:
         return str(self.options.get("target", Options().target))
+
+    @property
+    def runs_scripts(self) -> bool:
+        return any(path.suffix == ".py" for path in paths_in(tuple(self.options.values())))
+
+
+def paths_in(value: object) -> Iterator[Path]:
+    """Every path in an option's parsed value."""
+    if isinstance(value, Path):
+        yield value
+    elif isinstance(value, tuple):
+        yield from (path for item in value for path in paths_in(item))
+    elif is_dataclass(value):
+        yield from paths_in(tuple(getattr(value, field.name) for field in fields(value)))
 
 
 @dataclass(frozen=True)

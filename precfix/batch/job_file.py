@@ -52,6 +52,7 @@ class _Entry:
 
 def read_jobs(path: Path, output: Path | None = None) -> JobFile:
     """Raises JobFileError with every mistake. `output` replaces the file's own."""
+    path = path.absolute()  # and so is every path in it: a worker has another working directory
     root, checker = read_yaml(path, "a job file"), Checker()
     for key in (key for key in root if key not in FILE_KEYS):
         hint = f"{nearest(key, FILE_KEYS)} Options for all jobs go under `defaults`."
@@ -134,8 +135,7 @@ def _jobs(checker: Checker, entry: _Entry, defaults: Settings, folder: Path) -> 
         parts = (labels[name][picks[name]] for name in sorted(picks, key=lambda n: n != "model"))
         name = "-".join(filter(None, (stem, *parts)))
         output = options.pop("output", folder / name).resolve()
-        absolute = {key: _absolute(value) for key, value in options.items()}
-        yield Job(name, model.absolute(), output, absolute, timeout)
+        yield Job(name, model, output, options, timeout)
 
 
 def _matches(rule: Settings, settings: Settings) -> bool:
@@ -143,13 +143,6 @@ def _matches(rule: Settings, settings: Settings) -> bool:
         return getattr(Options(), name, None) if one is None or one.value is None else one.value
 
     return all(value(name, one) == value(name, settings.get(name)) for name, one in rule.items())
-
-
-def _absolute(value: Any) -> Any:
-    """A worker of a cluster has another working directory."""
-    if type(value) is tuple:
-        return tuple(map(_absolute, value))
-    return value.absolute() if isinstance(value, Path) else value
 
 
 def _model_name(model: Path) -> str:

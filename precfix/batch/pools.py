@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from precfix import __version__
@@ -12,20 +13,27 @@ from precfix.batch.process import Children
 from precfix.errors import BackendError, InputError, first_line
 from precfix.progress import Progress
 
-Submit = Callable[[Job, bool], Future[Outcome]]
+
+@dataclass(frozen=True)
+class Pool:
+    """Once a pool is not `alive`, its unfinished futures may never finish."""
+
+    submit: Callable[[Job, bool], Future[Outcome]]
+    alive: Callable[[], bool] = lambda: True
+
 
 # On a Dask worker, these last from task to task. They end when the worker does.
 _workers_children = Children()
 
 
 @contextmanager
-def local_pool(size: int) -> Iterator[Submit]:
+def local_pool(size: int) -> Iterator[Pool]:
     with ThreadPoolExecutor(size) as threads, closing(Children()) as children:
-        yield lambda job, force: threads.submit(children.run, job, force)
+        yield Pool(lambda job, force: threads.submit(children.run, job, force))
 
 
 @contextmanager
-def dask_pool(address: str, progress: Progress) -> Iterator[Submit]:
+def dask_pool(address: str, progress: Progress) -> Iterator[Pool]:
     """When a worker dies, Dask gives its jobs to another."""
     try:
         from distributed import Client
@@ -51,7 +59,11 @@ def dask_pool(address: str, progress: Progress) -> Iterator[Submit]:
         if not client.nthreads():
             progress(f"Waiting for a worker; start one with `dask worker {address}`")
         executor = client.get_executor(pure=False)
-        yield lambda job, force: executor.submit(_on_worker, job, force, __version__)
+        stream = client.scheduler_comm  # a client that connects anew has forgotten its tasks
+        yield Pool(
+            submit=lambda job, force: executor.submit(_on_worker, job, force, __version__),
+            alive=lambda: client.status == "running" and not stream.closed(),
+        )
 
 
 def _on_worker(job: Job, force: bool, version: str) -> Outcome:

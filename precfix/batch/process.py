@@ -101,7 +101,8 @@ class Children:
             child = self._idle.pop() if self._idle else _Child()
             self._busy.add(child)
         outcome = child.run(job, force)
-        fresh = outcome.reused or outcome.seconds < _REUSE_SECONDS
+        # A user's script may leave modules behind that the next job's would take for its own.
+        fresh = outcome.reused or (outcome.seconds < _REUSE_SECONDS and not job.runs_scripts)
         with self._lock:
             self._busy.remove(child)
             if keep := fresh and child.usable and not self._closed:

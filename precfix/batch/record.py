@@ -39,6 +39,8 @@ def fingerprint(job: Job) -> str:
 
 def finished(job: Job, key: str) -> Outcome | None:
     """The recorded outcome, if it is for this fingerprint and its files are as it left them."""
+    if job.options.get("data_loader_script"):
+        return None  # only running it would show whether its samples have changed
     try:
         record = json.loads((job.folder / RECORD).read_bytes())
         stored = record["outcome"]

@@ -1,8 +1,8 @@
 """Run a file's jobs, and write what became of them."""
 
 import fnmatch
-import itertools
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
@@ -12,13 +12,15 @@ from pathlib import Path
 from precfix.batch import reports
 from precfix.batch.job import BatchResult, Job, JobResult, Outcome
 from precfix.batch.job_file import INDEX, JSON, JUNIT, JobFile
-from precfix.batch.pools import Submit, dask_pool, local_pool
+from precfix.batch.pools import Pool, dask_pool, local_pool
 from precfix.errors import BackendError, InputError, first_line
 from precfix.files import write_atomically
 from precfix.options import nearest
 from precfix.progress import Progress, silent
 from precfix.report.json_report import to_json
 
+_PATIENCE_SECONDS = 0.5
+_LOST = Outcome.of_error("The scheduler went away, or dropped the job. Run the batch again.")
 _WRITERS: dict[str, Callable[[BatchResult], str]] = {
     JSON: to_json,
     JUNIT: reports.junit,
@@ -53,8 +55,8 @@ def run_batch(
             (file.folder / name).unlink(missing_ok=True)
     most = jobs or (total if scheduler else 1)
     outcomes: dict[str, Outcome] = {}
-    with dask_pool(scheduler, progress) if scheduler else local_pool(most) as submit:
-        for job, outcome in _as_finished(submit, file.jobs, most, force):
+    with dask_pool(scheduler, progress) if scheduler else local_pool(most) as pool:
+        for job, outcome in _as_finished(pool, file.jobs, most, force):
             outcomes[job.name] = outcome
             note = "unchanged" if outcome.reused else f"{outcome.seconds:.1f} s"
             progress(f"[{len(outcomes)}/{total}] {job.name}: {outcome.status} ({note})")
@@ -72,31 +74,23 @@ def run_batch(
 
 
 def _as_finished(
-    submit: Submit, jobs: Sequence[Job], most: int, force: bool
+    pool: Pool, jobs: Sequence[Job], most: int, force: bool
 ) -> Iterator[tuple[Job, Outcome]]:
-    waiting = iter(jobs)
+    waiting = deque(jobs)
     running: dict[Future[Outcome], Job] = {}
-    while True:
-        for job in itertools.islice(waiting, most - len(running)):
-            running[_submitted(submit, job, force)] = job
-        if not running:
-            return
-        for future in wait(running, return_when=FIRST_COMPLETED).done:
+    while (waiting or running) and pool.alive():
+        while waiting and len(running) < most and pool.alive():
+            job = waiting.popleft()
+            running[pool.submit(job, force)] = job
+        for future in wait(running, _PATIENCE_SECONDS, FIRST_COMPLETED).done:
             yield running.pop(future), _outcome(future)
-
-
-def _submitted(submit: Submit, job: Job, force: bool) -> Future[Outcome]:
-    try:
-        return submit(job, force)
-    except Exception as error:  # Dask raises a bare Exception once it has lost its scheduler
-        refused: Future[Outcome] = Future()
-        refused.set_exception(error)
-        return refused
+    yield from ((job, _outcome(future)) for future, job in running.items())
+    yield from ((job, _LOST) for job in waiting)
 
 
 def _outcome(future: Future[Outcome]) -> Outcome:
-    if future.cancelled():
-        return Outcome.of_error("The scheduler went away, or dropped the job. Run the batch again.")
+    if future.cancelled() or not future.done():
+        return _LOST
     if error := future.exception():
         return Outcome.of_error(
             f"The job could not be run ({type(error).__name__}: {first_line(error)}). On a "

@@ -17,9 +17,9 @@ _TYPES = {
     "float": ["number", "string"],
     "str": ["string"],
     "pathlib.Path": ["string"],
-    "tuple": ["string", "array"],
+    "tuple[str,": ["string", "array"],
 }
-_ANY = ["string", "number", "boolean", "array", "object"]
+_ANY = ["string", "number", "array", "object"]
 
 
 def schema_text() -> str:

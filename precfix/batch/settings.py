@@ -1,5 +1,6 @@
 """Check the keys of a job file's sections, and go on after a mistake so that all are found."""
 
+import glob
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from precfix.batch.job import paths_in
 from precfix.config import parse_section, read_config
 from precfix.errors import InputError
 from precfix.options import SPECS, flag, nearest, values
@@ -19,6 +21,8 @@ JOB_KEYS = {
     "config": "A YAML file of options, as for --config. The keys beside it win over it.",
     "timeout": "End the job as an error after this long, such as 90, 5m or 1h.",
 }
+# These paths need not exist yet, or may lie on a board.
+_UNCHECKED = ("output", "cache", "plugin")
 # Names become folders on any file system, and arguments that need no quoting.
 NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@+-]{0,199}")
 
@@ -115,8 +119,7 @@ def setting(section: Section, key: str, written: Any) -> Setting:
     alone = Section(section.path, section.lines[key])
     alone[key] = written
     (value,) = parse_section(alone).values()
-    if key == "inputs" and isinstance(value, Path) and not _is_pattern(value):
-        _require(section, key, value)
+    _require_inputs(section, key, {key: value})
     return Setting(value, written)
 
 
@@ -131,11 +134,19 @@ def _job_value(section: Section, key: str, written: Any) -> Any:
     if key == "model":
         return path
     # One config file serves all commands, so its other keys are ignored.
-    return {name: value for name, value in read_config(path).items() if name in OPTIONS}
+    stored = {name: value for name, value in read_config(path).items() if name in OPTIONS}
+    _require_inputs(section, key, stored)
+    return stored
 
 
-def _is_pattern(path: Path) -> bool:
-    return any(sign in str(path) for sign in "*?[")
+def _require_inputs(section: Section, key: str, options: dict[str, Any]) -> None:
+    """Each path that a job reads must exist, or be a glob that matches something."""
+    for path in paths_in(tuple(v for name, v in options.items() if name not in _UNCHECKED)):
+        base = (
+            section.path.parent if path.is_relative_to(section.path.parent) else Path(path.anchor)
+        )
+        if not any(glob.iglob(str(path.relative_to(base)), root_dir=base, recursive=True)):
+            _require(section, key, path)
 
 
 def _require(section: Section, key: str, path: Path) -> None:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from precfix.formats import plain_label
 from precfix.report.html import figure, tables
 from precfix.report.html.candidate_chart import candidate_chart
 from precfix.report.html.page import fill
@@ -23,6 +24,7 @@ def render(result: Result) -> str:
         "report.html",
         result=result,
         label=result.plan.format.label,
+        plain=plain_label(result.plan.target),
         verdict=dict(lines)["Verdict"],
         tone="failed" if not result.passed else checked.verdict,
         lines=[line for line in lines if line[0] not in _SHOWN_ELSEWHERE],
@@ -66,8 +68,8 @@ def _figures(result: Result) -> Iterator[tuple[str, str]]:
     if checked.latency:
         yield f"{checked.latency.median_ms:.3f} ms", "median latency"
     elif chosen := next((trial for trial in result.candidates if trial.chosen), None):
-        yield f"{chosen.estimated_cost:.2f}x", f"estimated cost against plain {plan.format.label}"
-    yield f"{len(plan.fp32_nodes):,}", "nodes kept in FP32"
-    yield f"{len(plan.exponents):,}", "tensors scaled"
+        yield f"{chosen.estimated_cost:.2f}x", f"estimated cost against {plain_label(plan.target)}"
+    yield count(len(plan.fp32_nodes), "node"), "kept in FP32"
+    yield count(len(plan.exponents), "tensor"), "scaled by a power of two"
     if result.dla:
         yield f"{result.dla.share:.0%}", "on DLA" + ("" if result.dla.confirmed else ", predicted")

@@ -10,7 +10,7 @@ from precfix.results import Accuracy, DlaUse, Fault, Result, TensorProfile, Tria
 _WIDEST_NAMES = 56
 _MOST_STEPS = 8
 _LEAST_GROWTH = 2.0
-_ONE_ROUNDING = 2.0**-11
+_ROUNDING = 2.0**-10  # an error this small is no rise
 _ENVIRONMENT_LABELS = {"module": "TensorRT module", "version": "TensorRT version"}
 _ACRONYMS = ("gpu", "cuda", "dla")
 
@@ -77,7 +77,7 @@ def error_steps(profiles: Sequence[TensorProfile], onset: int | None) -> Table:
     """The tensors at which plain conversion's worst error so far grows most, in graph order."""
     worst, steps = 0.0, []
     for index, tensor in enumerate(profiles):
-        growth = tensor.error_before / max(worst, _ONE_ROUNDING)
+        growth = tensor.error_before / max(worst, _ROUNDING)
         if growth >= _LEAST_GROWTH or index == onset:
             steps.append((math.inf if index == onset else growth, index, worst))
         worst = max(worst, tensor.error_before)
@@ -128,6 +128,8 @@ def _changes(result: Result) -> Iterator[tuple[str, str | tuple[str, ...], str]]
     plan = result.plan
     for rewrite in plan.rewrites:
         yield "Rewritten", rewrite, "the same function, in a form that suits the target"
+    if plan.io_dtype:
+        yield f"Typed as {plan.io_dtype.upper()}", "float inputs and outputs", "--io-dtype"
     for scale in plan.scales:
         how = f"divided by 2^{scale.exponent}"
         if scale.exponent < 0:
@@ -150,7 +152,7 @@ def _changes(result: Result) -> Iterator[tuple[str, str | tuple[str, ...], str]]
 
 
 def segments(dla: DlaUse, result: Result) -> Table:
-    reasons = {moved.name: moved.reason for moved in result.plan.gpu_nodes}
+    reasons = {moved.name: moved.reason for moved in result.plan.gpu_nodes} | dict(dla.reasons)
     rows = []
     for number, part in enumerate(dla.segments, 1):
         why = "; ".join(dict.fromkeys(reasons[name] for name in part.nodes if name in reasons))
