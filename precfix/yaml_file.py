@@ -12,7 +12,14 @@ from precfix.errors import InputError
 MAX_BYTES = 8 * 2**20
 MAX_DEPTH = 32
 MAX_ITEMS = 10**6
+MAX_TEXT = 2**16  # characters in one key or value
 _NULLS = ("", "~", "null", "Null", "NULL")
+# What pasted text brings along, and YAML's own messages do not name.
+_PASTED = {
+    b"```": "remove the lines of backticks",
+    "\N{NO-BREAK SPACE}".encode(): "replace its no-break spaces with plain ones",
+    b"\t": "indent with spaces, not tabs",
+}
 
 
 class Section(dict[str, Any]):
@@ -44,7 +51,7 @@ def read_yaml(path: Path, what: str) -> Section:
         raise InputError(f"Cannot read {what} {path}: {error.strerror}. Check the path.") from error
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = "; indent with spaces, not tabs" if b"\t" in data else ""
+        hint = next((f"; {remedy}" for mark, remedy in _PASTED.items() if mark in data), "")
         raise InputError(f"{path}{line}: {error.problem}. Correct the YAML{hint}.") from error
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not text. Save {what} as YAML in UTF-8.") from error
@@ -115,6 +122,10 @@ class _Builder:
 
     def _content(self, event: Any, depth: int) -> Any:
         if isinstance(event, yaml.ScalarEvent):
+            if len(event.value) > MAX_TEXT:
+                raise self._error(
+                    event, f"a value is over {MAX_TEXT:,} characters. Make it a list."
+                )
             self._count(event, 1, len(event.value), depth)
             return None if not event.style and event.value in _NULLS else event.value
         self._count(event, 1, 0, depth)

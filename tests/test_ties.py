@@ -16,7 +16,7 @@ from tests.models import Example, matrix
 
 ARGMAX = "(float[1,6] x) => (int64[1] y) { y = ArgMax<axis=1, keepdims=0>(x) }"
 TOP = """(float[B,N] s, float[B,N,4] b) => (float[B,K] scores, float[B,K,4] boxes) {
-    scores, i = TopK(s, k)  column = Unsqueeze(i, last)  boxes = GatherND<batch_dims=1>(b, column) }"""
+    scores, i = TopK(s, k)  c = Unsqueeze(i, last)  boxes = GatherND<batch_dims=1>(b, c) }"""
 NMS = """(float[1,N,4] b, float[1,1,N] s) => (float[M,4] boxes, float[M] scores, int64[1] count) {
     kept = NonMaxSuppression(b, s, most, overlap, least)  i = Gather<axis=1>(kept, two)
     all = Reshape(b, by_four)  boxes = Gather(all, i)  flat = Reshape(s, last)

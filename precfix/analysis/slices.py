@@ -14,6 +14,9 @@ import numpy as np
 from precfix.graph.weights import Array
 
 _LOOSENESS = 10.0
+# A slice of at least this share of the average power cannot hide from the overall error, so it only
+# must not be lost. Healthy transformers have single tokens that rounding moves by a fifth.
+_ORDINARY_POWER, _ORDINARY_LOOSENESS = 1 / 16, 50.0
 # With this many values above the noise, a slice is not small by chance.
 _ENOUGH_VALUES, _ENOUGH_IF_GONE = 8, 3
 # Other slices may be off by this many tolerances of the output's own level.
@@ -50,7 +53,9 @@ class Slices:
         """Describe the first slice that is wrong."""
         if tolerance >= 0.5:
             return None
-        excess = np.sqrt(self.wrong) - min(0.5, _LOOSENESS * tolerance) * np.sqrt(self.power)
+        ordinary = self.power >= _ORDINARY_POWER * self.level
+        bound = np.minimum(0.5, np.where(ordinary, _ORDINARY_LOOSENESS, _LOOSENESS) * tolerance)
+        excess = np.sqrt(self.wrong) - bound * np.sqrt(self.power)
         chance = _CHANCE_FLOOR * tolerance * math.sqrt(self.level)
         suspects = np.flatnonzero(excess > min(math.sqrt(self.noise), chance))
         lost = suspects[excess[suspects] > self._floors(suspects, chance)]

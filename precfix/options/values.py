@@ -27,6 +27,11 @@ def _float(value: Any) -> float:
         return math.nan
 
 
+def _listed(value: Any) -> Any:
+    """A NumPy array as a list, without importing NumPy."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def number(
     *, above: float = -math.inf, least: float = -math.inf, most: float = math.inf
 ) -> Callable[[Any], float]:
@@ -120,7 +125,7 @@ def memory(value: Any) -> int:
 
 def numbers(value: Any) -> tuple[float, ...]:
     """One number or several, as a list or separated by commas."""
-    parts = value.strip("[]() ").split(",") if isinstance(value, str) else value
+    parts = value.strip("[]() ").split(",") if isinstance(value, str) else _listed(value)
     found = tuple(map(_float, parts if isinstance(parts, list | tuple) else [parts]))
     if not found or not all(abs(item) < 3e38 for item in found):
         raise ValueError("a number, or one for each channel separated by commas")
@@ -162,7 +167,7 @@ def _named_sizes(value: Any) -> Iterator[tuple[str, tuple[int, ...]]]:
 
 
 def sizes(value: Any) -> tuple[int, ...]:
-    if not isinstance(value, list | tuple):
+    if not isinstance(value := _listed(value), list | tuple):
         text = str(value).strip("[]() ").lower().removesuffix(",")
         value = [] if text in ("", "scalar") else re.split(r"[x,]", text)
     found = [_float(size) for size in value]

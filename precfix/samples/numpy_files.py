@@ -1,10 +1,8 @@
 """Read .npy and .npz files a sample at a time. `numpy.load` would read a whole stack at once."""
 
 import math
-import tokenize
 import warnings
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -18,17 +16,14 @@ from precfix.graph.weights import Array
 from precfix.samples.limits import check_size
 from precfix.samples.shapes import Sizes
 
-_DAMAGE = (
-    *(OSError, ValueError, EOFError, TypeError, SyntaxError, RuntimeError, OverflowError),
-    *(zipfile.BadZipFile, zlib.error, tokenize.TokenError),
-)
-
 
 @contextmanager
 def _reading(where: str) -> Iterator[None]:
     try:
         yield
-    except _DAMAGE as error:
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # the header's parser and each decompressor have errors of their own
         raise InputError(
             f"{where} is not a readable NumPy file ({first_line(error, 120)}). "
             "Save it again with numpy.save or numpy.savez."
