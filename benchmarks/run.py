@@ -6,6 +6,7 @@ conversions can be done beforehand on a machine with no GPU.
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +23,7 @@ _PINS_TOO = ("t5-small-1x32", "t5-small-16x128")
 
 def _contend(name: str) -> dict[str, Any]:
     folder = MODELS[name].onnx.parent
-    flags = ["--backend", "tensorrt"]
+    flags = ["--backend", "tensorrt", "--parallel-builds", "3", "--time-budget", "5m"]
     for key, shapes in shape_flags(folder).items():
         listed = ",".join(f"{k}:{'x'.join(map(str, sizes))}" for k, sizes in shapes.items())
         flags += [f"--{key.replace('_', '-')}", listed]
@@ -53,6 +54,7 @@ def main() -> None:
     if unknown := set(arguments.names) - set(MODELS):
         parser.error(f"no such model: {', '.join(sorted(unknown))}")
     names = [n for n in arguments.names or MODELS if not (RESULTS / f"{n}.json").exists()]
+    os.environ.setdefault("PRECFIX_THREADS", str(max(2, (os.cpu_count() or 1) // arguments.jobs)))
     for step in ("export", "peers") if names and not arguments.prepared else ():
         subprocess.run([sys.executable, "-m", f"benchmarks.{step}", *names], check=True)
     RESULTS.mkdir(exist_ok=True)

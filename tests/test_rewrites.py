@@ -41,16 +41,33 @@ def rewrite(name, body, opset=17):
         ("fold-batch-norms", f"{CONV}, b)  y = BatchNormalization(c, v, b, b, v)", "Conv"),
         ("fold-batch-norms", f"{CONV})  s = Mul(channel, c)  y = Add(s, channel)", "Conv"),
         ("fuse-rms-norms", f"{RMS}  s = Sqrt(e)  y = Div(x, s)", "RMSNormalization"),
-        ("fuse-rms-norms", f"{RMS}  i = Pow(e, minus_half)  n = Mul(i, x)  y = Mul(n, row)", "RMSNormalization"),
-        ("fuse-rms-norms", f"{RMS}  s = Sqrt(e)  i = Div(one, s)  n = Mul(x, i)  y = Mul(n, channel)", "RMSNormalization Mul"),
-        ("fuse-layer-norms", f"{CENTRE}  e = Add(m, eps)  s = Sqrt(e)  n = Div(d, s)  g = Mul(n, row)  y = Add(g, row)", "LayerNormalization"),
+        (
+            "fuse-rms-norms",
+            f"{RMS}  i = Pow(e, minus_half)  n = Mul(i, x)  y = Mul(n, row)",
+            "RMSNormalization",
+        ),
+        (
+            "fuse-rms-norms",
+            f"{RMS}  s = Sqrt(e)  i = Div(one, s)  n = Mul(x, i)  y = Mul(n, channel)",
+            "RMSNormalization Mul",
+        ),
+        (
+            "fuse-layer-norms",
+            f"{CENTRE}  e = Add(m, eps)  s = Sqrt(e)  n = Div(d, s)  g = Mul(n, row)"
+            "  y = Add(g, row)",
+            "LayerNormalization",
+        ),
         ("stable-forms", "e = Exp(x)  p = Add(one, e)  y = Log(p)", "Relu Abs Neg Exp Add Log Add"),
-        ("stable-forms", "e = Exp(x)  s = ReduceSum(e, second)  y = Log(s)", "ReduceMax Sub Exp ReduceSum Log Add"),
+        (
+            "stable-forms",
+            "e = Exp(x)  s = ReduceSum(e, second)  y = Log(s)",
+            "ReduceMax Sub Exp ReduceSum Log Add",
+        ),
         ("stable-forms", "e = Exp(x)  s = ReduceSum(e, second)  y = Div(e, s)", "Softmax"),
         ("stable-forms", "e = Exp(x)  p = Add(e, one)  y = Reciprocal(p)", "Neg Sigmoid"),
         ("stable-forms", "p = Softmax<axis=2>(x)  y = Log(p)", "LogSoftmax"),
     ],
-)  # fmt: skip
+)
 def test_a_rewrite_keeps_the_function(name, body, ops):
     original, _, model = rewrite(name, body)
     assert sorted(node.op for node in model.graph.nodes) == sorted(ops.split())
@@ -80,7 +97,8 @@ def test_a_look_alike_is_left_alone(name, body):
 
 
 SOFTPLUS = Example(
-    "(float[4,24] x) => (float[4,24] y) { h = MatMul(x, w)  e = Exp(h)  p = Add(e, one)  y = Log(p) }",
+    """(float[4,24] x) => (float[4,24] y) {
+    h = MatMul(x, w)  e = Exp(h)  p = Add(e, one)  y = Log(p) }""",
     zoo.normal(4, 24),
     {"w": matrix(24, 24, gain=12), "one": 1.0},
 )
