@@ -28,7 +28,7 @@ def serve() -> None:
         while True:
             pickle.dump(perform(*waiting.get()), replies)
             replies.flush()
-    os._exit(0)
+    os._exit(128 + signal.SIGTERM)
 
 
 def _listen(requests: BinaryIO, waiting: queue.SimpleQueue[tuple[Job, bool]]) -> None:

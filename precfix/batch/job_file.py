@@ -15,7 +15,16 @@ from pathlib import Path
 from typing import Any
 
 from precfix.batch.job import Job
-from precfix.batch.settings import NAME, Checker, Setting, Settings, setting, with_config
+from precfix.batch.settings import (
+    JOB_KEYS,
+    NAME,
+    OPTIONS,
+    Checker,
+    Setting,
+    Settings,
+    setting,
+    with_config,
+)
 from precfix.cache import digest
 from precfix.options import Options, nearest
 from precfix.yaml_file import Section, read_yaml
@@ -55,7 +64,8 @@ def read_jobs(path: Path, output: Path | None = None) -> JobFile:
     path = path.absolute()  # and so is every path in it: a worker has another working directory
     root, checker = read_yaml(path, "a job file"), Checker()
     for key in (key for key in root if key not in FILE_KEYS):
-        hint = f"{nearest(key, FILE_KEYS)} Options for all jobs go under `defaults`."
+        misplaced = key.replace("-", "_") in (*OPTIONS, *JOB_KEYS)
+        hint = "Move it under `defaults`." if misplaced else nearest(key, FILE_KEYS)
         checker.note(root, key, f"There is no key '{key}' at the top of a job file. {hint}")
     folder = path.parent / Options().output
     with checker.noting():

@@ -29,6 +29,7 @@ class _Child:
             [sys.executable, "-u", "-c", _START, *map(os.path.abspath, sys.path)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            start_new_session=True,  # Ctrl-C is for the parent, which then stops its children
         )
         self._stopped = False
 
@@ -66,11 +67,14 @@ class _Child:
             how += ", which usually means too little memory. Run fewer jobs at once"
         return f"The job's process ended with {how}."
 
-    def stop(self) -> None:
+    def ask_to_stop(self) -> None:
         self._stopped = True
         assert self._process.stdin
         with suppress(OSError):
             self._process.stdin.close()
+
+    def stop(self) -> None:
+        self.ask_to_stop()
         try:
             self._process.wait(GRACE_SECONDS)
         except subprocess.TimeoutExpired:
@@ -116,6 +120,8 @@ class Children:
         with self._lock:
             self._closed = True
             idle, busy, self._idle = self._idle, list(self._busy), []
+        for child in (*busy, *idle):
+            child.ask_to_stop()
         for child in busy:
             child.stop()
         for child in idle:

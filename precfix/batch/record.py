@@ -25,7 +25,7 @@ from precfix.graph.tensors import external_file
 from precfix.options import Options
 
 # These change how long a job takes, but not what it gives.
-_INCIDENTAL = ("cache", "parallel_builds", "output")
+_INCIDENTAL = ("cache", "host_cache", "parallel_builds", "output")
 _LIBRARIES = ("onnxruntime", "tensorrt", "tensorrt-rtx")
 
 

@@ -75,7 +75,7 @@ def _points(axes: Axes, group: Numbered, heights: list[float]) -> None:
     spreads = [t.latency.spread_ms / 2 if t.latency else 0.0 for t in trials]
     lefts = [cost - spread for cost, spread in zip(costs, spreads, strict=True)]
     rights = [cost + spread for cost, spread in zip(costs, spreads, strict=True)]
-    margin = max(max(rights) - min(lefts), max(rights) / 10, 1e-6) * 0.15
+    margin = max(max(rights) - min(lefts), max(rights) / 2, 1e-6) * 0.15
     axes.set_xlim(max(0, min(lefts) - margin), max(rights) + margin)
     axes.locator_params(axis="x", nbins=6)
     if any(spreads):

@@ -123,7 +123,7 @@ def _bars(
         left, right = (edges[:-1] + gaps)[filled], (edges[1:] - gaps)[filled]
         corners = np.stack([left, bottom, left, top, right, top, right, bottom, left, bottom], 1)
         _fill(axes, corners.reshape(-1, 5, 2), colour)
-        if marked:
+        if marked and not gaps.any():  # thin bars are easy to miss
             axes.plot((left + right) / 2, top, "o", color=colour, markersize=3)
 
 
