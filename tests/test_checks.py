@@ -9,6 +9,7 @@ from precfix.analysis.checks import Checks
 from precfix.analysis.metrics import Comparison, Criteria, Expected
 from precfix.errors import InputError
 from precfix.options import Options, parse_option
+from precfix.samples.store import DERIVED
 from tests.loading import loaded, options
 from tests.models import Example, matrix
 
@@ -310,6 +311,13 @@ def test_a_task_metric_scores_all_samples_at_once(wrong, passes):
 def test_a_metric_that_tells_nothing_leaves_it_to_the_default_check(score):
     assert by("ignore", LOGITS, LOGITS, metric=lambda *_: score).passed
     assert not by("ignore", LOGITS, -LOGITS, metric=lambda *_: score).passed
+
+
+@pytest.mark.parametrize(("factor", "passes"), [(-1, True), (np.nan, False)])
+def test_a_derived_sample_is_kept_from_the_metric_but_must_stay_finite(factor, passes):
+    comparison = Checks(loaded(TWO_HEADS), options(check="ignore", metric=agreement)).comparison()
+    comparison.add(f"{DERIVED}0", Expected({"y": LOGITS}), {"y": LOGITS * factor})
+    assert judged([(LOGITS, LOGITS)], comparison).passed == passes
 
 
 def test_a_task_metric_steers_a_repair(repair, tmp_path):

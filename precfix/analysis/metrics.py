@@ -20,6 +20,8 @@ DEFAULT, RANDOM = Check("default"), Check("random")
 # Slices along a longer axis are checked in each sample, but not summed over samples.
 _LONGEST_POOLED = 2**16
 _FIRM = Leeway()
+# An output, the part of it, its error, and why it fails.
+_Finding = tuple[str, str, float, str | None]
 
 
 @dataclass(frozen=True)
@@ -65,11 +67,14 @@ class Comparison:
         self._samples += 1
         with np.errstate(all="ignore"):
             findings = list(self._findings(expected, actual))
+        derived = sample.startswith(DERIVED)
+        if derived and not findings:
+            findings = list(_new_non_finite(expected, actual))
         for name, label, error, why in findings:
             self._errors[name] = max(self._errors.get(name, 0.0), error)
             if why and (self._failure is None or error > self._failure[0]):
                 self._failure = error, f"output '{label}' {why} on sample {sample}", sample
-        if self._recorded and not sample.startswith(DERIVED):  # no label exists for those
+        if self._recorded and not derived:  # the user has no ground truth for those
             self._recorded[0].add(sample, expected.outputs)
             self._recorded[1].add(sample, actual)
         if self._fallback:
@@ -92,10 +97,7 @@ class Comparison:
     def _rules(self, name: str) -> tuple[Check, ...]:
         return self._criteria.rules.get(name, (DEFAULT,))
 
-    def _findings(
-        self, expected: Expected, actual: Mapping[str, Any]
-    ) -> Iterator[tuple[str, str, float, str | None]]:
-        """The output, the part of it, its error, and why it fails."""
+    def _findings(self, expected: Expected, actual: Mapping[str, Any]) -> Iterator[_Finding]:
         judged = [name for name in expected.outputs if self._rules(name)]
         paired, faults = _match_rows(judged, expected, actual)
         for name in judged:
@@ -185,6 +187,14 @@ def _match_rows(
             else:
                 paired[name] = table.paired(name, expected.outputs[name], actual[name], found)
     return paired, faults
+
+
+def _new_non_finite(expected: Expected, actual: Mapping[str, Any]) -> Iterator[_Finding]:
+    """The least check, for a sample that neither a rule nor the metric looks at."""
+    for name, reference in expected.outputs.items():
+        for label, want, got in _parts(name, reference, actual.get(name)):
+            if got is not None and not _is_finite(got, want):
+                yield name, label, math.inf, "holds NaN or Inf"
 
 
 def _is_finite(got: Array, want: Array | None = None) -> bool:
