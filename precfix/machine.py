@@ -19,11 +19,24 @@ class Environment:
     operators: Sequence[str] = ()  # of those that rewrites introduce, the ones that it takes
     dla_cores: int = 0
     board: str | None = None  # "xavier", "orin", ... on a Jetson
+    board_model: str | None = None
+    jetpack: str | None = None
+    l4t: str | None = None
+    power_mode: str | None = None  # nvpmodel's on a Jetson, or else the GPU's power limit
+    clocks: str | None = None  # the limits in force
+    host: str | None = None  # as given to ssh; None for this machine
     builds: bool = False
     runs: bool = False
     obstacle: str | None = None
 
     @property
+    def release(self) -> str:
+        """Such as "TensorRT 10.3.0"."""
+        product = "TensorRT-RTX" if self.module == "tensorrt_rtx" else "TensorRT"
+        return f"{product} {self.version}" if self.version else product
+
+    @property
     def identity(self) -> tuple[object, ...]:
         """All that an engine's contents or results may depend on."""
-        return self.machine, self.module, self.version, self.gpu, self.cuda_driver, self.runs
+        software = self.module, self.version, self.cuda_driver, self.runs
+        return self.host, self.machine, self.gpu, self.power_mode, self.clocks, *software

@@ -5,6 +5,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from precfix.backends.host import Host, LocalHost
+from precfix.backends.ssh import SshHost
 from precfix.errors import CandidateError, InputError
 from precfix.options import Options
 from precfix.results import Environment
@@ -17,6 +18,8 @@ _CHOICES = {
 
 
 def open_host(options: Options, scratch: Path, products: Path) -> Host:
+    if options.host:
+        return SshHost(options.host, options.host_python, options.host_cache, scratch)
     return LocalHost(scratch, products)
 
 
@@ -30,6 +33,8 @@ def probe(host: Host) -> Environment:
     try:
         with host.run(job, _PROBE_SECONDS) as done:
             known = {field.name for field in fields(Environment)}
-            return Environment(**{k: v for k, v in done.result.items() if k in known})
+            return Environment(
+                host=host.name, **{k: v for k, v in done.result.items() if k in known}
+            )
     except CandidateError as error:
-        return Environment(obstacle=f"TensorRT fails to start: {error}")
+        return Environment(host=host.name, obstacle=f"TensorRT fails to start: {error}")

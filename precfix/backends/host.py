@@ -1,5 +1,6 @@
 """Where the worker runs."""
 
+import hashlib
 import json
 import os
 import signal
@@ -13,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from precfix.errors import CandidateError
+from precfix.errors import BackendError, CandidateError
 from precfix.files import write_atomically
 
 WORKER = Path(__file__).parent / "worker"
@@ -37,8 +38,13 @@ class Finished:
 class Host(Protocol):
     """A machine with two kinds of file: inputs, named by their content, and lasting products."""
 
+    name: str | None  # None for this machine
+
     def send(self, name: str, content: Callable[[], bytes]) -> str:
         """Put an input in the inputs' folder unless it is there already, and return its path."""
+
+    def share(self, path: Path) -> str:
+        """The path at which jobs can read a local file."""
 
     def product(self, name: str) -> str:
         """The path at which a job may keep something for later runs."""
@@ -57,6 +63,8 @@ class Host(Protocol):
 
 
 class LocalHost:
+    name: str | None = None
+
     def __init__(self, scratch: Path, products: Path) -> None:
         self._scratch, self._products = scratch, products
         self._running: set[subprocess.Popen[bytes]] = set()
@@ -70,6 +78,9 @@ class LocalHost:
             if not path.exists():
                 write_atomically(path, content())
         return str(path)
+
+    def share(self, path: Path) -> str:
+        return str(path.absolute())
 
     def product(self, name: str) -> str:
         return str(self._products / name)
@@ -120,6 +131,14 @@ class LocalHost:
             process.kill()
 
 
+def content_hash(path: Path) -> str:
+    found = hashlib.sha256()
+    with path.open("rb") as stream:
+        while chunk := stream.read(1 << 20):
+            found.update(chunk)
+    return found.hexdigest()
+
+
 def _environment() -> dict[str, str]:
     """The worker runs in another folder, so relative import paths must be resolved first."""
     paths = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
@@ -135,7 +154,10 @@ def finished(folder: Path, status: int | None, timeout: float) -> Finished:
     except FileNotFoundError:
         raise CandidateError(_crash(folder, status)) from None
     if "error" in result:
-        raise CandidateError(" ".join(result["error"].split())[:800])
+        reason = " ".join(result["error"].split())[:800]
+        if result.get("lasting"):
+            raise BackendError(f"{reason[:1].upper()}{reason[1:]}.")
+        raise CandidateError(reason)
     return Finished(result, folder)
 
 

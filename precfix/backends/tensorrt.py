@@ -1,10 +1,9 @@
 """The TensorRT back end: turns candidates into jobs for the worker."""
 
-import hashlib
 import io
-import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +11,11 @@ import ml_dtypes
 import numpy as np
 import onnx
 
-from precfix.backends.base import Build, Subject
-from precfix.backends.host import Host
+from precfix.backends.base import Build, Candidate, Subject
+from precfix.backends.host import Host, content_hash
+from precfix.backends.recipe import Recipe, Recipes, check_options, int32_bindings
 from precfix.cache import Cache, digest
-from precfix.errors import CandidateError
+from precfix.errors import CandidateError, InputError
 from precfix.graph.export import external, raw_bytes, to_proto
 from precfix.graph.model import Model, Sample
 from precfix.graph.weights import Array, Weight, array_digest
@@ -41,17 +41,23 @@ class TensorRTBackend:
         options: Options,
         parallel_builds: int = 1,
     ) -> None:
+        check_options(environment, options)
         self.parallel_builds = parallel_builds
         self._host, self._cache, self._timeout = host, cache, options.build_timeout
-        self._common = {"module": environment.module, "cuda": environment.cuda_library}
-        self._settings = {
-            "profile": {name: asdict(bounds) for name, bounds in profile.items()},
-            "workspace": options.workspace and options.workspace << 20,
+        self._environment, self._options = environment, options
+        self._recipes = Recipes(environment, profile, options)
+
+    @cached_property
+    def _common(self) -> dict[str, Any]:
+        return {
+            "module": self._environment.module,
+            "cuda": self._environment.cuda_library,
+            "plugins": [self._host.share(path) for path in self._options.plugin],
+            "dla_core": self._options.dla_core if self._environment.dla_cores else None,
         }
-        self._identity = digest(environment.identity)
 
     def key(self, candidate: Subject) -> str:
-        return digest(self._identity, json.dumps(self._settings), candidate.fingerprint)
+        return self._recipes.of(candidate).key
 
     def engine_file(self, candidate: Subject) -> Path:
         return self._host.fetch(self._engine(candidate))
@@ -60,24 +66,47 @@ class TensorRTBackend:
         return f"{self.key(candidate)}.engine"
 
     def built(self, candidate: Subject) -> Build | None:
-        record = self._cache.get(digest("build", self.key(candidate)))
-        return Build(**record) if record and self._host.has(self._engine(candidate)) else None
+        record = build_record(self._cache, self._recipes.of(candidate))
+        exists = record and self._host.has(self._engine(candidate))
+        return self._summary(candidate, record) if exists else None
 
     def build(self, candidate: Subject) -> Build:
         if found := self.built(candidate):
             return found
+        recipe, environment = self._recipes.of(candidate), self._environment
+        if recipe.uses_dla and not environment.dla_cores:
+            raise CandidateError(
+                f"{environment.release} finds no DLA here. Use --host with a Jetson that has one"
+            )
         job = {
             **self._common,
-            **self._settings,
             "kind": "build",
-            "model": self._send_model(candidate.model, candidate.fingerprint),
+            "recipe": recipe.settings,
+            "model": self._send_model(recipe.model, recipe.fingerprint),
             "engine": self._host.product(self._engine(candidate)),
-            "timing_cache": self._host.product(f"{self._identity}.timing"),
+            "timing_cache": self._host.product(f"{digest(environment.identity)}.timing"),
         }
         with self._host.run(job, self._timeout) as done:
-            build = Build(done.result["seconds"], done.result["bytes"])
-        self._cache.put(digest("build", self.key(candidate)), asdict(build))
-        return build
+            self._cache.put(digest("build", recipe.key), done.result)
+            return self._summary(candidate, done.result)
+
+    def layers(self, candidate: Subject) -> list[dict[str, Any]]:
+        """The engine's fused layers, each with its `name`, `device`, tensor `types` and `nodes`.
+
+        They are read back only where the builder had a choice: under weak typing, and for DLA.
+        """
+        self.build(candidate)
+        return list(build_record(self._cache, self._recipes.of(candidate)).get("layers", ()))
+
+    def _summary(self, candidate: Subject, record: Mapping[str, Any]) -> Build:
+        recipe = self._recipes.of(candidate)
+        warnings = tuple(_warnings(recipe, record, self._environment))
+        build = Build(record["seconds"], record["bytes"], warnings=warnings)
+        if not recipe.uses_dla or not isinstance(candidate, Candidate):
+            return build
+        own = candidate.structure.model.nodes
+        on_gpu = tuple(name for name in record["on_gpu"] if name in own)
+        return replace(build, on_gpu=on_gpu, loadables=record["loadables"])
 
     def outputs(
         self, candidate: Subject, samples: SampleSet, indices: Sequence[int]
@@ -102,24 +131,32 @@ class TensorRTBackend:
 
     def adopt(self, path: Path) -> str:
         """Copy a user's engine to the host, and return the path that `run` takes."""
-        data = path.read_bytes()
-        return self._host.send(f"{hashlib.sha256(data).hexdigest()}.engine", lambda: data)
+        try:
+            name = f"{content_hash(path)}.engine"
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+        return self._host.send(name, path.read_bytes)
 
     def bindings(self, engine: str) -> list[dict[str, Any]]:
         """Each has `name`, `is_input`, a NumPy `type` name, and a `shape` with -1 where dynamic."""
         job = {**self._common, "kind": "run", "engine": engine, "samples": []}
         with self._host.run(job, self._timeout) as done:
-            return [
-                {**b, "type": _TYPE_NAMES.get(b["type"], b["type"].lower())}
-                for b in done.result["bindings"]
-            ]
+            found = done.result["bindings"]
+        return [
+            item | {"type": _TYPE_NAMES.get(item["type"], item["type"].lower())} for item in found
+        ]
 
     def time(self, candidates: Sequence[Subject], samples: SampleSet, index: int) -> list[Latency]:
         engines = [self._host.product(self._engine(candidate)) for candidate in candidates]
-        return self.time_engines(engines, samples.get(index))
+        on_dla = any(self._recipes.of(candidate).uses_dla for candidate in candidates)
+        return self._time(engines, samples.get(index), cuda_graph=not on_dla)
 
     def time_engines(self, engines: Sequence[str], sample: Sample) -> list[Latency]:
-        job = {**self._common, "kind": "time", "engines": engines}
+        """No CUDA graph can hold work for DLA, which any engine may use on a board that has it."""
+        return self._time(engines, sample, cuda_graph=not self._environment.dla_cores)
+
+    def _time(self, engines: Sequence[str], sample: Sample, *, cuda_graph: bool) -> list[Latency]:
+        job = {**self._common, "kind": "time", "engines": engines, "cuda_graph": cuda_graph}
         with self._host.run(job | {"sample": self._send_sample(sample)}, self._timeout) as done:
             quartiles = [np.percentile(r, [25, 50, 75]) for r in done.result["milliseconds"]]
             graph = done.result["cuda_graph"]
@@ -148,6 +185,28 @@ class TensorRTBackend:
             return stream.getvalue()
 
         return self._host.send(f"{array_digest(values)}.npy", content)
+
+
+def build_record(cache: Cache, recipe: Recipe) -> Any:
+    """What the worker said of that build, or None."""
+    return cache.get(digest("build", recipe.key))
+
+
+def _warnings(recipe: Recipe, record: Mapping[str, Any], environment: Environment) -> Iterator[str]:
+    if narrowed := record.get("narrowed"):
+        yield (
+            f"The engine does not keep {len(narrowed)} of the FP32 nodes in FP32, such as "
+            f"'{narrowed[0]}', although the builder was told to."
+        )
+    if recipe.uses_dla and not record["loadables"]:
+        yield "The builder put every layer on the GPU, so this engine does not use DLA."
+    if record.get("clamped"):
+        yield "The builder clamped weights that are beyond the range of FP16."
+    if names := int32_bindings(recipe.model, environment):
+        yield (
+            f"{environment.release} has no INT64, so the engine's buffer for '{names[0]}' holds "
+            "INT32" + (f", as do {len(names) - 1} more." if names[1:] else ".")
+        )
 
 
 def _load_output(path: Path, kind: str) -> Array:

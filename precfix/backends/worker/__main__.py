@@ -1,7 +1,9 @@
 """Carry out one job."""
 
+import ctypes
 import json
 import os
+import signal
 import sys
 import threading
 import traceback
@@ -10,7 +12,9 @@ from typing import Any, Callable, Dict
 from .build import build
 from .execute import run, time_engines
 from .probe import probe
-from .trt import WorkerError, publish
+from .trt import SetupError, WorkerError, publish
+
+_SET_PARENT_DEATH_SIGNAL = 1
 
 JOBS: Dict[str, Callable[[Dict[str, Any], str], Dict[str, Any]]] = {
     "probe": probe,
@@ -27,15 +31,22 @@ def _end_with_client() -> None:
     os._exit(1)
 
 
+def _end_with_parent() -> None:
+    """No thread runs while a hung call holds Python's lock, so the kernel is asked as well."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, int(signal.SIGKILL), 0, 0, 0)
+
+
 def main(folder: str) -> None:
     with open(os.path.join(folder, "job.json"), encoding="utf-8") as stream:
         job = json.load(stream)
     if job.get("watch_client"):
+        _end_with_parent()
         threading.Thread(target=_end_with_client, daemon=True).start()
     try:
         result = JOBS[job["kind"]](job, folder)
     except WorkerError as error:
-        result = {"error": str(error)}
+        result = {"error": str(error), "lasting": isinstance(error, SetupError)}
     except Exception as error:  # the client reports it; the log keeps the trace
         traceback.print_exc()
         result = {"error": f"{type(error).__name__}: {error}"}

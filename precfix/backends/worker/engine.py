@@ -24,24 +24,43 @@ def _raw(array: Any) -> Any:
     return array.reshape(-1).view(np.uint8)
 
 
+def deserialize(trt: TensorRT, data: Any, dla_core: Optional[int]) -> Tuple[Any, Any]:
+    """Return the runtime, which must outlive the engine, and the engine."""
+    runtime = trt.api.Runtime(trt.logger)
+    if dla_core is not None:
+        runtime.DLA_core = dla_core
+    engine = runtime.deserialize_cuda_engine(data)
+    if engine is None:
+        raise trt.failure("TensorRT cannot load the engine")
+    return runtime, engine
+
+
+def load_engine(
+    trt: TensorRT,
+    device: Device,
+    data: Any,
+    kernel_cache: Optional[str] = None,
+    dla_core: Optional[int] = None,
+) -> "Engine":
+    """`kernel_cache` is a file in which TensorRT-RTX keeps what it compiles at load."""
+    kind = _IndexedEngine if trt.before(8, 5) else Engine
+    return kind(trt, device, deserialize(trt, data, dla_core), kernel_cache)
+
+
 class Engine:
     def __init__(
-        self, trt: TensorRT, device: Device, data: Any, kernel_cache: Optional[str] = None
+        self, trt: TensorRT, device: Device, loaded: Tuple[Any, Any], kernel_cache: Optional[str]
     ) -> None:
-        """`kernel_cache` is a file in which TensorRT-RTX keeps what it compiles at load."""
         self._trt, self._device, self._kernel_path = trt, device, kernel_cache
-        self._runtime = trt.api.Runtime(trt.logger)
-        self._engine = self._runtime.deserialize_cuda_engine(data)
-        if self._engine is None:
-            raise trt.failure("TensorRT cannot load the engine")
+        self._runtime, self._engine = loaded
         self._kernels: Any = None
         self._context = self._create_context()
         if self._context is None:
             raise trt.failure("TensorRT cannot prepare the engine to run")
-        names = [self._engine.get_tensor_name(i) for i in range(self._engine.num_io_tensors)]
-        is_input = trt.api.TensorIOMode.INPUT
-        self.inputs = [name for name in names if self._engine.get_tensor_mode(name) == is_input]
-        self.outputs = [name for name in names if name not in self.inputs]
+        self.bindings = self._describe()
+        self.inputs = [binding["name"] for binding in self.bindings if binding["is_input"]]
+        self.outputs = [binding["name"] for binding in self.bindings if not binding["is_input"]]
+        self._kinds = {binding["name"]: binding["type"] for binding in self.bindings}
         self._buffers: Dict[str, Tuple[int, int]] = {}
         self._on_host: Dict[str, Any] = {}
         self._allocators: Dict[str, Any] = {}
@@ -69,27 +88,34 @@ class Engine:
         return not self._allocators
 
     def dtype(self, name: str) -> Any:
-        kind = self._engine.get_tensor_dtype(name).name
+        kind = self._kinds[name]
         if kind not in _TYPES:
             raise WorkerError(f"the binding '{name}' has the unsupported type {kind}")
         return np.dtype(_TYPES[kind])
 
-    def bindings(self) -> List[Dict[str, Any]]:
+    def _describe(self) -> List[Dict[str, Any]]:
+        names = [self._engine.get_tensor_name(i) for i in range(self._engine.num_io_tensors)]
         return [
             {
                 "name": name,
-                "is_input": name in self.inputs,
+                "is_input": self._engine.get_tensor_mode(name) == self._trt.api.TensorIOMode.INPUT,
                 "type": self._engine.get_tensor_dtype(name).name,
                 "shape": list(self._engine.get_tensor_shape(name)),
             }
-            for name in self.inputs + self.outputs
+            for name in names
         ]
+
+    def _input(self, sample: Dict[str, Any], name: str) -> Any:
+        if name not in sample:
+            raise WorkerError(f"the engine has an input '{name}' that the model lacks")
+        array = np.array(sample[name], self.dtype(name), order="C")
+        if array.dtype == np.int32 and not np.array_equal(array, sample[name]):
+            raise WorkerError(f"the input '{name}' has values that its INT32 binding cannot hold")
+        return array
 
     def bind(self, sample: Dict[str, Any]) -> None:
         for name in self.inputs:
-            if name not in sample:
-                raise WorkerError(f"the engine has an input '{name}' that the model lacks")
-            array = np.array(sample[name], self.dtype(name), order="C")
+            array = self._input(sample, name)
             if not self._context.set_input_shape(name, array.shape):
                 raise self._trt.failure(f"the engine does not take '{name}' as {list(array.shape)}")
             address = self._place(name, array)
@@ -156,7 +182,57 @@ class Engine:
             return self._on_host[name]
         sized = self._allocators.get(name)
         shape = sized.shape if sized else tuple(self._context.get_tensor_shape(name))
+        return self._download(name, shape)
+
+    def _download(self, name: str, shape: Tuple[int, ...]) -> Any:
         array = np.empty(shape, self.dtype(name))
         if array.size:
             self._device.download(_raw(array), self._buffers[name][0])
         return array
+
+
+class _IndexedEngine(Engine):
+    """Before TensorRT 8.5, bindings go by number, and no shape depends on the data."""
+
+    def _describe(self) -> List[Dict[str, Any]]:
+        engine = self._engine
+        return [
+            {
+                "name": engine.get_binding_name(index),
+                "is_input": engine.binding_is_input(index),
+                "type": engine.get_binding_dtype(index).name,
+                "shape": list(engine.get_binding_shape(index)),
+            }
+            for index in range(engine.num_bindings // engine.num_optimization_profiles)
+        ]
+
+    def bind(self, sample: Dict[str, Any]) -> None:
+        for name in self.inputs:
+            index, array = self._engine.get_binding_index(name), self._input(sample, name)
+            declared = tuple(self.bindings[index]["shape"])
+            if any(size < 0 for size in declared):
+                fits = self._context.set_binding_shape(index, array.shape)
+            else:
+                fits = declared == array.shape
+            if fits and self._engine.is_shape_binding(index):
+                fits = self._context.set_shape_input(index, array.reshape(-1).tolist())
+            if not fits:
+                raise self._trt.failure(f"the engine does not take '{name}' as {list(array.shape)}")
+            address = self._reserve(name, array.nbytes)
+            if array.size:
+                self._device.upload(address, _raw(array))
+        for name in self.outputs:
+            self._reserve(name, np.empty(self._shape(name), self.dtype(name)).nbytes)
+        self._addresses = [self._buffers[binding["name"]][0] for binding in self.bindings]
+        self._addresses += [0] * (self._engine.num_bindings - len(self.bindings))  # other profiles
+        self._device.synchronize()
+
+    def launch(self) -> None:
+        if not self._context.execute_async_v2(self._addresses, self._device.stream):
+            raise self._trt.failure("the engine failed to run")
+
+    def _shape(self, name: str) -> Tuple[int, ...]:
+        return tuple(self._context.get_binding_shape(self._engine.get_binding_index(name)))
+
+    def _fetch(self, name: str) -> Any:
+        return self._download(name, self._shape(name))

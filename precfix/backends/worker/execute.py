@@ -2,12 +2,12 @@
 
 import os
 import time
-from typing import Any, Callable, Dict, List
+from typing import Any, Callable, Dict, List, Optional
 
 import numpy as np
 
 from .cuda import Device, as_graph, open_device
-from .engine import Engine
+from .engine import Engine, load_engine
 from .lock import hold_gpu
 from .trt import TensorRT, WorkerError, read_optional
 
@@ -17,11 +17,11 @@ _ROUND_MILLISECONDS = 10.0
 _MOST_LAUNCHES = 200
 
 
-def _load(trt: TensorRT, device: Device, path: str) -> Engine:
+def _load(trt: TensorRT, device: Device, path: str, dla_core: Optional[int]) -> Engine:
     data = read_optional(path)
     if not data:
         raise WorkerError(f"the engine {path} is missing or empty")
-    return Engine(trt, device, data, path + ".kernels")
+    return load_engine(trt, device, data, path + ".kernels", dla_core)
 
 
 def _sample(files: Dict[str, str]) -> Dict[str, Any]:
@@ -30,25 +30,26 @@ def _sample(files: Dict[str, str]) -> Dict[str, Any]:
 
 def run(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
     """Output j of sample i is written to `i-j.npy`."""
-    trt, device = TensorRT(job["module"]), open_device(job.get("cuda"))
-    engine = _load(trt, device, job["engine"])
+    trt, device = TensorRT(job["module"], job["plugins"]), open_device(job.get("cuda"))
+    engine = _load(trt, device, job["engine"], job["dla_core"])
     hold_gpu(alone=False)
     for index, files in enumerate(job["samples"]):
         outputs = engine.infer(_sample(files))
         for position, name in enumerate(engine.outputs):
             np.save(os.path.join(folder, f"{index}-{position}.npy"), outputs[name])
     engine.save_kernels()
-    return {"outputs": engine.outputs, "bindings": engine.bindings()}
+    return {"outputs": engine.outputs, "bindings": engine.bindings}
 
 
 def time_engines(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
     """Engines take turns, so that a drifting clock or temperature touches all alike."""
-    trt, device = TensorRT(job["module"]), open_device(job.get("cuda"))
+    trt, device = TensorRT(job["module"], job["plugins"]), open_device(job.get("cuda"))
     sample = _sample(job["sample"])
-    engines = [_load(trt, device, path) for path in job["engines"]]
+    engines = [_load(trt, device, path, job["dla_core"]) for path in job["engines"]]
     for engine in engines:
         engine.infer(sample)
-    graphs = [as_graph(device, e.launch) if e.has_fixed_outputs else None for e in engines]
+    capturable = [e for e in engines if e.has_fixed_outputs and job["cuda_graph"]]
+    graphs = [as_graph(device, engine.launch) for engine in capturable]
     captured = [graph for graph in graphs if graph]
     replayed = len(captured) == len(engines)  # all or none, or the times would not compare
     launches = captured if replayed else [engine.launch for engine in engines]

@@ -6,9 +6,10 @@ from typing import Any, Dict, List, Optional
 
 import numpy as np
 
-from .build import create_config, create_network
+from .board import describe_board
 from .cuda import Device, gpu_present, open_device
-from .engine import Engine
+from .engine import load_engine
+from .network import create_config, create_network
 from .trt import MODULES, TensorRT, WorkerError
 
 
@@ -21,6 +22,8 @@ def probe(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
             device = open_device(job.get("cuda"))
         except WorkerError as error:
             obstacle = f"a GPU is present, but {error}"
+    if facts["gpu_present"]:
+        facts.update(describe_board())
     if device:
         facts.update(gpu=device.name, cuda_library=device.library, cuda_driver=device.driver)
         facts["compute_capability"] = "{}.{}".format(*device.capability)
@@ -43,15 +46,18 @@ def _try(module: str, device: Optional[Device], obstacle: str) -> Dict[str, Any]
     try:
         _smoke_test(trt, device)
     except Exception as error:  # the bindings raise TypeError where a constructor fails
+        reason = trt.errors[0] if trt.errors and not isinstance(error, WorkerError) else error
         major, minor = device.capability
         refusal = (
             f"a GPU is present ({device.name}, compute capability {major}.{minor}), but "
-            f"{module} {trt.api.__version__} refuses it ({error}). Install a release that "
+            f"{module} {trt.api.__version__} refuses it ({reason}). Install a release that "
             "supports this GPU"
         )
         if trt.is_rtx and major == 9:
             refusal += "; on Hopper, tensorrt-rtx==1.4.0.76 runs"
         return dict(found, obstacle=refusal)
+    if not trt.is_rtx:
+        found["dla_cores"] = trt.api.Builder(trt.logger).num_DLA_cores
     return dict(found, builds=True, runs=True, operators=_operators(trt))
 
 
@@ -71,6 +77,6 @@ def _smoke_test(trt: TensorRT, device: Device) -> None:
     data = builder.build_serialized_network(network, create_config(trt, builder, {}))
     if data is None:
         raise trt.failure("it cannot build an engine")
-    (result,) = Engine(trt, device, data).infer({"x": np.array([[-1, 0, 1, 2]])}).values()
+    (result,) = load_engine(trt, device, data).infer({"x": np.array([[-1, 0, 1, 2]])}).values()
     if result.tolist() != [[0, 0, 1, 2]]:
         raise WorkerError("a one-layer engine gives the wrong answer")

@@ -1,9 +1,10 @@
 """Load TensorRT, in whichever flavour is installed, and collect what it logs."""
 
+import ctypes
 import importlib
 import os
 import uuid
-from typing import Any, List, Optional
+from typing import Any, List, Optional, Sequence, Tuple
 
 MODULES = ("tensorrt", "tensorrt_rtx")
 
@@ -12,21 +13,60 @@ class WorkerError(Exception):
     """A job failed for a reason that its message gives."""
 
 
+class SetupError(WorkerError):
+    """Every other job would fail in the same way."""
+
+
+def version_of(text: str) -> Tuple[int, ...]:
+    return tuple(int(part) for part in text.split(".")[:2])
+
+
+def typings_of(module: str, version: Tuple[int, ...]) -> Tuple[str, ...]:
+    """The kinds of network that a release has, the better one first."""
+    if module == "tensorrt_rtx" or version >= (11, 0):
+        return ("strong",)
+    return ("strong", "weak") if version >= (10, 0) else ("weak",)
+
+
 class TensorRT:
     """`api` is the module. `errors` and `warnings` fill as TensorRT logs."""
 
-    def __init__(self, module: str) -> None:
+    def __init__(self, module: str, plugins: Sequence[str] = ()) -> None:
         try:
             self.api: Any = importlib.import_module(module)
         except (ImportError, OSError) as error:
             raise WorkerError(f"{module} cannot be imported: {error}") from error
         self.is_rtx = module == "tensorrt_rtx"
-        self.version = tuple(int(part) for part in self.api.__version__.split(".")[:2])
+        self.version = version_of(self.api.__version__)
+        self.name = f"{'TensorRT-RTX' if self.is_rtx else 'TensorRT'} {self.api.__version__}"
+        if self.before(8, 2):
+            raise SetupError(f"{self.name} is too old. Install 8.2 (JetPack 4.6.1) or later")
+        self.typings = typings_of(module, self.version)
         self.errors: List[str] = []
         self.warnings: List[str] = []
         self.logger = self._make_logger()
         if not self.is_rtx:
             self.api.init_libnvinfer_plugins(self.logger, "")
+        self.plugins = [self._load_plugin(path) for path in plugins]
+
+    def before(self, *version: int) -> bool:
+        """Whether this is a classic TensorRT older than that. TensorRT-RTX counts from 1."""
+        return not self.is_rtx and self.version < version
+
+    def _load_plugin(self, path: str) -> ctypes.CDLL:
+        """A library registers its plugins as it loads, or else lists them for the registry."""
+        try:
+            library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
+        except OSError as error:
+            raise SetupError(
+                f"a plugin library does not load ({error}). Build it for the processor and the "
+                "TensorRT that run the engine, and give the libraries that it needs before it"
+            ) from error
+        lists = hasattr(library, "getCreators") or hasattr(library, "getPluginCreators")
+        if lists and not self.before(8, 6):
+            self.api.get_plugin_registry().load_library(path)
+            del self.errors[:]  # a library that does both is told that its plugins exist
+        return library
 
     def _make_logger(self) -> Any:
         base: Any = self.api.ILogger

@@ -1,0 +1,143 @@
+"""A host that is reached through the user's own ssh. It needs no precfix install."""
+
+import posixpath
+import tempfile
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from precfix.backends.connection import Connection, ConnectionLost
+from precfix.backends.host import WORKER, Finished, content_hash, finished
+from precfix.cache import digest
+from precfix.errors import BackendError
+
+# The seconds to wait before each new try at a connection that was lost.
+_PAUSES = (0.0, 2.0, 10.0)
+
+
+class SshHost:
+    """Connections stay open, one for each job that runs at a time.
+
+    Every request may be repeated, so one that a lost connection cut short is simply made again.
+    """
+
+    def __init__(self, name: str, python: str, cache: str, scratch: Path) -> None:
+        self.name: str | None = name
+        self._connect = partial(Connection, name, python, cache)
+        self._scratch = scratch
+        self._idle: list[Connection] = []
+        self._busy: set[Connection] = set()
+        self._present: set[str] = set()
+        self._pool, self._sending = threading.Lock(), threading.Lock()
+        self._root, self._closed = "", False
+        scratch.mkdir(parents=True, exist_ok=True)
+
+    def send(self, name: str, content: Callable[[], bytes]) -> str:
+        return self._put(f"inputs/{name}", content)
+
+    def share(self, path: Path) -> str:
+        return self.send(f"{content_hash(path)[:16]}-{_plain(path.name)}", path.read_bytes)
+
+    def product(self, name: str) -> str:
+        if not self._root:
+            self.has(name)  # the greeting tells the folder
+        return posixpath.join(self._root, "products", name)
+
+    def has(self, name: str) -> bool:
+        return bool(self._ask({"verb": "has", "path": f"products/{name}"})["found"])
+
+    def fetch(self, name: str) -> Path:
+        with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
+            self._ask({"verb": "get", "path": f"products/{name}"}, into=Path(folder))
+            return (Path(folder) / name).replace(self._scratch / name)
+
+    @contextmanager
+    def run(self, job: Mapping[str, Any], timeout: float) -> Iterator[Finished]:
+        request = {"verb": "run", "id": uuid.uuid4().hex, "code": self._code, "timeout": timeout}
+        with tempfile.TemporaryDirectory(dir=self._scratch) as name:
+            folder = Path(name)
+            reply = self._ask(request | {"job": {**job, "watch_client": True}}, into=folder)
+            with suppress(BackendError):  # the result is here, whatever becomes of the board
+                self._ask_once({"verb": "forget", "id": request["id"]})
+            yield finished(folder, reply["status"], timeout)
+
+    def close(self) -> None:
+        with self._pool:
+            self._closed = True
+            for connection in self._busy:
+                connection.interrupt()
+            while self._idle:
+                self._idle.pop().close()
+
+    @cached_property
+    def _code(self) -> str:
+        """Put this version of the worker on the board, and return its folder."""
+        self._ask({"verb": "trim"})
+        files = sorted(WORKER.glob("*.py"))
+        folder = f"code/{digest([(path.name, content_hash(path)) for path in files])}"
+        for path in files:
+            self._put(f"{folder}/worker/{path.name}", path.read_bytes)
+        return folder
+
+    def _put(self, path: str, content: Callable[[], bytes]) -> str:
+        with self._sending:
+            if path not in self._present and not self._ask({"verb": "has", "path": path})["found"]:
+                data = content()
+                self._ask({"verb": "put", "path": path, "size": len(data)}, data)
+            self._present.add(path)
+        return posixpath.join(self._root, path)
+
+    def _ask(
+        self, request: Mapping[str, Any], payload: bytes = b"", into: Path | None = None
+    ) -> Mapping[str, Any]:
+        pauses = iter(_PAUSES)
+        while True:
+            try:
+                return self._ask_once(request, payload, into)
+            except ConnectionLost as error:
+                if not self._root:
+                    raise BackendError(
+                        f"Cannot connect to {self.name}: {error}. Check that `ssh {self.name}` "
+                        "works, best with a key."
+                    ) from error
+                if (pause := next(pauses, None)) is None:
+                    raise BackendError(
+                        f"The connection to {self.name} was lost: {error}. Run the same command "
+                        "to go on; finished measurements are kept."
+                    ) from error
+                time.sleep(pause)
+
+    def _ask_once(
+        self, request: Mapping[str, Any], payload: bytes = b"", into: Path | None = None
+    ) -> Mapping[str, Any]:
+        with self._pool:
+            if self._closed:
+                raise BackendError(f"The connection to {self.name} has been closed.")
+            connection = self._idle.pop() if self._idle else self._connect()
+            self._busy.add(connection)
+        reply = None
+        try:
+            if not connection.root:
+                connection.start()
+                self._root = connection.root
+            reply = connection.ask(request, payload, into)
+            return reply
+        finally:
+            with self._pool:
+                self._busy.discard(connection)
+                if reply is not None and not self._closed:
+                    self._idle.append(connection)
+                else:
+                    for stale in (connection, *self._idle):  # what cut one has cut the others
+                        stale.close()
+                    self._idle.clear()
+
+
+def _plain(name: str) -> str:
+    """Python 3.6 can name only ASCII files where the board's locale is C."""
+    return name.encode("ascii", "replace").decode()[-100:]

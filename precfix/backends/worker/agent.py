@@ -1,0 +1,163 @@
+"""Serve one client over standard input and output: keep its files, and run its jobs.
+
+The client sends this file's text to a bare Python, so it uses the standard library alone. Each
+message is a line of JSON, and then as many bytes as the line announces.
+"""
+
+import fcntl
+import json
+import os
+import select
+import shutil
+import subprocess
+import sys
+import time
+import uuid
+from typing import IO, Any, Dict, List, Optional, Tuple
+
+GREETING = "precfix-agent "
+_CHUNK = 1 << 20
+_POLL_SECONDS = 0.02
+_MOST_BYTES = 4 << 30
+# Another client may be about to use a file that was touched this recently.
+_IN_USE_SECONDS = 6 * 3600
+
+
+def copy_bytes(source: IO[bytes], sink: IO[bytes], size: int) -> None:
+    while size:
+        chunk = source.read(min(size, _CHUNK))
+        if not chunk:
+            raise EOFError
+        sink.write(chunk)
+        size -= len(chunk)
+
+
+class Agent:
+    def __init__(self, root: str) -> None:
+        self._root = os.path.join(os.path.abspath(os.path.expanduser(root)), "v1", "board")
+        self._in, self._out = sys.stdin.buffer, sys.stdout.buffer
+
+    def serve(self) -> None:
+        for part in ("inputs", "products", "jobs"):
+            os.makedirs(self._path(part), exist_ok=True)
+        self._out.write(f"\n{GREETING}{json.dumps(self._root)}\n".encode())
+        self._out.flush()
+        verbs = {"has": self._has, "put": self._put, "get": self._get, "run": self._run}
+        verbs.update(forget=self._forget, trim=self._trim)
+        for line in self._in:
+            request = json.loads(line.decode())
+            reply, paths = verbs[request["verb"]](request)
+            self._reply(reply, paths)
+
+    def _path(self, *parts: str) -> str:
+        return os.path.join(self._root, *parts)
+
+    def _reply(self, reply: Dict[str, Any], paths: List[str]) -> None:
+        files = [(os.path.basename(path), os.path.getsize(path)) for path in paths]
+        self._out.write(json.dumps(dict(reply, files=files)).encode() + b"\n")
+        for path, (_, size) in zip(paths, files):
+            with open(path, "rb") as stream:
+                copy_bytes(stream, self._out, size)
+        self._out.flush()
+
+    def _has(self, request: Dict[str, Any]) -> Tuple[Dict[str, Any], List[str]]:
+        try:
+            os.utime(self._path(request["path"]))  # what has gone unused longest is dropped
+        except FileNotFoundError:
+            return {"found": False}, []
+        return {"found": True}, []
+
+    def _put(self, request: Dict[str, Any]) -> Tuple[Dict[str, Any], List[str]]:
+        path = self._path(request["path"])
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        partial = f"{path}.{uuid.uuid4().hex}.part"
+        try:
+            with open(partial, "wb") as stream:
+                copy_bytes(self._in, stream, request["size"])
+            os.replace(partial, path)
+        finally:
+            if os.path.exists(partial):
+                os.remove(partial)
+        return {}, []
+
+    def _get(self, request: Dict[str, Any]) -> Tuple[Dict[str, Any], List[str]]:
+        return {}, [self._path(request["path"])]
+
+    def _run(self, request: Dict[str, Any]) -> Tuple[Dict[str, Any], List[str]]:
+        """A job that an earlier connection finished, or is still at, is not run again."""
+        folder = self._path("jobs", request["id"])
+        os.makedirs(folder, exist_ok=True)
+        status: Optional[int] = 0
+        with open(os.path.join(folder, "log"), "ab") as log:
+            while not _try_lock(log):
+                self._pause()
+            if not os.path.exists(os.path.join(folder, "result.json")):
+                with open(os.path.join(folder, "job.json"), "w") as stream:
+                    json.dump(request["job"], stream)
+                status = self._wait(request, folder, log)
+        names = [name for name in sorted(os.listdir(folder)) if name != "job.json"]
+        return {"status": status}, [os.path.join(folder, name) for name in names]
+
+    def _wait(self, request: Dict[str, Any], folder: str, log: IO[bytes]) -> Optional[int]:
+        worker = subprocess.Popen(
+            [sys.executable, "-m", "worker", folder],
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            cwd=self._path(request["code"]),
+        )
+        deadline = time.monotonic() + request["timeout"]
+        try:
+            while worker.poll() is None and time.monotonic() < deadline:
+                self._pause()
+            return worker.returncode
+        finally:
+            worker.kill()
+            worker.wait()
+
+    def _pause(self) -> None:
+        """The client is silent while it waits, so anything to read is the end of its stream."""
+        if select.select([self._in], [], [], _POLL_SECONDS)[0]:
+            raise EOFError
+
+    def _forget(self, request: Dict[str, Any]) -> Tuple[Dict[str, Any], List[str]]:
+        shutil.rmtree(self._path("jobs", request["id"]), ignore_errors=True)
+        return {}, []
+
+    def _trim(self, request: Dict[str, Any]) -> Tuple[Dict[str, Any], List[str]]:
+        """Drop the files that have gone unused longest, and what lost clients left behind."""
+        entries = []
+        for part in ("inputs", "products", "jobs"):
+            for name in os.listdir(self._path(part)):
+                try:
+                    found = os.stat(self._path(part, name))
+                except FileNotFoundError:
+                    continue
+                entries.append((found.st_mtime, found.st_size, self._path(part, name)))
+        total = sum(size for _, size, _ in entries)
+        for used, size, path in sorted(entries):
+            if time.time() - used < _IN_USE_SECONDS:
+                break
+            if os.path.isdir(path):
+                shutil.rmtree(path, ignore_errors=True)
+            elif (total > _MOST_BYTES or path.endswith(".part")) and os.path.exists(path):
+                os.remove(path)
+                total -= size
+        return {}, []
+
+
+def _try_lock(stream: IO[bytes]) -> bool:
+    try:
+        fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+if __name__ == "__main__":
+    try:
+        Agent(json.loads(sys.stdin.buffer.readline().decode())).serve()
+    except (EOFError, BrokenPipeError):
+        os._exit(0)
+    except OSError as error:
+        sys.exit(f"{GREETING}{error}")

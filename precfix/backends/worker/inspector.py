@@ -1,0 +1,107 @@
+"""Read back from a built engine which precision and device its layers got.
+
+The inspector lists fused layers, whose names join those of the network's layers in many ways.
+A numbered tag on each name can be found again in all of them.
+"""
+
+import json
+import re
+from typing import Any, Dict, List, Set
+
+from .layers import LayerMap, nodes_in, outputs_of
+from .network import Setup
+from .trt import TensorRT
+
+_TAG = re.compile(r"<#(\d+)>(?!_output)")  # an unnamed tensor is called after its layer
+_TYPES = (
+    ("bf16", "bfloat|bf16"),
+    ("fp16", "fp16|half"),
+    ("fp32", "fp32|float"),
+    ("int8", r"\bint8"),
+)
+# Where a node has other layers too, these do not decide on which device it runs.
+_HELPERS = ("SHUFFLE", "IDENTITY", "CAST", "SQUEEZE", "UNSQUEEZE")
+
+
+def prepare(trt: TensorRT, setup: Setup, layers: LayerMap) -> None:
+    setup.config.profiling_verbosity = trt.api.ProfilingVerbosity.DETAILED
+    for index, layer in enumerate(layers.layers):
+        layer.name = f"{layers.names[index]}<#{index}>"
+
+
+def read_back(trt: TensorRT, setup: Setup, layers: LayerMap, engine: Any) -> Dict[str, Any]:
+    """`narrowed` has the nodes whose FP32 pin was not kept."""
+    inspector = engine.create_engine_inspector()
+    listed = json.loads(inspector.get_engine_information(trt.api.LayerInformationFormat.JSON))
+    pinned, on_gpu, narrowed, table = set(setup.pinned), set(setup.off_dla), set(), []
+    for entry in filter(_computes, listed["Layers"]):
+        members = _members(entry, layers)
+        on_dla = "DLA" in (entry.get("LayerType"), entry.get("ParameterType"))
+        types = _types(entry.get("Inputs", []) + entry.get("Outputs", []))
+        if not on_dla:
+            on_gpu |= members
+        if members <= pinned and types and "fp32" not in types:
+            narrowed |= members & layers.varying
+        table.append(
+            {
+                "name": re.sub(r"<#\d+>", "", entry["Name"]),
+                "device": "dla" if on_dla else "gpu",
+                "types": types,
+                "nodes": _nodes(layers, members & layers.varying),
+            }
+        )
+    for warning in trt.warnings:
+        if "device type to GPU" in warning or "falling back to GPU" in warning:
+            on_gpu.update(map(int, _TAG.findall(warning)))
+    loadables = sum(row["device"] == "dla" for row in table)
+    return {
+        "layers": table,
+        "loadables": loadables,
+        "on_gpu": _nodes_on_gpu(layers, on_gpu if loadables else layers.varying),
+        "narrowed": _nodes(layers, narrowed),
+    }
+
+
+def _computes(entry: Dict[str, Any]) -> bool:
+    copies = entry.get("LayerType") == "Reformat" or entry["Name"].startswith("Reformatting Copy")
+    return not copies
+
+
+def _members(entry: Dict[str, Any], layers: LayerMap) -> Set[int]:
+    """A compiled region is named `{ForeignNode[first...last]}`."""
+    tags = [int(tag) for tag in _TAG.findall(entry["Name"])]
+    members = set(tags)
+    if "ForeignNode[" in entry["Name"] and len(tags) == 2:
+        members = layers.between(*tags)
+    if "ForeignNode[" in entry["Name"] or not tags:
+        for node in nodes_in(entry.get("Metadata", "")):
+            members.update(layers.of_node.get(node, ()))
+    return members
+
+
+def _types(tensors: List[Dict[str, Any]]) -> List[str]:
+    found = set()
+    for tensor in tensors:
+        text = (tensor.get("Format/Datatype") or tensor.get("Datatype") or "").lower()
+        found.update([name for name, words in _TYPES if re.search(words, text)][:1])
+    return sorted(found)
+
+
+def _nodes(layers: LayerMap, indices: Set[int]) -> List[str]:
+    return list(dict.fromkeys(node for i in sorted(indices) for node in layers.owners[i]))
+
+
+def _nodes_on_gpu(layers: LayerMap, on_gpu: Set[int]) -> List[str]:
+    """Constants and shapes are worked out before a run, so they are on neither device."""
+    found = []
+    for node, indices in layers.of_node.items():
+        running = [
+            index
+            for index in indices
+            if index in layers.varying
+            and not all(tensor.is_shape_tensor for tensor in outputs_of(layers.layers[index]))
+        ]
+        main = [index for index in running if layers.layers[index].type.name not in _HELPERS]
+        if on_gpu.intersection(main or running):
+            found.append(node)
+    return found

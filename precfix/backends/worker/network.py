@@ -1,0 +1,169 @@
+"""Turn a recipe into a network and a builder configuration.
+
+A recipe has `typing`, `profile` and `workspace`, and where they apply:
+
+    flags       the builder flags that weak typing needs
+    nodes       the tensors that each node defines
+    precisions  the nodes to hold at "float32" and at "float16", under weak typing
+    obey        whether a precision that cannot be met fails the build
+    dla_core    the core to build for
+    gpu_nodes   the nodes to keep off DLA
+    required    the nodes that must have layers
+"""
+
+from typing import Any, Dict, List, Optional
+
+from .layers import LayerMap, inputs_of, outputs_of
+from .trt import SetupError, TensorRT, WorkerError
+
+# Precision means something else to these, or nothing.
+_UNTYPED = ("SHAPE", "QUANTIZE", "DEQUANTIZE", "ASSERTION")
+
+
+class Setup:
+    """All that the builder takes. `choices` has, by their original names, the layers it set."""
+
+    def __init__(self, trt: TensorRT, model: str, recipe: Dict[str, Any]) -> None:
+        self._trt = trt
+        self.builder = trt.api.Builder(trt.logger)
+        self.network = create_network(trt, self.builder, recipe["typing"])
+        self._parser = trt.api.OnnxParser(self.network, trt.logger)  # it owns the weights
+        if not self._parser.parse_from_file(model):
+            raise self._parse_failure()
+        self.config = create_config(trt, self.builder, recipe)
+        self.choices: Dict[str, List[str]] = {
+            "shape_inputs": self._add_profile(recipe["profile"]),
+            "precisions": [],
+            "output_types": [],
+            "on_gpu": [],
+        }
+        self.map: Optional[LayerMap] = None
+        self.pinned: List[int] = []
+        self.off_dla: List[int] = []
+        if recipe["typing"] == "weak" or recipe.get("dla_core") is not None:
+            self.map = LayerMap(self.network, recipe["nodes"])
+            self.map.require(recipe["required"])
+            if recipe["typing"] == "weak":
+                self._constrain(self.map, recipe)
+            if recipe.get("dla_core") is not None:
+                self._use_dla(self.map, recipe)
+
+    def build(self) -> Any:
+        engine = self.builder.build_serialized_network(self.network, self.config)
+        if engine is None:
+            raise self._trt.failure("TensorRT cannot build the engine")
+        return engine
+
+    def _parse_failure(self) -> WorkerError:
+        errors = [str(self._parser.get_error(i)) for i in range(min(self._parser.num_errors, 2))]
+        reason = " ".join(errors or self._trt.errors)
+        if "not supported in TensorRT-RTX" in reason and self._trt.plugins:
+            reason += " Its parser takes no custom operators, so plugins need classic TensorRT"
+        elif "lugin not found" in reason or "could not find plugin" in reason:
+            reason += " If the operator is a plugin, give its library with --plugin"
+        return WorkerError(f"TensorRT cannot parse the model: {reason}")
+
+    def _add_profile(self, ranges: Dict[str, Any]) -> List[str]:
+        """`ranges` has each input's least, usual and largest shape, and values where they are few.
+
+        Return the inputs that set shapes.
+        """
+        profile, needed, shape_inputs = self.builder.create_optimization_profile(), False, []
+        for index in range(self.network.num_inputs):
+            tensor = self.network.get_input(index)
+            known = ranges.get(tensor.name, {})
+            if tensor.is_shape_tensor:
+                if not known.get("values"):
+                    raise WorkerError(f"the input '{tensor.name}' sets a shape; give samples of it")
+                profile.set_shape_input(tensor.name, *known["values"])
+                shape_inputs.append(tensor.name)
+                needed = True
+            elif any(size < 0 for size in tensor.shape):
+                profile.set_shape(tensor.name, *known["shapes"])
+                needed = True
+        if needed:
+            self.config.add_optimization_profile(profile)
+        return shape_inputs
+
+    def _constrain(self, layers: LayerMap, recipe: Dict[str, Any]) -> None:
+        api = self._trt.api
+        for name in recipe["flags"]:
+            if not hasattr(api.BuilderFlag, name):
+                raise SetupError(f"{self._trt.name} has no {name}. Use TensorRT 10")
+            self.config.set_flag(getattr(api.BuilderFlag, name))
+        self.pinned = [
+            index
+            for index in layers.select(recipe["precisions"].get("float32", ()))
+            if self._pin(layers, index, api.float32)
+        ]
+        for index in layers.select(recipe["precisions"].get("float16", ())):
+            self._pin(layers, index, api.float16)
+        if self.choices["precisions"] or self.choices["output_types"]:
+            how = "OBEY" if recipe["obey"] else "PREFER"
+            self.config.set_flag(getattr(api.BuilderFlag, f"{how}_PRECISION_CONSTRAINTS"))
+
+    def _pin(self, layers: LayerMap, index: int, dtype: Any) -> bool:
+        """Shapes, integers and booleans are left alone. Return whether the precision was set."""
+        layer, floats = layers.layers[index], (self._trt.api.float32, dtype)
+        if layer.type.name in _UNTYPED:
+            return False
+
+        def is_data(tensor: Any) -> bool:
+            return tensor.dtype in floats and not tensor.is_shape_tensor
+
+        inputs, outputs = inputs_of(layer), outputs_of(layer)
+        computes = any(map(is_data, inputs or outputs))
+        computes = computes and not (inputs and inputs[0].is_shape_tensor)
+        typed = [position for position, tensor in enumerate(outputs) if is_data(tensor)]
+        if computes:
+            layer.precision = dtype
+            self.choices["precisions"].append(layers.names[index])
+        for position in typed:
+            layer.set_output_type(position, dtype)
+        if typed:
+            # trtexec takes a type for every output, so the others' own types are noted too.
+            kinds = [dtype if i in typed else tensor.dtype for i, tensor in enumerate(outputs)]
+            listed = "+".join(kind.name for kind in kinds)
+            self.choices["output_types"].append(f"{layers.names[index]}:{listed}")
+        return computes
+
+    def _use_dla(self, layers: LayerMap, recipe: Dict[str, Any]) -> None:
+        api, config, cores = self._trt.api, self.config, self.builder.num_DLA_cores
+        if recipe["dla_core"] >= cores:
+            raise WorkerError(
+                f"the engine is for DLA core {recipe['dla_core']}, but {self._trt.name} finds "
+                f"{cores} here. Build it on a Jetson that has DLA"
+            )
+        config.default_device_type = api.DeviceType.DLA
+        config.DLA_core = recipe["dla_core"]
+        config.set_flag(api.BuilderFlag.GPU_FALLBACK)
+        moved = layers.select(recipe["gpu_nodes"])
+        for index in moved:
+            config.set_device_type(layers.layers[index], api.DeviceType.GPU)
+        self.choices["on_gpu"] = [layers.names[index] for index in moved]
+        refused = [i for i, layer in enumerate(layers.layers) if not config.can_run_on_DLA(layer)]
+        self.off_dla = moved + refused
+
+
+def create_network(trt: TensorRT, builder: Any, typing: Optional[str] = None) -> Any:
+    """With no `typing`, the network is strongly typed where it can be."""
+    flags = trt.api.NetworkDefinitionCreationFlag
+    if typing and typing not in trt.typings:
+        raise SetupError(
+            f"{trt.name} has no {typing} typing. Run precfix with --typing {trt.typings[0]}"
+        )
+    if (typing or trt.typings[0]) == "weak":
+        return builder.create_network(1 << int(flags.EXPLICIT_BATCH) if trt.before(10, 0) else 0)
+    strong = getattr(flags, "STRONGLY_TYPED", None)  # where it is gone, all networks are
+    return builder.create_network(0 if strong is None else 1 << int(strong))
+
+
+def create_config(trt: TensorRT, builder: Any, recipe: Dict[str, Any]) -> Any:
+    config = builder.create_builder_config()
+    # TF32 rounds as FP16 does, so with it an FP32 node would not cure a rounding fault.
+    config.clear_flag(trt.api.BuilderFlag.TF32)
+    if trt.before(8, 4):  # its default is 0, which rules out many kernels
+        config.max_workspace_size = recipe.get("workspace") or 1 << 30
+    elif recipe.get("workspace"):
+        config.set_memory_pool_limit(trt.api.MemoryPoolType.WORKSPACE, recipe["workspace"])
+    return config

@@ -1,0 +1,102 @@
+"""Say a recipe in trtexec's flags."""
+
+import os
+import shlex
+from typing import Any, Dict, List, Optional, Sequence, Tuple
+
+from .trt import WorkerError
+
+_TYPE_WORDS = {"FLOAT": "fp32", "HALF": "fp16", "INT32": "int32", "INT64": "int64", "BOOL": "bool"}
+# Linux refuses a longer argument.
+_LONGEST_ARGUMENT = 131071
+
+
+def trtexec_command(
+    recipe: Dict[str, Any], version: Tuple[int, ...], choices: Optional[Dict[str, List[str]]]
+) -> str:
+    """`choices` are a `Setup`'s, if that version has parsed the model. Raise why there is none."""
+    flags = [f"--onnx={recipe['model']}", f"--saveEngine={recipe['engine']}", "--noTF32"]
+    if recipe["typing"] == "weak":
+        flags += [f"--{flag.lower()}" for flag in recipe["flags"]]
+        flags += _io_formats(recipe, version)
+    elif version < (11, 0):
+        flags.append("--stronglyTyped")
+    if recipe.get("dla_core") is not None:
+        flags += [f"--useDLACore={recipe['dla_core']}", "--allowGPUFallback"]
+    flags += _layer_flags(recipe, version, choices)
+    flags += _shapes(recipe, choices["shape_inputs"] if choices else [])
+    if recipe.get("workspace"):
+        size = recipe["workspace"] >> 20
+        flags.append(
+            f"--workspace={size}" if version < (8, 4) else f"--memPoolSize=workspace:{size}"
+        )
+    for path in recipe["plugins"]:
+        located = path if os.path.dirname(path) else os.path.join(".", path)
+        flags.append(f"--{'plugins' if version < (8, 6) else 'staticPlugins'}={located}")
+    if any(len(flag.encode()) > _LONGEST_ARGUMENT for flag in flags):
+        raise WorkerError("the plan names more layers than fit in one argument")
+    return " \\\n    ".join(["trtexec"] + [shlex.quote(flag) for flag in flags])
+
+
+def _layer_flags(
+    recipe: Dict[str, Any], version: Tuple[int, ...], choices: Optional[Dict[str, List[str]]]
+) -> List[str]:
+    pins, moves = any(recipe.get("precisions", {}).values()), bool(recipe.get("gpu_nodes"))
+    if pins and version < (8, 4):
+        raise WorkerError("the plan keeps layers in FP32, and --layerPrecisions came with 8.4")
+    if moves and version < (8, 6):
+        raise WorkerError("the plan keeps layers off DLA, and --layerDeviceTypes came with 8.6")
+    if not pins and not moves:
+        return []
+    if choices is None:
+        raise WorkerError(
+            "trtexec ignores a layer name that is wrong, and only the target's parser knows the "
+            f"names. Run `python3 {recipe['script']} --trtexec` there to print the command"
+        )
+    typed = [entry.rpartition(":") for entry in choices["output_types"]]
+    listed = {
+        "layerPrecisions": [(name, "fp32") for name in choices["precisions"]],
+        "layerOutputTypes": [(name, _words(kinds.split("+"), "+")) for name, _, kinds in typed],
+        "layerDeviceTypes": [(name, "GPU") for name in choices["on_gpu"]],
+    }
+    flags = [f"--{flag}={_pairs(pairs, version)}" for flag, pairs in listed.items() if pairs]
+    # --useDLACore sets "prefer" by itself, and only one of the two may be set.
+    how = "obey" if recipe.get("dla_core") is None else "prefer"
+    return ([f"--precisionConstraints={how}"] if pins else []) + flags
+
+
+def _pairs(pairs: Sequence[Tuple[str, str]], version: Tuple[int, ...]) -> str:
+    for name, _ in pairs:
+        # From 10.0 a star is a wildcard, but in the parser's own names it matches only itself.
+        wild = name == "*" or (version >= (10, 0) and "*" in name.replace("Layer* ", ""))
+        if wild or "," in name or "'" in name:
+            raise WorkerError(f"trtexec cannot take a comma, a quote or a star in the name {name}")
+    return ",".join(f"{name}:{value}" for name, value in pairs)
+
+
+def _words(kinds: Sequence[str], separator: str) -> str:
+    for kind in kinds:
+        if kind not in _TYPE_WORDS:
+            raise WorkerError(f"trtexec has no word for the type {kind}")
+    return separator.join(_TYPE_WORDS[kind] for kind in kinds)
+
+
+def _io_formats(recipe: Dict[str, Any], version: Tuple[int, ...]) -> List[str]:
+    """Unless told otherwise, trtexec makes every float binding of a weak network FP32."""
+    flags = []
+    for side, kinds in sorted(recipe["bindings"].items()):
+        if "HALF" in kinds:
+            held = ["INT32" if k == "INT64" and version < (10, 0) else k for k in kinds]
+            flags.append(f"--{side}IOFormats={_words(held, ':chw,')}:chw")
+    return flags
+
+
+def _shapes(recipe: Dict[str, Any], shape_inputs: Sequence[str]) -> List[str]:
+    """For an input that sets a shape, trtexec reads the sizes as its values."""
+    bounds = {name: recipe["profile"][name]["shapes"] for name in recipe["dynamic"]}
+    bounds.update({name: recipe["profile"][name]["values"] for name in shape_inputs})
+    flags = []
+    for position, word in enumerate(("min", "opt", "max") if bounds else ()):
+        pairs = [(name, "x".join(map(str, three[position]))) for name, three in bounds.items()]
+        flags.append(f"--{word}Shapes={_pairs(pairs, (8, 0))}")
+    return flags

@@ -1,0 +1,1 @@
+"""The part of pycuda that the worker uses."""

@@ -1,0 +1,16 @@
+"""Make the stand-in's driver the one that ctypes finds."""
+
+import ctypes
+
+_open = ctypes.CDLL.__new__
+
+
+def _new(cls, name, *arguments, **keywords):
+    if name != "libcuda.so.1":
+        return _open(cls)
+    import standin_gpu
+
+    return standin_gpu.Driver()
+
+
+ctypes.CDLL.__new__ = staticmethod(_new)

@@ -1,0 +1,34 @@
+"""TensorRT-RTX's way of preparing an engine to run, over the stand-in for TensorRT 11."""
+
+import enum
+
+import standin_gpu
+import tensorrt
+from tensorrt import *  # noqa: F403
+
+if standin_gpu.SETTINGS["module"] != "tensorrt_rtx":
+    raise ImportError("the stand-in is classic TensorRT")
+
+__version__ = "1.4.0.76"
+DynamicShapesKernelSpecializationStrategy = enum.Enum("Strategy", "LAZY EAGER NONE")
+
+
+class _RuntimeCache:
+    def serialize(self):
+        return b"kernels"
+
+    def deserialize(self, data):
+        return data == b"kernels"
+
+
+class _RuntimeConfig:
+    __slots__ = ("_cache", "dynamic_shapes_kernel_specialization_strategy")
+
+    def create_runtime_cache(self):
+        return _RuntimeCache()
+
+    def set_runtime_cache(self, cache):
+        self._cache = cache
+
+
+tensorrt.ICudaEngine.create_runtime_config = lambda engine: _RuntimeConfig()
