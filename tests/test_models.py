@@ -218,6 +218,37 @@ def test_tensorrt_parses_recurrent_nodes(op, lengths, target):
     assert tensorrt_refusal(converted(structure_of(proto, target), Plan(target))) is None
 
 
+@pytest.mark.builds
+@pytest.mark.parametrize("target", ["fp16", "bf16"])
+@pytest.mark.parametrize(
+    "node",
+    [
+        "Celu(x)",
+        "HardSwish(x)",
+        "Mish(x)",
+        "LpNormalization(x)",
+        "GlobalLpPool(x)",
+        "LpPool<kernel_shape=[2,2]>(x)",
+        "MeanVarianceNormalization(x)",
+        "Gemm<alpha=0.5>(m, m)",
+        "Gemm<beta=0.5>(m, m, m)",
+    ],
+)
+def test_tensorrt_parses_operators_that_it_lacks_in_a_narrow_type(node, target):
+    pytest.importorskip("tensorrt_rtx")
+    proto = parse(f"(float[1,2,4,4] x, float[4,4] m) => (float[A,B,C,D] y) {{ y = {node} }}", 22)
+    assert tensorrt_refusal(converted(structure_of(proto, target), Plan(target))) is None
+
+
+def test_the_factors_of_a_gemm_fold_into_its_weights(repair):
+    text = """(float[4,8] x) => (float[4,8] y) {
+        h = Gemm<alpha=0.3, beta=2e4, transB=1>(x, w, b)  y = Gemm<beta=0.0>(h, v) }"""
+    example = Example(text, normal(4, 8), WEIGHTS | {"b": np.linspace(-1, 1, 8)})
+    result = repair(example)
+    assert operators(scaled_only(result, example=example)) == ["Cast", "Gemm", "Gemm", "Cast"]
+    assert result.fixed_nodes == {}
+
+
 def test_a_keras_export_with_nhwc_transposes_and_erfc_is_repaired(repair):
     text = """(float[unk__6,6,6,3] x) => (float[unk__7,4,4,4] y) {
         t = Transpose<perm=[0,3,1,2]>(x)  c = Conv(t, k)  u = Transpose<perm=[0,2,3,1]>(c)

@@ -11,6 +11,7 @@ from precfix.graph.weights import Weight, numpy_type
 
 RECURRENT = frozenset({"RNN", "GRU", "LSTM"})
 _LENGTHS, _INITIAL_STATE = 4, 5
+_FACTORS = {"alpha": 1, "beta": 2}  # the input of Gemm that each multiplies
 _FIRST_OPSET_WITH_EXPAND, _FIRST_OPSET_WITH_ERF = 8, 9
 
 
@@ -18,9 +19,14 @@ def has_lengths(node: Node) -> bool:
     return node.kind in RECURRENT and any(node.inputs[_LENGTHS : _LENGTHS + 1])
 
 
+def has_factors(node: Node) -> bool:
+    return node.kind == "Gemm" and any(node.attribute(name, 1.0) != 1 for name in _FACTORS)
+
+
 def standardized(model: Model) -> Model:
     """Return the model itself if nothing in it needs a change."""
-    if not any(node.kind in RECURRENT | {"Erfc", "Range"} for node in model.nodes.values()):
+    kinds = RECURRENT | {"Erfc", "Range"}
+    if not any(node.kind in kinds or has_factors(node) for node in model.nodes.values()):
         return model
     editor = _Editor(model)
     graph = model.graph.expand(editor.visit)
@@ -37,6 +43,8 @@ class _Editor:
         made = [node]
         if node.kind == "Erfc":
             made = self._erfc(node)
+        elif has_factors(node):
+            made = self._gemm(node)
         elif node.kind == "Range":
             made = self._range(node)
         elif node.kind in RECURRENT and self._model.is_float(node.inputs[0]):
@@ -55,6 +63,21 @@ class _Editor:
             make_node("Erf", node.inputs, erf),
             replace(node, op="Sub", inputs=(one, erf), attributes={}),
         ]
+
+    def _gemm(self, node: Node) -> list[Node]:
+        """TensorRT applies alpha and beta in FP32 only. As Muls, they fold into the weights."""
+        sources = (self._model.producers.get(name) for name in node.inputs)
+        quantized = any(source and source.op == "DequantizeLinear" for source in sources)
+        if quantized or not self._model.is_float(node.inputs[0]):
+            return [node]
+        made, inputs = [], list(node.inputs)
+        for name, index in _FACTORS.items():
+            if (factor := node.attribute(name, 1.0)) != 1 and any(inputs[index : index + 1]):
+                source, constant = inputs[index], self._like(node, f"{name}_value", factor)
+                inputs[index] = self._tensor(f"{node.name}/{name}", self._model.value(source))
+                made.append(make_node("Mul", [source, constant], inputs[index]))
+        kept = {name: value for name, value in node.attributes.items() if name not in _FACTORS}
+        return [*made, replace(node, inputs=tuple(inputs), attributes=kept)]
 
     def _range(self, node: Node) -> list[Node]:
         """Runtimes take limits of shape [1], but ONNX's check wants scalars."""

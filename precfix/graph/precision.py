@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 import onnx
 
-from precfix.formats import FP32, Format
+from precfix.formats import BF16, FP32, Format
 from precfix.graph.containers import type_proto
-from precfix.graph.dialects import has_lengths
+from precfix.graph.dialects import has_factors, has_lengths
 from precfix.graph.export import node_proto
 from precfix.graph.fold import RANDOM
 from precfix.graph.model import SHAPE_READERS, Model, Node, schema_of
@@ -23,8 +23,11 @@ _SETTINGS = {
     "Range": {0, 1, 2},
     "BitCast": {0},
 }
-# ONNX allows these in the format, but TensorRT's parser builds them around FP32 constants.
-_UNPARSED = {"fp16": {"Celu"}, "bf16": {"Celu", "GRU"}}
+# ONNX allows these in the narrow formats, but TensorRT-RTX 1.4's parser does not.
+_UNPARSED = frozenset({"Celu", "MeanVarianceNormalization", "STFT"})
+_UNPARSED_IN_BF16 = frozenset(
+    {"GRU", "GlobalLpPool", "LpPool", "LpNormalization", "HardSwish", "Mish"}
+)
 _QUANTIZERS = frozenset({"QuantizeLinear", "DequantizeLinear"})
 _TYPE_STRINGS = {"fp16": "tensor(float16)", "bf16": "tensor(bfloat16)", "fp32": "tensor(float)"}
 
@@ -39,14 +42,10 @@ class Slots:
 
 @dataclass(frozen=True)
 class Precisions:
-    """`free` has each node that a plan can type. `fixed` says why others stay as they are.
-
-    No scale may enter the `quantized` nodes among the free ones.
-    """
+    """`free` has each node that a plan can type. `fixed` says why others stay as they are."""
 
     free: Mapping[str, Slots]
     fixed: Mapping[str, str]
-    quantized: frozenset[str] = frozenset()
 
 
 def precisions(model: Model, target: Format) -> Precisions:
@@ -55,14 +54,14 @@ def precisions(model: Model, target: Format) -> Precisions:
         floats = any(map(model.is_float, (*node.operands, *node.results)))
         if not floats or node.kind in SHAPE_READERS:
             continue
-        if node.kind in _UNPARSED.get(target.name, ()) or (target != FP32 and has_lengths(node)):
+        if _is_unparsed(node, target):
             fixed[node.name] = "TensorRT's parser"
         elif slots := _slots(model, node, target):
             free[node.name] = slots
         else:
             fixed[node.name] = "operator"
     fixed |= dict.fromkeys(_shape_arithmetic(model, free), "shape arithmetic")
-    region = _quantized(model)
+    region = quantized_region(model)
     # A region that came in the target's format is intact if it stays so, but it can be pinned.
     kept = {name for name in region if model.narrow_nodes.get(name) == target.onnx_type}
     for node in model.nodes.values() if region else ():
@@ -71,7 +70,13 @@ def precisions(model: Model, target: Format) -> Precisions:
         elif node.name in region and (node.name in free or node.name in fixed):
             fixed[node.name] = "quantized"
     free = {name: slots for name, slots in free.items() if name not in fixed}
-    return Precisions(free, fixed, frozenset(kept.intersection(free)))
+    return Precisions(free, fixed)
+
+
+def _is_unparsed(node: Node, target: Format) -> bool:
+    if target == BF16 and node.kind in _UNPARSED_IN_BF16:
+        return True
+    return target != FP32 and (node.kind in _UNPARSED or has_lengths(node) or has_factors(node))
 
 
 def _float_slots(model: Model, node: Node) -> Slots:
@@ -147,7 +152,7 @@ def _shape_arithmetic(model: Model, free: Mapping[str, Slots]) -> set[str]:
     return found
 
 
-def _quantized(model: Model) -> set[str]:
+def quantized_region(model: Model) -> set[str]:
     """Q and DQ nodes, their direct consumers, and all on a path from a DQ to the next Q.
 
     A Cast anywhere in there would keep TensorRT from fusing the region into integer kernels.

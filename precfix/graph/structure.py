@@ -5,7 +5,7 @@ from functools import cached_property
 
 from precfix.formats import Format
 from precfix.graph.model import Model, Node
-from precfix.graph.precision import Precisions, precisions
+from precfix.graph.precision import Precisions, precisions, quantized_region
 from precfix.graph.rules import Rule, rule_for
 
 
@@ -22,8 +22,9 @@ class Structure:
 
     @cached_property
     def rules(self) -> Mapping[str, Rule]:
-        """The rule of each node that a plan can type. No scale passes through the others."""
-        model, quantized = self.model, self.precisions.quantized
+        """The rule of each node that a plan can type. No scale enters others, or quantized ones."""
+        model = self.model
+        quantized = quantized_region(model) if model.narrow_nodes else set()
         return {
             name: rule_for(model, model.nodes[name], scalable=name not in quantized)
             for name in self.precisions.free

@@ -124,7 +124,7 @@ class _Converter:
     def _takes_any_float(self, node: Node) -> bool:
         """TensorRT has no FP64, so it goes wherever that changes no more than the rounding."""
         typed = all(self._model.dtype(name) for name in (*node.operands, *node.results) if name)
-        return typed and is_standard(node.op, node.domain) and node.op != "BitCast"
+        return typed and not node.domain and is_standard(node.op, "") and node.op != "BitCast"
 
     def _node(self, node: Node, scope: _Scope) -> None:
         if node.kind in SHAPE_READERS and node.inputs[0] in self._stored:
