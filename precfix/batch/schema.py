@@ -16,7 +16,7 @@ _TYPES = {
     "int": ["integer"],
     "float": ["number", "string"],
     "str": ["string"],
-    "pathlib.Path": ["string"],
+    "pathlib.": ["string"],
     "tuple[str,": ["string", "array"],
 }
 _ANY = ["string", "number", "array", "object"]
