@@ -22,7 +22,7 @@ HOT_BIAS = Example(
 HOT = ("gemm", "view", "shrink")
 SHAPE_INPUT = Example(
     "(float[12] x, int64[2] to) => (float[A,B] y) { r = Relu(x)  y = Reshape(r, to) }",
-    lambda rng: {"x": rng.integers(-9, 9, 12) * 1.0, "to": rng.permutation([2, 6])},
+    lambda rng: {"x": rng.integers(-9, 9, 12) * 1.0, "to": [rng.choice([2, 3, 4, 6]), -1]},
 )
 NON_ZERO = Example(
     "(float[40] x) => (int64[1,N] y) { [test] big = Greater(x, half)  y = NonZero(big) }",
@@ -130,6 +130,7 @@ def test_a_given_model_keeps_its_own_types(rig, version):
 def test_an_input_can_set_a_shape(rig, version):
     made, _ = rig(SHAPE_INPUT, version)
     assert is_right(made, made.candidate())
+    assert len({found.shape for found in made.outputs(made.candidate())}) > 1
     narrowed = any(
         "'to' holds INT32" in text for text in made.backend.built(made.candidate()).warnings
     )
@@ -266,3 +267,18 @@ def test_a_whole_repair_runs_on_the_oldest_version(tmp_path, monkeypatch):
     assert (
         yaml.safe_load((tmp_path / "out/plan.yaml").read_text())["environment"]["gpu"] == "Stand-in"
     )
+
+
+def test_dla_engines_are_timed_in_groups_that_fit_on_a_core(rig):
+    made, machine = rig(CNN, dla_cores=1)
+    candidates = [made.candidate(target="dla", gpu=moved) for moved in ([], ["conv1"], ["relu3"])]
+    assert [made.backend.build(candidate).loadables for candidate in candidates] == [2, 2, 2]
+    assert len(made.backend.time(candidates, made.samples, 0)) == 3
+    first, second, third = (event["pid"] for event in machine.events("load")[-3:])
+    assert first == second != third
+
+
+def test_bf16_under_weak_typing_sets_its_own_flag(rig):
+    made, machine = rig(CNN, options={"typing": "weak"})
+    made.backend.build(made.candidate(target="bf16", fp32=["sin"]))
+    assert machine.events("build")[-1]["flags"] == ["BF16", "OBEY_PRECISION_CONSTRAINTS"]

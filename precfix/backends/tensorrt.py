@@ -26,6 +26,8 @@ from precfix.samples.store import SampleSet
 
 # Outputs wait on disk until they are compared, so a job takes only so many samples.
 _SAMPLES_A_JOB = 32
+# The fewest that any release is documented to hold on one core.
+_LOADABLES_AT_ONCE = 4
 _TYPE_NAMES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16"}
 
 
@@ -147,9 +149,19 @@ class TensorRTBackend:
         ]
 
     def time(self, candidates: Sequence[Subject], samples: SampleSet, index: int) -> list[Latency]:
-        engines = [self._host.product(self._engine(candidate)) for candidate in candidates]
-        on_dla = any(self._recipes.of(candidate).uses_dla for candidate in candidates)
-        return self._time(engines, samples.get(index), cuda_graph=not on_dla)
+        """Engines that do not fit on a DLA core together are timed group after group."""
+        groups: list[list[str]] = []
+        held, on_dla = 0, False
+        for candidate in candidates:
+            recipe = self._recipes.of(candidate)
+            loadables = (self.build(candidate).loadables or 0) if recipe.uses_dla else 0
+            if not groups or (held and loadables and held + loadables > _LOADABLES_AT_ONCE):
+                groups.append([])
+                held = 0
+            groups[-1].append(self._host.product(self._engine(candidate)))
+            held, on_dla = held + loadables, on_dla or recipe.uses_dla
+        sample = samples.get(index)
+        return [t for group in groups for t in self._time(group, sample, cuda_graph=not on_dla)]
 
     def time_engines(self, engines: Sequence[str], sample: Sample) -> list[Latency]:
         """No CUDA graph can hold work for DLA, which any engine may use on a board that has it."""

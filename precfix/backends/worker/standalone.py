@@ -42,4 +42,5 @@ def _carry_out(recipe: Dict[str, Any], folder: str, given: argparse.Namespace) -
     elif trt.is_rtx:
         raise WorkerError("TensorRT-RTX has no trtexec")
     else:
-        print(trtexec_command(recipe, trt.version, setup.choices))
+        command = trtexec_command(recipe, trt.version, setup.choices)
+        sys.stdout.buffer.write(f"{command}\n".encode())  # whatever the locale

@@ -1,0 +1,119 @@
+"""`doctor`: what a machine has, and whether its FP16 and its DLA behave as precfix assumes."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from precfix.backends.base import Candidate, Given, Subject
+from precfix.backends.environment import open_host, probe
+from precfix.backends.recipe import choose_typing
+from precfix.backends.tensorrt import TensorRTBackend
+from precfix.cache import Cache, default_folder
+from precfix.errors import BackendError, CandidateError
+from precfix.formats import FP16
+from precfix.graph.load import normalized, read_model
+from precfix.graph.structure import Structure
+from precfix.machine import Environment
+from precfix.options import Options
+from precfix.plan import Placement, Plan
+from precfix.progress import Progress, silent
+from precfix.samples.store import SampleSet
+from precfix.workflow.probes import Probe, dla_probes, gpu_probes
+
+Device = Literal["gpu", "dla"]
+Status = Literal["as assumed", "NOT as assumed", "noted", "not shown", "failed"]
+_RUNS = 4
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`noted` marks a question that precfix leaves to the check on the engine."""
+
+    device: Device
+    question: str
+    outcome: str
+    status: Status
+    error: float | None = None
+    assumed: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Checkup:
+    environment: Environment
+    typing: str | None
+    findings: tuple[Finding, ...]
+
+    @property
+    def passed(self) -> bool:
+        doubts = (finding.status in ("NOT as assumed", "failed") for finding in self.findings)
+        return self.environment.runs and not any(doubts)
+
+
+def examine(options: Options, progress: Progress = silent) -> Checkup:
+    try:
+        with tempfile.TemporaryDirectory(prefix="precfix-", ignore_cleanup_errors=True) as name:
+            return _examine(options, Path(name), progress)
+    except OSError as error:
+        raise BackendError(
+            f"A file could not be read or written: {error.strerror or error}. Check the space and "
+            "rights in the cache and TMPDIR."
+        ) from error
+
+
+def _examine(options: Options, scratch: Path, progress: Progress) -> Checkup:
+    cache = Cache(options.cache or default_folder())
+    with closing(open_host(options, scratch / "worker", cache.engines)) as host:
+        progress("Looking for TensorRT and a GPU")
+        found = probe(host)
+        backend = TensorRTBackend(host, found, cache, {}, options)
+        findings = []
+        for index, (device, item) in enumerate(_probes(found)):
+            progress(f"Probing the {device.upper()}: {item.question}")
+            findings.append(_ask(backend, device, item, scratch / str(index)))
+    typing = choose_typing(found, options.typing, "fp16") if found.version else None
+    return Checkup(found, typing, tuple(findings))
+
+
+def _probes(found: Environment) -> Iterator[tuple[Device, Probe]]:
+    if found.runs:
+        yield from (("gpu", item) for item in gpu_probes("LayerNormalization" in found.operators))
+    if found.runs and found.dla_cores:
+        yield from (("dla", item) for item in dla_probes())
+
+
+def _subject(device: Device, item: Probe) -> Subject:
+    """Weak typing would let the builder run a small layer in FP32; a given model asks for FP16."""
+    structure = Structure(normalized(read_model(item.model()).model), FP16)
+    pins = tuple(Placement(name, "user") for name in item.fp32)
+    candidate = Candidate(structure, Plan("dla" if device == "dla" else "fp16", fp32_nodes=pins))
+    return candidate if device == "dla" or pins else Given(candidate.model)
+
+
+def _ask(backend: TensorRTBackend, device: Device, item: Probe, folder: Path) -> Finding:
+    subject = _subject(device, item)
+    samples = SampleSet([("probe", {"x": item.x.astype(np.float32)})], folder)
+    try:
+        if elsewhere := _elsewhere(backend.layers(subject), device, item):
+            return Finding(device, item.question, elsewhere, "not shown", None, item.assumed)
+        runs = [outputs["y"] for outputs in backend.outputs(subject, samples, [0] * _RUNS)]
+    except CandidateError as error:
+        return Finding(device, item.question, str(error), "failed", None, item.assumed)
+    outcome, distance = item.judge(runs)
+    status: Status = "as assumed" if outcome in item.assumed else "NOT as assumed"
+    return Finding(
+        device, item.question, outcome, status if item.assumed else "noted", distance, item.assumed
+    )
+
+
+def _elsewhere(layers: list[dict[str, Any]], device: Device, item: Probe) -> str | None:
+    """Why the engine cannot answer the question, if the builder has evaded it."""
+    if device == "dla" and not any(layer["device"] == "dla" for layer in layers):
+        return "the builder put it on the GPU"
+    if layers and not item.fp32 and all(layer["types"] == ["fp32"] for layer in layers):
+        return "the builder chose FP32"
+    return None

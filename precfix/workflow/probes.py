@@ -1,0 +1,116 @@
+"""Small models, each of which asks one question of FP16 or of DLA."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx.parser
+from onnx import numpy_helper
+
+from precfix.formats import FP16
+from precfix.graph.weights import Array
+
+RIGHT, ROUNDED, WRONG = "right", "less exact", "wrong"
+INFINITE, SATURATED, ZEROS, UNSTABLE = "Inf or NaN", "saturates", "zeros", "differs between runs"
+
+
+@dataclass(frozen=True)
+class Probe:
+    """`text` is a graph from x to y, and `answer` is what it gives in exact arithmetic.
+
+    `assumed` has the outcomes that precfix relies on. Where it is empty, any may occur.
+    """
+
+    question: str
+    text: str
+    x: Array
+    answer: Array
+    weights: Mapping[str, Array] = field(default_factory=dict)
+    assumed: tuple[str, ...] = ()
+    fp32: tuple[str, ...] = ()
+    tolerance: float = 5e-3
+    opset: int = 13
+
+    def model(self) -> onnx.ModelProto:
+        x, y = (",".join(map(str, values.shape)) for values in (self.x, self.answer))
+        header = f'<ir_version: 8, opset_import: ["": {self.opset}]>'
+        model = onnx.parser.parse_model(
+            f"{header} probe (float[{x}] x) => (float[{y}] y) {{ {self.text} }}"
+        )
+        for name, values in self.weights.items():
+            model.graph.initializer.append(numpy_helper.from_array(values.astype("f4"), name))
+        return model
+
+    def judge(self, runs: list[Array]) -> tuple[str, float]:
+        """The outcome, and the relative L2 error."""
+        found = runs[0].astype(np.float64)
+        if not np.isfinite(found).all():
+            return INFINITE, float("inf")
+        error = float(np.linalg.norm(found - self.answer) / np.linalg.norm(self.answer))
+        if not all(np.array_equal(runs[0], other) for other in runs):
+            return UNSTABLE, error
+        if error <= self.tolerance:
+            return RIGHT, error
+        if np.abs(found).max() == FP16.largest:
+            return SATURATED, error
+        return (ROUNDED if error < 0.05 else WRONG if found.any() else ZEROS), error
+
+
+def _convolution(
+    question: str, x: Array, w: Array, *assumed: str, tolerance: float = 5e-3, wide: bool = False
+) -> Probe:
+    """A 1x1 convolution, which DLA takes too, of each channel's value spread over 8x8 pixels."""
+    image = np.tile(x[None, :, None, None], (1, 1, 8, 8))
+    answer = np.einsum("nchw,oc->nohw", image, w)
+    text, weights = "[conv] y = Conv(x, w)", {"w": w[:, :, None, None]}
+    return Probe(question, text, image, answer, weights, assumed, ("conv",) * wide, tolerance)
+
+
+def _shared(overflow: tuple[str, ...], sums: tuple[str, ...]) -> Iterator[Probe]:
+    rng = np.random.default_rng(0)
+    x, w = rng.normal(size=64), rng.normal(size=(64, 64))
+    yield _convolution("A convolution in range", x, w, RIGHT)
+    yield _convolution("A result of 90,000", np.full(16, 300.0), 300 * np.eye(16), *overflow)
+    tiny = np.eye(16) * 3 * 2.0**-20
+    yield _convolution("Subnormal weights", np.full(16, 1024.0), tiny, RIGHT)
+    terms = np.tile(rng.integers(100, 128, 256), 2) + 128.0 * (np.arange(512) == 0)
+    signs = np.ones((64, 1)) * np.repeat([16.0, -16.0], 256)
+    yield _convolution("Conv whose partial sums leave the range", terms, signs, *sums)
+
+
+def gpu_probes(has_layer_norm: bool) -> Iterator[Probe]:
+    # A kernel that is fused with the cast to the FP32 output may never round to FP16.
+    yield from _shared(overflow=(INFINITE, RIGHT), sums=())
+    rng = np.random.default_rng(1)
+    x, w = rng.normal(size=64), rng.normal(size=(64, 64))
+    yield _convolution("An FP32 engine with TF32 off", x, w, tolerance=1e-5, wide=True)
+    large = rng.uniform(300, 400, (4, 4096))
+    text = "[square] q = Mul(x, x)  [root] r = Sqrt(q)  y = Relu(r)"
+    yield Probe("FP32 nodes among FP16 ones", text, large, large, {}, (RIGHT,), ("square", "root"))
+    terms = np.tile(rng.integers(100, 128, (256, 2048)), 2) + 128 * np.eye(256, 4096)
+    signs = np.repeat([16.0, -16.0], 2048)[:, None] * np.ones(256)
+    question = "MatMul whose partial sums leave the range"
+    yield Probe(question, "y = MatMul(x, w)", terms, terms @ signs, {"w": signs})
+    mean, norm = large.mean(1, keepdims=True), np.linalg.norm(large, axis=1, keepdims=True)
+    yield Probe("ReduceMean whose sum leaves the range", "y = ReduceMean<axes=[1]>(x)", large, mean)
+    yield Probe("ReduceL2 whose squares leave the range", "y = ReduceL2<axes=[1]>(x)", large, norm)
+    flat = np.zeros((2, 131072))
+    yield Probe("Softmax 131,072 wide", "y = Softmax(x)", flat, flat + 2.0**-17)
+    if has_layer_norm:
+        wide = rng.normal(size=(4, 256)) * 1000
+        yield Probe(
+            "LayerNormalization whose squares leave the range",
+            "y = LayerNormalization(x, gain, bias)",
+            wide,
+            (wide - wide.mean(1, keepdims=True)) / wide.std(1, keepdims=True),
+            {"gain": np.ones(256), "bias": np.zeros(256)},
+            assumed=(RIGHT,),
+            opset=17,
+        )
+
+
+def dla_probes() -> Iterator[Probe]:
+    yield from _shared(overflow=(SATURATED,), sums=(RIGHT,))
+    x = np.linspace(-8, 8, 1024).reshape(1, 16, 8, 8)
+    answer = 1 / (1 + np.exp(-x))
+    yield Probe("Sigmoid from a table", "y = Sigmoid(x)", x, answer, {}, (RIGHT,), tolerance=1e-2)
