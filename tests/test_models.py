@@ -229,7 +229,7 @@ def test_tensorrt_parses_recurrent_nodes(op, lengths, target):
         "LpNormalization(x)",
         "GlobalLpPool(x)",
         "LpPool<kernel_shape=[2,2]>(x)",
-        "MeanVarianceNormalization(x)",
+        "MeanVarianceNormalization<axes=[0,2,3]>(x)",
         "Gemm<alpha=0.5>(m, m)",
         "Gemm<beta=0.5>(m, m, m)",
     ],
