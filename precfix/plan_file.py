@@ -11,7 +11,7 @@ from precfix import __version__
 from precfix.formats import TARGET_FORMATS
 from precfix.options import nearest, values
 from precfix.plan import ConstantEdit, Placement, Plan, Rescale, Scale
-from precfix.results import Result
+from precfix.results import DlaUse, Result
 from precfix.yaml_file import Section, read_yaml
 
 FORMAT = 1
@@ -20,9 +20,11 @@ _HEADER = """\
 # A scaled tensor is stored as its true value / 2**exponent. Inputs are counted from 0.
 """
 # What follows the plan itself is a record for people. It has no effect on `apply`.
-_RECORDS = ("fixed_nodes", "inputs", "outputs", "environment", "verified")
-_KEYS = ("format", "model", "target", "io_dtype", "rewrites", "fp32_nodes", "gpu_nodes", "scales")
-_KEYS_AFTER = ("rescales", "constants", "shapes", *_RECORDS)
+_RECORDS = ("fixed_nodes", "dla", "inputs", "outputs", "environment", "verified")
+_PLAN_LISTS = ("fp32_nodes", "gpu_nodes", "scales", "rescales", "constants")
+_KEYS = ("format", "model", "target", "io_dtype", "rewrites", *_PLAN_LISTS, "shapes", *_RECORDS)
+# These are written with their innermost lists and mappings on one line.
+_COMPACT = {*_PLAN_LISTS, "shapes", "fixed_nodes", "dla", "inputs", "outputs"}
 _LARGEST_EXPONENT = 126
 
 T = TypeVar("T")
@@ -40,19 +42,18 @@ class StoredPlan:
 
 def dump_plan(result: Result) -> str:
     plan, checked = result.plan, result.verification
-    fixed: dict[str, list[str]] = {}
-    for name, reason in result.fixed_nodes.items():
-        fixed.setdefault(reason, []).append(name)
     verified = {
         "verdict": checked.verdict,
         "backend": checked.backend,
         "emulated": checked.backend and checked.backend == "emulator",
         "inputs": checked.backend and ("random" if checked.random_inputs else "real"),
         "samples": checked.accuracy and checked.accuracy.samples,
+        "derived": checked.derived or None,
         "held_out": checked.held_out or None,
         "error": checked.accuracy and float(f"{checked.accuracy.error:.3g}"),
         "failure": checked.accuracy and checked.accuracy.failure,
         "tolerance": checked.tolerance,
+        "checks": dict(checked.checks) or None,
         "headroom": checked.headroom,
         "minimal": _minimality(result),
         "latency_ms": checked.latency and float(f"{checked.latency.median_ms:.4g}"),
@@ -74,7 +75,8 @@ def dump_plan(result: Result) -> str:
         "rescales": [asdict(item) for item in plan.rescales],
         "constants": [asdict(item) for item in plan.constants],
         "shapes": result.shapes,
-        "fixed_nodes": fixed,
+        "fixed_nodes": _by_reason(result.fixed_nodes),
+        "dla": result.dla and _dla(result.dla),
         "inputs": [asdict(item) for item in result.inputs],
         "outputs": [asdict(item) for item in result.outputs],
         "environment": _given({"precfix": __version__, **asdict(result.environment)}),
@@ -84,8 +86,7 @@ def dump_plan(result: Result) -> str:
     text = _HEADER
     for key, value in document.items():
         if value or key in always:
-            block = isinstance(value, dict) and key != "shapes" and key != "fixed_nodes"
-            style = False if block or not isinstance(value, dict | list | tuple) else None
+            style = None if key in _COMPACT else False
             text += yaml.safe_dump(
                 {key: value},
                 default_flow_style=style,
@@ -94,6 +95,21 @@ def dump_plan(result: Result) -> str:
                 width=100,
             )
     return text
+
+
+def _dla(use: DlaUse) -> dict[str, Any]:
+    return {
+        "share": round(use.share, 3),
+        "confirmed": use.confirmed,
+        "on_gpu": _by_reason(use.reasons),
+    }
+
+
+def _by_reason(reasons: Mapping[str, str]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for name, reason in reasons.items():
+        groups.setdefault(reason, []).append(name)
+    return groups
 
 
 def _given(record: Mapping[str, Any]) -> dict[str, Any]:
@@ -117,7 +133,7 @@ def read_plan(path: Path) -> StoredPlan:
             "Upgrade precfix.",
             "format",
         )
-    _known_keys(top, (*_KEYS, *_KEYS_AFTER))
+    _known_keys(top, _KEYS)
     plan = Plan(
         target=_field(top, "target", values.one_of(*TARGET_FORMATS)),
         io_dtype=_field(top, "io_dtype", values.one_of("fp16"), "") or None,

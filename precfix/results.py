@@ -158,6 +158,8 @@ class Verification:
     # With random inputs: the least power of two by which they overflow the repaired model.
     overflow_factor: float | None = None
     strict: bool = False
+    derived: int = 0  # samples that were made from real ones, to reach a shape
+    checks: Mapping[str, str] = field(default_factory=dict)  # outputs with rules of their own
 
     @property
     def passed(self) -> bool:

@@ -8,6 +8,7 @@ import pytest
 import precfix
 from precfix.search.budget import BudgetEnded
 from precfix.search.minimise import minimise
+from precfix.search.regions import release_regions
 from tests import zoo
 from tests.doubles import FakeEngines
 from tests.models import Example, matrix
@@ -163,3 +164,33 @@ def test_minimise_returns_a_passing_set_when_the_budget_ends():
 
     found = minimise([str(i) for i in range(500)], passes, ranked=False)
     assert "70" in found.items and len(found.items) < 500 and not found.minimal
+
+
+def test_regions_that_carry_the_most_work_are_released_first():
+    nodes = [str(i) for i in range(128)]
+    work = {name: 10.0 if int(name) >= 96 else 1.0 for name in nodes}
+    sensitive = frozenset(nodes[16:32])
+    assert release_regions(nodes, work, sensitive.issubset) == sensitive
+    assert release_regions(nodes, work, lambda kept: len(kept) >= 96) == frozenset(nodes[:96])
+
+
+def test_an_error_that_many_nodes_share_is_repaired_minimally(repair):
+    long = Example(
+        "(float[4,8] t0) => (float[4,8] t80) {"
+        + "".join(f"[n{i}] t{i + 1} = Mul(t{i}, k{i % 2}) " for i in range(80))
+        + "}",
+        lambda rng: {"t0": rng.normal(size=(4, 8))},
+        {"k0": 1.0004, "k1": 1.0003},  # each rounds to 1
+    )
+    result = repair(long, strategies="pin")
+    assert result.passed and result.verification.minimal_on == "emulator"
+    assert 45 < len(result.plan.fp32_nodes) < 60
+
+
+def test_an_output_that_is_always_empty_is_reported(repair):
+    nothing = Example(
+        "(float[8] x) => (int64[1,N] y) { big = Greater(x, limit)  y = NonZero(big) }",
+        zoo.normal(8),
+        {"limit": 100.0},
+    )
+    assert any("empty on every sample" in warning for warning in repair(nothing).warnings)

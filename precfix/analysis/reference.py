@@ -58,6 +58,14 @@ class Reference:
         self.samples, self.checks = samples, checks
         self.outputs, self.ties = Shelf(folder / "outputs"), Shelf(folder / "ties")
 
+    def always_empty(self) -> list[str]:
+        """Outputs that hold no value on any sample, such as the boxes where nothing is detected."""
+        empty = [*self.outputs.get(0)]
+        for index in range(len(self.outputs)):
+            outputs = self.outputs.get(index) if empty else {}
+            empty = [name for name in empty if getattr(outputs[name], "size", 1) == 0]
+        return empty
+
     def expected(self, index: int) -> Expected:
         return Expected(self.outputs.get(index), self.ties.get(index) if len(self.ties) else {})
 

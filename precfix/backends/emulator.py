@@ -43,6 +43,13 @@ def rounding_twin(model: Model) -> Model:
     return replace(widened, graph=widened.graph.expand(with_rounding), weights=weights)
 
 
+def as_computed(subject: Subject) -> Model:
+    """The typed model, with what its device does beyond rounding."""
+    if isinstance(subject, Candidate) and subject.plan.target == "dla":
+        return saturating(subject.model, {node.name for node in subject.plan.gpu_nodes})
+    return subject.model
+
+
 class Emulator:
     name = "emulator"
 
@@ -70,10 +77,7 @@ class Emulator:
     def outputs(
         self, candidate: Subject, samples: SampleSet, indices: Sequence[int]
     ) -> Iterator[Mapping[str, Any]]:
-        model = candidate.model
-        if isinstance(candidate, Candidate) and candidate.plan.target == "dla":
-            model = saturating(model, {node.name for node in candidate.plan.gpu_nodes})
-        return self.run(model, samples, indices)
+        return self.run(as_computed(candidate), samples, indices)
 
     def run(
         self, model: Model, samples: SampleSet, indices: Sequence[int]

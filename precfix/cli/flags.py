@@ -11,6 +11,11 @@ from precfix.options.spec import Spec
 
 Command = Callable[..., None]
 
+# As trtexec and Polygraphy spell them.
+_ALIASES = {
+    "load_inputs": ("--loadInputs",),
+    **{f"{k}_shapes": (f"--{k}Shapes", f"--trt-{k}-shapes") for k in ("min", "opt", "max")},
+}
 _DISPLAY = {
     "json": "Print the result as JSON instead of the summary.",
     "quiet": "Print only warnings and errors.",
@@ -54,6 +59,7 @@ def _flag(name: str, spec: Spec) -> inspect.Parameter:
     shown = ",".join(default) if isinstance(default, tuple) else str(default or "")
     option = typer.Option(
         flag(name),
+        *_ALIASES.get(name, ()),
         help=spec.help + (f" Default: {shown}." if shown else ""),
         metavar=spec.metavar or None,
         show_default=False,

@@ -104,6 +104,8 @@ def _outcome(checked: Verification) -> str:
     if checked.verdict == "failed":
         return f"FAILED ({where}): {checked.accuracy.failure}"
     figures = f"{error_text(checked.accuracy)}, tolerance {checked.tolerance:g}"
+    if checked.checks:
+        figures += " apart from " + "; ".join(f"{k}: {rule}" for k, rule in checked.checks.items())
     if checked.verdict == "unproven":
         return f"UNPROVEN ({where}): {figures}, but only on random inputs"
     return f"PASSED ({where}): {figures}"
@@ -112,9 +114,10 @@ def _outcome(checked: Verification) -> str:
 def verified_lines(checked: Verification, environment: Environment) -> Iterator[Line]:
     if checked.accuracy is None:
         return
-    samples = count(
-        checked.accuracy.samples, f"{'random' if checked.random_inputs else 'real'} sample"
-    )
+    kind = "random" if checked.random_inputs else "real"
+    samples = count(checked.accuracy.samples - checked.derived, f"{kind} sample")
+    if checked.derived:
+        samples += f" and {checked.derived} derived from them"
     if checked.held_out:
         samples += f" ({checked.held_out} held out of the search)"
     where = "the CPU emulator, which predicts an engine but runs none"

@@ -35,11 +35,16 @@ class Budget:
         self.builds -= 1
         self.ended = True
 
+    def affords(self, emulations: int, multiply_adds: float) -> bool:
+        """Whether the limits would allow so many more emulations, each of so much arithmetic."""
+        count, work = self._emulations + emulations, self._emulated + emulations * multiply_adds
+        cheap = count <= _FEWEST_EMULATIONS or work <= _EMULATED_MULTIPLY_ADDS
+        return cheap and count <= _MOST_EMULATIONS
+
     def spend_emulation(self, multiply_adds: float) -> None:
-        done = self._emulations
-        affordable = done < _FEWEST_EMULATIONS or self._emulated < _EMULATED_MULTIPLY_ADDS
-        self._grant(affordable and done < _MOST_EMULATIONS and (self.has_time or not done))
-        self._emulations, self._emulated = done + 1, self._emulated + multiply_adds
+        self._grant(self.affords(1, multiply_adds) and (self.has_time or not self._emulations))
+        self._emulations += 1
+        self._emulated += multiply_adds
 
     def _grant(self, allowed: bool) -> None:
         if not allowed:

@@ -8,11 +8,10 @@ from precfix.results import Accuracy, DlaUse, Latency
 from precfix.search.contest import Contest, slower
 from precfix.search.minimise import minimise
 from precfix.search.problem import Problem, Proposal
-from precfix.search.screen import Measured, Screen, most_promising
+from precfix.search.screen import Measured, Screen
 
 # With FP32 and plain conversion, that makes six builds.
 _MOST_FINALISTS = 4
-_NEAR_MISS = 4.0  # times the tolerance
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ def on_emulator(original: Problem, rewritten: Iterable[Problem], screen: Screen)
         found += [(problem, screen.best(problem, localise=False)) for problem in rewritten]
     problem, best = min(found, key=lambda entry: _rank(entry[1]))
     if not best.accuracy.passed:
-        problem = next(p for p, entry in found if entry is most_promising([e for _, e in found]))
+        problem = problem if screen.is_near(best.accuracy) else original
         best = screen.best(problem)
     return Outcome(best.proposal, best.accuracy)
 
@@ -68,14 +67,13 @@ def on_engines(
 
 def _finalists(problems: Sequence[Problem], screen: Screen) -> list[Measured]:
     """Fused kernels round less often than the emulator, so a near miss is left to the engine."""
-    near = _NEAR_MISS * problems[0].options.tolerance
     found = [screen.best(problem, localise=False) for problem in problems]
-    if not any(entry.accuracy.passed or entry.accuracy.error < near for entry in found):
+    if not any(screen.is_near(entry.accuracy) for entry in found):
         found = [screen.best(problem) for problem in problems]
     found.sort(key=_rank)
     if _may_gain_from_pins(problems[0], found[0].proposal):
         found.append(screen.best(problems[0], scaled=False, localise=False))
-    hopeful = [e for e in found[1:] if e.accuracy.passed or e.accuracy.error < near]
+    hopeful = [e for e in found[1:] if screen.is_near(e.accuracy)]
     return [found[0], *hopeful][:_MOST_FINALISTS]
 
 

@@ -1,6 +1,6 @@
 """The search on the emulator, which yields the few finalists that are worth a build."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
@@ -13,12 +13,16 @@ from precfix.results import Accuracy
 from precfix.search.budget import Budget, BudgetEnded
 from precfix.search.judge import Judge
 from precfix.search.problem import Problem, Proposal
+from precfix.search.regions import release_regions
 from precfix.search.suspects import probes, ranked, tensor_errors
 
 # The search begins on at most this many samples. A sample that fails the final check joins them.
 _SEARCH_SAMPLES = 6
 # An error this far inside the tolerance leaves room for inputs that the search never saw.
 _COMFORTABLE = 0.5
+# Within this many tolerances, an error is rounding that adds up rather than a fault that breaks.
+_NEAR_MISS = 4.0
+_FEW_SUSPECTS, _EMULATIONS_A_PIN = 24, 4
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,14 @@ class Screen:
             self._progress(f"Emulating candidate {len(self.history) + 1}: {describe(proposal)}")
             self._memo[key] = self._judge.check(proposal.candidate, self._steering, thorough=False)
             self.history.setdefault(key, Measured(proposal, self._memo[key]))
+            labels, failed = self._judge.reference.samples.labels, self._memo[key].failed_sample
+            self._steering.sort(key=lambda index: labels[index] != failed)  # it will fail again
         return self._memo[key]
+
+    def is_near(self, accuracy: Accuracy) -> bool:
+        return (
+            accuracy.passed or accuracy.error < _NEAR_MISS * self._judge.reference.checks.tolerance
+        )
 
     def confirm(self, proposal: Proposal) -> Measured:
         """Measure on all samples. No budget applies, since nothing unverified is returned."""
@@ -73,12 +84,12 @@ class Screen:
     def best(self, problem: Problem, *, scaled: bool = True, localise: bool = True) -> Measured:
         """The cheapest proposal that passes on all samples, or else the one that fails least.
 
-        Without `localise`, only what the ranges show is repaired, and a failure is not confirmed.
+        Without `localise`, only what the ranges show is repaired.
         """
         while True:
             proposal = self._search(problem, scaled, localise)
             searched = self._memo.get(proposal.candidate.fingerprint)
-            if searched and not searched.passed and not localise:
+            if searched and not self.is_near(searched) and not localise:
                 return Measured(proposal, searched)
             found = self.confirm(proposal)
             if found.accuracy.passed or not (searched and searched.passed):
@@ -117,14 +128,40 @@ class Screen:
         if passing := [found for found in tried if found.accuracy.passed]:
             shrunk = [self._shrink(problem, f.proposal, f.proposal.pinned) for f in passing]
             return min(shrunk, key=self._rank)
-        start = most_promising(tried) if tried else None
+        start = _most_promising(tried) if tried else None
         if not (localise and problem.allows("pin")):
             return start.proposal if start else fallback
         if start is None:
             return self._shrink(problem, fallback, list(problem.seen.model.nodes))
         order = self.suspects(start.proposal, start.accuracy)
+        if self.is_near(start.accuracy) and len(order) > 2 * _FEW_SUSPECTS:
+            rough = self._roughly(problem, start.proposal, order)
+            if not self._budget.affords(
+                _EMULATIONS_A_PIN * len(rough.pins), rough.cost.multiply_adds
+            ):
+                self._budget.ended = True
+                return rough
+            order = [name for name in order if name in rough.pins]
         pinned = self._shrink(problem, start.proposal, order)
         return min([pinned, *self._variations(problem, pinned, tried, order)], key=self._rank)
+
+    def _roughly(self, problem: Problem, proposal: Proposal, order: list[str]) -> Proposal:
+        """Pins that pass with room to spare: the first few suspects, or else whole regions."""
+        required = problem.required_pins(proposal.planner)
+        free = [name for name in problem.seen.structure.rules if name not in problem.unpinnable]
+
+        def pinning(names: Iterable[str]) -> Proposal:
+            return proposal.with_pins(dict.fromkeys(names, "rounding") | required)
+
+        def suffices(names: Iterable[str]) -> bool:
+            accuracy = self.check(trial := pinning(names))
+            return accuracy.passed and self._is_comfortable(Measured(trial, accuracy))
+
+        few = list(filter(set(free).__contains__, order))[:_FEW_SUSPECTS]
+        with suppress(BudgetEnded):
+            if suffices(few):
+                return pinning(few)
+        return pinning(release_regions(free, proposal.cost.by_node, suffices))
 
     def _proposals(self, problem: Problem, scaled: bool) -> Iterator[Proposal]:
         """Ever more careful scalings, then none at all."""
@@ -179,7 +216,7 @@ class Screen:
         return failed, cost.heavy_fp32, cost.fp32_nodes, tight, cost.inserted
 
 
-def most_promising(tried: Sequence[Measured]) -> Measured:
+def _most_promising(tried: Sequence[Measured]) -> Measured:
     """The first, which changes least, unless a later one has less than half its error."""
     best = tried[0]
     for other in tried[1:]:

@@ -12,7 +12,7 @@ from precfix.analysis.ranges import probe
 from precfix.analysis.reference import Observations
 from precfix.analysis.trace import Tracer
 from precfix.backends.base import Candidate
-from precfix.backends.emulator import Emulator
+from precfix.backends.emulator import Emulator, as_computed
 from precfix.graph.model import SHAPE_READERS, Model, Node, Sample
 from precfix.graph.plugins import without_plugins
 from precfix.graph.runtime import RuntimeFailure
@@ -49,7 +49,7 @@ def tensor_errors(
     sample: Sample,
 ) -> dict[str, float]:
     """Each tensor's emulated relative error on one sample, at most 1. `expected` are its probes."""
-    actual = probes(emulator.prepare(candidate.model), sample, emulator.materialize)
+    actual = probes(emulator.prepare(as_computed(candidate)), sample, emulator.materialize)
     errors = {}
     for name, values in expected.items():
         if name not in actual or actual[name].shape != values.shape:

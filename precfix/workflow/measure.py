@@ -3,15 +3,26 @@
 from precfix.backends.base import Backend, Subject
 from precfix.backends.tensorrt import TensorRTBackend
 from precfix.errors import BackendError
-from precfix.results import Accuracy, Verdict, Verification
+from precfix.results import Accuracy, Latency, Verdict, Verification
 from precfix.samples.shapes import usual_sample
 from precfix.workflow.session import Session
 
 
-def verdict(accuracy: Accuracy, random_inputs: bool) -> Verdict:
-    if not accuracy.passed:
-        return "failed"
-    return "unproven" if random_inputs else "passed"
+def verified(
+    session: Session, backend: str, accuracy: Accuracy, latency: Latency | None
+) -> Verification:
+    samples, checks = session.samples, session.reference.checks
+    passed: Verdict = "unproven" if samples.random else "passed"
+    return Verification(
+        verdict=passed if accuracy.passed else "failed",
+        backend=backend,
+        accuracy=accuracy,
+        tolerance=checks.tolerance,
+        random_inputs=samples.random,
+        latency=latency,
+        derived=samples.derived,
+        checks=checks.described,
+    )
 
 
 def measure(session: Session, subject: Subject, engines: TensorRTBackend) -> Verification:
@@ -22,13 +33,7 @@ def measure(session: Session, subject: Subject, engines: TensorRTBackend) -> Ver
     accuracy = judge.check(subject, range(len(samples)), thorough=True)
     if not accuracy.samples:
         raise BackendError(f"The candidate cannot be checked: {accuracy.failure}.")
-    timed = [subject] if session.runs_engines else []
-    latencies = engines.time(timed, samples, usual_sample(samples, options)) if timed else [None]
-    return Verification(
-        verdict(accuracy, samples.random),
-        backend.name,
-        accuracy,
-        options.tolerance,
-        random_inputs=samples.random,
-        latency=latencies[0],
-    )
+    latency = None
+    if session.runs_engines:
+        (latency,) = engines.time([subject], samples, usual_sample(samples, options))
+    return verified(session, backend.name, accuracy, latency)

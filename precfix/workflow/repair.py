@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from precfix.repairs.dla_limits import Chip, chip_for
-from precfix.results import Diagnosis, Result, Verification
+from precfix.results import Diagnosis, Result
 from precfix.samples.shapes import Profile, usual_sample
 from precfix.search.budget import Budget
 from precfix.search.contest import Contest
@@ -16,7 +16,7 @@ from precfix.search.run import Outcome, on_emulator, on_engines
 from precfix.search.screen import Screen
 from precfix.search.trials import trials
 from precfix.workflow.deliver import check_output, deliver, describe
-from precfix.workflow.measure import verdict
+from precfix.workflow.measure import verified
 from precfix.workflow.prepare import at_fixed_shapes
 from precfix.workflow.session import Session
 from precfix.workflow.variants import rewritten_problems
@@ -40,16 +40,12 @@ def repair(session: Session) -> Result:
     winner = outcome.winner
     found = diagnosis(problem, session.sentinels, screen, winner, session.complete_samples)
     session.warnings += [*outcome.warnings, *_cautions(session, winner, budget)]
-    verification = Verification(
-        verdict=verdict(outcome.accuracy, session.samples.random),
-        backend=backend.name if runs_engines else session.emulator.name,
-        accuracy=outcome.accuracy,
-        tolerance=options.tolerance,
+    judged_by = backend.name if contest else session.emulator.name
+    verification = replace(
+        verified(session, judged_by, outcome.accuracy, outcome.latency),
         headroom=options.headroom,
-        random_inputs=session.samples.random,
         held_out=0 if contest and contest.searched else screen.held_out,
         minimal_on=winner.minimal_on if outcome.accuracy.passed else None,
-        latency=outcome.latency,
     )
     if session.samples.random:
         session.progress("Finding how much larger the inputs could be")

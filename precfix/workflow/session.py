@@ -118,6 +118,11 @@ class Session:
             self.progress,
             reference_outputs(model, saved, len(samples)) if saved else None,
         )
+        self.warnings += [
+            f"Output '{name}' is empty on every sample, so nothing about it is verified. "
+            "Add samples on which it holds something."
+            for name in reference.always_empty()
+        ]
         if options.io_dtype:
             check_fp16_interface(seen, options.headroom)
         return reference, seen

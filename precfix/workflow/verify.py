@@ -22,7 +22,7 @@ from precfix.samples.saved_outputs import read_outputs
 from precfix.samples.shapes import usual_sample
 from precfix.search.judge import compare
 from precfix.workflow.bindings import binding
-from precfix.workflow.measure import measure, verdict
+from precfix.workflow.measure import measure, verified
 from precfix.workflow.session import Session
 
 _ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
@@ -101,16 +101,7 @@ def _engine(session: Session, path: Path) -> tuple[Verification, dict[str, Bindi
     runs = backend.run(engine, session.samples, everything)
     accuracy = compare(reference, reference.checks.comparison(), everything, runs)
     (latency,) = backend.time_engines([engine], samples.get(usual_sample(samples, session.options)))
-    verification = Verification(
-        verdict(accuracy, samples.random),
-        backend.name,
-        accuracy,
-        session.options.tolerance,
-        random_inputs=samples.random,
-        latency=latency,
-        engine="measured",
-    )
-    return verification, bindings
+    return replace(verified(session, backend.name, accuracy, latency), engine="measured"), bindings
 
 
 def _with_observed(session: Session, check: Check, path: Path) -> Check:
