@@ -209,6 +209,13 @@ def test_an_engine_that_leaves_dla_idle_says_so(rig):
     assert "every layer on the GPU" in build.warnings[0]
 
 
+def test_an_unreadable_inspector_costs_the_confirmation_and_not_the_engine(rig):
+    made, _ = rig(CNN, dla_cores=1, garbles=True)
+    build = made.backend.build(made.candidate(target="dla", gpu=["conv1"]))
+    assert (build.on_gpu, build.loadables) == (("conv1", "sin"), None)
+    assert len(build.warnings) == 1 and "unconfirmed" in build.warnings[0]
+
+
 def test_without_dla_only_that_candidate_fails(rig):
     made, _ = rig(CNN)
     with pytest.raises(CandidateError, match="finds no DLA"):

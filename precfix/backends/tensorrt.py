@@ -210,10 +210,10 @@ def _warnings(recipe: Recipe, record: Mapping[str, Any], environment: Environmen
             f"The engine does not keep {len(narrowed)} of the FP32 nodes in FP32, such as "
             f"'{narrowed[0]}', although the builder was told to."
         )
-    if recipe.uses_dla and not record["loadables"]:
+    if record.get("unread"):
+        yield "The engine's inspector cannot be read, so precisions and devices are unconfirmed."
+    if recipe.uses_dla and record["loadables"] == 0:
         yield "The builder put every layer on the GPU, so this engine does not use DLA."
-    if record.get("clamped"):
-        yield "The builder clamped weights that are beyond the range of FP16."
     if names := int32_bindings(recipe.model, environment):
         yield (
             f"{environment.release} has no INT64, so the engine's buffer for '{names[0]}' holds "

@@ -112,6 +112,8 @@ def _ask(backend: TensorRTBackend, device: Device, item: Probe, folder: Path) ->
 
 def _elsewhere(layers: list[dict[str, Any]], device: Device, item: Probe) -> str | None:
     """Why the engine cannot answer the question, if the builder has evaded it."""
+    if device == "dla" and not layers:
+        return "the engine's inspector cannot be read"
     if device == "dla" and not any(layer["device"] == "dla" for layer in layers):
         return "the builder put it on the GPU"
     if layers and not item.fp32 and all(layer["types"] == ["fp32"] for layer in layers):

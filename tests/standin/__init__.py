@@ -36,6 +36,7 @@ class StandIn:
     """`falls_back` names layers that quietly leave DLA, and `wrong_on_dla` those that it spoils.
 
     A builder that `disobeys` ignores precision constraints; one that `refuses` rejects the GPU.
+    An inspector that `garbles` gives broken JSON.
     """
 
     def __init__(self, folder, version="10.3.0", **settings):
@@ -49,6 +50,7 @@ class StandIn:
             "wrong_on_dla": [],
             "disobeys": False,
             "refuses": False,
+            "garbles": False,
             "log": str(self.log),
         } | settings
 

@@ -29,4 +29,4 @@ def build(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
     publish(job["engine"], engine)
     if cache is not None and job.get("timing_cache"):
         publish(job["timing_cache"], cache.serialize())
-    return dict(result, clamped=any("would overflow in FP16" in text for text in trt.warnings))
+    return result

@@ -32,9 +32,14 @@ def prepare(trt: TensorRT, setup: Setup, layers: LayerMap) -> None:
 def read_back(trt: TensorRT, setup: Setup, layers: LayerMap, engine: Any) -> Dict[str, Any]:
     """`narrowed` has the nodes whose FP32 pin was not kept."""
     inspector = engine.create_engine_inspector()
-    listed = json.loads(inspector.get_engine_information(trt.api.LayerInformationFormat.JSON))
+    text = inspector.get_engine_information(trt.api.LayerInformationFormat.JSON)
+    try:  # metadata holds control characters
+        entries = list(filter(_computes, json.loads(text, strict=False)["Layers"]))
+    except (ValueError, KeyError, TypeError, AttributeError):  # the engine is good all the same
+        on_gpu_at_least = _nodes_on_gpu(layers, set(setup.off_dla))
+        return {"unread": True, "loadables": None, "on_gpu": on_gpu_at_least}
     pinned, on_gpu, narrowed, table = set(setup.pinned), set(setup.off_dla), set(), []
-    for entry in filter(_computes, listed["Layers"]):
+    for entry in entries:
         members = _members(entry, layers)
         on_dla = "DLA" in (entry.get("LayerType"), entry.get("ParameterType"))
         types = _types(entry.get("Inputs", []) + entry.get("Outputs", []))

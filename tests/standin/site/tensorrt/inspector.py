@@ -4,7 +4,7 @@ import itertools
 import json
 
 from .names import DataType, LayerInformationFormat
-from .release import Strict, within
+from .release import Strict, gpu, within
 
 _PROSE = {
     "FLOAT": "Row major linear FP32",
@@ -66,4 +66,5 @@ class EngineInspector(Strict):
                 name = " + ".join(layer.name for layer in group)
                 entries.append(_entry(name, group[0].type.name.title(), group))
         listed = entries if self._detailed else [entry["Name"] for entry in entries]
-        return json.dumps({"Layers": listed, "Bindings": []})
+        text = json.dumps({"Layers": listed, "Bindings": []}).replace("\\u001e", "\x1e")
+        return text[:-9] if gpu.SETTINGS["garbles"] else text
