@@ -7,6 +7,7 @@ import typer
 
 import precfix
 from precfix.cli.batch import batch
+from precfix.cli.doctor import doctor
 from precfix.cli.flags import with_options
 from precfix.cli.running import execute
 
@@ -105,3 +106,4 @@ def apply(
 
 
 app.command()(batch)
+app.command()(doctor)

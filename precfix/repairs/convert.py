@@ -223,7 +223,12 @@ class _Converter:
         value = self._type_of(held)
         if wanted.limit is not None:
             limit = math.ldexp(wanted.limit, -form.exponent)
-            if self._model.opset >= _FIRST_OPSET_WITH_CLIP_INPUTS:
+            if self._plan.target == "dla":  # its Clip starts at 0
+                for op, bound in (("Max", -limit), ("Min", limit)):
+                    held = self._emit(
+                        op, [held, self._number(bound, form.dtype)], "clipped", value, scope
+                    )
+            elif self._model.opset >= _FIRST_OPSET_WITH_CLIP_INPUTS:
                 bounds = [self._number(bound, form.dtype) for bound in (-limit, limit)]
                 held = self._emit("Clip", [held, *bounds], "clipped", value, scope)
             else:

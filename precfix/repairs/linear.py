@@ -5,10 +5,12 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 from scipy import optimize, sparse
+from scipy.sparse.csgraph import connected_components
 
 from precfix.graph.weights import Array
 
 Expression = Mapping[int, float]  # variable -> coefficient
+Row = tuple[Expression, float, float]  # with its least and greatest value
 
 # A node limit, unlike a time limit, gives the same answer on every machine.
 _NODE_LIMIT = 200
@@ -27,7 +29,8 @@ class Program:
         self.costs: list[float] = []
         self._bounds: list[tuple[float, float]] = []
         self._whole: list[bool] = []
-        self._rows: list[tuple[Expression, float, float]] = []
+        self._rows: list[Row] = []
+        self._wishes: list[tuple[Expression, float, float]] = []
 
     def variable(
         self, cost: float = 0.0, low: float = 0.0, high: float = math.inf, *, whole: bool = False
@@ -43,22 +46,66 @@ class Program:
         if expression:
             self._rows.append((expression, low, high))
 
+    def at_least(self, expression: Expression, low: float, price: float) -> None:
+        """A wish: each unit by which the expression falls short costs `price`."""
+        self._wishes.append((expression, low, price))
+
+    def at_most(self, expression: Expression, high: float, price: float) -> None:
+        self.at_least(combine([(-1.0, expression)]), -high, price)
+
     def solve(self) -> Array | None:
-        """Minimise the cost. None means that no solution was found."""
-        if not self._rows:
-            return np.zeros(len(self.costs))
-        entries = [(c, i, v) for i, (row, _, _) in enumerate(self._rows) for v, c in row.items()]
-        values, rows, columns = zip(*entries, strict=True)
-        matrix = sparse.csc_array(
-            (values, (np.array(rows, np.int32), np.array(columns, np.int32))),
-            shape=(len(self._rows), len(self.costs)),
-        )
-        _, lows, highs = zip(*self._rows, strict=True)
+        """Minimise the cost. None means that no solution was found.
+
+        Most equations only say that two exponents are equal. Merging those variables, and then
+        the wishes that have become alike, keeps the time near linear in the model's size.
+        """
+        column = self._merged_columns()
+        count = int(column.max(initial=-1)) + 1
+        low, high, whole = np.full(count, -np.inf), np.full(count, np.inf), np.zeros(count)
+        np.maximum.at(low, column, [bounds[0] for bounds in self._bounds])
+        np.minimum.at(high, column, [bounds[1] for bounds in self._bounds])
+        whole[column] = self._whole
+        columns = column.tolist()
+
+        def merged(expression: Expression) -> dict[int, float]:
+            return combine((factor, {columns[v]: 1.0}) for v, factor in expression.items())
+
+        rows = [(row, least, most) for e, least, most in self._rows if (row := merged(e))]
+        wishes: dict[tuple[tuple[tuple[int, float], ...], float], float] = {}
+        for expression, least, price in self._wishes:
+            key = tuple(sorted(merged(expression).items())), least
+            wishes[key] = wishes.get(key, 0.0) + price
+        for shortfall, (terms, least) in enumerate(wishes, count):
+            rows.append(({**dict(terms), shortfall: 1.0}, least, math.inf))
+        if not rows:
+            return np.zeros(len(columns))
+        extra = (0, len(wishes))
         result = optimize.milp(
-            self.costs,
-            integrality=np.array(self._whole, np.uint8),
-            bounds=optimize.Bounds(*zip(*self._bounds, strict=True)),
-            constraints=optimize.LinearConstraint(matrix, lows, highs),
+            [*np.bincount(column, self.costs, count), *wishes.values()],
+            integrality=np.pad(whole, extra),
+            bounds=optimize.Bounds(np.pad(low, extra), np.pad(high, extra, constant_values=np.inf)),
+            constraints=_constraint(rows, count + len(wishes)),
             options={"node_limit": _NODE_LIMIT, "mip_rel_gap": 1e-3},
         )
-        return None if result.x is None else np.asarray(result.x)
+        return None if result.x is None else np.asarray(result.x)[column]
+
+    def _merged_columns(self) -> Array:
+        pairs = [
+            tuple(expression)
+            for expression, low, high in self._rows
+            if len(expression) == 2
+            and low == high == sum(expression.values()) == 0
+            and all(self._whole[variable] for variable in expression)
+        ]
+        ends = np.array(pairs, np.int32).reshape(-1, 2).T
+        links = sparse.coo_array((np.ones(len(pairs)), tuple(ends)), shape=(len(self.costs),) * 2)
+        return np.asarray(connected_components(links, directed=False)[1], np.int64)
+
+
+def _constraint(rows: list[Row], width: int) -> object:
+    entries = [(c, i, v) for i, (row, _, _) in enumerate(rows) for v, c in row.items()]
+    values, at_row, at_column = zip(*entries, strict=True)
+    places = np.array(at_row, np.int32), np.array(at_column, np.int32)
+    _, lows, highs = zip(*rows, strict=True)
+    matrix = sparse.csc_array((values, places), shape=(len(rows), width))
+    return optimize.LinearConstraint(matrix, lows, highs)

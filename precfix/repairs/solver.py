@@ -116,9 +116,9 @@ class _Stage:
 
     def exits(self) -> Iterator[str]:
         """Scaled tensors that must be scaled back, for an output or a node that takes no scale."""
-        model, rules = self.seen.model, self.seen.structure.precisions.fixed
+        model, fixed = self.seen.model, self.seen.structure.precisions.fixed
         for name in self.stored:
-            if name in model.interface or any(n.name in rules for n, _ in model.uses(name)):
+            if name in model.interface or any(n.name in fixed for n, _ in model.uses(name)):
                 yield name
 
     def floors(self, node: Node) -> Iterator[tuple[Expression, int, bool]]:
@@ -139,12 +139,6 @@ class _Stage:
 
     def allowed(self, ceiling: int, bits: int) -> int:
         return max(ceiling + bits, 0) if self.care.forgives else ceiling + bits
-
-    def at_least(self, expression: Expression, low: float, price: float) -> None:
-        self.program.require({**expression, self.program.variable(price): 1.0}, low=low)
-
-    def at_most(self, expression: Expression, high: float, price: float) -> None:
-        self.program.require({**expression, self.program.variable(price): -1.0}, high=high)
 
 
 class _Layout(_Stage):
@@ -189,14 +183,14 @@ class _Layout(_Stage):
         for expression, least, is_bound in self.floors(node):
             self.satisfied &= least <= 0
             if is_bound:
-                self.at_least({**expression, relief: 1.0}, least, _PARTIAL_SUM_BIT)
+                self.program.at_least({**expression, relief: 1.0}, least, _PARTIAL_SUM_BIT)
             else:
                 program.require({**expression, relief: 1.0}, low=least)
         for expression, ceiling in self.ceilings(node):
             self.satisfied &= self.allowed(ceiling, care.free) >= 0
             program.require({**expression, relief: -1.0}, high=self.allowed(ceiling, care.most))
             if care.price:
-                self.at_most(
+                self.program.at_most(
                     {**expression, relief: -1.0}, self.allowed(ceiling, care.free), care.price
                 )
 
@@ -247,13 +241,13 @@ class _Exponents(_Stage):
             if node.name in pinned:
                 continue
             for expression, least, is_bound in self.floors(node):
-                self.at_least(expression, least, 20.0 if is_bound else 1e5)
+                self.program.at_least(expression, least, 20.0 if is_bound else 1e5)
                 if not is_bound:
                     spare = least + _SPARE_BITS
-                    self.at_least(expression, spare if least > 0 else min(spare, 0), 0.4)
+                    self.program.at_least(expression, spare if least > 0 else min(spare, 0), 0.4)
             for expression, ceiling in self.ceilings(node):
-                self.at_most(expression, self.allowed(ceiling, 0), 0.5)
-                self.at_most(expression, self.allowed(ceiling, 3), 4.0)
+                self.program.at_most(expression, self.allowed(ceiling, 0), 0.5)
+                self.program.at_most(expression, self.allowed(ceiling, 3), 4.0)
 
     def exponent(self) -> Expression:
         expression = {self.program.variable(0, -_MAX_EXPONENT, _MAX_EXPONENT, whole=True): 1.0}
@@ -266,8 +260,8 @@ class _Exponents(_Stage):
         return {self.program.variable(0, -2 * _MAX_EXPONENT, 2 * _MAX_EXPONENT, whole=True): 1.0}
 
     def _prefer_zero(self, expression: Expression, price: float) -> None:
-        up, down = self.program.variable(price), self.program.variable(price)
-        self.program.require({**expression, up: -1.0, down: 1.0}, 0, 0)
+        self.program.at_least(expression, 0, price)
+        self.program.at_most(expression, 0, price)
 
     def solve(self, pins: frozenset[str]) -> Solution:
         if (values := self.program.solve()) is None:

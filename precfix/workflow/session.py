@@ -172,7 +172,7 @@ class Session:
                 f"TensorRT cannot run engines: {found.obstacle}. "
                 "Use --backend emulator for a prediction on the CPU."
             )
-        if wanted == "auto" and found.gpu_present and not found.runs:
+        if wanted == "auto" and (found.gpu_present or self.options.host) and not found.runs:
             self.warnings.append(f"The emulator was used: {found.obstacle}.")
         return found.runs and wanted != "emulator"
 
