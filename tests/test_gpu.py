@@ -11,6 +11,7 @@ from tests import zoo
 from tests.models import Example, matrix
 
 pytestmark = pytest.mark.gpu
+BRIGHT = np.full((1, 3, 12, 12), 60_000, np.float32)
 
 
 @pytest.fixture
@@ -60,6 +61,7 @@ def test_repairs_hold_on_the_engine_with_no_fp32_node(name, repair_on_gpu):
 @pytest.mark.parametrize("name", ["LOG_SUM_EXP", "ANGLES"])
 def test_pins_and_rewrites_hold_on_the_engine(name, repair_on_gpu):
     result = repair_on_gpu(getattr(zoo, name))
+    print(name, {label: trial.latency for label, trial in engines(result).items()})
     assert result.verification.proven
     assert "unresolved" not in {pin.reason for pin in result.plan.fp32_nodes}
 
@@ -82,13 +84,23 @@ def test_a_second_run_builds_nothing(repair_on_gpu):
     assert second.plan == first.plan
 
 
-def test_outputs_of_data_dependent_shape_are_read_back(repair_on_gpu):
-    example = Example(
-        "(float[40] x) => (int64[1,N] y) { big = Greater(x, half)  y = NonZero(big) }",
-        lambda rng: {"x": rng.integers(0, 2, 40) * 1.0},
-        {"half": 0.5},
-    )
-    assert repair_on_gpu(example).verification.accuracy.error == 0
+def test_verify_runs_an_engine_file_and_reads_its_bindings(repair_on_gpu, tmp_path):
+    example = zoo.CONV_OVERFLOW
+    repair_on_gpu(example, io_dtype="fp16", strategies="scale")
+    check = precfix.verify(example.model(), tmp_path / "out/model.engine", example.samples(3, 9))
+    assert check.verification.proven and check.verification.latency
+    assert [(b.type, b.bytes) for b in check.inputs] == [("float16", 864)]
+    assert not precfix.verify(
+        example.model(), tmp_path / "out/model.engine", [{"x": BRIGHT}]
+    ).passed
+
+
+def test_apply_checks_and_times_its_engine(repair, tmp_path):
+    example = zoo.RMS_NORM
+    repair(example)
+    plan, output = tmp_path / "out/plan.yaml", tmp_path / "again"
+    result = precfix.apply(example.model(), plan, example.samples(), output=output, strict=True)
+    assert result.passed and result.verification.engine == "measured"
 
 
 def test_bf16_runs(repair_on_gpu):

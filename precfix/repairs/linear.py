@@ -1,7 +1,7 @@
 """A small builder of linear and mixed-integer programs, solved by SciPy's HiGHS."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 from scipy import optimize, sparse
@@ -102,7 +102,7 @@ class Program:
         return np.asarray(connected_components(links, directed=False)[1], np.int64)
 
 
-def _constraint(rows: list[Row], width: int) -> object:
+def _constraint(rows: Sequence[Row], width: int) -> object:
     entries = [(c, i, v) for i, (row, _, _) in enumerate(rows) for v, c in row.items()]
     values, at_row, at_column = zip(*entries, strict=True)
     places = np.array(at_row, np.int32), np.array(at_column, np.int32)
