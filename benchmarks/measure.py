@@ -1,7 +1,6 @@
 """Measure one model's contenders side by side, as engines, on the held-out inputs."""
 
 import json
-import os
 import subprocess
 import sys
 import time
@@ -26,6 +25,13 @@ from precfix.workflow.session import open_session
 
 _NO_ARITHMETIC = SHAPE_READERS | {"Cast", "Identity"}
 _PARALLEL_BUILDS = 4
+# A child's peak memory starts at its parent's, so a small process starts it and reports.
+_LAUNCHER = """
+import resource, subprocess, sys
+status = subprocess.call(sys.argv[1:])
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(status, usage.ru_utime + usage.ru_stime, usage.ru_maxrss)
+"""
 
 
 def timed_repair(folder: Path, output: Path, *flags: str) -> dict[str, Any]:
@@ -33,18 +39,17 @@ def timed_repair(folder: Path, output: Path, *flags: str) -> dict[str, Any]:
     command = [sys.executable, "-m", "precfix", "repair", str(folder / "model.onnx")]
     command += ["--inputs", str(folder / "inputs"), "--output", str(output), "--quiet", *flags]
     started = time.monotonic()
-    process = subprocess.Popen(command)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode > 1:
-        return {"status": "failed", "detail": f"exit status {process.returncode}"}
+    printed = subprocess.check_output([sys.executable, "-c", _LAUNCHER, *command], text=True)
+    status, cpu_seconds, peak_kib = map(float, printed.split())
+    if status not in (0, 1):
+        return {"status": "failed", "detail": f"exit status {status:g}"}
     report = json.loads((output / "report.json").read_text())
     plan = report["plan"]
     return {
         "status": "ok",
         "seconds": round(time.monotonic() - started, 1),
-        "cpu_seconds": round(usage.ru_utime + usage.ru_stime, 1),
-        "peak_memory_mb": usage.ru_maxrss // 1024,
+        "cpu_seconds": round(cpu_seconds, 1),
+        "peak_memory_mb": int(peak_kib) // 1024,
         "builds": report["builds"],
         "verdict": report["verification"]["verdict"],
         "rewrites": plan["rewrites"],

@@ -23,7 +23,8 @@ FAKE_GPU = Environment(
 class FakeEngines:
     """Computes as the emulator does, apart from what a test injects.
 
-    `broken(plan)` spoils a plan's outputs, `noisy(plan)` spoils one run in five a little,
+    `broken(plan)` is the share of a plan's outputs that is lost,
+    `noisy(plan)` spoils one run in five a little,
     `unbuildable(plan)` fails its build, and `milliseconds(plan)` is its latency. `refused` are
     the nodes that its builder keeps off DLA.
     """
@@ -75,7 +76,7 @@ class FakeEngines:
         runs = dict(zip(distinct, self.compute(candidate, samples, distinct), strict=True))
         for index in indices:
             jolt = self._noisy(candidate.plan) and self._rng.random() < 0.2
-            factor = 0 if self._broken(candidate.plan) else 1.004 if jolt else 1
+            factor = (1 - self._broken(candidate.plan)) * (1.004 if jolt else 1)
             yield {
                 k: v if factor == 1 else np.nan_to_num(v) * factor for k, v in runs[index].items()
             }

@@ -61,7 +61,6 @@ def test_repairs_hold_on_the_engine_with_no_fp32_node(name, repair_on_gpu):
 @pytest.mark.parametrize("name", ["LOG_SUM_EXP", "ANGLES"])
 def test_pins_and_rewrites_hold_on_the_engine(name, repair_on_gpu):
     result = repair_on_gpu(getattr(zoo, name))
-    print(name, {label: trial.latency for label, trial in engines(result).items()})
     assert result.verification.proven
     assert "unresolved" not in {pin.reason for pin in result.plan.fp32_nodes}
 
@@ -73,7 +72,8 @@ def test_faults_inside_kernels_are_repaired(name, repair_on_gpu):
     result = repair_on_gpu(getattr(zoo, name))
     assert result.diagnosis.plain.passed  # the emulator sees nothing
     measured = engines(result)
-    print(name, {label: trial.accuracy.error for label, trial in measured.items()})
+    if result.environment.module == "tensorrt_rtx":  # other releases have other kernels
+        assert not measured["plain FP16"].accuracy.passed
     assert result.verification.proven
     assert any(t.accuracy.passed for k, t in measured.items() if k not in ("FP32", "plain FP16"))
 

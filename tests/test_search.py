@@ -194,3 +194,12 @@ def test_an_output_that_is_always_empty_is_reported(repair):
         {"limit": 100.0},
     )
     assert any("empty on every sample" in warning for warning in repair(nothing).warnings)
+
+
+def test_a_near_miss_on_the_engine_takes_a_few_builds_and_leaves_room(on_engines):
+    early = {f"n{i}" for i in range(12)}
+    result, _ = on_engines(CHAIN, {"broken": lambda plan: 0.0015 * len(early - plan.pinned)})
+    assert result.verification.accuracy.error < 0.008
+    assert result.builds <= 6
+    assert result.plan.pinned == {f"n{i}" for i in range(15)}
+    assert result.verification.minimal_on is None

@@ -205,9 +205,9 @@ BRANCH = Example(
 # Faults inside kernels. No tensor of these models leaves the range.
 
 CANCELLING_MATMUL = Example(
-    "(float[64,512] x) => (float[64,64] y) { [sum] y = MatMul(x, w) }",
-    lambda rng: {"x": np.tile(rng.integers(100, 128, (64, 256)), 2) + np.eye(64, 512) * 128},
-    {"w": np.repeat([16.0, -16.0], 256)[:, None] * np.ones(64)},
+    "(float[1,64] x) => (float[1,64] y) { [sum] y = MatMul(x, w) }",
+    lambda rng: {"x": np.tile(rng.integers(1, 3, (1, 32)) * 256, 2) + np.eye(1, 64) * 32},
+    {"w": np.repeat([256.0, -256.0], 32)[:, None] * np.ones(64)},
 )
 
 CANCELLING_CONV = Example(

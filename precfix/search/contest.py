@@ -1,6 +1,6 @@
 """The search on real engines, which have the last word on accuracy and the only one on speed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict
@@ -14,10 +14,13 @@ from precfix.results import Accuracy, Latency
 from precfix.search.budget import Budget, BudgetEnded
 from precfix.search.judge import Judge, unmeasured
 from precfix.search.problem import Problem, Proposal
+from precfix.search.regions import release_regions
 from precfix.search.screen import Measured, describe
 
 # Differences below these are not told from noise, however steady one run's timings are.
 _NOISE_SHARE, _NOISE_MS = 0.01, 0.002
+# An error that narrowly passes on the samples would narrowly fail on the next input.
+_ROOMY = 0.8
 
 
 class Contest:
@@ -94,6 +97,27 @@ class Contest:
         return problem.shrink(
             proposal, suspects, self.passes, self._backend.name, "kernel", ranked=False
         )
+
+    def pin_regions(self, problem: Problem, proposal: Proposal) -> Proposal:
+        """For an engine that narrowly misses, as rounding adds up in many nodes.
+
+        Shrinking the result would take a build or more for each node in it, so it is not minimal.
+        """
+        roomy = _ROOMY * self._judge.reference.checks.tolerance
+        free = [name for name in problem.seen.structure.rules if name not in problem.unpinnable]
+
+        def pinning(names: Iterable[str]) -> Proposal:
+            return proposal.with_pins({**dict.fromkeys(names, "rounding"), **proposal.pins})
+
+        def suffices(names: Iterable[str]) -> bool:
+            trial = pinning(names)
+            return (
+                self.passes(trial)
+                and self.history[trial.candidate.fingerprint].accuracy.error <= roomy
+            )
+
+        self._budget.ended = True
+        return pinning(release_regions(free, proposal.cost.by_node, suffices))
 
     def time(self, proposals: Sequence[Proposal], sample: int) -> None:
         """Time the engines that ran, in one job, so that their times compare."""

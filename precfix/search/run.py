@@ -91,7 +91,8 @@ def distrust(contest: Contest, wide: Proposal) -> Iterator[str]:
     else:
         yield (
             f"TensorRT itself is at fault: even its FP32 engine fails ({sound.failure}). "
-            "No precision plan cures that; try another TensorRT release."
+            "No precision plan cures that; try another TensorRT. TensorRT-RTX rounds FP32 products "
+            "to TF32, which is too coarse for some models."
         )
 
 
@@ -109,12 +110,16 @@ def _second_round(
         contest.measure([entry.proposal])
         yield entry.proposal
     accuracy = contest.accuracy(entry.proposal)
-    if accuracy and not accuracy.passed:
+    if accuracy is None or accuracy.passed:
+        return
+    if screen.is_spread(accuracy, problem):
+        pinned = contest.pin_regions(problem, entry.proposal)
+    else:
         pinned = contest.localise(
             problem, entry.proposal, screen.suspects(entry.proposal, accuracy)
         )
-        contest.measure([pinned])
-        yield pinned
+    contest.measure([pinned])
+    yield pinned
 
 
 def _narrow_plugins(contest: Contest, proposal: Proposal) -> Proposal:

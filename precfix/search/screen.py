@@ -65,6 +65,10 @@ class Screen:
             accuracy.passed or accuracy.error < _NEAR_MISS * self._judge.reference.checks.tolerance
         )
 
+    def is_spread(self, failure: Accuracy, problem: Problem) -> bool:
+        """Whether a failure looks like the sum of small errors in many nodes."""
+        return self.is_near(failure) and len(problem.seen.structure.rules) > 2 * _FEW_SUSPECTS
+
     def confirm(self, proposal: Proposal) -> Measured:
         """Measure on all samples. No budget applies, since nothing unverified is returned."""
         self._progress(f"Checking on all samples: {describe(proposal)}")
@@ -134,7 +138,7 @@ class Screen:
         if start is None:
             return self._shrink(problem, fallback, list(problem.seen.model.nodes))
         order = self.suspects(start.proposal, start.accuracy)
-        if self.is_near(start.accuracy) and len(order) > 2 * _FEW_SUSPECTS:
+        if self.is_spread(start.accuracy, problem):
             rough = self._roughly(problem, start.proposal, order)
             if not self._budget.affords(
                 _EMULATIONS_A_PIN * len(rough.pins), rough.cost.multiply_adds

@@ -6,7 +6,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from onnx import TensorProto
+
 from precfix.backends.base import Candidate
+from precfix.backends.recipe import int32_bindings
 from precfix.backends.tensorrt import TensorRTBackend
 from precfix.errors import CandidateError, InputError
 from precfix.files import staged
@@ -44,6 +47,9 @@ def describe(
 ) -> Result:
     """The parts of a result that `repair` and `apply` share."""
     model, graph = candidate.structure.model, candidate.model.graph
+    narrowed = int32_bindings(model, session.environment) if session.environment.builds else []
+    int32 = {name: replace(model.interface[name], dtype=TensorProto.INT32) for name in narrowed}
+    bound = replace(model, interface={**model.interface, **int32})
     dynamic = [name for name in profile if model.interface[name].static_shape is None]
     bounds = enumerate(("min", "opt", "max") if dynamic else ())
     return Result(
@@ -53,8 +59,8 @@ def describe(
         plan=candidate.plan,
         verification=replace(verification, strict=session.options.strict),
         environment=session.environment,
-        inputs=tuple(binding(model, name, profile) for name in graph.inputs),
-        outputs=tuple(binding(model, name, profile) for name in graph.outputs),
+        inputs=tuple(binding(bound, name, profile) for name in graph.inputs),
+        outputs=tuple(binding(bound, name, profile) for name in graph.outputs),
         shapes={key: {name: profile[name].shapes[i] for name in dynamic} for i, key in bounds},
         fixed_nodes=candidate.structure.precisions.fixed,
     )

@@ -87,8 +87,8 @@ def gpu_probes(has_layer_norm: bool) -> Iterator[Probe]:
     large = rng.uniform(300, 400, (4, 4096))
     text = "[square] q = Mul(x, x)  [root] r = Sqrt(q)  y = Relu(r)"
     yield Probe("FP32 nodes among FP16 ones", text, large, large, {}, (RIGHT,), ("square", "root"))
-    terms = np.tile(rng.integers(100, 128, (256, 2048)), 2) + 128 * np.eye(256, 4096)
-    signs = np.repeat([16.0, -16.0], 2048)[:, None] * np.ones(256)
+    terms = np.tile(rng.integers(1, 3, (1, 32)) * 256, 2) + 32 * np.eye(1, 64)
+    signs = np.repeat([256.0, -256.0], 32)[:, None] * np.ones(64)
     question = "MatMul whose partial sums leave the range"
     yield Probe(question, "y = MatMul(x, w)", terms, terms @ signs, {"w": signs})
     mean, norm = large.mean(1, keepdims=True), np.linalg.norm(large, axis=1, keepdims=True)

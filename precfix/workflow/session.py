@@ -18,7 +18,7 @@ from precfix.backends.environment import open_host, probe
 from precfix.backends.host import Host
 from precfix.backends.tensorrt import TensorRTBackend
 from precfix.cache import Cache, default_folder, digest
-from precfix.errors import BackendError
+from precfix.errors import BackendError, InputError
 from precfix.files import scratch_folder
 from precfix.formats import TARGET_FORMATS
 from precfix.graph.load import read_model
@@ -57,6 +57,7 @@ class Session:
         stored = read_model(source)
         self.name, self.sha256, self.files = stored.name, stored.sha256, stored.files
         self.graph_sha256, self.warnings = graph_hash(stored.model), list(stored.warnings)
+        self.model_warnings = stored.warnings
         self._declared = prepared(stored.model, options)
         model = with_fp16_interface(self._declared) if options.io_dtype else self._declared
         self.structure = PluginStructure(model, TARGET_FORMATS[options.target])
@@ -195,7 +196,13 @@ def open_session(
     try:
         with ExitStack() as cleanup:
             scratch = cleanup.enter_context(scratch_folder())
-            yield Session(source, options, progress, scratch, cleanup)
+            session = Session(source, options, progress, scratch, cleanup)
+            try:
+                yield session
+            except InputError as error:  # what was noticed about the model is often the cause
+                if not session.model_warnings:
+                    raise
+                raise InputError(" ".join([str(error), *session.model_warnings])) from error
     except OSError as error:
         where = f" ({error.filename})" if error.filename else ""
         raise BackendError(

@@ -30,9 +30,9 @@ def _sample(files: Dict[str, str]) -> Dict[str, Any]:
 
 def run(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
     """Output j of sample i is written to `i-j.npy`."""
+    hold_gpu(alone=False)  # loading an engine disturbs a timing as much as running one
     trt, device = TensorRT(job["module"], job["plugins"]), open_device(job.get("cuda"))
     engine = _load(trt, device, job["engine"], job["dla_core"])
-    hold_gpu(alone=False)
     for index, files in enumerate(job["samples"]):
         outputs = engine.infer(_sample(files))
         for position, name in enumerate(engine.outputs):
@@ -43,6 +43,7 @@ def run(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
 
 def time_engines(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
     """Engines take turns, so that a drifting clock or temperature touches all alike."""
+    hold_gpu(alone=False)
     trt, device = TensorRT(job["module"], job["plugins"]), open_device(job.get("cuda"))
     sample = _sample(job["sample"])
     engines = [_load(trt, device, path, job["dla_core"]) for path in job["engines"]]

@@ -3,10 +3,13 @@
 import os
 import re
 import sys
+from typing import List
+
+_held: List[int] = []
 
 
 def hold_gpu(alone: bool) -> None:
-    """Wait for the GPU, and hold it until the process ends.
+    """Wait for the GPU, and hold it until the next call or the end of the process.
 
     Jobs queue at a gate, so that a waiting timing is not overtaken by one build after another.
     """
@@ -14,12 +17,15 @@ def hold_gpu(alone: bool) -> None:
         return
     import fcntl
 
+    while _held:  # two jobs that each waited with a share in hand would wait for ever
+        os.close(_held.pop())
     visible = re.sub(r"\W", "_", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))[:64]
     stem = os.environ.get("PRECFIX_GPU_LOCK") or f"/tmp/precfix-gpu-{visible}"
     gate, hold = (_open_shared(f"{stem}.{part}") for part in ("gate", "lock"))
     fcntl.flock(gate, fcntl.LOCK_EX)
     fcntl.flock(hold, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
     os.close(gate)
+    _held.append(hold)
 
 
 def _open_shared(path: str) -> int:
