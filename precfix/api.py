@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import onnx
 
-from precfix.config import read_config
+from precfix.config import gather_options
 from precfix.errors import InputError
-from precfix.options import SPECS, Options, flag, parse_option
 from precfix.plan_file import read_plan
 from precfix.progress import Progress, silent
 from precfix.results import Check, Diagnosis, Result
@@ -43,7 +42,7 @@ def repair(
 
     If nothing passes, the best candidate is written and the result's `passed` is False.
     """
-    chosen = _options("repair", config, {**options, "inputs": inputs})
+    chosen = gather_options("repair", config, {**options, "inputs": inputs})
     with open_session(_source(model), chosen, progress) as session:
         return repairing.repair(session)
 
@@ -57,7 +56,7 @@ def diagnose(
     **options: Any,
 ) -> Diagnosis:
     """Name the nodes at which the model breaks in the target precision, and why."""
-    chosen = _options("diagnose", config, {**options, "inputs": inputs})
+    chosen = gather_options("diagnose", config, {**options, "inputs": inputs})
     with open_session(_source(model), chosen, progress) as session:
         return repairing.diagnose(session)
 
@@ -75,7 +74,7 @@ def verify(
 
     With `observed`, also check and explain the outputs that your own program got.
     """
-    chosen = _options("verify", config, {**options, "inputs": inputs})
+    chosen = gather_options("verify", config, {**options, "inputs": inputs})
     with open_session(_source(model), chosen, progress) as session:
         return verifying.verify(session, _source(candidate))
 
@@ -90,7 +89,7 @@ def apply(
     **options: Any,
 ) -> Result:
     """Rebuild the model and the engine from a plan file. With `inputs`, check them again."""
-    chosen = _options("apply", config, {**options, "inputs": inputs})
+    chosen = gather_options("apply", config, {**options, "inputs": inputs})
     stored = read_plan(Path(plan))
     with open_session(_source(model), applying.options_for(stored, chosen), progress) as session:
         return applying.apply(session, stored, Path(plan))
@@ -109,14 +108,3 @@ def _source(model: ModelSource) -> Path | onnx.ModelProto:
         f"The model is a {type(model).__name__}. Give a path, an onnx.ModelProto "
         "or an onnx_graphsurgeon.Graph."
     )
-
-
-def _options(command: str, config: PathLike | None, given: Mapping[str, Any]) -> Options:
-    """Keywords win over the file. One file serves all commands, so its other keys are ignored."""
-    stored = read_config(Path(config)) if config is not None else {}
-    chosen = {name: value for name, value in stored.items() if command in SPECS[name].commands}
-    for name, value in (parse_option(k, v) for k, v in given.items() if v is not None):
-        if command not in SPECS[name].commands:
-            raise InputError(f"{flag(name)} does not apply to {command}. Leave it out.")
-        chosen[name] = value
-    return Options(**chosen)

@@ -1,12 +1,27 @@
-"""Read options from a YAML file."""
+"""Read options from a YAML file, and merge them with those given directly."""
 
+import os
+from collections.abc import Mapping
 from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from precfix.errors import InputError
-from precfix.options import parse_option
+from precfix.options import SPECS, Options, flag, parse_option
 from precfix.yaml_file import Section, read_yaml
+
+
+def gather_options(
+    command: str, config: str | os.PathLike[str] | None, given: Mapping[str, Any]
+) -> Options:
+    """Keywords win over the file. One file serves all commands, so its other keys are ignored."""
+    stored = read_config(Path(config)) if config is not None else {}
+    chosen = {name: value for name, value in stored.items() if command in SPECS[name].commands}
+    for name, value in (parse_option(k, v) for k, v in given.items() if v is not None):
+        if command not in SPECS[name].commands:
+            raise InputError(f"{flag(name)} does not apply to {command}. Leave it out.")
+        chosen[name] = value
+    return Options(**chosen)
 
 
 def read_config(path: Path) -> dict[str, Any]:

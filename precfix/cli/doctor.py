@@ -34,10 +34,10 @@ def doctor(**options: Any) -> None:
 
 
 def _examine(*, progress: Progress, config: str | None = None, **given: Any) -> "Checkup":
-    from precfix.api import _options
+    from precfix.config import gather_options
     from precfix.workflow.doctor import examine
 
-    return examine(_options("doctor", config, given), progress)
+    return examine(gather_options("doctor", config, given), progress)
 
 
 def _facts(checkup: "Checkup") -> Iterator[tuple[str, str]]:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 # These stay apart for readers who confuse red and green.
 BLUE, RED, AMBER, PURPLE = "#2a6fb0", "#c8372d", "#d9930d", "#7b52ab"
-INK, GREY, PALE = "#1c2530", "#66717e", "#e4e8ed"
+INK, GREY = "#1c2530", "#66717e"
 
 # In points. Every chart has the same margins, so that positions in the graph line up.
 WIDTH, LEFT, RIGHT = 760.0, 52.0, 112.0
