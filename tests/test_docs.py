@@ -1,0 +1,137 @@
+"""The README and docs/ stay true. docs/architecture.md says how their blocks are marked."""
+
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import typer.main
+from typer.testing import CliRunner
+
+from precfix.cli.commands import app
+from precfix.plan_file import _KEYS
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```(.*)\n((?s:.*?))^```\n(?:\n```text\n((?s:.*?))^```\n)?", re.MULTILINE)
+FLAG = re.compile(r"(?<![\w-])--[a-zA-Z][\w-]*")
+# Polygraphy's, build_engine.py's and venv's, as the prose names them.
+FOREIGN_FLAGS = {"--save-inputs", "--trtexec", "--system-site-packages"}
+FOREIGN_COMMAND = re.compile(
+    r"\b(?:python3? -m \w|dask (?:worker|scheduler) |pip install )[^`&\n]*"
+)
+# These lines of a summary depend on which TensorRT is installed.
+LOCAL_LINES = ("Engine ", "Wrote ")
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def text_of(page):
+    return page.read_text(encoding="utf-8")
+
+
+def prose_of(page):
+    return BLOCK.sub("", text_of(page))
+
+
+@pytest.fixture
+def checkout(tmp_path, monkeypatch):
+    """A copy of what the commands read, on a machine that shows no GPU."""
+    folder = tmp_path / "checkout"
+    for name in ("examples", "configs"):
+        shutil.copytree(ROOT / name, folder / name)
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("COLUMNS", "200")
+    handler = signal.getsignal(signal.SIGTERM)
+    yield folder
+    signal.signal(signal.SIGTERM, handler)
+
+
+def run_line(line):
+    """precfix runs in this process, since starting it costs more than these repairs."""
+    status = int(found[1]) if (found := re.search(r"# exits (\d+)$", line)) else 0
+    printed = ""
+    for command in line.split("&&"):
+        program, *arguments = shlex.split(command, comments=True)
+        if program == "precfix":
+            done = CliRunner().invoke(app, arguments, catch_exceptions=False)
+            assert done.exit_code == status, f"{command}\n{done.output}"
+            printed += done.output
+        elif program not in ("pip", "pytest"):
+            program = sys.executable if program == "python" else program
+            assert subprocess.run([program, *arguments]).returncode == status, command
+    return printed
+
+
+def wording(line):
+    """Figures and the padding around them differ between machines."""
+    return " ".join(re.sub(r"\d[\d.,e+-]*", "0", line).split())
+
+
+@each_page
+def test_the_commands_run_and_print_what_is_shown(page, checkout):
+    for kind, body, shown in BLOCK.findall(text_of(page)):
+        if kind == "python":
+            exec(compile(body, page.name, "exec"), {})
+        elif kind == "sh":
+            printed = "".join(map(run_line, body.splitlines()))
+            for line in shown.splitlines():
+                if line != "..." and not line.startswith(LOCAL_LINES):
+                    assert wording(line) in map(wording, printed.splitlines()), printed
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@each_page
+def test_relative_links_resolve(page):
+    for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", prose_of(page)):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
+
+
+def test_the_readme_lists_every_page():
+    assert not [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in text_of(PAGES[0])]
+
+
+@each_page
+def test_every_flag_exists(page):
+    root = typer.main.get_command(app)
+    flags = {
+        name: {"--help", *(flag for parameter in command.params for flag in parameter.opts)}
+        for name, command in {"": root, **root.commands}.items()
+    }
+    text = text_of(page)
+    for name, rest in re.findall(rf"\bprecfix ({'|'.join(root.commands)}) ([^`\n]*)", text):
+        assert set(FLAG.findall(rest)) <= flags[name], f"precfix {name} {rest}"
+    if page.name != "benchmarks.md":  # it also names the flags of its scripts
+        named = set(FLAG.findall(FOREIGN_COMMAND.sub("", text)))
+        assert not named - FOREIGN_FLAGS.union(*flags.values())
+
+
+def test_every_key_of_a_plan_is_documented():
+    rows = re.findall(r"^\| (`.*?) \|", text_of(ROOT / "docs" / "plan.md"), re.MULTILINE)
+    assert set(_KEYS) <= set(re.findall(r"`(\w+)`", " ".join(rows)))
+
+
+def test_the_script_reproduces_the_bundled_example(checkout):
+    bundled, made = ROOT / "examples" / "overflow", checkout / "examples" / "overflow"
+    shutil.rmtree(made)
+    run_line("python examples/make_example.py")
+    assert onnx.load(made / "model.onnx").graph == onnx.load(bundled / "model.onnx").graph
+    names = sorted(path.name for path in (bundled / "inputs").iterdir())
+    assert names == sorted(path.name for path in (made / "inputs").iterdir())
+    for name in names:
+        with np.load(bundled / "inputs" / name) as old, np.load(made / "inputs" / name) as new:
+            np.testing.assert_equal(dict(new), dict(old))
