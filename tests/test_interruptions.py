@@ -16,7 +16,8 @@ ARGUMENTS = ("repair", "model.onnx", "--inputs", "inputs", "--output", "out")
 CPU = ("--backend", "emulator", "--no-engine")
 # Runs the command, which signals itself once its model is written and its report is not.
 SIGNALLED = """
-import os, sys, precfix.cli, precfix.workflow.deliver as deliver
+import os, signal, sys, precfix.cli, precfix.workflow.deliver as deliver
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
 number = int(sys.argv.pop(1))
 deliver.render = lambda result: os.kill(os.getpid(), number)
 precfix.cli.main()

@@ -112,8 +112,15 @@ def test_metadata_gives_names_with_brackets_and_from_branches():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_pins_leave_shapes_integers_and_booleans_alone(tmp_path):
-    """TensorRT-RTX rejects the calls, but its network shows to which layers they go."""
+def test_pins_leave_shapes_integers_and_booleans_alone(tmp_path, monkeypatch):
+    """TensorRT-RTX rejects or lacks the calls, but its network shows to which layers they go."""
+    for owner, name, stub in (
+        (trt.ILayer, "precision", property(fset=lambda *_: None)),
+        (trt.ILayer, "set_output_type", lambda *_: None),
+        (trt.BuilderFlag, "OBEY_PRECISION_CONSTRAINTS", trt.BuilderFlag.DEBUG),
+    ):
+        if not hasattr(owner, name):
+            monkeypatch.setattr(owner, name, stub, raising=False)
     model = parse(
         """(float[N,8] x, int64[2] at) => (float[N,2] y, int64[N,2] rank) {
         [size] s = Shape(x)  [view] v = Reshape(x, s)  [next] i = Add(at, one)
@@ -140,12 +147,17 @@ def test_pins_leave_shapes_integers_and_booleans_alone(tmp_path):
         for key in ("precisions", "output_types")
     )
     assert precisions == ["view", "pick", "top", "test", "choose"]
-    assert types == ["view:FLOAT", "pick:FLOAT", "top:FLOAT+INT32", "choose:FLOAT"]
+    ranks = types[2].partition("+")[2]
+    assert ranks in ("INT32", "INT64")  # it depends on the release
+    assert types == ["view:FLOAT", "pick:FLOAT", f"top:FLOAT+{ranks}", "choose:FLOAT"]
 
 
 @pytest.mark.builds
-def test_tensorrt_rtx_takes_no_custom_operator_and_the_message_says_so(tmp_path, monkeypatch):
+def test_tensorrt_rtx_says_why_it_refuses_a_custom_operator(tmp_path, monkeypatch):
+    """Release 1.4 takes no plugin at all. Later ones look in vain for the stand-in's."""
     monkeypatch.setenv("PRECFIX_TENSORRT", "tensorrt_rtx")
     rig = Rig(tmp_path, CUSTOM, plugin=(twice_plugin(tmp_path),))
-    with pytest.raises(CandidateError, match="plugins need classic TensorRT"):
+    old = trt.__version__.startswith("1.4.")
+    message = "plugins need classic TensorRT" if old else "No library given with --plugin"
+    with pytest.raises(CandidateError, match=message):
         rig.backend.build(rig.candidate())

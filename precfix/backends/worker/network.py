@@ -60,7 +60,10 @@ class Setup:
         if "not supported in TensorRT-RTX" in reason and self._trt.plugins:
             reason += " Its parser takes no custom operators, so plugins need classic TensorRT"
         elif "lugin not found" in reason or "could not find plugin" in reason:
-            reason += " If the operator is a plugin, give its library with --plugin"
+            if self._trt.plugins:
+                reason += " No library given with --plugin registers it with this TensorRT"
+            else:
+                reason += " If the operator is a plugin, give its library with --plugin"
         return WorkerError(f"TensorRT cannot parse the model: {reason}")
 
     def _add_profile(self, ranges: Dict[str, Any]) -> List[str]:
