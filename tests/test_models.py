@@ -9,6 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import precfix
 from benchmarks.rounding import error_of, run, tensorrt_refusal, with_rounding
+from precfix.graph import runtime
 from precfix.graph.load import read_model
 from precfix.graph.opset import upgrade
 from precfix.plan import Plan
@@ -273,8 +274,8 @@ def test_range_limits_of_one_element_become_scalars(repair):
 
 def test_a_bitcast_keeps_its_types(repair):
     text = "(float[8] x) => (int32[8] y) { [bits] y = BitCast<to=6>(x) }"
-    if not onnx.defs.has("BitCast"):
-        pytest.skip("this ONNX has no BitCast")
+    if runtime._newest_opset() < 26:
+        pytest.skip("this ONNX Runtime has no BitCast")
     result = repair(Example(text, normal(8), opset=26))
     assert operators(written(result)) == ["BitCast"]
 
