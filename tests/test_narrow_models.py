@@ -152,8 +152,8 @@ def test_a_quantized_region_passes_through_intact(real, kind, repair):
     original, proto = example.model().graph, written(result).graph
     assert result.plan.scales
     assert result.plan.fp32_nodes == ()
-    for before, after in zip(original.node[:5], proto.node, strict=False):
-        assert onnx.printer.to_text(after) == onnx.printer.to_text(before)
+    before, after = (onnx.GraphProto(node=graph.node[:5]) for graph in (original, proto))
+    assert onnx.printer.to_text(after) == onnx.printer.to_text(before)
     weights = {weight.name: weight for weight in proto.initializer}
     for weight in (w for w in original.initializer if w.name not in ("w", "v")):
         assert weights[weight.name] == numpy_helper.from_array(
