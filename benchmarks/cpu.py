@@ -38,7 +38,8 @@ def _repair(folder: Path) -> dict[str, Any]:
 
 def _models() -> Iterator[Row]:
     for name, entry in MODELS.items():
-        yield name, _repair(entry.onnx.parent)
+        converted = json.loads((entry.peers / "autocast.json").read_text())
+        yield name, _repair(entry.folder) | {"autocast": converted}
 
 
 def _samples() -> Iterator[Row]:

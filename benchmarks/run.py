@@ -22,7 +22,7 @@ _PINS_TOO = ("t5-small-1x32", "t5-small-16x128")
 
 
 def _contend(name: str) -> dict[str, Any]:
-    folder = MODELS[name].onnx.parent
+    folder = MODELS[name].folder
     flags = ["--backend", "tensorrt", "--parallel-builds", "3", "--time-budget", "5m"]
     for key, shapes in shape_flags(folder).items():
         listed = ",".join(f"{k}:{'x'.join(map(str, sizes))}" for k, sizes in shapes.items())
@@ -61,6 +61,7 @@ def main() -> None:
     with ThreadPoolExecutor(arguments.jobs) as pool:
         for finished in [pool.submit(_run, name, arguments.jobs) for name in names]:
             finished.result()
+    print("python -m benchmarks.tables writes the results into the docs")
 
 
 if __name__ == "__main__":

@@ -203,3 +203,10 @@ def test_a_near_miss_on_the_engine_takes_a_few_builds_and_leaves_room(on_engines
     assert result.builds <= 6
     assert result.plan.pinned == {f"n{i}" for i in range(15)}
     assert result.verification.minimal_on is None
+
+
+def test_pins_that_were_not_narrowed_down_are_not_all_called_faults(repair):
+    result = repair(CHAIN, tolerance=1e-5, time_budget=1e-6)
+    assert len(result.plan.fp32_nodes) == DEPTH + 1
+    assert len(result.diagnosis.faults) == 5
+    assert all(fault.detail.startswith("a suspect") for fault in result.diagnosis.faults)

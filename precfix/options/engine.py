@@ -9,6 +9,7 @@ from precfix.options import values
 from precfix.options.spec import ALL, BUILDING, WRITING, option
 
 _PROBING = (*BUILDING, "doctor")
+_REMOTE = (*ALL, "doctor")  # even `diagnose` needs an engine where the model has plugins
 _DESTINATION = re.compile(r"[\w\[][\w.@:%+/\[\]-]*")
 
 
@@ -34,13 +35,13 @@ def _libraries(value: Any) -> tuple[Path, ...]:
 class EngineOptions:
     host: str | None = option(
         None, "Build, run and time engines on this machine, through ssh.",
-        _destination, "USER@BOARD", "Board", _PROBING)
+        _destination, "USER@BOARD", "Board", _REMOTE)
     host_python: str = option(
         "python3", "The Python on the board that has TensorRT.",
-        _remote_path, "PATH", "Board", _PROBING)
+        _remote_path, "PATH", "Board", _REMOTE)
     host_cache: str = option(
         "~/.cache/precfix", "The folder on the board for weights, samples and engines.",
-        _remote_path, "DIR", "Board", _PROBING)
+        _remote_path, "DIR", "Board", _REMOTE)
     dla_core: int = option(
         0, "The DLA core to build for and run on, counted from 0.",
         values.whole(0), "N", "Board", _PROBING)
@@ -49,7 +50,7 @@ class EngineOptions:
         values.one_of("auto", "strong", "weak"), "auto|strong|weak", "Engine", _PROBING)
     plugin: tuple[Path, ...] = option(
         (), "A library of TensorRT plugins to load.",
-        _libraries, "LIB", "Engine", (*ALL, "doctor"), repeatable=True)
+        _libraries, "LIB", "Engine", _REMOTE, repeatable=True)
     workspace: int | None = option(
         None, "Limit the builder's memory, in MiB or with a unit, such as 2G.",
         values.memory, "SIZE", "Engine", _PROBING)

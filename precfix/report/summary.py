@@ -55,7 +55,7 @@ def summary(result: Result) -> list[Line]:
         lines.append(("Cost", cost))
     lines.extend(verified_lines(result.verification, result.environment))
     lines.append(("Bindings", f"{_bindings(result.inputs)} -> {_bindings(result.outputs)}"))
-    lines.append(("Engine", _engine(result.verification, result.environment)))
+    lines.append(("Engine", _engine(result)))
     if result.files:
         names = ", ".join(path.name for path in result.files)
         took = f"{result.seconds:.0f} s, {count(result.builds, 'engine build')}"
@@ -204,14 +204,17 @@ def _bindings(bindings: tuple[Binding, ...], most: int = 3) -> str:
     return ", ".join(map(binding_text, bindings[:most])) + more
 
 
-def _engine(checked: Verification, environment: Environment) -> str:
+def _engine(result: Result) -> str:
+    checked, environment = result.verification, result.environment
     elsewhere = "For a Jetson, run `precfix apply` on the board"
     tensorrt = f"{environment.module} {environment.version}"
     if checked.engine == "absent":
         why = "" if environment.builds else f" ({environment.obstacle})"
+        other = (
+            "with --host" if result.plan.target == "dla" else "with the `rtx` or `tensorrt` extra"
+        )
         return (
-            f"none{why}. To get one, run `precfix apply MODEL plan.yaml` on the board, "
-            "or wherever precfix's `rtx` or `tensorrt` extra is installed"
+            f"none{why}. To get one, run `precfix apply MODEL plan.yaml` on the board, or {other}"
         )
     gpus = "RTX GPUs" if environment.module == "tensorrt_rtx" else "this kind of GPU"
     where = f"loads only with {tensorrt} on {environment.machine} and {gpus}"

@@ -1,6 +1,7 @@
 """Print results. Names from a model are always text, never markup or escape sequences."""
 
 import re
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -15,6 +16,7 @@ from precfix.results import Diagnosis
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _STYLES = {"PASSED": "bold green", "UNPROVEN": "bold yellow", "FAILED": "bold red"}
 _MOST_FAULTS = 20
+_QUIET_SECONDS = 15.0
 
 
 def safe(text: str, style: str = "") -> Text:
@@ -69,13 +71,14 @@ def progress_display(*, verbose: bool) -> Iterator[Progress]:
         with err.status("Starting") as status:
             yield lambda message: status.update(safe(message))
         return
-    last = ""
+    last, printed = "", 0.0
 
     def log(message: str) -> None:
-        nonlocal last
+        nonlocal last, printed
         kind = message if message.startswith("Building") else message.split(" ")[0]
-        if verbose or kind != last:
+        if verbose or kind != last or time.monotonic() - printed > _QUIET_SECONDS:
             err.print(safe(message))
+            printed = time.monotonic()
         last = kind
 
     yield log

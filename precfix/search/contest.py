@@ -104,20 +104,17 @@ class Contest:
         Shrinking the result would take a build or more for each node in it, so it is not minimal.
         """
         roomy = _ROOMY * self._judge.reference.checks.tolerance
-        free = [name for name in problem.seen.structure.rules if name not in problem.unpinnable]
-
-        def pinning(names: Iterable[str]) -> Proposal:
-            return proposal.with_pins({**dict.fromkeys(names, "rounding"), **proposal.pins})
 
         def suffices(names: Iterable[str]) -> bool:
-            trial = pinning(names)
+            trial = proposal.pinning(names, proposal.pins)
             return (
                 self.passes(trial)
                 and self.history[trial.candidate.fingerprint].accuracy.error <= roomy
             )
 
         self._budget.ended = True
-        return pinning(release_regions(free, proposal.cost.by_node, suffices))
+        pinned = release_regions(problem.pinnable, proposal.cost.by_node, suffices)
+        return proposal.pinning(pinned, proposal.pins)
 
     def time(self, proposals: Sequence[Proposal], sample: int) -> None:
         """Time the engines that ran, in one job, so that their times compare."""

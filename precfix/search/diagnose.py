@@ -1,12 +1,19 @@
 """Join what the ranges show with what only the search can find."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 from precfix.analysis.causes import inheritors, range_faults, rounding_fault
 from precfix.analysis.sentinels import Sentinels
+from precfix.graph.rules import MOVEMENT
+from precfix.plan import Placement
 from precfix.results import Diagnosis, Fault
 from precfix.samples.store import SampleSet
 from precfix.search.problem import Problem, Proposal
 from precfix.search.screen import Screen
 from precfix.search.suspects import probes
+
+_MOST_SUSPECTS = 5
 
 
 def diagnosis(
@@ -22,13 +29,8 @@ def diagnosis(
         faults = list(range_faults(seen, sentinels, problem.options.headroom, underflow=True))
     named = {fault.node for fault in faults}
     pinned = [pin for pin in pinned if pin.name not in named and pin.name in seen.model.nodes]
-    values = probes(seen.model, samples.get(0)) if pinned else {}
-    for pin in pinned:
-        fault = rounding_fault(seen, seen.model.nodes[pin.name], values)
-        if pin.reason == "kernel":
-            detail = "only the engine shows this fault, so it lies inside a kernel"
-            fault = Fault(fault.node, fault.op, "accumulator", fault.peak, None, detail)
-        faults.append(fault)
+    if pinned:
+        faults += _pinned_faults(problem, screen, repaired, pinned, samples)
     order = {name: position for position, name in enumerate(seen.model.nodes)}
     faults.sort(key=lambda fault: order[fault.node])
     return Diagnosis(
@@ -39,3 +41,29 @@ def diagnosis(
         plain=plain,
         random_inputs=samples.random,
     )
+
+
+def _pinned_faults(
+    problem: Problem, screen: Screen, repaired: Proposal, pins: list[Placement], samples: SampleSet
+) -> Iterator[Fault]:
+    """Every node of a minimal set is at fault, unless it only moves values.
+
+    Of any other set, only the few at which the error grows most are named, and as suspects.
+    """
+    seen, nodes = problem.seen, problem.seen.model.nodes
+    reasons = {pin.name: pin.reason for pin in pins if nodes[pin.name].kind not in MOVEMENT}
+    blamed = list(reasons)
+    if repaired.minimal_on is None:
+        start = repaired.with_pins(problem.required_pins(repaired.planner))
+        order = screen.suspects(start, screen.glance(problem.baseline(wide=False)))
+        blamed = [name for name in order if name in reasons][:_MOST_SUSPECTS]
+    values = probes(seen.model, samples.get(0))
+    for name in blamed:
+        fault = rounding_fault(seen, nodes[name], values)
+        if repaired.minimal_on is None:
+            detail = "a suspect: the error grows here, but the search did not narrow it down"
+            fault = replace(fault, detail=detail)
+        elif reasons[name] == "kernel":
+            detail = "only the engine shows this fault, so it lies inside a kernel"
+            fault = replace(fault, cause="accumulator", share=None, detail=detail)
+        yield fault

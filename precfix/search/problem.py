@@ -50,6 +50,10 @@ class Proposal:
         """The pins in the graph's order."""
         return [placement.name for placement in self.candidate.plan.fp32_nodes]
 
+    def pinning(self, names: Iterable[str], kept: Mapping[str, str]) -> Proposal:
+        """Pin `names` for rounding, beside the `kept` pins with their own reasons."""
+        return self.with_pins({**dict.fromkeys(names, "rounding"), **kept})
+
     def with_pins(self, pins: Mapping[str, str], minimal_on: str | None = None) -> Proposal:
         return replace(self, pins=pins, minimal_on=minimal_on)
 
@@ -77,6 +81,11 @@ class Problem:
         free = self.seen.structure.rules
         kept = matching(self.seen.model, self.options.keep_fp16) if self.allows("pin") else free
         return self._free(kept) - self.kept_wide
+
+    @cached_property
+    def pinnable(self) -> list[str]:
+        """In the graph's order."""
+        return [name for name in self.seen.structure.rules if name not in self.unpinnable]
 
     def _free(self, names: Iterable[str]) -> frozenset[str]:
         return frozenset(names).intersection(self.seen.structure.rules)

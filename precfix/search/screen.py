@@ -1,6 +1,6 @@
 """The search on the emulator, which yields the few finalists that are worth a build."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
@@ -138,34 +138,44 @@ class Screen:
         if start is None:
             return self._shrink(problem, fallback, list(problem.seen.model.nodes))
         order = self.suspects(start.proposal, start.accuracy)
-        if self.is_spread(start.accuracy, problem):
-            rough = self._roughly(problem, start.proposal, order)
-            if not self._budget.affords(
-                _EMULATIONS_A_PIN * len(rough.pins), rough.cost.multiply_adds
-            ):
+        if few := self._first_suspects(problem, start, order):
+            order = few
+        else:
+            rough = self._regions(problem, start.proposal)
+            shrinking = _EMULATIONS_A_PIN * len(rough.pins)
+            if not self._budget.affords(shrinking, rough.cost.multiply_adds):
                 self._budget.ended = True
                 return rough
             order = [name for name in order if name in rough.pins]
         pinned = self._shrink(problem, start.proposal, order)
         return min([pinned, *self._variations(problem, pinned, tried, order)], key=self._rank)
 
-    def _roughly(self, problem: Problem, proposal: Proposal, order: list[str]) -> Proposal:
-        """Pins that pass with room to spare: the first few suspects, or else whole regions."""
-        required = problem.required_pins(proposal.planner)
-        free = [name for name in problem.seen.structure.rules if name not in problem.unpinnable]
+    def _suffices(self, proposal: Proposal) -> bool:
+        accuracy = self.check(proposal)
+        return accuracy.passed and self._is_comfortable(Measured(proposal, accuracy))
 
-        def pinning(names: Iterable[str]) -> Proposal:
-            return proposal.with_pins(dict.fromkeys(names, "rounding") | required)
-
-        def suffices(names: Iterable[str]) -> bool:
-            accuracy = self.check(trial := pinning(names))
-            return accuracy.passed and self._is_comfortable(Measured(trial, accuracy))
-
-        few = list(filter(set(free).__contains__, order))[:_FEW_SUSPECTS]
+    def _first_suspects(self, problem: Problem, start: Measured, order: list[str]) -> list[str]:
+        """A short head of the ranking that repairs the model with room to spare, if any does."""
+        suspects = list(filter(set(problem.pinnable).__contains__, order))
+        if len(suspects) <= 2 * _FEW_SUSPECTS:
+            return order
+        counts = (1,) if self.is_near(start.accuracy) else (1, 4, 16)
         with suppress(BudgetEnded):
-            if suffices(few):
-                return pinning(few)
-        return pinning(release_regions(free, proposal.cost.by_node, suffices))
+            for few in (suspects[: count * _FEW_SUSPECTS] for count in counts):
+                if self._suffices(
+                    start.proposal.pinning(few, problem.required_pins(start.proposal.planner))
+                ):
+                    return few
+        return []
+
+    def _regions(self, problem: Problem, proposal: Proposal) -> Proposal:
+        required = problem.required_pins(proposal.planner)
+        pinned = release_regions(
+            problem.pinnable,
+            proposal.cost.by_node,
+            lambda names: self._suffices(proposal.pinning(names, required)),
+        )
+        return proposal.pinning(pinned, required)
 
     def _proposals(self, problem: Problem, scaled: bool) -> Iterator[Proposal]:
         """Ever more careful scalings, then none at all."""

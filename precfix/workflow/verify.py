@@ -86,7 +86,9 @@ def _engine(session: Session, path: Path) -> tuple[Verification, dict[str, Bindi
                 f"{path} is an engine, which cannot be run here: {why}. Verify it on the board "
                 "or with --host, or give the ONNX file that it was built from."
             )
-        session.warnings.append(f"The engine was not run ({why}); the model's types stand for its.")
+        session.warnings.append(
+            f"The engine was not run ({why}); its bindings are taken to be the model's."
+        )
         return Verification("unchecked"), bindings
     backend = session.tensorrt(profile)
     found = backend.bindings(engine := backend.adopt(path))

@@ -1,0 +1,205 @@
+"""Write the results into the docs: python -m benchmarks.tables"""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from benchmarks.registry import MODELS
+
+ROOT = Path(__file__).resolve().parent.parent
+RESULTS = ROOT / "benchmarks" / "results"
+_HEADLINE = ("t5-small-16x128", "t5-base", "smollm2", "distilgpt2", "dinov2", "resnet50-x1500")
+
+Record = dict[str, Any]
+
+
+def _table(header: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
+    lines = [list(header), *([str(cell) for cell in row] for row in rows)]
+    lines.insert(1, ["---"] * len(lines[0]))
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _ratio(record: Record, tool: str) -> float:
+    return float(record["engines"][tool]["median_ms"] / record["engines"]["fp16"]["median_ms"])
+
+
+def _tuned(record: Record) -> str:
+    """AutoCast's fastest setting that passes, or else the one that is least wrong."""
+    engines = {k: v for k, v in record["engines"].items() if k.startswith("autocast")}
+    passing = [name for name, engine in engines.items() if engine.get("passed")]
+    if passing:
+        return min(passing, key=lambda name: engines[name]["median_ms"])
+    return min(engines, key=lambda name: engines[name].get("error") or float("inf"))
+
+
+def _cell(record: Record, tool: str) -> str:
+    engine = record["engines"].get(tool)
+    if engine is None or engine["status"] != "ok":
+        return "timed out" if record["tools"][tool]["status"] == "timeout" else "no model"
+    error = "NaN" if engine["error"] is None else f"{engine['error']:.1e}".replace("e-0", "e-")
+    text = f"{_ratio(record, tool):.2f}, {error.replace('e+00', '')}"
+    return text if engine["passed"] else f"{text} ✗"
+
+
+def _accuracy(records: dict[str, Record], *, full: bool) -> str:
+    header = ["Model", "Plain FP16", "FP32", "AutoCast", "AutoCast, tuned"]
+    header += ["onnxconverter-common", "precfix"] if full else ["precfix"]
+    rows = []
+    for name, record in records.items():
+        tools = ["fp16", "fp32", "autocast", _tuned(record), *["onnxconverter"] * full]
+        cells = [_cell(record, tool) for tool in tools]
+        rows.append([MODELS[name].label, *cells, f"**{_cell(record, 'precfix')}**"])
+    return _table(header, rows)
+
+
+def _effort(records: dict[str, Record]) -> str:
+    header = ["Model", "Plain FP16, ms", "FP32 nodes: AutoCast, tuned, precfix"]
+    header += ["Engine MB: AutoCast, precfix", "Builds", "Seconds", "Peak MB"]
+    rows = []
+    for name, record in records.items():
+        engines, run = record["engines"], record["tools"]["precfix"]
+        nodes = (engines[tool]["fp32_nodes"] for tool in ("autocast", _tuned(record), "precfix"))
+        sizes = (engines[tool]["engine_bytes"] >> 20 for tool in ("autocast", "precfix"))
+        rows.append(
+            [MODELS[name].label, f"{engines['fp16']['median_ms']:.3f}"]
+            + [", ".join(map(str, values)) for values in (nodes, sizes)]
+            + [run["builds"], round(run["seconds"]), run["peak_memory_mb"]]
+        )
+    return _table(header, rows)
+
+
+def _speedup(records: dict[str, Record]) -> str:
+    gains = {
+        name: _ratio(record, "autocast") / _ratio(record, "precfix")
+        for name, record in records.items()
+        if not record["engines"]["fp16"]["passed"] and record["engines"]["precfix"]["passed"]
+    }
+    published = [gain for name, gain in gains.items() if not MODELS[name].altered]
+    return (
+        f"Over the {len(gains)} cases that fail in plain FP16 and that precfix repairs, its "
+        f"engines are {geometric_mean(gains.values()):.2f} times\nas fast as default AutoCast's (geometric "
+        f"mean), and {geometric_mean(published):.2f} times without the altered ResNet."
+    )
+
+
+def _pins(records: dict[str, Record]) -> str:
+    rows = [
+        [
+            MODELS[name].label,
+            _cell(record, "precfix-pins"),
+            engine["fp32_nodes"],
+            engine["fp32_matmuls"],
+        ]
+        for name, record in records.items()
+        if (engine := record["engines"].get("precfix-pins"))
+    ]
+    return _table(["Model", "Latency, error", "FP32 nodes", "FP32 MatMuls, of 72"], rows)
+
+
+def _rewrites(records: dict[str, Record]) -> str:
+    rows = []
+    for name, record in records.items():
+        run = record["tools"]["precfix"]
+        own = [trial for trial in run["candidates"] if trial["label"] != "FP32"]
+        for trial in (trial for trial in own if " + " in trial["label"]):
+            base = next(other for other in own if " + " not in other["label"])
+            rows.append(
+                [
+                    MODELS[name].label,
+                    trial["label"].split(" + ")[0],
+                    f"{trial['median_ms'] / base['median_ms']:.3f}",
+                    f"{base['error']:.1e}, {trial['error']:.1e}".replace("e-0", "e-"),
+                    "yes" if run["rewrites"] else "no",
+                ]
+            )
+    return _table(
+        ["Model", "Rewrite", "Latency with / without", "Error without, with", "Kept"], rows
+    )
+
+
+def _cpu() -> str:
+    rows = []
+    for name, run in _read("cpu/models").items():
+        peer = run["autocast"]
+        allowed = 4 * run["model_mb"] + 1024
+        seconds = round(run["seconds"]), round(peer["seconds"])
+        rows.append(
+            [MODELS[name].label, *seconds, run["peak_memory_mb"], allowed, peer["peak_memory_mb"]]
+        )
+    header = "Model", "precfix, s", "AutoCast, s", "precfix, MB", "4 x file + 1 GB", "AutoCast, MB"
+    return _table(header, rows)
+
+
+def _growth(part: str, title: str) -> str:
+    runs = _read(f"cpu/{part}")
+    rows = (("Seconds", "seconds"), ("Peak MB", "peak_memory_mb"))
+    return _table(
+        [title, *runs], ([label, *(run[key] for run in runs.values())] for label, key in rows)
+    )
+
+
+def _plot(records: dict[str, Record]) -> None:
+    figure = Figure(figsize=(8, 5.2), layout="constrained")
+    axes = figure.subplots()
+    series = {
+        "FP32": "#999999",
+        "AutoCast": "#e69f00",
+        "AutoCast, tuned": "#cc79a7",
+        "precfix": "#0072b2",
+    }
+    for row, record in enumerate(records.values()):
+        tools = "fp32", "autocast", _tuned(record), "precfix"
+        for step, (tool, (label, colour)) in enumerate(zip(tools, series.items(), strict=True)):
+            passed = record["engines"][tool]["passed"]
+            style = {"marker": "o" if passed else "x", "label": None if row else label}
+            axes.scatter(_ratio(record, tool), row + 0.16 * (step - 1.5), color=colour, **style)
+    axes.scatter([], [], color="black", marker="x", label="beyond the tolerance")
+    axes.axvline(1, color="black", linewidth=0.8, zorder=0)
+    axes.set_xscale("log")
+    axes.set_xticks(ticks := [0.9, 1, 1.2, 1.5, 2, 3], map(str, ticks))
+    axes.set_xticks([], minor=True)
+    axes.set_yticks(range(len(records)), [MODELS[name].label for name in records])
+    axes.invert_yaxis()
+    axes.set_xlabel("Latency, relative to plain FP16")
+    axes.grid(axis="y", alpha=0.25)
+    figure.legend(loc="outside upper center", ncols=5, frameon=False, columnspacing=1)
+    figure.savefig(ROOT / "docs" / "latency.png", dpi=100)
+
+
+def _read(name: str) -> Record:
+    return dict(json.loads((RESULTS / f"{name}.json").read_text()))
+
+
+def _fill(path: Path, parts: dict[str, str]) -> None:
+    text = path.read_text(encoding="utf-8")
+    for key, content in parts.items():
+        marked = rf"(<!-- {key} -->\n).*?(<!-- /{key} -->)"
+        text = re.sub(marked, rf"\g<1>{content}\n\g<2>", text, flags=re.DOTALL)
+    path.write_text(text, encoding="utf-8")
+
+
+def main() -> None:
+    records = {name: _read(name) for name in MODELS if (RESULTS / f"{name}.json").exists()}
+    headline = {name: records[name] for name in _HEADLINE if name in records}
+    _fill(ROOT / "README.md", {"headline": _accuracy(headline, full=False)})
+    parts = {
+        "accuracy": _accuracy(records, full=True),
+        "speedup": _speedup(records),
+        "effort": _effort(records),
+        "pins": _pins(records),
+        "rewrites": _rewrites(records),
+        "cpu": _cpu(),
+        "samples": _growth("samples", "Samples"),
+        "nodes": _growth("nodes", "Nodes"),
+    }
+    _fill(ROOT / "docs" / "benchmarks.md", parts)
+    _plot(records)
+
+
+if __name__ == "__main__":
+    main()
