@@ -64,7 +64,7 @@ def cases() -> list[Case]:
     """Every operator test with an FP32 input, by name."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        tests = sorted(collect_testcases(), key=lambda test: test.name)
+        tests = sorted(collect_testcases(None), key=lambda test: test.name)
     found = []
     for test in tests:
         inputs = test.model.graph.input

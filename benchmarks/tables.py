@@ -82,8 +82,8 @@ def _speedup(records: dict[str, Record]) -> str:
     published = [gain for name, gain in gains.items() if not MODELS[name].altered]
     return (
         f"Over the {len(gains)} cases that fail in plain FP16 and that precfix repairs, its "
-        f"engines are {geometric_mean(gains.values()):.2f} times\nas fast as default AutoCast's (geometric "
-        f"mean), and {geometric_mean(published):.2f} times without the altered ResNet."
+        f"engines are {geometric_mean(gains.values()):.2f} times\nas fast as default AutoCast's "
+        f"(geometric mean), and {geometric_mean(published):.2f} times without the altered ResNet."
     )
 
 

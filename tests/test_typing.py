@@ -276,6 +276,22 @@ def test_a_whole_repair_runs_on_the_oldest_version(tmp_path, monkeypatch):
     )
 
 
+def test_a_whole_repair_keeps_a_plugin_that_mishandles_fp16_in_fp32(tmp_path, monkeypatch):
+    StandIn(tmp_path).install(monkeypatch)
+    options = {"plugin": twice_plugin(tmp_path), "output": tmp_path / "out"}
+    result = precfix.repair(CUSTOM.model(), CUSTOM.samples(), **options)
+    assert result.verification.proven and "custom" in result.plan.pinned
+    plain = next(t for t in result.candidates if t.label == "plain FP16" and t.latency)
+    assert plain.accuracy.error == 1
+
+
+def test_a_whole_repair_moves_the_layer_that_dla_spoils(tmp_path, monkeypatch):
+    StandIn(tmp_path, dla_cores=1, wrong_on_dla=["conv2"]).install(monkeypatch)
+    result = precfix.repair(CNN.model(), CNN.samples(), target="dla", output=tmp_path / "out")
+    assert result.verification.proven and result.dla.confirmed
+    assert [(p.name, p.reason) for p in result.plan.gpu_nodes] == [("conv2", "wrong on DLA")]
+
+
 def test_dla_engines_are_timed_in_groups_that_fit_on_a_core(rig):
     made, machine = rig(CNN, dla_cores=1)
     candidates = [made.candidate(target="dla", gpu=moved) for moved in ([], ["conv1"], ["relu3"])]

@@ -3,7 +3,9 @@
 Only the tensors that later nodes need stay in memory.
 """
 
+import ctypes
 import itertools
+import sys
 from collections import ChainMap
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -20,12 +22,20 @@ Observer = Callable[[Node | None, tuple[str, ...], Mapping[str, Any]], None]
 
 _NODES_A_STEP = 12
 _THREAD_BUDGET = 512
+_BYTES_BETWEEN_TRIMS = 2**29
+
+
+def _trim_heap() -> None:
+    """Small, lasting objects between freed tensors keep glibc from reusing or returning them."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 class Tracer:
     def __init__(self, model: Model, materialize: Callable[[Weight], Array] = Weight.array) -> None:
         self._model, self._materialize = model, materialize
         self._sessions: dict[str, Session] = {}
+        self._freed = 0
         steps = len(model.nodes) // _NODES_A_STEP + 1
         self._threads = max(1, min(cpu_count(), 8, _THREAD_BUDGET // steps))
 
@@ -55,7 +65,10 @@ class Tracer:
                 if node.bodies:
                     self._bodies(node, tensors, observe)
             for name in [name for name in own if last_use.get(name, -1) < start + len(step)]:
-                del own[name]
+                self._freed += getattr(own.pop(name), "nbytes", 0)
+            if self._freed > _BYTES_BETWEEN_TRIMS:
+                self._freed = 0
+                _trim_heap()
         return [self._value(name, tensors) for name in graph.outputs]
 
     def _session(self, step: tuple[Node, ...], tensors: Tensors) -> Session:

@@ -6,9 +6,10 @@ from functools import cached_property
 
 import onnx
 
-from precfix.graph.model import Model, Node
+from precfix.graph.model import Model, Node, Value, make_node
 from precfix.graph.precision import Precisions, Slots, precisions
 from precfix.graph.structure import Structure
+from precfix.graph.weights import FLOAT
 
 _RUNTIME_DOMAINS = ("com.microsoft", "ai.onnx")
 # ONNX Runtime has these in the default domain at every opset, though ONNX does not.
@@ -24,17 +25,27 @@ def plugin_nodes(model: Model) -> list[Node]:
     return [node for node in model.nodes.values() if is_plugin(node)]
 
 
+def recorded_results(node: Node) -> dict[str, str]:
+    """For each result, the key under which a sample holds it. Converting a model keeps the keys."""
+    return {name: f"{node.name}::result{i}" for i, name in enumerate(node.outputs) if name}
+
+
 def without_plugins(model: Model) -> Model:
     """A model that the CPU can run, given what each plugin returned as further inputs."""
-    if not (plugins := plugin_nodes(model)):
+    keys = {k: v for node in plugin_nodes(model) for k, v in recorded_results(node).items()}
+    if not keys:
         return model
 
     def rule(node: Node) -> Iterator[Node]:
-        yield from () if is_plugin(node) else (node,)
+        if not is_plugin(node):
+            yield node
+            return
+        for name, key in recorded_results(node).items():
+            yield make_node("Cast", [key], name, key, to=model.dtype(name))
 
-    results = tuple(name for node in plugins for name in node.outputs if name)
-    graph = replace(model.graph.expand(rule), inputs=model.graph.inputs + results)
-    return replace(model, graph=graph)
+    given = {k: Value(FLOAT if model.is_float(n) else model.dtype(n)) for n, k in keys.items()}
+    graph = replace(model.graph.expand(rule), inputs=(*model.graph.inputs, *given))
+    return replace(model, graph=graph, values={**model.values, **given})
 
 
 class PluginStructure(Structure):

@@ -124,7 +124,7 @@ class Contest:
             if (accuracy := self.accuracy(proposal)) and accuracy.samples
         }
         samples = self._judge.reference.samples
-        engines = [(self._backend.key(c), self.builds[key]) for key, c in ran.items()]
+        engines = [(self._backend.key(c), self.builds[key].seconds) for key, c in ran.items()]
         key = digest("latency", engines, samples.digests[sample])
         if ran and (records := self._cache.get(key)) is None:
             self._progress(f"Timing {len(ran)} engines")

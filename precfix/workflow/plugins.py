@@ -7,7 +7,7 @@ from precfix.backends.base import Candidate, Given
 from precfix.backends.tensorrt import TensorRTBackend
 from precfix.errors import BackendError, CandidateError, InputError
 from precfix.graph.model import Value
-from precfix.graph.plugins import plugin_nodes
+from precfix.graph.plugins import plugin_nodes, recorded_results
 from precfix.graph.structure import Structure
 from precfix.plan import Plan
 from precfix.samples.store import SampleSet
@@ -27,7 +27,7 @@ def with_plugin_results(
             "cannot be read. Move it to the top level of the model."
         )
     wide = Candidate(structure, Plan("fp32")).model
-    results = [name for node in plugins for name in node.outputs if name]
+    results = {k: v for node in plugins for k, v in recorded_results(node).items()}
     types = {
         name: Value(structure.model.dtype(name)) for name in results if name not in wide.interface
     }
@@ -36,7 +36,10 @@ def with_plugin_results(
     try:
         runs = enumerate(backend.outputs(marked, samples, range(len(samples))))
         joined = (
-            (samples.labels[index], {**samples.get(index), **{name: run[name] for name in results}})
+            (
+                samples.labels[index],
+                {**samples.get(index), **{key: run[name] for name, key in results.items()}},
+            )
             for index, run in runs
         )
         return SampleSet(joined, folder, random=samples.random)
