@@ -11,7 +11,9 @@ import pytest
 import yaml
 
 import precfix
+from precfix.report.summary import summary
 from tests import zoo
+from tests.models import Example
 
 CPU = ("--backend", "emulator", "--no-engine")
 
@@ -184,3 +186,13 @@ def test_the_api_prints_nothing_and_takes_a_graphsurgeon_graph(capfd, tmp_path):
     )
     assert isinstance(result, precfix.Result) and result.passed
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_model_whose_every_output_is_random_is_unproven(repair):
+    noisy = Example(
+        "(float[64,64] x) => (float[64,64] y) { n = RandomNormalLike(x)  y = Add(x, n) }",
+        zoo.normal(64, 64),
+    )
+    result = repair(noisy)
+    assert result.passed and result.verification.verdict == "unproven"
+    assert "only its spread was compared" in dict(summary(result))["Verdict"]

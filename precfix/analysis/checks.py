@@ -19,7 +19,10 @@ _WHOLE = {"finite", "function"}
 
 
 class Checks:
-    """`described` gives the rules of each output that does not get the default check."""
+    """`described` gives the rules of each output that does not get the default check.
+
+    `only_spread` says that every output is random, so that no value can be compared.
+    """
 
     def __init__(self, model: Model, options: Options) -> None:
         self.tolerance = options.tolerance
@@ -53,6 +56,7 @@ class Checks:
             fallback=default if options.metric and given else None,
         )
         self.described = {name: ", ".join(map(str, found)) for name, found in given.items()}
+        self.only_spread = random.keys() >= set(outputs) and not given and not options.metric
         self.warnings = tuple(self._warnings(model, given))
         uses_code = options.metric or any(rule.function for rule in options.check)
         self._run = uuid.uuid4().hex if uses_code else None

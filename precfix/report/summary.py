@@ -106,6 +106,8 @@ def _outcome(checked: Verification) -> str:
     figures = f"{error_text(checked.accuracy)}, tolerance {checked.tolerance:g}"
     if checked.checks:
         figures += " apart from " + "; ".join(f"{k}: {rule}" for k, rule in checked.checks.items())
+    if checked.verdict == "unproven" and not checked.random_inputs:
+        return f"UNPROVEN ({where}): every output is random, so only its spread was compared"
     if checked.verdict == "unproven":
         return f"UNPROVEN ({where}): {figures}, but only on random inputs"
     return f"PASSED ({where}): {figures}"

@@ -12,7 +12,7 @@ def verified(
     session: Session, backend: str, accuracy: Accuracy, latency: Latency | None
 ) -> Verification:
     samples, checks = session.samples, session.reference.checks
-    passed: Verdict = "unproven" if samples.random else "passed"
+    passed: Verdict = "unproven" if samples.random or checks.only_spread else "passed"
     return Verification(
         verdict=passed if accuracy.passed else "failed",
         backend=backend,
