@@ -64,6 +64,7 @@ class Plan:
     rescales: tuple[Rescale, ...] = ()
     constants: tuple[ConstantEdit, ...] = ()
     io_dtype: str | None = None  # None keeps the types that the model declares
+    split_products: tuple[str, ...] = ()  # FP32 nodes that are made proof against TF32
 
     @property
     def format(self) -> Format:

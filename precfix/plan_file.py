@@ -21,7 +21,7 @@ _HEADER = """\
 """
 # What follows the plan itself is a record for people. It has no effect on `apply`.
 _RECORDS = ("fixed_nodes", "dla", "inputs", "outputs", "environment", "verified")
-_PLAN_LISTS = ("fp32_nodes", "gpu_nodes", "scales", "rescales", "constants")
+_PLAN_LISTS = ("fp32_nodes", "split_products", "gpu_nodes", "scales", "rescales", "constants")
 _KEYS = ("format", "model", "target", "io_dtype", "rewrites", *_PLAN_LISTS, "shapes", *_RECORDS)
 # These are written with their innermost lists and mappings on one line.
 _COMPACT = {*_PLAN_LISTS, "shapes", "fixed_nodes", "dla", "inputs", "outputs"}
@@ -70,6 +70,7 @@ def dump_plan(result: Result) -> str:
         "io_dtype": plan.io_dtype,
         "rewrites": plan.rewrites,
         "fp32_nodes": [asdict(item) for item in plan.fp32_nodes],
+        "split_products": plan.split_products,
         "gpu_nodes": [asdict(item) for item in plan.gpu_nodes],
         "scales": [asdict(item) for item in plan.scales],
         "rescales": [asdict(item) for item in plan.rescales],
@@ -139,6 +140,7 @@ def read_plan(path: Path) -> StoredPlan:
         io_dtype=_field(top, "io_dtype", values.one_of("fp16"), "") or None,
         rewrites=_field(top, "rewrites", _texts, ()),
         fp32_nodes=tuple(_placements(top, "fp32_nodes")),
+        split_products=_field(top, "split_products", _texts, ()),
         gpu_nodes=tuple(_placements(top, "gpu_nodes")),
         scales=tuple(
             Scale(

@@ -1,10 +1,15 @@
 """A back end that stands in for a GPU, so that the search on engines can be tested anywhere."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from precfix.backends.base import Build
 from precfix.backends.emulator import Emulator
 from precfix.errors import CandidateError
+from precfix.graph.model import make_node
+from precfix.graph.weights import FLOAT, Weight
+from precfix.repairs.solver import HEAVY
 from precfix.results import Environment, Latency
 from precfix.workflow.session import Session
 
@@ -24,7 +29,7 @@ class FakeEngines:
     """Computes as the emulator does, apart from what a test injects.
 
     `broken(plan)` is the share of a plan's outputs that is lost,
-    `noisy(plan)` spoils one run in five a little,
+    `noisy(plan)` is how many runs in five are spoilt a little,
     `unbuildable(plan)` fails its build, and `milliseconds(plan)` is its latency. `refused` are
     the nodes that its builder keeps off DLA.
     """
@@ -75,7 +80,7 @@ class FakeEngines:
         distinct = sorted(set(indices))
         runs = dict(zip(distinct, self.compute(candidate, samples, distinct), strict=True))
         for index in indices:
-            jolt = self._noisy(candidate.plan) and self._rng.random() < 0.2
+            jolt = self._rng.random() < 0.2 * self._noisy(candidate.plan)
             factor = (1 - self._broken(candidate.plan)) * (1.004 if jolt else 1)
             yield {
                 k: v if factor == 1 else np.nan_to_num(v) * factor for k, v in runs[index].items()
@@ -87,3 +92,25 @@ class FakeEngines:
     def time(self, candidates, samples, index):
         self.timings += 1
         return [Latency(self._milliseconds(candidate.plan), 0.001) for candidate in candidates]
+
+
+def with_tf32(model):
+    """The model with each product's operands rounded to 11 bits, as TF32 kernels do."""
+    weights = {"tf32": Weight.of(np.float32(2**13 + 1))}
+
+    def rule(node):
+        if node.op in HEAVY and model.dtype(node.outputs[0]) == FLOAT:
+            rounded = [f"{node.name}/tf32/{index}" for index in (0, 1)]
+            for tensor, name in zip(node.inputs, rounded, strict=False):
+                yield make_node("Mul", [tensor, "tf32"], f"{name}a")
+                yield make_node("Sub", [f"{name}a", tensor], f"{name}b")
+                yield make_node("Sub", [f"{name}a", f"{name}b"], name)
+            node = replace(node, inputs=(*rounded, *node.inputs[2:]))
+        yield node
+
+    return replace(model, graph=model.graph.expand(rule), weights={**model.weights, **weights})
+
+
+class Tf32Engines(FakeEngines):
+    def compute(self, candidate, samples, indices):
+        return Emulator().run(with_tf32(candidate.model), samples, indices)

@@ -9,6 +9,8 @@ import pytest
 import precfix
 from tests import zoo
 from tests.models import Example, matrix
+from tests.test_heads import PACKED
+from tests.test_products import PHASES
 
 pytestmark = pytest.mark.gpu
 BRIGHT = np.full((1, 3, 12, 12), 60_000, np.float32)
@@ -76,6 +78,18 @@ def test_faults_inside_kernels_are_repaired(name, repair_on_gpu):
         assert not measured["plain FP16"].accuracy.passed
     assert result.verification.proven
     assert any(t.accuracy.passed for k, t in measured.items() if k not in ("FP32", "plain FP16"))
+
+
+def test_split_products_keep_the_digits_that_tf32_loses(repair_on_gpu):
+    result = repair_on_gpu(PHASES)
+    assert result.verification.proven
+    assert bool(result.plan.split_products) != engines(result)["FP32"].accuracy.passed
+
+
+@pytest.mark.parametrize("form", ["biases and a factor", "sizes gathered", "one product, split"])
+def test_packed_heads_are_right_on_the_engine(form, repair_on_gpu):
+    measured = engines(repair_on_gpu(PACKED[form]))
+    assert [t.accuracy.passed for label, t in measured.items() if "pack-heads" in label] == [True]
 
 
 def test_a_second_run_builds_nothing(repair_on_gpu):

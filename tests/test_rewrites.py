@@ -23,10 +23,18 @@ WEIGHTS = {
     "minus_half": -0.5,
     "last": [-1],
     "second": [1],
+    "patch": matrix(4, 4, 6, 3),
+    "zero": 0.0,
+    "mask": -1e9,
+    "infinite": -np.inf,
 }
 CONV = "c = Conv<pads=[1,1,1,1]>(x, w"
 RMS = "q = Pow(x, two)  m = ReduceMean<axes=[-1]>(q)  e = Add(eps, m)"
 CENTRE = "a = ReduceMean<axes=[3]>(x)  d = Sub(x, a)  q = Mul(d, d)  m = ReduceMean<axes=[-1]>(q)"
+
+
+def masked(choices):
+    return f"k = Greater(x, zero)  m = Where(k, {choices})  s = Add(x, m)  y = Softmax(s)"
 
 
 def rewrite(name, body, opset=17):
@@ -66,6 +74,13 @@ def rewrite(name, body, opset=17):
         ("stable-forms", "e = Exp(x)  s = ReduceSum(e, second)  y = Div(e, s)", "Softmax"),
         ("stable-forms", "e = Exp(x)  p = Add(e, one)  y = Reciprocal(p)", "Neg Sigmoid"),
         ("stable-forms", "p = Softmax<axis=2>(x)  y = Log(p)", "LogSoftmax"),
+        (
+            "multiply-patches",
+            "y = Conv<strides=[6,3]>(x, patch, b)",
+            "Reshape Transpose Reshape MatMul Add Reshape Transpose",
+        ),
+        ("multiply-masks", masked("zero, mask"), "Greater Cast Sub Mul Add Softmax"),
+        ("multiply-masks", masked("mask, zero"), "Greater Cast Mul Add Softmax"),
     ],
 )
 def test_a_rewrite_keeps_the_function(name, body, ops):
@@ -89,6 +104,13 @@ def test_a_rewrite_keeps_the_function(name, body, ops):
         ("stable-forms", "e = Exp(x)  p = Add(two, e)  y = Log(p)"),
         ("stable-forms", "e = Exp(x)  p = Add(one, e)  y = Div(two, p)"),
         ("stable-forms", "e = Exp(x)  s = ReduceSum(e, last)  y = Div(x, s)"),
+        ("multiply-patches", "y = Conv<strides=[3,3]>(x, patch)"),
+        ("multiply-patches", "y = Conv<strides=[6,3], pads=[0,1,0,1]>(x, patch)"),
+        ("multiply-patches", "y = Conv<strides=[3,3]>(x, w)"),
+        ("multiply-masks", masked("zero, infinite")),
+        ("multiply-masks", masked("one, mask")),
+        ("multiply-masks", masked("zero, minus_half")),
+        ("balance-channels", f"{CONV})  r = Relu(c)  y = Conv(r, w)"),
     ],
 )
 def test_a_look_alike_is_left_alone(name, body):
@@ -113,3 +135,66 @@ def test_a_stable_form_takes_the_place_of_fp32_nodes(example, repair):
 
 def test_without_a_latency_no_rewrite_is_made_that_saves_no_fp32_node(repair):
     assert repair(zoo.BATCH_NORM).plan.rewrites == ()
+
+
+def outlying(first, second, axes):
+    """Two weights, between which channel 1 is 2**34 times larger than the others."""
+    gains = np.array([1, 2.0**34, 1, 1]) / 2**12
+    return {
+        "first": (first.swapaxes(axes[0], -1) * gains).swapaxes(axes[0], -1),
+        "bias": CHANNELS * gains,
+        "second": (second.swapaxes(axes[1], -1) / gains / 256).swapaxes(axes[1], -1),
+    }
+
+
+def outlier(body, shape, weights):
+    dimensions = ",".join(map(str, shape))
+    unknown = ",".join("ABCD"[: len(shape)])
+    text = f"(float[{dimensions}] x) => (float[{unknown}] y) {{ {body} }}"
+    return Example(text, zoo.normal(*shape), weights)
+
+
+OUTLIERS = {
+    "Conv": outlier(
+        "c = Conv(x, first, bias)  r = Relu(c)  p = MaxPool<kernel_shape=[2,2]>(r)"
+        "  y = Conv(p, second)",
+        (2, 3, 9, 9),
+        outlying(matrix(4, 3, 3, 3), matrix(5, 4, 3, 3), (0, 1)),
+    ),
+    "MatMul": outlier(
+        "c = MatMul(x, first)  a = Add(bias, c)  r = LeakyRelu(a)  y = MatMul(r, second)",
+        (2, 8, 6),
+        outlying(matrix(6, 4), matrix(4, 9), (1, 0)),
+    ),
+    "Gemm": outlier(
+        "c = Gemm<transB=1>(x, first, bias)  r = Relu(c)  y = Gemm<transB=1>(r, second)",
+        (8, 6),
+        outlying(matrix(4, 6), matrix(9, 4), (0, 1)),
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", OUTLIERS)
+def test_balancing_channels_changes_no_bit_of_the_result(kind):
+    example = OUTLIERS[kind]
+    model = normalized(read_model(example.model()).model)
+    balanced = REWRITES["balance-channels"](model)
+    assert "c" not in balanced.producers  # it has other values now
+    (sample,) = example.samples(1)
+    np.testing.assert_array_equal(run(to_proto(balanced), sample), run(example.model(), sample))
+
+
+def test_channels_are_not_balanced_across_a_node_that_would_notice():
+    example = OUTLIERS["MatMul"]
+    proto = parse(example.text.replace("LeakyRelu", "Tanh"), **example.weights)
+    model = normalized(read_model(proto).model)
+    assert REWRITES["balance-channels"](model) is model
+
+
+@pytest.mark.parametrize("kind", OUTLIERS)
+def test_a_scale_for_each_channel_takes_the_place_of_fp32_nodes(kind, repair):
+    example = OUTLIERS[kind]
+    assert repair(example, strategies="scale,constants,pin").plan.fp32_nodes
+    result = repair(example)
+    assert (result.plan.rewrites, result.plan.fp32_nodes) == (("balance-channels",), ())
+    assert worst_error(example.model(), onnx.load(result.files[0]), example.samples(4, 9)) < 1e-2

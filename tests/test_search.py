@@ -8,7 +8,7 @@ import pytest
 import precfix
 from precfix.search.budget import BudgetEnded
 from precfix.search.minimise import minimise
-from precfix.search.regions import release_regions
+from precfix.search.spread import release_regions
 from tests import zoo
 from tests.doubles import FakeEngines
 from tests.models import Example, matrix
@@ -170,8 +170,8 @@ def test_regions_that_carry_the_most_work_are_released_first():
     nodes = [str(i) for i in range(128)]
     work = {name: 10.0 if int(name) >= 96 else 1.0 for name in nodes}
     sensitive = frozenset(nodes[16:32])
-    assert release_regions(nodes, work, sensitive.issubset) == sensitive
-    assert release_regions(nodes, work, lambda kept: len(kept) >= 96) == frozenset(nodes[:96])
+    assert release_regions(nodes, work, sensitive.issubset, 16) == sensitive
+    assert release_regions(nodes, work, lambda kept: len(kept) >= 96, 16) == frozenset(nodes[:96])
 
 
 def test_an_error_that_many_nodes_share_is_repaired_minimally(repair):
@@ -210,3 +210,34 @@ def test_pins_that_were_not_narrowed_down_are_not_all_called_faults(repair):
     assert len(result.plan.fp32_nodes) == DEPTH + 1
     assert len(result.diagnosis.faults) == 5
     assert all(fault.detail.startswith("a suspect") for fault in result.diagnosis.faults)
+
+
+def test_an_engine_whose_runs_differ_is_not_chosen(on_engines):
+    result, _ = on_engines(CHAIN, {"noisy": lambda plan: 2.5 * ("n7" not in plan.pinned)})
+    assert any(trial.accuracy.unstable for trial in result.candidates)
+    assert result.passed and "n7" in result.plan.pinned
+
+
+LAYERS = Example(
+    "(float[8,8] t0) => (float[8,8] t20) {"
+    + "".join(
+        f"[m{i}] h{i} = MatMul(t{i}, w) [s{i}] p{i} = Softmax(h{i}) t{i + 1} = Add(p{i}, t{i}) "
+        for i in range(20)
+    )
+    + "}",
+    lambda rng: {"t0": rng.normal(size=(8, 8))},
+    {"w": matrix(8, 8, gain=0.1)},
+)
+
+
+def test_an_error_from_one_kind_of_node_leaves_the_products_narrow(on_engines):
+    kind = {f"s{i}" for i in range(20)}
+    faults = {
+        "broken": lambda plan: 0.002 * len(kind - plan.pinned),
+        "milliseconds": lambda plan: 1 + 0.01 * len(plan.pinned),
+    }
+    result, _ = on_engines(LAYERS, faults)
+    assert result.passed and result.builds <= 5
+    assert kind <= result.plan.pinned
+    assert {name for name in result.plan.pinned if name.startswith("m")} == {"m0"}
+    assert len(result.plan.pinned) == 22

@@ -12,7 +12,7 @@ from precfix.graph.rules import MOVEMENT, power_of
 
 Use = tuple[str, int]  # a node and one of its operands
 
-_SMALLEST_MASK = 8192.0
+SMALLEST_MASK = 8192.0
 # A mask is much larger than the scores that it hides, even after a factor such as 1/sqrt(d).
 _HUGE_MASK, _HUGE_MASK_SLACK = 2.0**22, 32.0
 # The constants of these are large, slow to scan and never masks.
@@ -109,9 +109,9 @@ def _mask_groups(model: Model, constants: list[tuple[Node, int]]) -> tuple[MaskG
 def _mask_size(model: Model, name: str) -> float | None:
     """The magnitude of a constant's large entries, if they are few in kind as a mask's are."""
     values = model.weights[name].array()
-    if not values.size or max(values.max(), -values.min()) < _SMALLEST_MASK:
+    if not values.size or max(values.max(), -values.min()) < SMALLEST_MASK:
         return None
-    sizes = np.unique(np.abs(values[np.abs(values) >= _SMALLEST_MASK]))
+    sizes = np.unique(np.abs(values[np.abs(values) >= SMALLEST_MASK]))
     return float(sizes[0]) if len(sizes) <= 3 else None
 
 
@@ -119,7 +119,7 @@ def _epsilon(model: Model, node: Node, index: int) -> Epsilon | None:
     if node.kind not in _GUARDS or (node.kind == "Clip" and index != 1):
         return None
     values = model.weights[node.inputs[index]].array()
-    if not values.size or not 0 < values.min() == values.max() < _SMALLEST_MASK:
+    if not values.size or not 0 < values.min() == values.max() < SMALLEST_MASK:
         return None
     chain = dict(_powers(model, node.outputs[0], 1.0, 1.0))
     readers = (use for name in chain for use in model.uses(name))

@@ -116,7 +116,8 @@ class Recipes:
         required = [*wide]
         settings: dict[str, Any] = {"typing": typing}
         if typing == "weak":
-            model = convert(candidate.structure, replace(plan, target="fp32"))
+            # Only classic TensorRT has weak typing, and its FP32 products are not rounded.
+            model = convert(candidate.structure, replace(plan, target="fp32", split_products=()))
             wide += [name for name, why in precisions.fixed.items() if why != "quantized"]
             wide += _wide_shifts(candidate, model, frozenset(wide))
             flags = _flags(model)

@@ -7,9 +7,8 @@ import numpy as np
 
 from precfix.formats import FP16
 from precfix.graph.model import Model, Names, Node, Value, make_node
+from precfix.graph.opset import FIRST_WITH_CLIP_INPUTS
 from precfix.graph.weights import Weight
-
-_FIRST_OPSET_WITH_CLIP_INPUTS = 11
 
 
 def saturating(model: Model, on_gpu: Collection[str]) -> Model:
@@ -17,7 +16,7 @@ def saturating(model: Model, on_gpu: Collection[str]) -> Model:
     names, values = Names.beside(model), dict(model.values)
     bounds = {"min": -FP16.largest, "max": FP16.largest}
     limits = {names.fresh(key): Weight.of(np.array(v, np.float16)) for key, v in bounds.items()}
-    as_inputs = model.opset >= _FIRST_OPSET_WITH_CLIP_INPUTS
+    as_inputs = model.opset >= FIRST_WITH_CLIP_INPUTS
 
     def rule(node: Node) -> Iterator[Node]:
         narrow = [name for name in node.outputs if model.dtype(name) == FP16.onnx_type]

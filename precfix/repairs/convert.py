@@ -20,16 +20,17 @@ from precfix.graph.model import (
     make_node,
 )
 from precfix.graph.normalize import RESULT_TYPE_ATTRIBUTES
+from precfix.graph.opset import FIRST_WITH_CLIP_INPUTS
 from precfix.graph.structure import Structure
 from precfix.graph.weights import DOUBLE, FLOAT, FLOATS, Weight
 from precfix.plan import ConstantEdit, Plan
+from precfix.repairs.products import sum_in, with_split_products
 from precfix.repairs.references import check_references
 from precfix.repairs.scaling import operand_exponents
 
 # 2**14 and 2**-14 are the extreme powers of two whose reciprocals are normal in FP16 too.
 _LONGEST_FP16_STEP = 14
 _LONGEST_FP32_STEP = 126
-_FIRST_OPSET_WITH_CLIP_INPUTS = 11
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,10 @@ class _Scope:
 
 def convert(structure: Structure, plan: Plan) -> Model:
     """The result keeps the names, order and types of the model's inputs and outputs."""
-    return _Converter(structure, plan).run()
+    model = _Converter(structure, plan).run()
+    nodes = structure.model.nodes
+    sums = {n: found for n in plan.split_products if (found := sum_in(structure.model, nodes[n]))}
+    return with_split_products(model, sums) if sums else model
 
 
 def edited(weight: Weight, edit: ConstantEdit) -> Weight:
@@ -228,7 +232,7 @@ class _Converter:
                     held = self._emit(
                         op, [held, self._number(bound, form.dtype)], "clipped", value, scope
                     )
-            elif self._model.opset >= _FIRST_OPSET_WITH_CLIP_INPUTS:
+            elif self._model.opset >= FIRST_WITH_CLIP_INPUTS:
                 bounds = [self._number(bound, form.dtype) for bound in (-limit, limit)]
                 held = self._emit("Clip", [held, *bounds], "clipped", value, scope)
             else:

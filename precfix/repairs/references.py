@@ -4,6 +4,7 @@ from precfix.errors import InputError
 from precfix.graph.model import Model
 from precfix.graph.structure import Structure
 from precfix.plan import Plan
+from precfix.repairs.products import sum_in
 
 
 def check_references(structure: Structure, plan: Plan) -> None:
@@ -16,6 +17,12 @@ def check_references(structure: Structure, plan: Plan) -> None:
             raise InputError(
                 f"The plan names the node '{name}', which the model lacks or which is constant. "
                 "Correct the name, or remove the entry."
+            )
+    for name in plan.split_products:
+        if name not in plan.pinned or not sum_in(model, model.nodes[name]):
+            raise InputError(
+                f"The plan splits the product '{name}', which is not a Conv, Gemm or MatMul of "
+                "`fp32_nodes` that can be split. Remove it from `split_products`."
             )
     for edit in plan.constants:
         tensor = _float_operand(model, edit.node, edit.input)

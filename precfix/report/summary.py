@@ -172,6 +172,8 @@ def _done(result: Result) -> str:
         reasons = Counter(pin.reason for pin in plan.fp32_nodes)
         why = ", ".join(f"{number} {reason}" for reason, number in reasons.items())
         steps.append(f"kept {count(len(plan.fp32_nodes), 'node')} in FP32 ({why})")
+        if plan.split_products:
+            steps.append(f"split {count(len(plan.split_products), 'product')} against TF32")
     else:
         steps.append("no FP32 node" + (" by choice" if result.fixed_nodes else ""))
     if result.fixed_nodes:

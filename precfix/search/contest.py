@@ -1,6 +1,6 @@
 """The search on real engines, which have the last word on accuracy and the only one on speed."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict
@@ -9,17 +9,14 @@ from precfix.backends.base import Build, EngineBackend
 from precfix.cache import Cache, digest
 from precfix.errors import CandidateError
 from precfix.progress import Progress
-from precfix.repairs.headroom import loads
 from precfix.results import Accuracy, Latency
 from precfix.search.budget import Budget, BudgetEnded
 from precfix.search.judge import Judge, unmeasured
-from precfix.search.problem import Problem, Proposal
-from precfix.search.regions import release_regions
+from precfix.search.problem import Proposal
 from precfix.search.screen import Measured, describe
 
 # Differences below these are not told from noise, however steady one run's timings are.
 _NOISE_SHARE, _NOISE_MS = 0.01, 0.002
-# An error that narrowly passes on the samples would narrowly fail on the next input.
 _ROOMY = 0.8
 
 
@@ -79,42 +76,19 @@ class Contest:
             raise BudgetEnded
         return accuracy.passed
 
-    def localise(self, problem: Problem, proposal: Proposal, order: Sequence[str]) -> Proposal:
-        """Find the pins that the engine needs beyond those of a proposal that the emulator passed.
+    def forgo_minimality(self) -> None:
+        """Record that a search on all samples stops short, to save builds."""
+        self.searched = self._budget.ended = True
 
-        Such faults lie inside kernels, so nodes whose inner sums come nearest the limit go first.
-        """
-        seen, exponents = problem.seen, proposal.planner.solution.exponents
+    def has_passed(self, proposal: Proposal) -> bool:
+        """Unlike `passes`, this builds nothing."""
+        accuracy = self.accuracy(proposal)
+        return accuracy is not None and accuracy.passed
 
-        def strain(name: str) -> int:
-            node = seen.model.nodes[name]
-            hidden = (load for load in loads(seen, node, 1.0) if load.hidden)
-            bits = max((load.least_exponent for load in hidden), default=-99)
-            return max(bits - exponents.get(node.outputs[0], 0), -2)
-
-        rest = sorted((n for n in order if n not in proposal.pins), key=lambda n: -strain(n))
-        suspects = [*proposal.pinned, *rest]
-        return problem.shrink(
-            proposal, suspects, self.passes, self._backend.name, "kernel", ranked=False
-        )
-
-    def pin_regions(self, problem: Problem, proposal: Proposal) -> Proposal:
-        """For an engine that narrowly misses, as rounding adds up in many nodes.
-
-        Shrinking the result would take a build or more for each node in it, so it is not minimal.
-        """
-        roomy = _ROOMY * self._judge.reference.checks.tolerance
-
-        def suffices(names: Iterable[str]) -> bool:
-            trial = proposal.pinning(names, proposal.pins)
-            return (
-                self.passes(trial)
-                and self.history[trial.candidate.fingerprint].accuracy.error <= roomy
-            )
-
-        self._budget.ended = True
-        pinned = release_regions(problem.pinnable, proposal.cost.by_node, suffices)
-        return proposal.pinning(pinned, proposal.pins)
+    def has_room(self, proposal: Proposal) -> bool:
+        """An error that narrowly passes on the samples would narrowly fail on the next input."""
+        accuracy, tolerance = self.accuracy(proposal), self._judge.reference.checks.tolerance
+        return accuracy is not None and accuracy.passed and accuracy.error <= _ROOMY * tolerance
 
     def time(self, proposals: Sequence[Proposal], sample: int) -> None:
         """Time the engines that ran, in one job, so that their times compare."""
@@ -134,11 +108,11 @@ class Contest:
             self.latencies = {k: Latency(**record) for k, record in zip(ran, records, strict=True)}
 
     def fastest(self, passing: Sequence[Proposal]) -> Proposal:
-        """Within timing noise of the fastest, the fewest FP32 nodes win, then the earliest."""
+        """Within timing noise of the fastest, the fewest FP32 nodes win, then room for error."""
         timed = [(proposal, self.latencies[proposal.candidate.fingerprint]) for proposal in passing]
         best = min((latency for _, latency in timed), key=lambda latency: latency.median_ms)
         level = [proposal for proposal, latency in timed if not slower(latency, best)]
-        return min(level, key=lambda proposal: proposal.cost.fp32_nodes)
+        return min(level, key=lambda p: (p.cost.fp32_nodes, not self.has_room(p)))
 
 
 def slower(latency: Latency, other: Latency) -> bool:

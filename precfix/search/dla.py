@@ -7,6 +7,7 @@ from precfix.repairs.dla_limits import Chip
 from precfix.repairs.placement import by_crossings, over_limit, segments
 from precfix.results import DlaUse
 from precfix.search.contest import Contest, slower
+from precfix.search.escalate import localise
 from precfix.search.minimise import minimise
 from precfix.search.problem import Problem, Proposal
 from precfix.search.run import Outcome, distrust
@@ -84,8 +85,8 @@ def on_dla(
     contest.measure([first, twin, wide, plain])
     warnings = list(distrust(contest, wide))
     on_gpu = contest.accuracy(twin)
-    if not _passed(contest, first) and on_gpu and not on_gpu.passed and not warnings:
-        twin = contest.localise(problem, twin, screen.suspects(twin, on_gpu))
+    if not contest.has_passed(first) and on_gpu and not on_gpu.passed and not warnings:
+        twin = localise(contest, problem, twin, screen.suspects(twin, on_gpu))
         start = start.with_pins(twin.pins, twin.minimal_on)
         first = Placer(problem, chip).moving(start, {})
         contest.measure([first, twin])
@@ -93,16 +94,16 @@ def on_dla(
         first = next(iter(contest.history.values())).proposal
     placer = Placer(problem, chip, _refused(contest, first))
     winner = first
-    if not _passed(contest, first) and _passed(contest, twin) and problem.allows("fallback"):
+    if not contest.has_passed(first) and contest.has_passed(twin) and problem.allows("fallback"):
         winner = _fall_back(placer, start, first, contest) or twin
     merged = placer.moving(
         winner, {**dict.fromkeys(placer.islands(winner), "speed"), **winner.moved}
     )
-    rivals = [merged] if _passed(contest, winner) and winner is not twin else []
+    rivals = [merged] if contest.has_passed(winner) and winner is not twin else []
     contest.measure(rivals)
     contest.time([winner, *rivals, twin, wide, plain], timing_sample)
     ours, theirs = contest.latency(winner), contest.latency(merged)
-    if ours and theirs and _passed(contest, merged) and slower(ours, theirs):
+    if ours and theirs and contest.has_passed(merged) and slower(ours, theirs):
         winner = merged
     refused = problem.seen.model.nodes if winner is twin else _refused(contest, winner)
     use = Placer(problem, chip, refused).use(winner, confirmed=refused is not None)
@@ -115,11 +116,6 @@ def _on_gpu(proposal: Proposal) -> Proposal:
     planner = proposal.planner
     planner = replace(planner, base=replace(planner.base, target="fp16"))
     return replace(proposal, label="GPU FP16", planner=planner, moved={})
-
-
-def _passed(contest: Contest, proposal: Proposal) -> bool:
-    accuracy = contest.accuracy(proposal)
-    return accuracy is not None and accuracy.passed
 
 
 def _refused(contest: Contest, proposal: Proposal) -> set[str] | None:
@@ -144,7 +140,7 @@ def _fall_back(
         placer.suspects(start), lambda names: contest.passes(moving(names)), ranked=False
     )
     winner = replace(moving(found.items), minimal_on="tensorrt" if found.minimal else None)
-    return winner if _passed(contest, winner) else None
+    return winner if contest.has_passed(winner) else None
 
 
 def _idle(use: DlaUse) -> Iterator[str]:

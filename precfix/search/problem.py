@@ -16,6 +16,7 @@ from precfix.graph.plugins import plugin_nodes
 from precfix.options import Options, nearest
 from precfix.plan import Placement, Plan
 from precfix.repairs.planner import Planner
+from precfix.repairs.products import sum_in
 from precfix.repairs.solver import Care, Solution, solve
 from precfix.search.cost import Cost, cost_of
 from precfix.search.minimise import minimise
@@ -30,6 +31,7 @@ class Proposal:
     pins: Mapping[str, str]
     minimal_on: str | None = None
     moved: Mapping[str, str] = field(default_factory=dict)  # from DLA to the GPU
+    splits: bool = False  # whether pinned products are made proof against TF32
 
     @cached_property
     def candidate(self) -> Candidate:
@@ -37,9 +39,11 @@ class Proposal:
         moved = (
             Placement(name, self.moved[name]) for name in seen.model.nodes if name in self.moved
         )
-        return Candidate(
-            seen.structure, replace(self.planner.plan(self.pins), gpu_nodes=tuple(moved))
-        )
+        plan = self.planner.plan(self.pins)
+        pinned = (seen.model.nodes[pin.name] for pin in plan.fp32_nodes if self.splits)
+        split = (node.name for node in pinned if sum_in(seen.model, node))
+        plan = replace(plan, gpu_nodes=tuple(moved), split_products=tuple(split))
+        return Candidate(seen.structure, plan)
 
     @cached_property
     def cost(self) -> Cost:
@@ -65,9 +69,7 @@ class Problem:
     seen: Observations
     options: Options
     rewrites: tuple[str, ...] = ()
-    moved: Mapping[str, str] = field(
-        default_factory=dict
-    )  # nodes that every proposal takes off DLA
+    moved: Mapping[str, str] = field(default_factory=dict)  # off DLA, in every proposal
 
     def allows(self, strategy: str) -> bool:
         return strategy in self.options.strategies

@@ -6,12 +6,18 @@ from dataclasses import dataclass
 from precfix.errors import BackendError
 from precfix.results import Accuracy, DlaUse, Latency
 from precfix.search.contest import Contest, slower
+from precfix.search.escalate import escalate
 from precfix.search.minimise import minimise
 from precfix.search.problem import Problem, Proposal
 from precfix.search.screen import Measured, Screen
 
 # With FP32 and plain conversion, that makes six builds.
 _MOST_FINALISTS = 4
+_SPLIT_FOR_TF32 = (
+    "TensorRT itself is at fault: it rounds FP32 products to TF32, so even its FP32 engine fails. "
+    "The plan makes up for that by splitting them, which is slow. Another TensorRT, or a looser "
+    "--tolerance, would give a faster engine."
+)
 
 
 @dataclass(frozen=True)
@@ -51,8 +57,9 @@ def on_engines(
     contest.measure([finalists[0], wide, plain, *finalists[1:]])
     warnings = tuple(distrust(contest, wide))
     sound = contest.accuracy(wide)
-    if not (sound and sound.samples and not sound.passed) and original.allows("pin"):
-        finalists += _second_round(problems, screened, screen, contest)
+    if not _passing(contest, finalists) and original.allows("pin"):
+        start = _starting_point(contest, screened, problems)
+        finalists += escalate(contest, screen, *start, sound)
     for proposal in _passing(contest, finalists)[:1]:
         finalists.insert(0, _narrow_plugins(contest, proposal))
     contest.time([*finalists, wide, plain], timing_sample)
@@ -62,6 +69,8 @@ def on_engines(
         winner = _or_fp32(contest, original, winner if passing else None, wide)
     accuracy = contest.accuracy(winner)
     assert accuracy  # the first finalist is always measured
+    if warnings and accuracy.passed and winner.splits:
+        warnings = (_SPLIT_FOR_TF32,)
     return Outcome(winner, accuracy, contest.latency(winner), warnings)
 
 
@@ -69,7 +78,7 @@ def _finalists(problems: Sequence[Problem], screen: Screen) -> list[Measured]:
     """Fused kernels round less often than the emulator, so a near miss is left to the engine."""
     found = [screen.best(problem, localise=False) for problem in problems]
     if not any(screen.is_near(entry.accuracy) for entry in found):
-        found = [screen.best(problem) for problem in problems]
+        found = [screen.best(problem) for problem in (problems[0], *problems[1:][-1:])]
     found.sort(key=_rank)
     if _may_gain_from_pins(problems[0], found[0].proposal):
         found.append(screen.best(problems[0], scaled=False, localise=False))
@@ -91,35 +100,29 @@ def distrust(contest: Contest, wide: Proposal) -> Iterator[str]:
     else:
         yield (
             f"TensorRT itself is at fault: even its FP32 engine fails ({sound.failure}). "
-            "No precision plan cures that; try another TensorRT. TensorRT-RTX rounds FP32 products "
-            "to TF32, which is too coarse for some models."
+            "Try another TensorRT."
         )
 
 
-def _second_round(
-    problems: Sequence[Problem], screened: Sequence[Measured], screen: Screen, contest: Contest
-) -> Iterator[Proposal]:
-    """If no finalist passed: search for pins on the cheap emulator, then on the engine."""
-    if _passing(contest, [entry.proposal for entry in screened]):
-        return
-    closest = _least_wrong(contest, [entry.proposal for entry in screened])
-    entry = next(entry for entry in screened if entry.proposal is closest)
-    problem = next(problem for problem in problems if problem.seen is closest.planner.seen)
-    if not entry.accuracy.passed:
-        entry = screen.best(problem)
-        contest.measure([entry.proposal])
-        yield entry.proposal
-    accuracy = contest.accuracy(entry.proposal)
-    if accuracy is None or accuracy.passed:
-        return
-    if screen.is_spread(accuracy, problem):
-        pinned = contest.pin_regions(problem, entry.proposal)
-    else:
-        pinned = contest.localise(
-            problem, entry.proposal, screen.suspects(entry.proposal, accuracy)
+def _starting_point(
+    contest: Contest, screened: Sequence[Measured], problems: Sequence[Problem]
+) -> tuple[Problem, Measured]:
+    """The most rewritten finalist of those that are about as wrong as the best."""
+    least = contest.accuracy(_least_wrong(contest, [entry.proposal for entry in screened]))
+    assert least
+
+    def is_level(accuracy: Accuracy | None) -> bool:
+        return accuracy is least or bool(
+            accuracy and accuracy.samples and accuracy.error < 2 * least.error
         )
-    contest.measure([pinned])
-    yield pinned
+
+    return next(
+        (problem, entry)
+        for problem in reversed(problems)
+        for entry in screened
+        if entry.proposal.planner.seen is problem.seen
+        and is_level(contest.accuracy(entry.proposal))
+    )
 
 
 def _narrow_plugins(contest: Contest, proposal: Proposal) -> Proposal:
@@ -140,7 +143,7 @@ def _may_gain_from_pins(problem: Problem, first: Proposal) -> bool:
 
 
 def _passing(contest: Contest, proposals: Sequence[Proposal]) -> list[Proposal]:
-    return [p for p in proposals if (accuracy := contest.accuracy(p)) and accuracy.passed]
+    return list(filter(contest.has_passed, proposals))
 
 
 def _least_wrong(contest: Contest, proposals: Sequence[Proposal]) -> Proposal:

@@ -13,7 +13,7 @@ from precfix.results import Accuracy
 from precfix.search.budget import Budget, BudgetEnded
 from precfix.search.judge import Judge
 from precfix.search.problem import Problem, Proposal
-from precfix.search.regions import release_regions
+from precfix.search.spread import release_regions
 from precfix.search.suspects import probes, ranked, tensor_errors
 
 # The search begins on at most this many samples. A sample that fails the final check joins them.
@@ -22,7 +22,9 @@ _SEARCH_SAMPLES = 6
 _COMFORTABLE = 0.5
 # Within this many tolerances, an error is rounding that adds up rather than a fault that breaks.
 _NEAR_MISS = 4.0
-_FEW_SUSPECTS, _EMULATIONS_A_PIN = 24, 4
+# Whatever the tolerance, a fault that breaks leaves a larger error than this.
+_ROUNDING_AT_MOST = 0.1
+_FEW_SUSPECTS, _EMULATIONS_A_PIN, _REGION_TRIALS = 24, 4, 16
 
 
 @dataclass(frozen=True)
@@ -65,9 +67,12 @@ class Screen:
             accuracy.passed or accuracy.error < _NEAR_MISS * self._judge.reference.checks.tolerance
         )
 
+    def is_rounding(self, failure: Accuracy) -> bool:
+        return self.is_near(failure) or failure.error < _ROUNDING_AT_MOST
+
     def is_spread(self, failure: Accuracy, problem: Problem) -> bool:
         """Whether a failure looks like the sum of small errors in many nodes."""
-        return self.is_near(failure) and len(problem.seen.structure.rules) > 2 * _FEW_SUSPECTS
+        return self.is_rounding(failure) and len(problem.seen.structure.rules) > 2 * _FEW_SUSPECTS
 
     def confirm(self, proposal: Proposal) -> Measured:
         """Measure on all samples. No budget applies, since nothing unverified is returned."""
@@ -174,6 +179,7 @@ class Screen:
             problem.pinnable,
             proposal.cost.by_node,
             lambda names: self._suffices(proposal.pinning(names, required)),
+            _REGION_TRIALS,
         )
         return proposal.pinning(pinned, required)
 
@@ -242,5 +248,9 @@ def _most_promising(tried: Sequence[Measured]) -> Measured:
 def describe(proposal: Proposal) -> str:
     if proposal.label == "FP32":
         return proposal.label
-    counts = (len(proposal.pins), "in FP32"), (len(proposal.moved), "moved to the GPU")
+    counts = (
+        (len(proposal.pins), "in FP32"),
+        (len(proposal.candidate.plan.split_products), "split"),
+        (len(proposal.moved), "moved to the GPU"),
+    )
     return ", ".join([proposal.label, *(f"{count} {where}" for count, where in counts if count)])

@@ -69,7 +69,7 @@ def _check_model(session: Session, stored: StoredPlan, path: Path) -> None:
 
 def _lacking_headroom(session: Session, candidate: Candidate) -> list[str]:
     plan, structure = candidate.plan, candidate.structure
-    seen = observations(session, structure) if plan.rewrites else session.seen
+    seen = observations(session, structure, session.seen) if plan.rewrites else session.seen
     reads = operand_exponents(structure, plan)
     tight = crowded(seen, plan.exponents, reads, session.options.headroom).keys() - plan.pinned
     advice = "Slightly larger inputs may overflow there; `precfix repair` makes a new plan."

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from precfix.repairs.dla_limits import Chip, chip_for
+from precfix.repairs.rewrites import FASTER, SAFER
 from precfix.results import Diagnosis, Result
 from precfix.samples.shapes import Profile, usual_sample
 from precfix.search.budget import Budget
@@ -89,8 +90,9 @@ def _search(
     if chip:
         return on_emulated_dla(problem, chip, screen)
     if contest:
-        return on_engines([problem, *rewritten_problems(session)], screen, contest, timed)
-    return on_emulator(problem, rewritten_problems(session), screen)
+        problems = [problem, *rewritten_problems(session, FASTER, SAFER)]
+        return on_engines(problems, screen, contest, timed)
+    return on_emulator(problem, rewritten_problems(session, SAFER), screen)
 
 
 def _screen(session: Session, budget: Budget) -> Screen:

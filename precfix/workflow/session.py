@@ -10,6 +10,7 @@ from pathlib import Path
 import onnx
 
 from precfix.analysis.checks import Checks
+from precfix.analysis.decisions import random_outputs
 from precfix.analysis.reference import Observations, Reference, record_reference
 from precfix.analysis.sentinels import Sentinels, find_sentinels
 from precfix.backends.base import Backend
@@ -143,8 +144,9 @@ class Session:
         return digest(self.sha256, [[*map(array_digest, saved.get(i).values())] for i in indices])
 
     def judge(self, backend: Backend) -> Judge:
-        on_dla = self.options.target == "dla" and backend is not self.emulator
-        repeats = repeats_for(len(self.samples)) if on_dla else 1
+        repeats = 1
+        if backend is not self.emulator and not random_outputs(self.structure.model):
+            repeats = repeats_for(len(self.samples), self.options.target)
         return Judge(backend, self.reference, self.cache, self._reference_id, repeats)
 
     @cached_property

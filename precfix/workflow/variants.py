@@ -1,6 +1,6 @@
 """The forms of a model that the search may choose from."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from precfix.analysis.ranges import SUMMING
 from precfix.analysis.reference import Observations, observe
@@ -13,31 +13,27 @@ from precfix.search.problem import Problem, matching
 from precfix.workflow.session import Session
 
 
-def rewritten_problems(session: Session) -> Iterator[Problem]:
-    """The model with every rewrite that applies, if any does. It is prepared only when asked for.
+def rewritten_problems(session: Session, *stages: Iterable[str]) -> Iterator[Problem]:
+    """The model after each stage of rewrites that changes it, prepared only when asked for.
 
     Fused operators are used only where a TensorRT is at hand to say that it has them.
     """
-    options, original = session.options, session.structure.model
-    if "rewrite" not in options.strategies:
-        return
-    names, model = applicable(original, session.environment.operators)
-    chosen = matching(original, (*options.keep_fp32, *options.keep_fp16))
-    kept = all(
-        name in model.nodes and model.nodes[name].op == original.nodes[name].op for name in chosen
-    )
-    if not names or not kept:
-        return
-    yield Problem(
-        observations(session, PluginStructure(model, session.structure.target)), options, names
-    )
+    options, seen, made = session.options, session.seen, tuple[str, ...]()
+    chosen = matching(seen.model, (*options.keep_fp32, *options.keep_fp16))
+    for stage in stages if "rewrite" in options.strategies else ():
+        names, model = applicable(seen.model, stage, session.environment.operators)
+        before, after = seen.model.nodes, model.nodes
+        if names and all(name in after and after[name].op == before[name].op for name in chosen):
+            seen = observations(session, PluginStructure(model, seen.structure.target), seen)
+            made += names
+            yield Problem(seen, options, made)
 
 
-def observations(session: Session, rewritten: Structure) -> Observations:
+def observations(session: Session, rewritten: Structure, known: Observations) -> Observations:
     model = rewritten.model
     sentinels = find_sentinels(model) if "constants" in session.options.strategies else Sentinels()
-    if _has_same_ranges(session.structure.model, model):
-        return Observations(rewritten, session.seen.ranges, sentinels)
+    if _has_same_ranges(known.model, model):
+        return Observations(rewritten, known.ranges, sentinels)
     return observe(rewritten, sentinels, session.complete_samples, session.progress)
 
 

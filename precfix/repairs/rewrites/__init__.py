@@ -1,7 +1,7 @@
 """Other ways to compute the same function, which may be faster or safer in a narrow format.
 
-A rewrite keeps the name of every tensor that remains, and is a function of the model alone, so a
-plan needs to record only which rewrites were made.
+A rewrite is a function of the model alone, so a plan needs to record only which were made, and in
+which order. A tensor keeps its name if, and only if, it keeps its values.
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -9,25 +9,45 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from precfix.errors import InputError
 from precfix.graph.model import Model
 from precfix.repairs.rewrites.batch_norm import fold_batch_norms
+from precfix.repairs.rewrites.channels import balance_channels
+from precfix.repairs.rewrites.heads import pack_heads
+from precfix.repairs.rewrites.masks import multiply_masks
 from precfix.repairs.rewrites.norms import fuse_layer_norms, fuse_rms_norms
+from precfix.repairs.rewrites.patches import multiply_patches
 from precfix.repairs.rewrites.stable import stable_forms
 
 # Each returns the model itself where it finds nothing to do.
 REWRITES: Mapping[str, Callable[[Model], Model]] = {
     "fold-batch-norms": fold_batch_norms,
+    "pack-heads": pack_heads,
+    "multiply-masks": multiply_masks,
+    "multiply-patches": multiply_patches,
+    "balance-channels": balance_channels,
     "stable-forms": stable_forms,
     "fuse-layer-norms": fuse_layer_norms,
     "fuse-rms-norms": fuse_rms_norms,
 }
+# These save kernels, which only an engine can show.
+FASTER = ("fold-batch-norms", "pack-heads", "multiply-masks", "multiply-patches")
+# These spare the narrow format a value that it would hold badly.
+SAFER = (
+    "fold-batch-norms",
+    "balance-channels",
+    "stable-forms",
+    "fuse-layer-norms",
+    "fuse-rms-norms",
+)
 _OPERATORS = {"fuse-layer-norms": "LayerNormalization", "fuse-rms-norms": "RMSNormalization"}
 
 
-def applicable(model: Model, operators: Collection[str]) -> tuple[tuple[str, ...], Model]:
-    """Make every rewrite that finds something and needs no operator outside `operators`."""
+def applicable(
+    model: Model, names: Iterable[str], operators: Collection[str]
+) -> tuple[tuple[str, ...], Model]:
+    """Make those rewrites that find something and need no operator outside `operators`."""
     made = []
-    for name, rewrite in REWRITES.items():
+    for name in names:
         allowed = name not in _OPERATORS or _OPERATORS[name] in operators
-        if allowed and (changed := rewrite(model)) is not model:
+        if allowed and (changed := REWRITES[name](model)) is not model:
             made.append(name)
             model = changed
     return tuple(made), model

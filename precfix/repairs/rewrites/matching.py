@@ -1,17 +1,21 @@
 """Small steps from which patterns are matched and replaced."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from precfix.graph.infer import infer
-from precfix.graph.model import Model, Names, Node
+from precfix.graph.model import Model, Names, Node, make_node
 from precfix.graph.weights import FLOAT, Array, Weight
 
 
 class Editor:
     """Reads one model, and collects the weights that replacements add to it."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, overlooked: Collection[str] = ()) -> None:
+        """Operators in `overlooked` do not count among a tensor's readers."""
+        self._overlooked = overlooked
         self.model, self.names = model, Names.beside(model)
         self._weights = dict(model.weights)
 
@@ -33,7 +37,7 @@ class Editor:
         return node if node and node.kind in kinds else None
 
     def sole_reader(self, tensor: str, *kinds: str) -> Node | None:
-        uses = self.model.uses(tensor)
+        uses = [use for use in self.model.uses(tensor) if use[0].kind not in self._overlooked]
         if len(uses) != 1 or tensor in self.model.interface:
             return None
         node = uses[0][0]
@@ -62,6 +66,10 @@ class Editor:
         self._weights[name := self.names.fresh(wish)] = Weight.of(values)
         return name
 
+    def array(self, name: str) -> Array:
+        """The values of one of the model's weights, or of an added one."""
+        return self._weights[name].array()
+
     def finish(self, replacement: Callable[[Node], Sequence[Node] | None]) -> Model:
         """Put in each node's replacement, where it has one. Nodes left unused are dropped."""
         changed = False
@@ -76,6 +84,40 @@ class Editor:
         if not changed:
             return self.model
         return infer(replace(self.model, graph=graph, weights=self._weights).pruned())
+
+
+class Steps:
+    """The nodes that replace one node. The last takes over its name and its output."""
+
+    def __init__(self, editor: Editor, node: Node) -> None:
+        self.editor, self.node = editor, node
+        self.nodes: list[Node] = []
+
+    def _fresh(self, op: str) -> str:
+        return self.editor.names.fresh(f"{self.node.name}/{op}")
+
+    def constant(self, role: str, values: Array) -> str:
+        return self.editor.weight(f"{self.node.name}/{role}", values)
+
+    def add(self, op: str, *inputs: str, **attributes: object) -> str:
+        name = self._fresh(op)
+        self.nodes.append(make_node(op, inputs, name, name, **attributes))
+        return name
+
+    def reshape(self, tensor: str, *sizes: int) -> str:
+        return self.add("Reshape", tensor, self.constant("shape", np.array(sizes, np.int64)))
+
+    def repeat(self, node: Node, source: str) -> str:
+        """Add a copy of a node that reads `source` as its first input."""
+        name = self._fresh(node.op)
+        self.nodes.append(
+            replace(node, name=name, inputs=(source, *node.inputs[1:]), outputs=(name,))
+        )
+        return name
+
+    def end(self, op: str, *inputs: str, **attributes: object) -> list[Node]:
+        last = make_node(op, inputs, self.node.outputs[0], self.node.name, **attributes)
+        return [*self.nodes, last]
 
 
 def either_way(node: Node | None) -> list[tuple[str, str]]:

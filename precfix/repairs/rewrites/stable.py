@@ -11,8 +11,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from precfix.graph.model import Model, Node, make_node
-from precfix.repairs.rewrites.matching import Editor
+from precfix.graph.model import Model, Node
+from precfix.repairs.rewrites.matching import Editor, Steps
 
 _FIRST_OPSET_WITH_ONE_SOFTMAX_AXIS = 13
 _FIRST_OPSET_WITH_MAX_AXES_INPUT = 18
@@ -27,34 +27,9 @@ def stable_forms(model: Model) -> Model:
         forms = (
             (_softplus, _log_sum_exp, _log_softmax) if node.kind == "Log" else (_sigmoid, _softmax)
         )
-        return next(filter(None, (form(_Steps(editor, node)) for form in forms)), None)
+        return next(filter(None, (form(Steps(editor, node)) for form in forms)), None)
 
     return editor.finish(replacement)
-
-
-class _Steps:
-    """The nodes that replace one node. The last takes over its name and its output."""
-
-    def __init__(self, editor: Editor, node: Node) -> None:
-        self.editor, self.node = editor, node
-        self._nodes: list[Node] = []
-
-    def add(self, op: str, *inputs: str, **attributes: object) -> str:
-        name = self.editor.names.fresh(f"{self.node.name}/{op}")
-        self._nodes.append(make_node(op, inputs, name, name, **attributes))
-        return name
-
-    def end(self, op: str, *inputs: str, **attributes: object) -> list[Node]:
-        last = make_node(op, inputs, self.node.outputs[0], self.node.name, **attributes)
-        return [*self._nodes, last]
-
-    def repeat(self, node: Node, source: str) -> str:
-        """Add a copy of a node that reads `source` as its first input."""
-        name = self.editor.names.fresh(f"{self.node.name}/{node.op}")
-        self._nodes.append(
-            replace(node, name=name, inputs=(source, *node.inputs[1:]), outputs=(name,))
-        )
-        return name
 
 
 def _one_plus_exp(editor: Editor, tensor: str) -> str | None:
@@ -72,7 +47,7 @@ def _sum_of_exp(editor: Editor, tensor: str) -> tuple[Node, Node, list[int]] | N
     return (total, exp, axes) if total and exp and axes else None
 
 
-def _softplus(steps: _Steps) -> list[Node] | None:
+def _softplus(steps: Steps) -> list[Node] | None:
     if not (x := _one_plus_exp(steps.editor, steps.node.inputs[0])):
         return None
     one = steps.editor.weight("one", np.array(1, np.float32))
@@ -80,7 +55,7 @@ def _softplus(steps: _Steps) -> list[Node] | None:
     return steps.end("Add", steps.add("Relu", x), steps.add("Log", steps.add("Add", small, one)))
 
 
-def _log_sum_exp(steps: _Steps) -> list[Node] | None:
+def _log_sum_exp(steps: Steps) -> list[Node] | None:
     if not (found := _sum_of_exp(steps.editor, steps.node.inputs[0])):
         return None
     total, exp, axes = found
@@ -97,13 +72,13 @@ def _log_sum_exp(steps: _Steps) -> list[Node] | None:
     return steps.end("Add", top if keeps else largest(0), rest)
 
 
-def _log_softmax(steps: _Steps) -> list[Node] | None:
+def _log_softmax(steps: Steps) -> list[Node] | None:
     if not (softmax := steps.editor.made_by(steps.node.inputs[0], "Softmax")):
         return None
     return [replace(softmax, name=steps.node.name, op="LogSoftmax", outputs=steps.node.outputs)]
 
 
-def _sigmoid(steps: _Steps) -> list[Node] | None:
+def _sigmoid(steps: Steps) -> list[Node] | None:
     editor, node = steps.editor, steps.node
     if node.kind == "Div" and (
         editor.model.scalar(node.inputs[0]) != 1 or editor.rank(node.inputs[0])
@@ -113,7 +88,7 @@ def _sigmoid(steps: _Steps) -> list[Node] | None:
     return steps.end("Sigmoid", steps.add("Neg", x)) if x else None
 
 
-def _softmax(steps: _Steps) -> list[Node] | None:
+def _softmax(steps: Steps) -> list[Node] | None:
     editor, node = steps.editor, steps.node
     if node.kind != "Div" or not (found := _sum_of_exp(editor, node.inputs[1])):
         return None

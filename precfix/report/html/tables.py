@@ -145,6 +145,8 @@ def _changes(result: Result) -> Iterator[tuple[str, str | tuple[str, ...], str]]
         yield f"Input {edit.input} {verb} to {edit.value:.4g}", edit.node, why
     for pin in plan.fp32_nodes:
         yield "Kept in FP32", pin.name, pin.reason
+    for name in plan.split_products:
+        yield "Split into three products", name, "TensorRT rounds FP32 products to TF32"
     for moved in plan.gpu_nodes:
         yield "Runs on the GPU", moved.name, moved.reason
     for name, reason in result.fixed_nodes.items():

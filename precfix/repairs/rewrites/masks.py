@@ -1,0 +1,47 @@
+"""Compute an attention mask by arithmetic instead of by choice.
+
+    Where(keep, 0, m) = (1 - keep) * m        Where(hide, m, 0) = hide * m
+
+For a Where, TensorRT-RTX first works out which blocks of the attention it may skip. That takes six
+kernels, which short sequences do not repay.
+"""
+
+import math
+
+import numpy as np
+
+from precfix.analysis.sentinels import SMALLEST_MASK
+from precfix.graph.model import Model, Node
+from precfix.graph.weights import FLOAT
+from precfix.repairs.rewrites.matching import Editor, Steps
+
+_LONGEST = 512
+
+
+def multiply_masks(model: Model) -> Model:
+    editor = Editor(model)
+
+    def replacement(node: Node) -> list[Node] | None:
+        if node.kind != "Where" or not editor.is_wide(node):
+            return None
+        if any(
+            isinstance(n, int) and n > _LONGEST for n in model.value(node.outputs[0]).shape or ()
+        ):
+            return None
+        given = [model.scalar(name) for name in node.inputs[1:] if not editor.rank(name)]
+        if len(given) != 2 or 0 not in given or not _is_added(model, node.outputs[0]):
+            return None
+        mask = given[1 - given.index(0)]
+        if mask is None or not -math.inf < mask <= -SMALLEST_MASK:  # 0 * Inf would be NaN
+            return None
+        steps = Steps(editor, node)
+        hidden = steps.add("Cast", node.inputs[0], to=FLOAT)
+        if given[0] == 0:
+            hidden = steps.add("Sub", steps.constant("one", np.array(1, np.float32)), hidden)
+        return steps.end("Mul", hidden, steps.constant("mask", np.array(mask, np.float32)))
+
+    return editor.finish(replacement)
+
+
+def _is_added(model: Model, tensor: str) -> bool:
+    return any(node.kind == "Add" for node, _ in model.uses(tensor))

@@ -1,0 +1,73 @@
+"""Products that keep FP32's digits although the kernel rounds its operands to TF32."""
+
+import numpy as np
+import onnx
+import pytest
+
+import precfix
+from precfix.graph.export import to_proto
+from precfix.plan import Plan
+from precfix.repairs.convert import convert
+from tests import zoo
+from tests.doubles import Tf32Engines, with_tf32
+from tests.graphs import pins, structure_of
+from tests.models import Example, matrix, parse, run
+
+WEIGHTS = {"square": matrix(6, 6), "tall": matrix(4, 6), "kernel": matrix(4, 4, 3, 3)}
+WEIGHTS |= {"vector": np.linspace(-1, 1, 6), "bias": np.linspace(0, 1, 4)}
+
+
+def product(expression, shape):
+    text = f"(float[{','.join(map(str, shape))}] x) => (y) {{ [product] y = {expression} }}"
+    proto = parse(text, **WEIGHTS)
+    return onnx.shape_inference.infer_shapes(proto)
+
+
+@pytest.mark.parametrize(
+    ("expression", "shape"),
+    [
+        ("MatMul(x, square)", (2, 5, 6)),
+        ("MatMul(x, vector)", (5, 6)),
+        ("MatMul(x, x)", (3, 6, 6)),
+        ("MatMul(tall, x)", (6, 9)),
+        ("Gemm<transB=1>(x, tall, bias)", (5, 6)),
+        ("Gemm<transA=1, alpha=0.5>(x, tall)", (4, 5)),
+        ("Conv<pads=[1,1,1,1]>(x, kernel, bias)", (2, 4, 6, 6)),
+        ("ConvTranspose(x, kernel)", (2, 4, 6, 6)),
+    ],
+)
+def test_a_split_product_is_a_hundred_times_more_exact_under_tf32(expression, shape):
+    proto, errors = product(expression, shape), []
+    sample = {"x": np.random.default_rng(0).normal(size=shape).astype(np.float32)}
+    (expected,) = run(proto, sample)
+    for split in (), ("product",):
+        plan = Plan(fp32_nodes=pins(["product"]), split_products=split)
+        model = convert(structure_of(proto), plan)
+        onnx.checker.check_model(to_proto(model), full_check=True)
+        (found,) = run(to_proto(with_tf32(model)), sample)
+        errors.append(np.linalg.norm(found - expected) / np.linalg.norm(expected))
+    assert errors[0] > 1e-4 and errors[1] < 1e-6
+
+
+def test_a_product_that_is_not_pinned_cannot_be_split():
+    with pytest.raises(precfix.InputError, match="Remove it from `split_products`"):
+        convert(structure_of(product("MatMul(x, x)", (6, 6))), Plan(split_products=("product",)))
+
+
+# The angles are some hundred radians, so that 11 bits leave their sines wrong by a few percent.
+PHASES = Example(
+    """(float[64,64] x) => (float[64,64] y) {
+    [angles] a = MatMul(x, w)  [sine] s = Sin(a)  [mix] y = MatMul(s, v) }""",
+    zoo.normal(64, 64),
+    {"w": matrix(64, 64, gain=100), "v": matrix(64, 64, seed=1)},
+)
+
+
+def test_a_model_that_fails_even_in_fp32_is_repaired_by_splitting(tmp_path, monkeypatch):
+    Tf32Engines(tmp_path).install(monkeypatch)
+    result = precfix.repair(PHASES.model(), PHASES.samples(), output=tmp_path / "out")
+    assert result.passed and result.verification.minimal_on == "tensorrt"
+    assert (result.plan.pinned, result.plan.split_products) == ({"angles", "sine"}, ("angles",))
+    assert any("rounds FP32 products to TF32" in warning for warning in result.warnings)
+    again = precfix.apply(PHASES.model(), tmp_path / "out/plan.yaml", output=tmp_path / "again")
+    assert again.plan == result.plan
