@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from benchmarks.ablations import single_rewrites, with_bf16_islands
 from precfix.backends.base import Given, Subject
 from precfix.errors import CandidateError
 from precfix.graph.load import read_model
@@ -54,6 +55,7 @@ def timed_repair(folder: Path, output: Path, *flags: str) -> dict[str, Any]:
         "verdict": report["verification"]["verdict"],
         "rewrites": plan["rewrites"],
         "pinned": len(plan["fp32_nodes"]),
+        "split_products": len(plan["split_products"]),
         "candidates": [
             {
                 "label": trial["label"],
@@ -95,7 +97,7 @@ def _fp32_nodes(model: Model) -> dict[str, int]:
 
 
 def side_by_side(folder: Path, files: dict[str, Path]) -> dict[str, Any]:
-    """`files` are the contenders' ONNX files. FP32 and plain FP16 are added to them."""
+    """`files` are the contenders' ONNX files. The baselines and the ablations are added."""
     options = Options(inputs=folder / "held_out", backend="tensorrt", **shape_flags(folder))
     with open_session(folder / "model.onnx", options, silent) as session:
         assert session.runs_engines
@@ -106,6 +108,9 @@ def side_by_side(folder: Path, files: dict[str, Path]) -> dict[str, Any]:
             "fp16": problem.baseline(wide=False).candidate,
         }
         subjects |= {name: Given(read_model(path).model) for name, path in files.items()}
+        subjects |= single_rewrites(session.structure, session.environment.operators)
+        if "precfix-pins" in subjects:
+            subjects["precfix-pins-bf16"] = with_bf16_islands(subjects["precfix-pins"].model)
 
         def measure(subject: Subject) -> dict[str, Any]:
             try:

@@ -1,7 +1,7 @@
 """Name the nodes at which a narrow format first fails, apart from those that inherit the damage."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from precfix.analysis.ranges import SUMMING, Range, peak_of
 from precfix.analysis.reference import Observations
 from precfix.analysis.sentinels import Sentinels
 from precfix.graph.model import Node
-from precfix.graph.weights import Array, Weight
+from precfix.graph.weights import Weight
 from precfix.results import Cause, Fault
 
 # Underflow is named once the values that matter have lost this many bits.
@@ -31,12 +31,12 @@ def range_faults(
             yield fault
 
 
-def rounding_fault(seen: Observations, node: Node, probes: Mapping[str, Array]) -> Fault:
+def rounding_fault(seen: Observations, node: Node) -> Fault:
     """Describe a node that the search had to pin although its values are in range."""
     target = seen.structure.target
     tensor = next((name for name in (*node.outputs, *node.inputs) if name in seen.ranges), "")
     peak, share = seen.ranges.get(tensor, Range()).peak, None
-    if (values := probes.get(tensor)) is not None and values.size:
+    if (values := seen.probes.get(tensor)) is not None and values.size:
         share = float(np.mean(Weight.of(values).cast(target.onnx_type).array() != values))
     detail = f"its values are in range, but rounding them to {target.label} breaks the outputs"
     return Fault(node.name, node.op, "rounding", peak, share, detail)

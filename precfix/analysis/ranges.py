@@ -13,7 +13,7 @@ from precfix.graph.model import Model, Node
 from precfix.graph.runtime import RuntimeFailure, Session, fragment
 from precfix.graph.weights import Array, Weight
 
-PROBE_SIZE = 1024
+_PROBE_SIZE = 1024
 SUMMING = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "ReduceSum"})
 # A sum of magnitudes costs as much as the node itself, so it is redone only after such growth.
 _REMEASURE_GROWTH = 1.5
@@ -44,10 +44,19 @@ Ranges = Mapping[str, Range]
 def probe(values: Array) -> Array:
     """A few of the values, from the same places in any array of that shape."""
     flat = values.reshape(-1)
-    if flat.size <= PROBE_SIZE:
+    if flat.size <= _PROBE_SIZE:
         return flat.copy()
     # Steps of the golden ratio fall into step with no axis.
-    return flat[(np.arange(PROBE_SIZE) * 0.6180339887498949 % 1 * flat.size).astype(np.int64)]
+    return flat[(np.arange(_PROBE_SIZE) * 0.6180339887498949 % 1 * flat.size).astype(np.int64)]
+
+
+def keep_probes(
+    found: dict[str, Array], node: Node | None, names: tuple[str, ...], tensors: Mapping[str, Any]
+) -> None:
+    """With `found` bound, an observer for `Tracer`. Of a loop's body, the last trip counts."""
+    for name in filter(None, names):
+        if isinstance(values := tensors[name], np.ndarray) and values.dtype.kind in "biuf":
+            found[name] = probe(values)
 
 
 def peak_of(values: Array) -> float:
@@ -59,10 +68,11 @@ def peak_of(values: Array) -> float:
 
 
 class RangeRecorder:
-    """An observer for `Tracer`."""
+    """An observer for `Tracer`. Of the `known` tensors, only the inner sums are measured anew."""
 
-    def __init__(self, model: Model, sentinels: Sentinels, target: Format) -> None:
-        self.ranges: dict[str, Range] = {}
+    def __init__(self, model: Model, sentinels: Sentinels, target: Format, known: Ranges) -> None:
+        self.ranges = {name: replace(seen, accumulator=0.0) for name, seen in known.items()}
+        self._known = known
         self._model, self._windows, self._target = model, sentinels.windows, target
         self._divisors = {
             node.inputs[index]
@@ -76,7 +86,8 @@ class RangeRecorder:
     ) -> None:
         with np.errstate(all="ignore"):
             for name in filter(self._model.is_float, names):
-                self._record(name, tensors[name])
+                if name not in self._known:
+                    self._record(name, tensors[name])
             if node and names[0] in self.ranges and tensors[names[0]].size:
                 found = self.ranges[names[0]]
                 found.accumulator = max(found.accumulator, self._accumulator(node, tensors))
@@ -85,34 +96,38 @@ class RangeRecorder:
         found = self.ranges.setdefault(name, Range())
         if not values.size:
             return
-        sizes = np.abs(values.reshape(-1, values.shape[-1] if values.ndim else 1))
-        peak = float(sizes.max())
+        rows = values.reshape(-1, values.shape[-1] if values.ndim else 1)
+        peak = max(float(rows.max()), -float(rows.min()))
         if not math.isfinite(peak):
             found.non_finite = True
-            sizes[~np.isfinite(sizes)] = 0
-            peak = float(sizes.max())
+            rows = np.where(np.isfinite(rows), rows, 0)
+            peak = peak_of(rows)
         found.size, found.seen = max(found.size, values.size), found.seen + values.size
         found.raw_peak = max(found.raw_peak, peak)
         if peak > self._target.largest:
-            found.overflowing += int(np.count_nonzero(sizes > self._target.largest))
+            found.overflowing += int(np.count_nonzero(np.abs(rows) > self._target.largest))
         if window := self._windows.get(name):
-            sizes[(sizes <= window[0]) | (sizes >= window[1])] = 0
-            peak = float(sizes.max())
-        if not peak:
-            return
-        found.peak = max(found.peak, peak)
-        wide = sizes if 1e-9 < peak < 1e15 else sizes.astype(np.float64)  # squares must fit
+            sizes = np.abs(rows)
+            rows = np.where((sizes <= window[0]) | (sizes >= window[1]), 0, sizes)
+            peak = peak_of(rows)
+        if peak:
+            found.peak = max(found.peak, peak)
+            self._record_small(name, rows, peak)
+
+    def _record_small(self, name: str, rows: Array, peak: float) -> None:
+        found, normal = self.ranges[name], self._target.smallest_normal
+        wide = rows if 1e-9 < peak < 1e15 else rows.astype(np.float64)  # squares must fit
         power = np.einsum("ij,ij->i", wide, wide)
-        rows = np.sqrt(power[power > 0] / sizes.shape[1])
-        weakest = float(rows.min(initial=peak))
-        found.typical = min(found.typical, float(np.median(rows)) if rows.size else peak)
+        levels = np.sqrt(power[power > 0] / rows.shape[1])
+        weakest = float(levels.min(initial=peak))
+        found.typical = min(found.typical, float(np.median(levels)) if levels.size else peak)
         found.weakest_row = min(found.weakest_row, weakest)
         if name in self._divisors:
-            weakest = float(sizes.min(initial=peak, where=sizes > 0))
+            weakest = float(np.abs(rows).min(initial=peak, where=rows != 0))
             found.least = min(found.least, weakest)
-        if weakest < self._target.smallest_normal:
-            small = (sizes > 0) & (sizes < self._target.smallest_normal)
-            found.subnormal += int(np.count_nonzero(small))
+        if weakest < normal:
+            small = np.count_nonzero((rows < normal) & (rows > -normal))
+            found.subnormal += int(small - np.count_nonzero(rows == 0))
 
     def _accumulator(self, node: Node, tensors: Mapping[str, Any]) -> float:
         result = tensors[node.outputs[0]]
@@ -127,7 +142,11 @@ class RangeRecorder:
             return 0.0
         self._summed_at[node.name] = level
         # In any order, no partial sum exceeds the sum of the terms of one sign.
-        return (self._sum_of_magnitudes(node, tensors) + peak_of(result)) / 2
+        peak = peak_of(result)
+        bound = (self._sum_of_magnitudes(node, tensors) + peak) / 2
+        # Known ranges do not grow from sample to sample, so this one stands for the largest.
+        known = self._known.get(node.outputs[0])
+        return bound * known.peak / peak if known and peak else bound
 
     def _exponential_sum(self, node: Node, result: Array) -> float:
         """The sum of exp(x - max x), which is 1 over a row's largest probability."""

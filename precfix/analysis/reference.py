@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from precfix.analysis.checks import Checks
 from precfix.analysis.demands import Demands, find_demands
 from precfix.analysis.metrics import Expected
-from precfix.analysis.ranges import RangeRecorder, Ranges
+from precfix.analysis.ranges import RangeRecorder, Ranges, keep_probes
 from precfix.analysis.sentinels import Sentinels
 from precfix.analysis.ties import TieFinder
 from precfix.analysis.trace import Tracer
@@ -21,17 +21,22 @@ from precfix.graph.model import Model
 from precfix.graph.plugins import without_plugins
 from precfix.graph.runtime import RuntimeFailure
 from precfix.graph.structure import Structure
+from precfix.graph.weights import Array
 from precfix.progress import Progress
 from precfix.samples.store import SampleSet, Shelf
 
 
 @dataclass(frozen=True)
 class Observations:
-    """A model's structure together with what the samples did to it."""
+    """A model's structure together with what the samples did to it.
+
+    `probes` has some values of every numeric tensor, on the first sample.
+    """
 
     structure: Structure
     ranges: Ranges
     sentinels: Sentinels = field(default_factory=Sentinels)
+    probes: Mapping[str, Array] = field(default_factory=dict)
 
     @property
     def model(self) -> Model:
@@ -76,17 +81,23 @@ def observe(
     samples: SampleSet,
     progress: Progress,
     outputs: Shelf | None = None,
+    known: Ranges | None = None,
 ) -> Observations:
-    """Stream every tensor's range. `outputs`, if given, receives each sample's outputs."""
+    """Stream every tensor's range. `outputs`, if given, receives each sample's outputs.
+
+    Where all ranges are `known`, one sample is enough to measure the sums inside the kernels.
+    """
     model = structure.model
-    tracer, recorder = (
-        Tracer(without_plugins(model)),
-        RangeRecorder(model, sentinels, structure.target),
-    )
-    for index, label in enumerate(samples.labels):
-        progress(f"Running the FP32 reference: sample {index + 1} of {len(samples)}")
+    tracer = Tracer(without_plugins(model))
+    recorder = RangeRecorder(model, sentinels, structure.target, known or {})
+    is_new = not known or any(model.is_float(n) and n not in known for n in model.producers)
+    labels = samples.labels if is_new else samples.labels[:1]
+    probes: dict[str, Array] = {}
+    observers = recorder, partial(keep_probes, probes)
+    for index, label in enumerate(labels):
+        progress(f"Running the FP32 reference: sample {index + 1} of {len(labels)}")
         try:
-            results = tracer.run(samples.get(index), recorder)
+            results = tracer.run(samples.get(index), *observers[: 1 if index else 2])
         except RuntimeFailure as error:
             raise InputError(
                 f"ONNX Runtime cannot run the FP32 model on sample {label}: {error}. "
@@ -95,7 +106,7 @@ def observe(
         _refuse_nan(model, results, recorder.ranges, label, samples.random)
         if outputs is not None:
             outputs.append(results)
-    return Observations(structure, recorder.ranges, sentinels)
+    return Observations(structure, recorder.ranges, sentinels, probes)
 
 
 def record_reference(

@@ -39,9 +39,14 @@ class Tracer:
         steps = len(model.nodes) // _NODES_A_STEP + 1
         self._threads = max(1, min(cpu_count(), 8, _THREAD_BUDGET // steps))
 
-    def run(self, sample: Sample, observe: Observer) -> dict[str, Any]:
+    def run(self, sample: Sample, *observers: Observer) -> dict[str, Any]:
         """Return the model's outputs."""
         model = self._model
+
+        def observe(node: Node | None, names: tuple[str, ...], tensors: Mapping[str, Any]) -> None:
+            for observer in observers:
+                observer(node, names, tensors)
+
         inputs = [as_input(model, name, sample[name]) for name in model.graph.inputs]
         outputs = self._graph(model.graph, inputs, ChainMap(), observe)
         return dict(zip(model.graph.outputs, outputs, strict=True))

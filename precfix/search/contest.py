@@ -11,13 +11,12 @@ from precfix.errors import CandidateError
 from precfix.progress import Progress
 from precfix.results import Accuracy, Latency
 from precfix.search.budget import Budget, BudgetEnded
-from precfix.search.judge import Judge, unmeasured
+from precfix.search.judge import Judge, has_room, unmeasured
 from precfix.search.problem import Proposal
 from precfix.search.screen import Measured, describe
 
 # Differences below these are not told from noise, however steady one run's timings are.
 _NOISE_SHARE, _NOISE_MS = 0.01, 0.002
-_ROOMY = 0.8
 
 
 class Contest:
@@ -86,9 +85,7 @@ class Contest:
         return accuracy is not None and accuracy.passed
 
     def has_room(self, proposal: Proposal) -> bool:
-        """An error that narrowly passes on the samples would narrowly fail on the next input."""
-        accuracy, tolerance = self.accuracy(proposal), self._judge.reference.checks.tolerance
-        return accuracy is not None and accuracy.passed and accuracy.error <= _ROOMY * tolerance
+        return has_room(self.accuracy(proposal), self._judge.reference.checks.tolerance)
 
     def time(self, proposals: Sequence[Proposal], sample: int) -> None:
         """Time the engines that ran, in one job, so that their times compare."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 
 from precfix.analysis.causes import inheritors, range_faults, rounding_fault
 from precfix.analysis.sentinels import Sentinels
@@ -11,7 +12,6 @@ from precfix.results import Diagnosis, Fault
 from precfix.samples.store import SampleSet
 from precfix.search.problem import Problem, Proposal
 from precfix.search.screen import Screen
-from precfix.search.suspects import probes
 
 _MOST_SUSPECTS = 5
 
@@ -30,7 +30,7 @@ def diagnosis(
     named = {fault.node for fault in faults}
     pinned = [pin for pin in pinned if pin.name not in named and pin.name in seen.model.nodes]
     if pinned:
-        faults += _pinned_faults(problem, screen, repaired, pinned, samples)
+        faults += _pinned_faults(screen, repaired, pinned)
     order = {name: position for position, name in enumerate(seen.model.nodes)}
     faults.sort(key=lambda fault: order[fault.node])
     return Diagnosis(
@@ -43,27 +43,23 @@ def diagnosis(
     )
 
 
-def _pinned_faults(
-    problem: Problem, screen: Screen, repaired: Proposal, pins: list[Placement], samples: SampleSet
-) -> Iterator[Fault]:
+def _pinned_faults(screen: Screen, repaired: Proposal, pins: list[Placement]) -> Iterator[Fault]:
     """Every node of a minimal set is at fault, unless it only moves values.
 
     Of any other set, only the few at which the error grows most are named, and as suspects.
     """
-    seen, nodes = problem.seen, problem.seen.model.nodes
+    seen, nodes = repaired.planner.seen, repaired.planner.seen.model.nodes
     reasons = {pin.name: pin.reason for pin in pins if nodes[pin.name].kind not in MOVEMENT}
-    blamed = list(reasons)
     if repaired.minimal_on is None:
-        start = repaired.with_pins(problem.required_pins(repaired.planner))
-        order = screen.suspects(start, screen.glance(problem.baseline(wide=False)))
-        blamed = [name for name in order if name in reasons][:_MOST_SUSPECTS]
-    values = probes(seen.model, samples.get(0))
-    for name in blamed:
-        fault = rounding_fault(seen, nodes[name], values)
-        if repaired.minimal_on is None:
-            detail = "a suspect: the error grows here, but the search did not narrow it down"
-            fault = replace(fault, detail=detail)
-        elif reasons[name] == "kernel":
+        order = screen.last_suspects or screen.suspects(repaired.with_pins({}))
+        suspects = (rounding_fault(seen, nodes[name]) for name in order if name in reasons)
+        detail = "a suspect: the error grows here, but the search did not narrow it down"
+        for fault in islice(filter(lambda fault: fault.share != 0, suspects), _MOST_SUSPECTS):
+            yield replace(fault, detail=detail)
+        return
+    for name, reason in reasons.items():
+        fault = rounding_fault(seen, nodes[name])
+        if reason == "kernel":
             detail = "only the engine shows this fault, so it lies inside a kernel"
             fault = replace(fault, cause="accumulator", share=None, detail=detail)
         yield fault

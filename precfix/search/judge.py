@@ -14,7 +14,7 @@ from precfix.errors import CandidateError
 from precfix.results import Accuracy
 from precfix.search.stability import Steadiness
 
-_RESUMABLE = 3
+_RESUMABLE, _ROOMY = 3, 0.8
 
 
 def compare(
@@ -31,6 +31,11 @@ def compare(
         if comparison.failed and not thorough:
             break
     return comparison.result()
+
+
+def has_room(accuracy: Accuracy | None, tolerance: float) -> bool:
+    """An error that narrowly passes on the samples would narrowly fail on the next input."""
+    return accuracy is not None and accuracy.passed and accuracy.error <= _ROOMY * tolerance
 
 
 def unmeasured(reason: object) -> Accuracy:

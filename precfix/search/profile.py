@@ -8,18 +8,20 @@ from precfix.graph.model import Sample
 from precfix.graph.rules import OUT
 from precfix.results import TensorProfile
 from precfix.search.problem import Problem
-from precfix.search.suspects import probes, tensor_errors
+from precfix.search.suspects import tensor_errors
 
 
 def tensor_profiles(
     problem: Problem, repaired: Candidate, emulator: Emulator, sample: Sample
 ) -> Iterator[TensorProfile]:
-    """`problem` holds the original model. Tensors that a rewrite has removed are left out."""
+    """`problem` holds the original model, and `sample` is the first.
+
+    Tensors that a rewrite has removed are left out.
+    """
     seen, plan, plain = problem.seen, repaired.plan, problem.baseline(wide=False).candidate
-    expected = probes(seen.model, sample)
-    before = after = tensor_errors(seen, expected, repaired, emulator, sample)
+    before = after = tensor_errors(seen, seen.probes, repaired, emulator, sample)
     if plain.fingerprint != repaired.fingerprint:
-        before = tensor_errors(seen, expected, plain, emulator, sample)
+        before = tensor_errors(seen, seen.probes, plain, emulator, sample)
     for node in seen.model.nodes.values():
         name, demand = node.outputs[0], seen.demands.get((node.name, OUT))
         producer = repaired.structure.model.producers.get(name)

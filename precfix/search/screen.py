@@ -1,6 +1,6 @@
 """The search on the emulator, which yields the few finalists that are worth a build."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
@@ -11,13 +11,13 @@ from precfix.repairs.planner import Planner
 from precfix.repairs.solver import CARES
 from precfix.results import Accuracy
 from precfix.search.budget import Budget, BudgetEnded
-from precfix.search.judge import Judge
+from precfix.search.judge import Judge, has_room
 from precfix.search.problem import Problem, Proposal
 from precfix.search.spread import release_regions
 from precfix.search.suspects import probes, ranked, tensor_errors
 
 # The search begins on at most this many samples. A sample that fails the final check joins them.
-_SEARCH_SAMPLES = 6
+_SEARCH_SAMPLES, _HARDEST_SAMPLES = 6, 2
 # An error this far inside the tolerance leaves room for inputs that the search never saw.
 _COMFORTABLE = 0.5
 # Within this many tolerances, an error is rounding that adds up rather than a fault that breaks.
@@ -45,6 +45,7 @@ class Screen:
         self._everything = range(count)
         self._memo: dict[str, Accuracy] = {}
         self.history: dict[str, Measured] = {}
+        self.last_suspects: list[str] = []
 
     @property
     def held_out(self) -> int:
@@ -54,13 +55,17 @@ class Screen:
         """Measure on the samples that steer the search."""
         key = proposal.candidate.fingerprint
         if key not in self._memo:
-            self._budget.spend_emulation(proposal.cost.multiply_adds)
-            self._progress(f"Emulating candidate {len(self.history) + 1}: {describe(proposal)}")
-            self._memo[key] = self._judge.check(proposal.candidate, self._steering, thorough=False)
-            self.history.setdefault(key, Measured(proposal, self._memo[key]))
-            labels, failed = self._judge.reference.samples.labels, self._memo[key].failed_sample
-            self._steering.sort(key=lambda index: labels[index] != failed)  # it will fail again
+            self._memo[key] = self._emulate(proposal, self._steering)
         return self._memo[key]
+
+    def _emulate(self, proposal: Proposal, indices: Sequence[int]) -> Accuracy:
+        self._budget.spend_emulation(proposal.cost.multiply_adds)
+        self._progress(f"Emulating candidate {len(self.history) + 1}: {describe(proposal)}")
+        accuracy = self._judge.check(proposal.candidate, indices, thorough=False)
+        self.history[proposal.candidate.fingerprint] = Measured(proposal, accuracy)
+        labels, failed = self._judge.reference.samples.labels, accuracy.failed_sample
+        self._steering.sort(key=lambda index: labels[index] != failed)  # it will fail again
+        return accuracy
 
     def is_near(self, accuracy: Accuracy) -> bool:
         return (
@@ -98,7 +103,7 @@ class Screen:
         while True:
             proposal = self._search(problem, scaled, localise)
             searched = self._memo.get(proposal.candidate.fingerprint)
-            if searched and not self.is_near(searched) and not localise:
+            if searched and not searched.passed and not localise:
                 return Measured(proposal, searched)
             found = self.confirm(proposal)
             if found.accuracy.passed or not (searched and searched.passed):
@@ -116,14 +121,15 @@ class Screen:
         self._memo = {key: known for key, known in self._memo.items() if not known.passed}
         return True
 
-    def suspects(self, proposal: Proposal, accuracy: Accuracy) -> list[str]:
+    def suspects(self, proposal: Proposal, accuracy: Accuracy | None = None) -> list[str]:
         self._progress("Tracing where the error begins")
         samples, seen = self._judge.reference.samples, proposal.planner.seen
-        label = accuracy.failed_sample
-        sample = samples.get(samples.labels.index(label) if label else self._steering[0])
-        expected = probes(seen.model, sample)
+        label = accuracy and accuracy.failed_sample
+        sample = samples.get(index := samples.labels.index(label) if label else self._steering[0])
+        expected = probes(seen.model, sample) if index else seen.probes
         errors = tensor_errors(seen, expected, proposal.candidate, self._emulator, sample)
-        return ranked(seen.model, errors)
+        self.last_suspects = ranked(seen.model, errors)
+        return self.last_suspects
 
     def _search(self, problem: Problem, scaled: bool, localise: bool) -> Proposal:
         tried: list[Measured] = []
@@ -174,14 +180,24 @@ class Screen:
         return []
 
     def _regions(self, problem: Problem, proposal: Proposal) -> Proposal:
+        """Most trials pass, so they run on the hardest samples alone, and only the last on all."""
         required = problem.required_pins(proposal.planner)
-        pinned = release_regions(
-            problem.pinnable,
-            proposal.cost.by_node,
-            lambda names: self._suffices(proposal.pinning(names, required)),
-            _REGION_TRIALS,
-        )
-        return proposal.pinning(pinned, required)
+        stages = [proposal.pinning(problem.pinnable, required)]
+
+        def suffices(names: Iterable[str]) -> bool:
+            trial = proposal.pinning(names, required)
+            accuracy = self._emulate(trial, self._steering[:_HARDEST_SAMPLES])
+            if enough := accuracy.passed and self._is_comfortable(Measured(trial, accuracy)):
+                stages.append(trial)
+            return enough
+
+        release_regions(problem.pinnable, proposal.cost.by_node, suffices, _REGION_TRIALS)
+        with suppress(BudgetEnded):
+            return next((s for s in stages[:0:-1] if self._has_room(self.check(s))), stages[0])
+        return stages[0]
+
+    def _has_room(self, accuracy: Accuracy) -> bool:
+        return has_room(accuracy, self._judge.reference.checks.tolerance)
 
     def _proposals(self, problem: Problem, scaled: bool) -> Iterator[Proposal]:
         """Ever more careful scalings, then none at all."""

@@ -4,11 +4,11 @@ import heapq
 import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from functools import partial
 
 import numpy as np
 
-from precfix.analysis.ranges import probe
+from precfix.analysis.ranges import keep_probes
 from precfix.analysis.reference import Observations
 from precfix.analysis.trace import Tracer
 from precfix.backends.base import Candidate
@@ -28,16 +28,10 @@ _HEAVY_STEPS = 3.0
 def probes(
     model: Model, sample: Sample, materialize: Callable[[Weight], Array] = Weight.array
 ) -> dict[str, Array]:
-    """Some values of every numeric tensor. Of a loop's body, the last trip's."""
+    """Some values of every numeric tensor."""
     found: dict[str, Array] = {}
-
-    def keep(node: Node | None, names: tuple[str, ...], tensors: Mapping[str, Any]) -> None:
-        for name in filter(None, names):
-            if isinstance(values := tensors[name], np.ndarray) and values.dtype.kind in "biuf":
-                found[name] = probe(values)
-
     with suppress(RuntimeFailure):  # a wrong index can stop a candidate; what came before tells
-        Tracer(without_plugins(model), materialize).run(sample, keep)
+        Tracer(without_plugins(model), materialize).run(sample, partial(keep_probes, found))
     return found
 
 

@@ -1,0 +1,40 @@
+"""Models that differ from another in one respect, to show what that respect is worth."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+from precfix.backends.base import Candidate, Given
+from precfix.formats import BF16
+from precfix.graph.model import Model, Node, make_node
+from precfix.graph.structure import Structure
+from precfix.graph.weights import FLOAT
+from precfix.plan import Plan
+from precfix.repairs.rewrites import REWRITES, applicable
+
+
+def single_rewrites(original: Structure, operators: Collection[str]) -> dict[str, Candidate]:
+    """Plain conversion after each rewrite that applies. Only their latencies mean something."""
+    found = {}
+    for name in REWRITES:
+        made, model = applicable(original.model, [name], operators)
+        if made:
+            found[f"rewrite:{name}"] = Candidate(Structure(model, original.target), Plan())
+    return found
+
+
+def with_bf16_islands(model: Model) -> Given:
+    """A repaired model that has no float input, with BF16 in place of all its inner FP32."""
+
+    def rule(node: Node) -> Iterator[Node]:
+        if node.op == "Cast" and node.attribute("to") == FLOAT:
+            node = node.with_attributes(to=BF16.onnx_type)
+        if (result := node.outputs[0]) in model.interface:
+            yield replace(node, outputs=(f"{result}/bf16",))
+            node = make_node("Cast", [f"{result}/bf16"], result, f"{result}/fp32", to=FLOAT)
+        yield node
+
+    weights = {
+        name: weight.cast(BF16.onnx_type) if weight.dtype == FLOAT else weight
+        for name, weight in model.weights.items()
+    }
+    return Given(replace(model, graph=model.graph.expand(rule), weights=weights))
