@@ -157,7 +157,7 @@ def _is_random(model: onnx.ModelProto) -> bool:
 
 def _plain_fp16_suffices(case: Case, expected: list[Any]) -> bool:
     try:
-        actual = run(with_rounding(case.model, TensorProto.FLOAT), case.sample)
+        actual = run(with_rounding(case.model, [TensorProto.FLOAT]), case.sample)
     except Exception:  # a rounded size or index stopped it
         return False
     return error_of(expected, actual) <= TOLERANCE and peak_in(case.model, case.sample) <= ROOM

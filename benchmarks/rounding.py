@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
 FLOAT, HALF = TensorProto.FLOAT, TensorProto.FLOAT16
+_NARROW = (HALF, TensorProto.BFLOAT16)
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "precision")
 
 
@@ -55,13 +56,23 @@ def _types(model: onnx.ModelProto) -> dict[str, int]:
     return types
 
 
-def with_rounding(model: onnx.ModelProto, rounded: int | None = HALF) -> onnx.ModelProto:
-    """The model in FP32, where each tensor of type `rounded` makes a round trip through FP16."""
+def with_rounding(model: onnx.ModelProto, rounded: Collection[int] = _NARROW) -> onnx.ModelProto:
+    """The model in FP32, where each tensor of a `rounded` type makes a round trip through it.
+
+    For FP32 tensors, that trip is through FP16.
+    """
     model = onnx.shape_inference.infer_shapes(model)
-    narrow = {name for name, dtype in _types(model).items() if dtype == rounded}
+    narrow = {n: HALF if t == FLOAT else t for n, t in _types(model).items() if t in rounded}
+
+    def round_trip(name: str, source: str, result: str) -> list[onnx.NodeProto]:
+        return [
+            helper.make_node("Cast", [source], [f"{result}.narrow"], to=narrow[name]),
+            helper.make_node("Cast", [f"{result}.narrow"], [result], to=FLOAT),
+        ]
+
     for graph in reversed(list(_graphs(model.graph))):
-        given = {value.name for value in (*graph.input, *graph.initializer)} & narrow
-        nodes = [cast for name in sorted(given) for cast in _round_trip(name, f"{name}.rounded")]
+        given = {value.name for value in (*graph.input, *graph.initializer)} & narrow.keys()
+        nodes = [cast for n in sorted(given) for cast in round_trip(n, n, f"{n}.rounded")]
         for inner in _graphs(graph):
             for node in inner.node:
                 node.input[:] = [f"{n}.rounded" if n in given else n for n in node.input]
@@ -71,36 +82,29 @@ def with_rounding(model: onnx.ModelProto, rounded: int | None = HALF) -> onnx.Mo
             for index, name in enumerate(original.output):
                 if name in narrow:
                     node.output[index] = f"{name}.exact"
-                    nodes += _round_trip(f"{name}.exact", name)
+                    nodes += round_trip(name, f"{name}.exact", name)
         del graph.node[:], graph.value_info[:]
         graph.node.extend(nodes)
         for value in (*graph.input, *graph.output):
-            if _tensor(value.type).elem_type == HALF:
+            if _tensor(value.type).elem_type in _NARROW:
                 _tensor(value.type).elem_type = FLOAT
         for weight in graph.initializer:
             _widen_tensor(weight)
     return model
 
 
-def _round_trip(source: str, result: str) -> list[onnx.NodeProto]:
-    return [
-        helper.make_node("Cast", [source], [f"{result}.half"], to=HALF),
-        helper.make_node("Cast", [f"{result}.half"], [result], to=FLOAT),
-    ]
-
-
 def _widen_attributes(node: onnx.NodeProto) -> None:
     for attribute in node.attribute:
-        if attribute.name in _TYPE_ATTRIBUTES and attribute.i == HALF:
+        if attribute.name in _TYPE_ATTRIBUTES and attribute.i in _NARROW:
             attribute.i = FLOAT
         elif attribute.HasField("t"):
             _widen_tensor(attribute.t)
-        elif attribute.HasField("tp") and _tensor(attribute.tp).elem_type == HALF:
+        elif attribute.HasField("tp") and _tensor(attribute.tp).elem_type in _NARROW:
             _tensor(attribute.tp).elem_type = FLOAT
 
 
 def _widen_tensor(tensor: TensorProto) -> None:
-    if tensor.data_type == HALF:
+    if tensor.data_type in _NARROW:
         wide = numpy_helper.to_array(tensor).astype(np.float32)
         tensor.CopyFrom(numpy_helper.from_array(wide, tensor.name))
 

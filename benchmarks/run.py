@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measure import shape_flags, side_by_side, timed_repair
-from benchmarks.registry import MODELS
+from benchmarks.registry import MODELS, select
 
 RESULTS = Path(__file__).parent / "results"
 # Also repaired without scaling, to show what scaling is worth.
@@ -51,9 +51,8 @@ def main() -> None:
     parser.add_argument("--prepared", action="store_true", help="models and peers exist already")
     parser.add_argument("--jobs", type=int, default=1, help="models at once; timings still queue")
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(MODELS):
-        parser.error(f"no such model: {', '.join(sorted(unknown))}")
-    names = [n for n in arguments.names or MODELS if not (RESULTS / f"{n}.json").exists()]
+    chosen = (model.name for model in select(parser, arguments.names))
+    names = [name for name in chosen if not (RESULTS / f"{name}.json").exists()]
     os.environ.setdefault("PRECFIX_THREADS", str(max(2, (os.cpu_count() or 1) // arguments.jobs)))
     for step in ("export", "peers") if names and not arguments.prepared else ():
         subprocess.run([sys.executable, "-m", f"benchmarks.{step}", *names], check=True)

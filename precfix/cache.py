@@ -20,14 +20,15 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
 
 
-def default_folder() -> Path:
+def _default_folder() -> Path:
     if chosen := os.environ.get("PRECFIX_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "precfix"
 
 
 class Cache:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path | None = None) -> None:
+        folder = folder or _default_folder()
         self.folder = folder.absolute() / "v1"
         self.engines = self.folder / "engines"
         self._records = self.folder / "records"

@@ -1,5 +1,7 @@
 """Errors that precfix raises on purpose. Each message gives the cause and the remedy."""
 
+import signal
+
 
 class PrecfixError(Exception):
     """Base of every error that precfix raises on purpose."""
@@ -19,6 +21,24 @@ class BackendError(PrecfixError):
 
 class CandidateError(BackendError):
     """One candidate could not be built or run. The search goes on with the others."""
+
+
+def ending(status: int, memory_remedy: str) -> str:
+    """How a process ended, from its exit status."""
+    try:
+        name = signal.Signals(-status).name
+    except ValueError:
+        return f"exit status {status}"
+    if name == "SIGKILL":
+        return f"{name}, which usually means too little memory{memory_remedy}"
+    return name
+
+
+def bug_report(error: Exception, evidence: object) -> str:
+    return (
+        f"precfix failed inside ({type(error).__name__}: {first_line(error)}). "
+        f"This is a bug; please report it with {evidence}."
+    )
 
 
 def first_line(error: BaseException, limit: int = 400) -> str:

@@ -1,5 +1,6 @@
-"""Write files so that a crash, a kill or a full disk leaves what was there before."""
+"""Hash files, and write them so that a crash, a kill or a full disk leaves the old content."""
 
+import hashlib
 import os
 import shutil
 import sys
@@ -10,10 +11,38 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from precfix.errors import BackendError
+
 # No write takes this long, so an older part of a file belongs to a process that was killed.
 ABANDONED_SECONDS = 3600
 # A folder is locked within moments of being made.
 _UNLOCKED_SECONDS = 60
+
+
+def blocks_of(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as stream:
+        while block := stream.read(2**22):
+            yield block
+
+
+def content_hash(path: Path) -> str:
+    found = hashlib.sha256()
+    for block in blocks_of(path):
+        found.update(block)
+    return found.hexdigest()
+
+
+@contextmanager
+def reported_file_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        where = f" ({error.filename})" if error.filename else ""
+        raise BackendError(
+            f"A file could not be read or written{where}: {error.strerror or error}. Check the "
+            "space and rights in the output folder, the cache and TMPDIR. "
+            "Earlier results are whole."
+        ) from error
 
 
 def write_atomically(path: Path, data: bytes) -> None:

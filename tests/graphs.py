@@ -4,7 +4,6 @@ import numpy as np
 import onnx
 from hypothesis import strategies as st
 
-from benchmarks.rounding import error_of, run, with_rounding
 from precfix.formats import TARGET_FORMATS
 from precfix.graph.export import to_proto
 from precfix.graph.load import normalized, read_model
@@ -41,11 +40,6 @@ def written(result):
     proto = onnx.load(result.files[0])
     onnx.checker.check_model(proto, full_check=True)
     return proto
-
-
-def emulated_error(original, repaired, samples):
-    rounded = with_rounding(repaired)
-    return max(error_of(run(original, sample), run(rounded, sample)) for sample in samples)
 
 
 def operators(proto):

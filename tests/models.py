@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx
 import onnx.parser
-import onnxruntime
-from onnx import TensorProto, helper, numpy_helper
+from onnx import numpy_helper
 
-NARROW = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+from benchmarks.rounding import error_of, run, with_rounding
 
 
 def as_stored(value):
@@ -54,52 +53,7 @@ class Example:
         return folder / "model.onnx", folder / "inputs"
 
 
-def run(model, sample):
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level, options.intra_op_num_threads = 3, 1
-    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, sample)
-
-
-def with_rounding(model):
-    """The model in FP32, with a round trip through the narrow type after each narrow tensor."""
-    model = onnx.shape_inference.infer_shapes(model, strict_mode=True)
-    _add_rounding(model.graph)
-    return model
-
-
-def _add_rounding(graph):
-    values = [*graph.input, *graph.output, *graph.value_info]
-    types = {value.name: value.type.tensor_type.elem_type for value in values}
-    nodes = []
-    for original in graph.node:
-        nodes.append(node := onnx.NodeProto.FromString(original.SerializeToString()))
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                _add_rounding(attribute.g)
-            elif attribute.name == "to" and attribute.i in NARROW:
-                attribute.i = TensorProto.FLOAT
-        for index, name in enumerate(original.output):
-            if types.get(name) in NARROW:
-                node.output[index] = f"{name}.a"
-                nodes.append(helper.make_node("Cast", [f"{name}.a"], [f"{name}.b"], to=types[name]))
-                nodes.append(helper.make_node("Cast", [f"{name}.b"], [name], to=TensorProto.FLOAT))
-    del graph.node[:], graph.value_info[:]
-    graph.node.extend(nodes)
-    for value in (*graph.input, *graph.output):
-        if value.type.tensor_type.elem_type in NARROW:
-            value.type.tensor_type.elem_type = TensorProto.FLOAT
-    for weight in graph.initializer:
-        if weight.data_type in NARROW:
-            wide = numpy_helper.to_array(weight).astype(np.float32)
-            weight.CopyFrom(numpy_helper.from_array(wide, weight.name))
-
-
-def worst_error(original, repaired, samples):
+def emulated_error(original, repaired, samples):
     """The largest relative L2 error over samples and outputs. NaN counts as infinite."""
-    rounded, errors = with_rounding(repaired), []
-    for sample in samples:
-        for want, got in zip(run(original, sample), run(rounded, sample), strict=True):
-            want, got = np.asarray(want, np.float64), np.asarray(got, np.float64)
-            errors.append(np.linalg.norm(got - want) / (np.linalg.norm(want) or 1))
-    return float(np.max(np.nan_to_num(errors, nan=np.inf, posinf=np.inf)))
+    rounded = with_rounding(repaired)
+    return max(error_of(run(original, sample), run(rounded, sample)) for sample in samples)

@@ -25,7 +25,8 @@ from precfix.batch.job_file import read_jobs
 from precfix.batch.process import Children
 from precfix.batch.run import run_batch
 from tests import zoo
-from tests.models import worst_error
+from tests.models import emulated_error
+from tests.test_model_files import PLACES, VALUES, pointing_to, saved
 
 DEFAULTS = """
 output: out
@@ -74,7 +75,7 @@ def test_each_job_gets_its_own_verdict_and_a_second_run_skips_the_finished(jobs,
     assert re.search(r"error: broken: .*not an ONNX model", first.stderr)
     assert re.search(r"error: strict: .*--strict needs", first.stderr)
     repaired, example = onnx.load(out / "good/model.onnx"), zoo.CONV_OVERFLOW
-    assert worst_error(example.model(), repaired, example.samples(2, seed=9)) < 1e-2
+    assert emulated_error(example.model(), repaired, example.samples(2, seed=9)) < 1e-2
 
     links = re.findall(r'href="([^"]+)"', (out / "index.html").read_text())
     assert {"good/report.html", "good/plan.yaml", "broken/job.log"} <= set(links)
@@ -138,6 +139,15 @@ def test_the_fingerprint_follows_content_and_not_places(jobs, tmp_path):
         change()
         seen.append(record.fingerprint(job))
     assert len(set(seen)) == 5
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_the_fingerprint_follows_external_data_wherever_it_appears(place, tmp_path):
+    job, seen = Job("x", saved(pointing_to("data.bin", place), tmp_path), tmp_path, {}), set()
+    for values in (VALUES, VALUES + 1):
+        values.tofile(tmp_path / "data.bin")
+        seen.add(record.fingerprint(job))
+    assert len(seen) == 2
 
 
 def test_the_scripts_of_two_jobs_share_no_process_and_a_loader_is_never_skipped(jobs, tmp_path):

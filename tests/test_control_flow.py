@@ -6,8 +6,8 @@ import pytest
 import precfix
 from benchmarks.rounding import run, tensorrt_refusal, with_rounding
 from precfix.graph import loops
-from tests.graphs import emulated_error, operators, written
-from tests.models import Example, matrix
+from tests.graphs import operators, written
+from tests.models import Example, emulated_error, matrix
 from tests.zoo import normal
 
 # Each turns `a` into `b`: one overflows between its MatMuls, and no scale can help the other.

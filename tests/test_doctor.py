@@ -9,6 +9,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
+from benchmarks.rounding import run
 from precfix.backends.host import LocalHost
 from precfix.backends.tensorrt import TensorRTBackend
 from precfix.backends.worker.board import describe_board
@@ -18,7 +19,6 @@ from precfix.options import Options
 from precfix.workflow import doctor
 from precfix.workflow.probes import dla_probes, gpu_probes
 from tests.conftest import this_machine
-from tests.models import run
 from tests.standin import StandIn
 from tests.standin.sshd import write_script
 

@@ -5,10 +5,10 @@ import shutil
 import numpy as np
 import pytest
 
+from benchmarks.rounding import run
 from precfix.options import Options
 from precfix.workflow.doctor import examine
 from tests import zoo
-from tests.models import run
 from tests.standin import Rig
 from tests.test_handover import hand_over, script
 from tests.test_typing import SHAPE_INPUT, is_right

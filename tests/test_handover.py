@@ -9,13 +9,14 @@ import numpy as np
 import onnx
 import pytest
 
+from benchmarks.rounding import run
 from precfix.backends.worker.trt import WorkerError
 from precfix.backends.worker.trtexec import trtexec_command
 from precfix.graph.export import save
 from precfix.results import Result, Verification
 from precfix.workflow.handover import HANDOVER_FILES, write_handover
 from tests import zoo
-from tests.models import Example, run
+from tests.models import Example
 from tests.standin import Rig, StandIn
 from tests.standin.sshd import write_script
 from tests.test_typing import CNN, HOT, HOT_BIAS

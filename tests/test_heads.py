@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import precfix
+from benchmarks.rounding import run
 from precfix.formats import FP32
 from precfix.graph.export import to_proto
 from precfix.graph.load import normalized, read_model
@@ -13,7 +14,7 @@ from precfix.plan import Plan
 from precfix.repairs.convert import convert
 from precfix.repairs.rewrites import REWRITES
 from tests.doubles import FakeEngines
-from tests.models import Example, matrix, run, worst_error
+from tests.models import Example, emulated_error, matrix
 
 WEIGHTS = {
     **{f"w{name}": matrix(8, 12, seed=seed) for seed, name in enumerate("qkv")},
@@ -108,7 +109,7 @@ def test_a_packed_plan_wins_by_its_latency_and_is_applied_again(tmp_path, monkey
     FakeEngines(tmp_path, milliseconds=lambda plan: 2 - len(plan.rewrites)).install(monkeypatch)
     result = precfix.repair(example.model(), example.samples(), output=output)
     assert (result.plan.rewrites, result.plan.fp32_nodes) == (("pack-heads",), ())
-    assert worst_error(example.model(), onnx.load(result.files[0]), example.samples(4, 9)) < 1e-2
+    assert emulated_error(example.model(), onnx.load(result.files[0]), example.samples(4, 9)) < 1e-2
     again = precfix.apply(example.model(), output / "plan.yaml", output=tmp_path / "again")
     assert again.files[0].read_bytes() == result.files[0].read_bytes()
 

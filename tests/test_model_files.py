@@ -15,8 +15,8 @@ import precfix
 from precfix.graph import export
 from precfix.graph.load import normalized, read_model
 from tests import zoo
-from tests.graphs import emulated_error, written
-from tests.models import parse
+from tests.graphs import written
+from tests.models import emulated_error, parse
 
 VALUES = np.arange(1, 5, dtype=np.float32)
 PLACES = ["initializer", "constant", "sparse", "sparse constant", "attribute", "branch", "function"]

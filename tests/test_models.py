@@ -13,8 +13,8 @@ from precfix.graph import runtime
 from precfix.graph.load import read_model
 from precfix.graph.opset import upgrade
 from precfix.plan import Plan
-from tests.graphs import converted, emulated_error, operators, structure_of, written
-from tests.models import Example, matrix, parse
+from tests.graphs import converted, operators, structure_of, written
+from tests.models import Example, emulated_error, matrix, parse
 from tests.zoo import normal
 
 WEIGHTS = {"w": matrix(8, 8, gain=1e5), "v": matrix(8, 8, gain=1e-5, seed=1)}

@@ -10,8 +10,8 @@ import precfix
 from benchmarks.rounding import error_of, run, tensorrt_refusal, with_rounding
 from precfix.graph.load import read_model
 from tests import zoo
-from tests.graphs import emulated_error, operators, written
-from tests.models import Example, matrix, parse
+from tests.graphs import operators, written
+from tests.models import Example, emulated_error, matrix, parse
 
 HALF = TensorProto.FLOAT16
 W, V = matrix(8, 8, gain=2e4).clip(-6e4, 6e4), matrix(8, 8, gain=1e-3, seed=1)
@@ -27,7 +27,7 @@ def draw(rng):
 
 def exact_error(original, result, samples):
     """Against the original computed in FP32, where ONNX Runtime would round parts of it."""
-    exact, rounded = with_rounding(original, rounded=None), with_rounding(written(result))
+    exact, rounded = with_rounding(original, rounded=()), with_rounding(written(result))
     return max(error_of(run(exact, sample), run(rounded, sample)) for sample in samples)
 
 

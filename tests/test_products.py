@@ -5,13 +5,14 @@ import onnx
 import pytest
 
 import precfix
+from benchmarks.rounding import run
 from precfix.graph.export import to_proto
 from precfix.plan import Plan
 from precfix.repairs.convert import convert
 from tests import zoo
 from tests.doubles import Tf32Engines, with_tf32
 from tests.graphs import pins, structure_of
-from tests.models import Example, matrix, parse, run
+from tests.models import Example, matrix, parse
 
 WEIGHTS = {"square": matrix(6, 6), "tall": matrix(4, 6), "kernel": matrix(4, 4, 3, 3)}
 WEIGHTS |= {"vector": np.linspace(-1, 1, 6), "bias": np.linspace(0, 1, 4)}

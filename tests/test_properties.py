@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 import precfix
 from benchmarks.rounding import error_of, run, tensorrt_refusal, with_rounding
 from precfix.plan_file import dump_plan
-from tests.graphs import converted, emulated_error, examples, plans, structure_of, written
+from tests.graphs import converted, examples, plans, structure_of, written
+from tests.models import emulated_error
 
 ROOM = 65504 / 4
 EXTREME_GAINS = (1.0, 1e-4, 300.0, 3e4)

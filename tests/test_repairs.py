@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from tests import zoo
-from tests.models import Example, matrix, worst_error
+from tests.models import Example, emulated_error, matrix
 
 SCALED = [
     "CONV_OVERFLOW",
@@ -26,7 +26,7 @@ SCALED = [
 def unseen_error(example, result, samples=None):
     repaired = onnx.load(result.files[0])
     onnx.checker.check_model(repaired, full_check=True)
-    return worst_error(example.model(), repaired, samples or example.samples(4, seed=99))
+    return emulated_error(example.model(), repaired, samples or example.samples(4, seed=99))
 
 
 @pytest.mark.parametrize("name", SCALED)

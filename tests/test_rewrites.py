@@ -4,11 +4,12 @@ import numpy as np
 import onnx
 import pytest
 
+from benchmarks.rounding import run
 from precfix.graph.export import to_proto
 from precfix.graph.load import normalized, read_model
 from precfix.repairs.rewrites import REWRITES
 from tests import zoo
-from tests.models import Example, matrix, parse, run, worst_error
+from tests.models import Example, emulated_error, matrix, parse
 
 CHANNELS = np.linspace(0.5, 2, 4)
 WEIGHTS = {
@@ -130,7 +131,7 @@ SOFTPLUS = Example(
 def test_a_stable_form_takes_the_place_of_fp32_nodes(example, repair):
     result = repair(example)
     assert (result.plan.rewrites, result.plan.fp32_nodes) == (("stable-forms",), ())
-    assert worst_error(example.model(), onnx.load(result.files[0]), example.samples(4, 9)) < 1e-2
+    assert emulated_error(example.model(), onnx.load(result.files[0]), example.samples(4, 9)) < 1e-2
 
 
 def test_without_a_latency_no_rewrite_is_made_that_saves_no_fp32_node(repair):
@@ -197,4 +198,4 @@ def test_a_scale_for_each_channel_takes_the_place_of_fp32_nodes(kind, repair):
     assert repair(example, strategies="scale,constants,pin").plan.fp32_nodes
     result = repair(example)
     assert (result.plan.rewrites, result.plan.fp32_nodes) == (("balance-channels",), ())
-    assert worst_error(example.model(), onnx.load(result.files[0]), example.samples(4, 9)) < 1e-2
+    assert emulated_error(example.model(), onnx.load(result.files[0]), example.samples(4, 9)) < 1e-2

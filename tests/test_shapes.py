@@ -9,7 +9,7 @@ from precfix.options import parse_option
 from precfix.samples.read import gather
 from precfix.samples.shapes import find_profile, usual_sample
 from tests.loading import loaded, options
-from tests.models import Example, worst_error
+from tests.models import Example, emulated_error
 
 TEXT = """(float[N,T] x, int64[N,T] mask) => (float[N,T] y) {
     m = Cast<to=1>(mask)  y = Mul(x, m) }"""
@@ -102,6 +102,12 @@ def test_derived_masks_are_not_empty_and_positions_go_on(read, mask, flags, deri
     assert samples.get(1)["mask"].tolist() == [derived]
 
 
+def test_a_model_with_a_plugin_gets_derived_samples_too(read):
+    text = "(float[N,T] x) => (float[N,T] y) { y = Squash(x) }"
+    samples, _ = read(text, inputs=[np.ones((2, 3))], max_shapes="x:4x6")
+    assert ([shapes["x"] for shapes in samples.shapes], samples.warnings) == ([(2, 3), (4, 6)], [])
+
+
 def test_random_samples_reach_both_ends(read):
     samples, profile = read(min_shapes="x:1x2", opt_shapes="x:2x4", max_shapes="x:3x9")
     assert {shapes["mask"] for shapes in samples.shapes} == set(profile["mask"])
@@ -140,5 +146,5 @@ def test_a_sum_that_overflows_only_at_the_largest_shape_is_repaired(repair, tmp_
     for flags, holds in (({}, False), ({"max_shapes": "x:4x4096"}, True)):
         assert repair(SUMMING, **flags).passed
         repaired = onnx.load(tmp_path / "out" / "model.onnx")
-        assert (worst_error(SUMMING.model(), repaired, long) < 1e-2) == holds
+        assert (emulated_error(SUMMING.model(), repaired, long) < 1e-2) == holds
     assert [d.dim_param for d in repaired.graph.input[0].type.tensor_type.shape.dim] == ["N", "T"]

@@ -5,10 +5,11 @@ import pytest
 import yaml
 
 import precfix
+from benchmarks.rounding import run
 from precfix.backends.base import Candidate, Given
 from precfix.errors import BackendError, CandidateError, InputError
 from tests import zoo
-from tests.models import Example, matrix, run
+from tests.models import Example, matrix
 from tests.standin import VERSIONS, Rig, StandIn, twice_plugin
 
 # Only the sum with the bias leaves the range, and before TensorRT 10 that layer has no name.

@@ -5,8 +5,9 @@ import onnx
 import pytest
 
 import precfix
+from benchmarks.rounding import run
 from tests import zoo
-from tests.models import Example, matrix, parse, run, worst_error
+from tests.models import Example, emulated_error, matrix, parse
 
 SCORER = Example(
     "(float[1,32] x) => (float[1,16] y) { h = MatMul(x, w)  s = Sigmoid(h)  y = Identity(s) }",
@@ -48,7 +49,7 @@ def test_a_repaired_file_passes_and_a_plainly_converted_one_fails(repair):
         written = repair(example, strategies=strategies).files[0]
         check = precfix.verify(example.model(), written, example.samples(3, 7), backend="emulator")
         assert check.passed == passes
-        expected = worst_error(example.model(), onnx.load(written), example.samples(3, 7))
+        expected = emulated_error(example.model(), onnx.load(written), example.samples(3, 7))
         assert check.verification.accuracy.error == pytest.approx(expected, rel=1e-3)
 
 
@@ -132,6 +133,16 @@ def test_io_dtype_changes_the_bindings_and_apply_keeps_it(repair, tmp_path):
 def test_io_dtype_refuses_a_binding_that_does_not_fit(repair):
     with pytest.raises(precfix.InputError, match="--io-dtype fp16 does not suit 'x'"):
         repair(zoo.LARGE_INPUT_AND_OUTPUT, io_dtype="fp16")
+
+
+def test_saved_outputs_pair_with_the_samples_of_the_same_names(repair, tmp_path):
+    for folder in ("in", "right"):
+        (tmp_path / folder).mkdir()
+    for name, sample in zip(("airplane", "cat", "cat2", "cat10"), SCORER.samples(4), strict=True):
+        np.savez(tmp_path / "in" / name, **sample)
+        np.savez(tmp_path / "right" / name, y=run(SCORER.model(), sample)[0])
+    (tmp_path / "right/._cat.npz").write_text("left by an archiver")
+    assert repair(SCORER, inputs=tmp_path / "in", reference=tmp_path / "right").passed
 
 
 def test_saved_outputs_replace_the_reference(repair, tmp_path):

@@ -7,8 +7,8 @@ from pathlib import Path
 from precfix.backends.host import Host, LocalHost
 from precfix.backends.ssh import SshHost
 from precfix.errors import CandidateError, InputError
+from precfix.machine import Environment
 from precfix.options import Options
-from precfix.results import Environment
 
 _PROBE_SECONDS = 300
 _CHOICES = {

@@ -1,20 +1,18 @@
 """Where the worker runs."""
 
-import hashlib
 import json
 import os
-import signal
 import subprocess
 import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from precfix.errors import BackendError, CandidateError
+from precfix.errors import BackendError, CandidateError, ending
 from precfix.files import write_atomically
 
 WORKER = Path(__file__).parent / "worker"
@@ -131,14 +129,6 @@ class LocalHost:
             process.kill()
 
 
-def content_hash(path: Path) -> str:
-    found = hashlib.sha256()
-    with path.open("rb") as stream:
-        while chunk := stream.read(1 << 20):
-            found.update(chunk)
-    return found.hexdigest()
-
-
 def _environment() -> dict[str, str]:
     """The worker runs in another folder, so relative import paths must be resolved first."""
     paths = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
@@ -162,10 +152,6 @@ def finished(folder: Path, status: int | None, timeout: float) -> Finished:
 
 
 def _crash(folder: Path, status: int) -> str:
-    how = f"exit status {status}"
-    with suppress(ValueError):
-        how = signal.Signals(-status).name
-    if how == "SIGKILL":
-        how += ", which usually means too little memory (see --workspace)"
+    how = ending(status, " (see --workspace)")
     log = (folder / "log").read_text(errors="replace").strip().splitlines()
     return f"the TensorRT worker ended with {how}" + (f": {log[-1][:300]}" if log else "")

@@ -9,10 +9,10 @@ from weakref import WeakKeyDictionary
 from onnx import TensorProto
 
 from precfix.backends.base import Candidate, Subject
-from precfix.backends.host import content_hash
 from precfix.backends.worker.trt import typings_of, version_of
 from precfix.cache import digest
 from precfix.errors import InputError
+from precfix.files import content_hash
 from precfix.formats import BF16, FP16
 from precfix.graph.export import fingerprint
 from precfix.graph.model import Model, Node

@@ -12,10 +12,11 @@ import numpy as np
 import onnx
 
 from precfix.backends.base import Build, Candidate, Subject
-from precfix.backends.host import Host, content_hash
+from precfix.backends.host import Host
 from precfix.backends.recipe import Recipe, Recipes, check_options, int32_bindings
 from precfix.cache import Cache, digest
 from precfix.errors import CandidateError, InputError
+from precfix.files import content_hash
 from precfix.graph.export import external, raw_bytes, to_proto
 from precfix.graph.model import Model, Sample
 from precfix.graph.weights import Array, Weight, array_digest

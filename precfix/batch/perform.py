@@ -13,7 +13,7 @@ from pathlib import Path
 
 from precfix.batch import record
 from precfix.batch.job import LOCK, LOG, RECORD, Job, Outcome, Status
-from precfix.errors import PrecfixError, first_line
+from precfix.errors import PrecfixError, bug_report
 from precfix.report.html.page import printable
 from precfix.report.summary import summary
 from precfix.results import Result
@@ -87,10 +87,7 @@ def _repair(job: Job) -> Outcome:
         outcome = Outcome.of_error(str(error), error.exit_status)
     except Exception as error:
         traceback.print_exc()
-        outcome = Outcome.of_error(
-            f"precfix failed inside ({type(error).__name__}: {first_line(error)}). "
-            f"This is a bug; please report it with {job.folder / LOG}."
-        )
+        outcome = Outcome.of_error(bug_report(error, job.folder / LOG))
     for line in (*outcome.warnings, *(outcome.summary or [outcome.message])):
         log(line)
     return replace(outcome, seconds=time.monotonic() - started)
@@ -104,7 +101,7 @@ def _outcome(result: Result) -> Outcome:
     return Outcome(
         status=status if result.passed else "failed",
         exit_status=0 if result.passed else 1,
-        message="; ".join(lines[label] for label in ("Verdict", "Strict") if label in lines),
+        message=lines["Verdict"],
         backend=checked.backend,
         error=error if math.isfinite(error) else None,
         latency_ms=checked.latency.median_ms if checked.latency else None,

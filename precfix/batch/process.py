@@ -7,7 +7,6 @@ worker is a daemon, which it allows no children, and its pools break when one me
 
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import threading
@@ -17,6 +16,7 @@ from dataclasses import replace
 
 from precfix.batch.child import GRACE_SECONDS
 from precfix.batch.job import LOG, Job, Outcome
+from precfix.errors import ending
 
 _START = "import sys; sys.path[:] = sys.argv[1:]; from precfix.batch.child import serve; serve()"
 # After a longer job a new start costs little, and gives back the memory that the job took.
@@ -60,11 +60,7 @@ class _Child:
     def _ending(self, job: Job, seconds: float) -> str:
         if job.timeout and seconds >= job.timeout:
             return f"The job did not finish in {job.timeout:g} s. Raise its `timeout`."
-        how = f"exit status {self._process.returncode}"
-        with suppress(ValueError):
-            how = signal.Signals(-self._process.returncode).name
-        if how == "SIGKILL":
-            how += ", which usually means too little memory. Run fewer jobs at once"
+        how = ending(self._process.returncode, ". Run fewer jobs at once")
         return f"The job's process ended with {how}."
 
     def ask_to_stop(self) -> None:

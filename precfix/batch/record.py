@@ -1,7 +1,6 @@
 """job.json: what a finished job was given, and what it wrote. It lets a second run skip the job."""
 
 import glob
-import hashlib
 import json
 import os
 import platform
@@ -19,9 +18,8 @@ from precfix import __version__
 from precfix.batch.job import LOCK, RECORD, Job, Outcome
 from precfix.cache import digest
 from precfix.errors import InputError
-from precfix.files import write_atomically
-from precfix.graph.parse import graphs
-from precfix.graph.tensors import external_file
+from precfix.files import content_hash, write_atomically
+from precfix.graph.tensors import external_files
 from precfix.options import Options
 
 # These change how long a job takes, but not what it gives.
@@ -58,15 +56,7 @@ def remember(job: Job, key: str, outcome: Outcome) -> None:
 
 
 def _hashes(job: Job, outcome: Outcome) -> dict[str, str]:
-    return {name: _hash(job.folder / name) for name in outcome.files}
-
-
-def _hash(path: Path) -> str:
-    hashed = hashlib.sha256()
-    with path.open("rb") as stream:
-        while block := stream.read(2**22):
-            hashed.update(block)
-    return hashed.hexdigest()
+    return {name: content_hash(job.folder / name) for name in outcome.files}
 
 
 def _content(value: Any) -> object:
@@ -81,7 +71,7 @@ def _content(value: Any) -> object:
 
 def _path_content(path: Path) -> object:
     if path.is_file():
-        return _hash(path)
+        return content_hash(path)
     if not path.is_dir():
         matches = map(Path, sorted(glob.glob(str(path), recursive=True)))
         return [_path_content(match) for match in matches if match != path]
@@ -90,16 +80,15 @@ def _path_content(path: Path) -> object:
         # Results may lie among the inputs, and must not count as a change to them.
         inner[:] = [name for name in inner if not Path(folder, name, LOCK).exists()]
         files = (Path(folder, name) for name in names)
-        found += [(str(file.relative_to(path)), _hash(file)) for file in files if file.is_file()]
+        found += [
+            (str(file.relative_to(path)), content_hash(file)) for file in files if file.is_file()
+        ]
     return sorted(found)
 
 
 def _weight_files(model: Path) -> list[Path]:
     try:
-        graph = onnx.ModelProto.FromString(model.read_bytes()).graph
-        tensors = (tensor for inner in graphs(graph) for tensor in inner.initializer)
-        external = (tensor for tensor in tensors if tensor.data_location == tensor.EXTERNAL)
-        return sorted({external_file(tensor, model.parent) for tensor in external})
+        return external_files(onnx.ModelProto.FromString(model.read_bytes()), model.parent)
     except (OSError, DecodeError, InputError):
         return []  # the repair says what is wrong with the model
 

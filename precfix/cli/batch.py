@@ -138,12 +138,11 @@ def _print_problems(result: "BatchResult") -> None:
 
 
 def _print_table(result: "BatchResult", *, summaries: bool) -> None:
-    from rich.console import Console
     from rich.table import Table
 
     from precfix.batch.job_file import INDEX, JSON, JUNIT
     from precfix.batch.reports import HEADINGS, cells, tally
-    from precfix.report.terminal import console, safe
+    from precfix.report.terminal import console, print_table, safe
 
     out, table = console(), Table(*HEADINGS, box=None, pad_edge=False)
     for job in result.jobs:
@@ -152,6 +151,6 @@ def _print_table(result: "BatchResult", *, summaries: bool) -> None:
         table.add_row(safe(name), safe(status, colour), *map(safe, figures))
         if summaries and job.outcome.summary:
             out.print(safe(name, "bold"), *map(safe, job.outcome.summary), "", sep="\n")
-    Console(width=10_000).print(table)  # a name that is cut or wrapped cannot be searched for
+    print_table(table)
     out.print(safe(tally(result), "bold"))
     out.print(safe(f"Wrote {result.folder}: {INDEX}, {JSON}, {JUNIT} ({result.seconds:.0f} s)"))

@@ -59,10 +59,9 @@ def _facts(checkup: "Checkup") -> Iterator[tuple[str, str]]:
 
 
 def _show(checkup: "Checkup") -> None:
-    from rich.console import Console
     from rich.table import Table
 
-    from precfix.report.terminal import print_lines, safe
+    from precfix.report.terminal import print_lines, print_table, safe
 
     print_lines(_facts(checkup))
     table = Table("On", "Probe", "Outcome", "Error", "Status", box=None, pad_edge=False)
@@ -74,4 +73,5 @@ def _show(checkup: "Checkup") -> None:
         cells = finding.device.upper(), finding.question, finding.outcome, error
         table.add_row(*map(safe, cells), safe(status, _COLOURS.get(finding.status, "")))
     if checkup.findings:
-        Console(width=10_000).print("", table, sep="\n")
+        print()
+        print_table(table)

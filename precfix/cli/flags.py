@@ -35,7 +35,7 @@ def with_options(command: str) -> Callable[[Command], Command]:
         help = "A YAML file of these options. Flags win over it."
         config = typer.Option("--config", help=help, metavar="FILE", rich_help_panel="Main")
         parameters.append(_parameter("config", str | None, config))
-        parameters += display_flags()
+        parameters += _display_flags()
         function.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
         function.__annotations__ = {
             parameter.name: parameter.annotation for parameter in parameters
@@ -45,7 +45,7 @@ def with_options(command: str) -> Callable[[Command], Command]:
     return decorate
 
 
-def display_flags() -> list[inspect.Parameter]:
+def _display_flags() -> list[inspect.Parameter]:
     return [
         _parameter(
             name, bool, typer.Option(flag(name), help=help, rich_help_panel="Display"), False

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import typer
 
-from precfix.errors import PrecfixError, first_line
+from precfix.errors import PrecfixError, bug_report
 from precfix.progress import silent
 
 T = TypeVar("T")
@@ -32,11 +32,7 @@ def reported_errors(verbose: bool) -> Iterator[None]:
     except Exception as error:
         if verbose:
             traceback.print_exc()
-        print_notice(
-            "error",
-            f"precfix failed inside ({type(error).__name__}: {first_line(error)}). This is a bug; "
-            "please report it with the output of --verbose.",
-        )
+        print_notice("error", bug_report(error, "the output of --verbose"))
         raise typer.Exit(PrecfixError.exit_status) from None
 
 

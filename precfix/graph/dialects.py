@@ -7,12 +7,13 @@ import numpy as np
 from onnx import TensorProto
 
 from precfix.graph.model import Model, Names, Node, Value, make_node
+from precfix.graph.opset import FIRST_WITH_EXPAND
 from precfix.graph.weights import Weight, numpy_type
 
 RECURRENT = frozenset({"RNN", "GRU", "LSTM"})
 _LENGTHS, _INITIAL_STATE = 4, 5
 _FACTORS = {"alpha": 1, "beta": 2}  # the input of Gemm that each multiplies
-_FIRST_OPSET_WITH_EXPAND, _FIRST_OPSET_WITH_ERF = 8, 9
+_FIRST_OPSET_WITH_ERF = 9
 
 
 def has_lengths(node: Node) -> bool:
@@ -108,7 +109,7 @@ class _Editor:
         """TensorRT would make the default initial state of a GRU or an RNN in FP32."""
         hidden, batch_first = node.attribute("hidden_size"), bool(node.attribute("layout"))
         needless = node.op == "LSTM" or any(node.inputs[_LENGTHS:])
-        if needless or not hidden or self._model.opset < _FIRST_OPSET_WITH_EXPAND:
+        if needless or not hidden or self._model.opset < FIRST_WITH_EXPAND:
             return [node]
         stem = f"{node.name}/state"
         shape, batch, sizes = (self._tensor(stem, Value(TensorProto.INT64)) for _ in range(3))

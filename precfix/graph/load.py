@@ -8,6 +8,7 @@ import onnx
 from google.protobuf.message import DecodeError, EncodeError
 
 from precfix.errors import InputError, first_line
+from precfix.files import blocks_of
 from precfix.graph.containers import FIRST_OPSETS, element_type, type_proto
 from precfix.graph.dialects import standardized
 from precfix.graph.fold import fold
@@ -62,10 +63,8 @@ def read_model(source: Path | onnx.ModelProto) -> ModelFile:
     warnings = (*corrections(claimed, model), *warnings_for(model), *_fp64_warning(model))
     if model.opset < _OLDEST_OPSET and any(not node.domain for node in model.nodes.values()):
         model = upgrade(model, _REPLACEMENT_OPSET, "precfix")
-    for path in stored:
-        with path.open("rb") as stream:
-            while block := stream.read(2**24):
-                digest.update(block)
+    for block in (block for path in stored for block in blocks_of(path)):
+        digest.update(block)
     files = (source, *stored) if isinstance(source, Path) else ()
     return ModelFile(model, name, digest.hexdigest(), files, warnings)
 

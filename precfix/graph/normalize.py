@@ -9,13 +9,13 @@ from onnx import numpy_helper
 from precfix.formats import FP32
 from precfix.graph.containers import element_type, type_proto, with_elements
 from precfix.graph.model import Model, Names, Node, Value, make_node
+from precfix.graph.opset import FIRST_WITH_EXPAND
 from precfix.graph.parse import read_value
 from precfix.graph.weights import FLOAT, FLOATS, NARROW, Weight, numpy_type, onnx_type
 
 # These set the type of a node's result, and the others the type that it computes in.
 RESULT_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 _TYPE_ATTRIBUTES = (*RESULT_TYPE_ATTRIBUTES, "stash_type", "precision", "softmax_precision")
-_FIRST_OPSET_WITH_EXPAND = 8
 
 
 def retype(model: Model, old: frozenset[int], new: int) -> Model:
@@ -125,14 +125,14 @@ def expose_constants(model: Model) -> Model:
     def rule(node: Node) -> Iterator[Node]:
         if node.kind == "CastLike" and (target := model.dtype(node.inputs[1])):
             node = replace(node, op="Cast", inputs=node.inputs[:1]).with_attributes(to=target)
-        elif node.kind == "ConstantOfShape" and model.opset >= _FIRST_OPSET_WITH_EXPAND:
+        elif node.kind == "ConstantOfShape" and model.opset >= FIRST_WITH_EXPAND:
             given = node.attribute("value")
             fill = np.zeros((), np.float32) if given is None else numpy_helper.to_array(given)
             if onnx_type(fill) in FLOATS and fill.size == 1:
                 name = names.fresh(f"{node.outputs[0]}/fill")
                 weights[name] = Weight.of(fill.reshape(()))
                 node = replace(node, op="Expand", inputs=(name, *node.inputs), attributes={})
-        elif node.kind == "Clip" and model.opset >= _FIRST_OPSET_WITH_EXPAND:
+        elif node.kind == "Clip" and model.opset >= FIRST_WITH_EXPAND:
             floor = node.attribute("min", 0.0)
             unbounded = node.attribute("max", FP32.largest) >= FP32.largest
             if floor > 0 and unbounded and model.is_float(node.inputs[0]):

@@ -4,10 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
-import onnx
-
-from precfix.graph.model import Model, Node, Value, make_node
-from precfix.graph.precision import Precisions, Slots, precisions
+from precfix.graph.model import Model, Node, Value, is_standard, make_node
+from precfix.graph.precision import Precisions, float_slots, precisions
 from precfix.graph.structure import Structure
 from precfix.graph.weights import FLOAT
 
@@ -18,7 +16,7 @@ _RUNTIME_OPERATORS = frozenset({"SimplifiedLayerNormalization", "Affine", "Crop"
 
 def is_plugin(node: Node) -> bool:
     known = node.domain.startswith(_RUNTIME_DOMAINS) or node.kind in _RUNTIME_OPERATORS
-    return not known and not onnx.defs.has(node.op, node.domain)
+    return not known and not is_standard(node.op, node.domain)
 
 
 def plugin_nodes(model: Model) -> list[Node]:
@@ -55,10 +53,7 @@ class PluginStructure(Structure):
     def precisions(self) -> Precisions:
         model, found = self.model, precisions(self.model, self.target)
         typed = {
-            node.name: Slots(
-                frozenset(i for i, name in enumerate(node.inputs) if model.is_float(name)),
-                frozenset(i for i, name in enumerate(node.outputs) if model.is_float(name)),
-            )
+            node.name: float_slots(model, node)
             for node in plugin_nodes(model)
             if found.fixed.get(node.name) == "operator"
         }

@@ -79,7 +79,7 @@ def _is_unparsed(node: Node, target: Format) -> bool:
     return target != FP32 and (node.kind in _UNPARSED or has_lengths(node) or has_factors(node))
 
 
-def _float_slots(model: Model, node: Node) -> Slots:
+def float_slots(model: Model, node: Node) -> Slots:
     return Slots(
         frozenset(i for i, name in enumerate(node.operands) if model.is_float(name)),
         frozenset(i for i, name in enumerate(node.results) if model.is_float(name)),
@@ -91,7 +91,7 @@ def _slots(model: Model, node: Node, target: Format) -> Slots | None:
     tensors = [name for name in (*node.operands, *node.results) if name]
     if schema is None or not all(map(model.dtype, tensors)):
         return None
-    floats = _float_slots(model, node)
+    floats = float_slots(model, node)
     if node.bodies or node.op in _QUANTIZERS:
         return floats
     wanted = _TYPE_STRINGS[target.name]

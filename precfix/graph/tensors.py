@@ -92,7 +92,7 @@ class TensorReader:
         return copy
 
     def _external(self, tensor: TensorProto) -> Array:
-        path = external_file(tensor, self._folder)
+        path = _external_file(tensor, self._folder)
         entries = {entry.key: entry.value for entry in tensor.external_data}
         offset, dtype = int(entries.get("offset", 0)), numpy_type(tensor.data_type)
         stored, count = self._bytes(path), math.prod(tensor.dims)
@@ -125,16 +125,17 @@ class TensorReader:
 
 def external_files(proto: onnx.ModelProto, folder: Path | None) -> list[Path]:
     """Every file that any tensor of the model is stored in, wherever that tensor appears."""
-    attributes = [attribute for node in all_nodes(proto.graph.node) for attribute in node.attribute]
+    nodes = [*proto.graph.node, *(node for function in proto.functions for node in function.node)]
+    attributes = [attribute for node in all_nodes(nodes) for attribute in node.attribute]
     tensors = [tensor for attribute in attributes for tensor in _in_attribute(attribute)]
     for graph in (proto.graph, *(a.g for a in attributes if a.HasField("g"))):
         tensors += graph.initializer
         tensors += (part for s in graph.sparse_initializer for part in (s.values, s.indices))
     stored = {_location(t): t for t in tensors if t.data_location == TensorProto.EXTERNAL}
-    return sorted({external_file(tensor, folder) for tensor in stored.values()})
+    return sorted({_external_file(tensor, folder) for tensor in stored.values()})
 
 
-def external_file(tensor: TensorProto, folder: Path | None) -> Path:
+def _external_file(tensor: TensorProto, folder: Path | None) -> Path:
     """Find the file that holds a tensor's bytes. It may not lie outside the model's folder."""
     location = _location(tensor)
     if folder is None:

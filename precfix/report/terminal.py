@@ -34,6 +34,11 @@ def print_lines(lines: Iterable[Line]) -> None:
         out.print(Text.assemble((f"{label:<10}", "bold"), safe(text, style)))
 
 
+def print_table(table: Table) -> None:
+    """Wide enough for any row: a name that is cut or wrapped cannot be searched for."""
+    Console(width=10_000, markup=False, emoji=False, highlight=False).print(table)
+
+
 def print_notice(kind: str, message: str) -> None:
     style = "bold red" if kind == "error" else "bold yellow"
     console(stderr=True).print(Text.assemble((f"{kind}: ", style), safe(message)))
@@ -54,9 +59,7 @@ def print_diagnosis(diagnosis: Diagnosis, *, everything: bool) -> None:
     for fault in shown:
         figures = f"{fault.peak:.3g}", share_text(fault.share)
         table.add_row(*map(safe, (fault.node, fault.op, fault.cause, *figures, fault.detail)))
-    # Wide enough for any row: a name that is cut or wrapped cannot be searched for.
-    wide = Console(width=10_000, markup=False, emoji=False, highlight=False)
-    wide.print(table)
+    print_table(table)
     if len(shown) < len(diagnosis.faults):
         out.print(f"... and {len(diagnosis.faults) - len(shown)} more; --verbose lists them all.")
     roots = count(len(diagnosis.faults), "root cause")

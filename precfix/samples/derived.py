@@ -10,6 +10,7 @@ import numpy as np
 
 from precfix.errors import InputError
 from precfix.graph.model import Model, Sample
+from precfix.graph.plugins import plugin_nodes
 from precfix.graph.runtime import RuntimeFailure, Session
 from precfix.graph.weights import Array
 from precfix.options import Options
@@ -28,8 +29,9 @@ def add_derived(model: Model, options: Options, samples: SampleSet) -> None:
         label = f"{DERIVED}{samples.labels[source]} at the {word} shape"
         try:
             sample = _resized(samples.get(source), shapes)
-            session = session or Session(model, lean=True)
-            _try(model, session, sample)
+            if not plugin_nodes(model):  # which the CPU cannot try
+                session = session or Session(model, lean=True)
+                _try(model, session, sample)
         except RuntimeFailure as error:
             sizes = ", ".join(f"{name} {show(shape)}" for name, shape in shapes.items())
             problem = f"No sample has the {word} shape ({sizes}), and a derived one fails: {error}."

@@ -9,6 +9,7 @@ import numpy as np
 from precfix.errors import InputError, first_line
 from precfix.graph.model import Model
 from precfix.graph.weights import Array
+from precfix.samples.folders import entries
 
 
 def read_outputs(model: Model, path: Path) -> dict[str, Array]:
@@ -43,12 +44,8 @@ def read_outputs(model: Model, path: Path) -> dict[str, Array]:
 
 
 def reference_outputs(model: Model, path: Path, samples: int) -> Iterator[dict[str, Array]]:
-    """One file a sample, in the order of their names."""
-    files = (
-        sorted(path.glob("*.np[yz]"), key=lambda p: (len(p.name), p.name))
-        if path.is_dir()
-        else [path]
-    )
+    """One file a sample, in the order in which a folder of samples is read."""
+    files = [p for p in entries(path) if p.suffix in (".npy", ".npz")] if path.is_dir() else [path]
     if len(files) != samples:
         raise InputError(
             f"--reference gives {len(files)} files for {samples} samples. Save one .npz for each."

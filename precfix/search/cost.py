@@ -29,7 +29,8 @@ class Cost:
     multiply_adds: float
 
 
-def cost_of(candidate: Candidate, ranges: Ranges) -> Cost:
+def cost_of(candidate: Candidate, ranges: Ranges, split: frozenset[str]) -> Cost:
+    """The products in `split` are whole in the candidate, and count three times."""
     original, model = candidate.structure.model, candidate.model
     sizes = {name: weight.size for name, weight in model.weights.items()}
     sizes |= {name: seen.size for name, seen in ranges.items()}
@@ -54,7 +55,8 @@ def cost_of(candidate: Candidate, ranges: Ranges) -> Cost:
         if node.kind in HEAVY:
             arithmetic += (count := _multiply_adds(model, node, sizes))
             work = count / _MULTIPLY_ADDS_PER_ELEMENT
-            by_node[node.name] = max(traffic, work * (_FP32_ARITHMETIC if wide else 1))
+            once = max(traffic, work * (_FP32_ARITHMETIC if wide else 1))
+            by_node[node.name] = once * (3 if node.name in split else 1)
         else:
             by_node[node.name] = _FUSED_SHARE * (
                 size * (2 if wide else 1) if node.kind in MOVEMENT else traffic

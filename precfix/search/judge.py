@@ -1,8 +1,9 @@
 """Measure candidates against the reference, each only once."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 from precfix import __version__
@@ -21,16 +22,23 @@ def compare(
     reference: Reference,
     comparison: Comparison,
     indices: Sequence[int],
-    outputs: Iterable[Mapping[str, Any]],
+    run: Callable[[Sequence[int]], Iterable[Mapping[str, Any]]],
+    repeats: int,
     *,
     thorough: bool = True,
 ) -> Accuracy:
-    """Unless `thorough`, stop at the first sample that fails."""
-    for index, actual in zip(indices, outputs, strict=True):
+    """Run each sample `repeats` times. Unless `thorough`, stop at the first that fails."""
+    runs = [index for index in indices for _ in range(repeats)]
+    steadiness = Steadiness(repeats, reference.checks.tolerance)
+    for index, actual in zip(runs, steadiness.watch(run(runs) if runs else ()), strict=True):
         comparison.add(reference.samples.labels[index], reference.expected(index), actual)
         if comparison.failed and not thorough:
             break
-    return comparison.result()
+    accuracy = comparison.result()
+    accuracy = replace(accuracy, samples=-(-accuracy.samples // repeats))
+    if steadiness.failure:
+        return replace(accuracy, failure=steadiness.failure, unstable=True)
+    return accuracy
 
 
 def has_room(accuracy: Accuracy | None, tolerance: float) -> bool:
@@ -55,11 +63,8 @@ class Judge:
 
     def check(self, candidate: Subject, indices: Sequence[int], *, thorough: bool) -> Accuracy:
         """A candidate that cannot be built or run fails. That is not cached, as it may not last."""
-        samples, checks, identity = (
-            self.reference.samples,
-            self.reference.checks,
-            self.backend.key(candidate),
-        )
+        samples, checks = self.reference.samples, self.reference.checks
+        identity = self.backend.key(candidate)
         inputs = [(samples.labels[index], samples.digests[index]) for index in indices]
         key = digest(
             __version__, self._model, identity, inputs, checks.key, thorough, self._repeats
@@ -69,17 +74,14 @@ class Judge:
         done, comparison = self._passed.pop(identity, (None, None))
         if done is None or comparison is None or not done.issubset(indices):
             done, comparison = frozenset(), checks.comparison()
-        rest = [index for index in indices if index not in done for _ in range(self._repeats)]
-        steadiness = Steadiness(self._repeats, checks.tolerance)
+        rest = [index for index in indices if index not in done]
+        run = partial(self.backend.outputs, candidate, samples)
         try:
-            outputs = self.backend.outputs(candidate, samples, rest) if rest else ()
-            outputs = steadiness.watch(outputs)
-            accuracy = compare(self.reference, comparison, rest, outputs, thorough=thorough)
+            accuracy = compare(
+                self.reference, comparison, rest, run, self._repeats, thorough=thorough
+            )
         except CandidateError as error:
             return unmeasured(error)
-        accuracy = replace(accuracy, samples=-(-accuracy.samples // self._repeats))
-        if steadiness.failure:
-            accuracy = replace(accuracy, failure=steadiness.failure, unstable=True)
         if accuracy.passed and not thorough:
             self._passed = dict([*self._passed.items()][-_RESUMABLE:])
             self._passed[identity] = frozenset(indices), comparison

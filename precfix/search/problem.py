@@ -47,7 +47,9 @@ class Proposal:
 
     @cached_property
     def cost(self) -> Cost:
-        return cost_of(self.candidate, self.planner.seen.ranges)
+        whole = replace(self, splits=False) if self.splits else self
+        split = self.candidate.plan.split_products
+        return cost_of(whole.candidate, self.planner.seen.ranges, frozenset(split))
 
     @property
     def pinned(self) -> list[str]:

@@ -20,11 +20,10 @@ from precfix.report.json_report import to_json
 from precfix.results import Result, Verification
 from precfix.samples.shapes import Profile
 from precfix.workflow.bindings import binding
-from precfix.workflow.handover import HANDOVER_FILES, write_handover
+from precfix.workflow.handover import ENGINE, HANDOVER_FILES, MODEL, write_handover
 from precfix.workflow.session import Session
 
-MODEL, PLAN, ENGINE = "model.onnx", "plan.yaml", "model.engine"
-REPORT, PAGE = "report.json", "report.html"
+PLAN, REPORT, PAGE = "plan.yaml", "report.json", "report.html"
 _OWNED = (MODEL, f"{MODEL}.data", PLAN, ENGINE, REPORT, PAGE, *HANDOVER_FILES)
 
 

@@ -1,6 +1,5 @@
 """`doctor`: what a machine has, and whether its FP16 and its DLA behave as precfix assumes."""
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -13,8 +12,9 @@ from precfix.backends.base import Candidate, Given, Subject
 from precfix.backends.environment import open_host, probe
 from precfix.backends.recipe import choose_typing
 from precfix.backends.tensorrt import TensorRTBackend
-from precfix.cache import Cache, default_folder
-from precfix.errors import BackendError, CandidateError
+from precfix.cache import Cache
+from precfix.errors import CandidateError
+from precfix.files import reported_file_errors, scratch_folder
 from precfix.formats import FP16
 from precfix.graph.load import normalized, read_model
 from precfix.graph.structure import Structure
@@ -55,18 +55,12 @@ class Checkup:
 
 
 def examine(options: Options, progress: Progress = silent) -> Checkup:
-    try:
-        with tempfile.TemporaryDirectory(prefix="precfix-", ignore_cleanup_errors=True) as name:
-            return _examine(options, Path(name), progress)
-    except OSError as error:
-        raise BackendError(
-            f"A file could not be read or written: {error.strerror or error}. Check the space and "
-            "rights in the cache and TMPDIR."
-        ) from error
+    with reported_file_errors(), scratch_folder() as scratch:
+        return _examine(options, scratch, progress)
 
 
 def _examine(options: Options, scratch: Path, progress: Progress) -> Checkup:
-    cache = Cache(options.cache or default_folder())
+    cache = Cache(options.cache)
     with closing(open_host(options, scratch / "worker", cache.engines)) as host:
         progress("Looking for TensorRT and a GPU")
         found = probe(host)

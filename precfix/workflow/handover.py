@@ -17,7 +17,7 @@ from precfix.backends.recipe import Recipe, Recipes, int32_bindings, typings
 from precfix.backends.tensorrt import build_record
 from precfix.backends.worker.trt import WorkerError, version_of
 from precfix.backends.worker.trtexec import trtexec_command
-from precfix.cache import Cache, default_folder
+from precfix.cache import Cache
 from precfix.graph.export import save
 from precfix.machine import Environment
 from precfix.options import Options
@@ -28,7 +28,7 @@ SCALED, SCRIPT = "model.fp32.onnx", "build_engine.py"
 TRTEXEC, DEEPSTREAM = "trtexec.sh", "deepstream.txt"
 HANDOVER_FILES = (SCALED, f"{SCALED}.data", SCRIPT, TRTEXEC, DEEPSTREAM)
 
-_MODEL, _ENGINE = "model.onnx", "model.engine"
+MODEL, ENGINE = "model.onnx", "model.engine"
 # The script is the worker's own code, so it cannot build otherwise than precfix does.
 _SCRIPT_MODULES = ("trt", "layers", "network", "trtexec", "standalone")
 _TENSORRT_TYPES = {"FLOAT16": "HALF", "BFLOAT16": "BF16", "DOUBLE": "FLOAT"}
@@ -41,7 +41,7 @@ def write_handover(
 ) -> list[Path]:
     recipe = Recipes(result.environment, profile, options).of(candidate)
     settings = _settings(recipe, result, options)
-    record = build_record(Cache(options.cache or default_folder()), recipe)
+    record = build_record(Cache(options.cache), recipe)
     texts = {
         SCRIPT: _script(settings),
         TRTEXEC: _trtexec(settings, result.environment, record and record["choices"]),
@@ -62,8 +62,8 @@ def _settings(recipe: Recipe, result: Result, options: Options) -> dict[str, Any
         return [_TENSORRT_TYPES.get(kind, kind) for kind in found]
 
     return {
-        "model": SCALED if recipe.is_weak else _MODEL,
-        "engine": _ENGINE,
+        "model": SCALED if recipe.is_weak else MODEL,
+        "engine": ENGINE,
         "script": SCRIPT,
         "module": result.environment.module or "tensorrt",
         "plugins": [p.name if options.host else str(p.absolute()) for p in options.plugin],
@@ -112,10 +112,10 @@ def _trtexec(
         )
         return f"#!/bin/sh\necho {shlex.quote(reason)} >&2\nexit 1\n"
     return (
-        f"#!/bin/sh\n# Build {_ENGINE} with the trtexec of TensorRT {releases}.\n"
+        f"#!/bin/sh\n# Build {ENGINE} with the trtexec of TensorRT {releases}.\n"
         "# Each build picks its own kernels: check the result with `precfix verify`.\n"
         'cd "$(dirname "$0")" || exit\n'
-        f"[ -e {_ENGINE} ] && echo '{_ENGINE} exists. Move it away first.' >&2 && exit 1\n"
+        f"[ -e {ENGINE} ] && echo '{ENGINE} exists. Move it away first.' >&2 && exit 1\n"
         'PATH="$PATH:/usr/src/tensorrt/bin"\n\n'
         f"{command}\n"
     )
@@ -134,7 +134,7 @@ def _deepstream(recipe: Recipe, settings: Mapping[str, Any], result: Result) -> 
         for binding in bindings:
             kind = "int32" if binding.name in narrowed else binding.type
             yield from _comment(f"{side} {binding.name}: {kind} {list(binding.shape)}")
-    yield from ("[property]", f"model-engine-file={_ENGINE}", "network-mode=2")
+    yield from ("[property]", f"model-engine-file={ENGINE}", "network-mode=2")
     first = settings["profile"].get(graph.inputs[0]) if graph.inputs else None
     _, usual, largest = first["shapes"] if first else ((), (), ())
     if largest:

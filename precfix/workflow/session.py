@@ -18,9 +18,9 @@ from precfix.backends.emulator import Emulator
 from precfix.backends.environment import open_host, probe
 from precfix.backends.host import Host
 from precfix.backends.tensorrt import TensorRTBackend
-from precfix.cache import Cache, default_folder, digest
+from precfix.cache import Cache, digest
 from precfix.errors import BackendError, InputError
-from precfix.files import scratch_folder
+from precfix.files import reported_file_errors, scratch_folder
 from precfix.formats import TARGET_FORMATS
 from precfix.graph.load import read_model
 from precfix.graph.plugins import PluginStructure, plugin_nodes
@@ -69,7 +69,7 @@ class Session:
 
     @cached_property
     def cache(self) -> Cache:
-        cache = Cache(self.options.cache or default_folder())
+        cache = Cache(self.options.cache)
         cache.trim()
         return cache
 
@@ -143,10 +143,14 @@ class Session:
         indices = range(len(saved)) if self.options.reference else ()
         return digest(self.sha256, [[*map(array_digest, saved.get(i).values())] for i in indices])
 
+    @property
+    def repeats(self) -> int:
+        """How often an engine runs each sample."""
+        steady = not random_outputs(self.structure.model)
+        return repeats_for(len(self.samples), self.options.target) if steady else 1
+
     def judge(self, backend: Backend) -> Judge:
-        repeats = 1
-        if backend is not self.emulator and not random_outputs(self.structure.model):
-            repeats = repeats_for(len(self.samples), self.options.target)
+        repeats = 1 if backend is self.emulator else self.repeats
         return Judge(backend, self.reference, self.cache, self._reference_id, repeats)
 
     @cached_property
@@ -196,7 +200,7 @@ def open_session(
     source: Path | onnx.ModelProto, options: Options, progress: Progress
 ) -> Iterator[Session]:
     try:
-        with ExitStack() as cleanup:
+        with reported_file_errors(), ExitStack() as cleanup:
             scratch = cleanup.enter_context(scratch_folder())
             session = Session(source, options, progress, scratch, cleanup)
             try:
@@ -205,13 +209,6 @@ def open_session(
                 if not session.model_warnings:
                     raise
                 raise InputError(" ".join([str(error), *session.model_warnings])) from error
-    except OSError as error:
-        where = f" ({error.filename})" if error.filename else ""
-        raise BackendError(
-            f"A file could not be read or written{where}: {error.strerror or error}. Check the "
-            "space and rights in the output folder, the cache and TMPDIR. "
-            "Earlier results are whole."
-        ) from error
     except MemoryError as error:
         raise BackendError(
             "Memory ran out. Use a smaller batch in the samples, or a machine with more memory."

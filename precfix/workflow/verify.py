@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -100,8 +101,8 @@ def _engine(session: Session, path: Path) -> tuple[Verification, dict[str, Bindi
         bindings[old.name] = replace(old, type=dtype.name, bytes=items and items * dtype.itemsize)
     reference, everything = session.reference, range(len(samples))
     session.progress("Running the engine")
-    runs = backend.run(engine, session.samples, everything)
-    accuracy = compare(reference, reference.checks.comparison(), everything, runs)
+    run = partial(backend.run, engine, samples)
+    accuracy = compare(reference, reference.checks.comparison(), everything, run, session.repeats)
     (latency,) = backend.time_engines([engine], samples.get(usual_sample(samples, session.options)))
     return replace(verified(session, backend.name, accuracy, latency), engine="measured"), bindings
 
