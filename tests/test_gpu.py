@@ -7,7 +7,11 @@ import numpy as np
 import pytest
 
 import precfix
+from precfix.graph.export import save
+from precfix.plan import Plan
+from precfix.repairs.convert import convert
 from tests import zoo
+from tests.graphs import pins, structure_of
 from tests.models import Example, matrix
 from tests.test_heads import PACKED
 from tests.test_products import PHASES
@@ -84,6 +88,28 @@ def test_split_products_keep_the_digits_that_tf32_loses(repair_on_gpu):
     result = repair_on_gpu(PHASES)
     assert result.verification.proven
     assert bool(result.plan.split_products) != engines(result)["FP32"].accuracy.passed
+
+
+# The first block of a ResNet's last stage. Its kernels are small enough to overlap on the GPU.
+SHORTCUT = Example(
+    """(float[1,1024,30,40] x) => (float[1,2048,15,20] y) {
+    [down] a = Conv<strides=[2,2]>(x, narrow)  [first] r = Relu(a)  [up] b = Conv(r, wide)
+    [skip] c = Conv<strides=[2,2]>(x, short)  [join] s = Add(b, c)  [last] y = Relu(s) }""",
+    zoo.normal(1, 1024, 30, 40),
+    {
+        "narrow": matrix(512, 1024, 1, 1),
+        "wide": matrix(2048, 512, 1, 1),
+        "short": matrix(2048, 1024, 1, 1),
+    },
+)
+
+
+def test_the_sum_of_two_split_convs_is_the_same_in_every_run(tmp_path):
+    convs, path = ("down", "up", "skip"), tmp_path / "split.onnx"
+    plan = Plan(fp32_nodes=pins([*convs, "first", "join", "last"]), split_products=convs)
+    save(convert(structure_of(SHORTCUT.model()), plan), path)
+    options = {"backend": "tensorrt", "tolerance": 1e-4}
+    assert precfix.verify(SHORTCUT.model(), path, SHORTCUT.samples(2), **options).passed
 
 
 @pytest.mark.parametrize("form", ["biases and a factor", "sizes gathered", "one product, split"])

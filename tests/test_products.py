@@ -50,6 +50,18 @@ def test_a_split_product_is_a_hundred_times_more_exact_under_tf32(expression, sh
     assert errors[0] > 1e-4 and errors[1] < 1e-6
 
 
+@pytest.mark.parametrize(("kernel", "adds"), [("kernel", "ReduceSum"), ("whole", "Add")])
+def test_two_split_convs_are_added_apart_from_them_unless_one_is_broadcast(kernel, adds):
+    text = f"""(float[2,4,6,6] x) => (float[2,4,4,4] y) {{
+        [a] p = Conv(x, kernel)  [b] q = Conv(x, {kernel}, bias)  [join] y = Add(p, q) }}"""
+    proto = parse(text, **WEIGHTS, whole=matrix(4, 4, 6, 6))
+    plan = Plan(fp32_nodes=pins(["a", "b", "join"]), split_products=("a", "b"))
+    model = convert(structure_of(proto), plan)
+    assert model.nodes["join"].op == adds
+    sample = {"x": np.random.default_rng(0).normal(size=(2, 4, 6, 6)).astype(np.float32)}
+    np.testing.assert_allclose(run(to_proto(model), sample)[0], run(proto, sample)[0], atol=1e-5)
+
+
 def test_a_product_that_is_not_pinned_cannot_be_split():
     with pytest.raises(precfix.InputError, match="Remove it from `split_products`"):
         convert(structure_of(product("MatMul(x, x)", (6, 6))), Plan(split_products=("product",)))

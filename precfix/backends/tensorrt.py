@@ -57,6 +57,8 @@ class TensorRTBackend:
             "cuda": self._environment.cuda_library,
             "plugins": [self._host.share(path) for path in self._options.plugin],
             "dla_core": self._options.dla_core if self._environment.dla_cores else None,
+            # No CUDA graph can hold work for DLA, which any engine may use on a board that has it.
+            "cuda_graph": not self._environment.dla_cores,
         }
 
     def key(self, candidate: Subject) -> str:
@@ -165,8 +167,7 @@ class TensorRTBackend:
         return [t for group in groups for t in self._time(group, sample, cuda_graph=not on_dla)]
 
     def time_engines(self, engines: Sequence[str], sample: Sample) -> list[Latency]:
-        """No CUDA graph can hold work for DLA, which any engine may use on a board that has it."""
-        return self._time(engines, sample, cuda_graph=not self._environment.dla_cores)
+        return self._time(engines, sample, cuda_graph=self._common["cuda_graph"])
 
     def _time(self, engines: Sequence[str], sample: Sample, *, cuda_graph: bool) -> list[Latency]:
         job = {**self._common, "kind": "time", "engines": engines, "cuda_graph": cuda_graph}

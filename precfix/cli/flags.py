@@ -14,6 +14,7 @@ Command = Callable[..., None]
 # As trtexec and Polygraphy spell them.
 _ALIASES = {
     "load_inputs": ("--loadInputs",),
+    "output": ("-o",),
     **{f"{k}_shapes": (f"--{k}Shapes", f"--trt-{k}-shapes") for k in ("min", "opt", "max")},
 }
 _DISPLAY = {

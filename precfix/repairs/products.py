@@ -8,7 +8,7 @@ cut into a short head and the rest, a = A + r and b = B + s, and the sum gets th
 The heads pass the rounding unchanged, and what the rests lose is small.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -19,7 +19,7 @@ from precfix.graph.weights import FLOAT, Array, Weight
 # Adding and taking away so large a multiple leaves 10 of a number's 24 bits. Casts would be
 # simpler, but with them TensorRT-RTX's results are no better than the narrow type's.
 _COARSENER = np.array(2.0**14, np.float32)
-_FIRST_OPSET_WITH_NEGATIVE_AXES = 11
+_FIRST_OPSET_WITH_NEGATIVE_AXES, _FIRST_OPSET_WITH_AXES_INPUT = 11, 13
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,16 @@ def sum_in(model: Model, node: Node) -> Sum | None:
         axes = -1 - node.attribute("transA", 0), node.attribute("transB", 0) - min(len(right), 2)
     terms = right[axes[1]]
     return Sum(terms, axes) if isinstance(terms, int) and terms else None
+
+
+def _joins_convs(model: Model, node: Node, split: Collection[str]) -> bool:
+    """Whether the node adds a split Conv's result to that of another Conv, of the same shape."""
+    if node.kind != "Add" or model.opset < _FIRST_OPSET_WITH_AXES_INPUT:
+        return False
+    makers = (model.producers.get(name) for name in node.inputs)
+    convs = [maker.name for maker in makers if maker and maker.kind == "Conv"]
+    first, second = (model.value(name).static_shape for name in node.inputs)
+    return len(convs) == 2 and any(c in split for c in convs) and bool(first) and first == second
 
 
 def with_split_products(model: Model, sums: Mapping[str, Sum]) -> Model:
@@ -73,7 +83,6 @@ def with_split_products(model: Model, sums: Mapping[str, Sum]) -> Model:
                 short = (whole + whole * _COARSENER) - whole * _COARSENER
                 return constant(f"{tensor}/split", np.where(is_rest, whole - short, short))
             # The Concat comes first, so that the arithmetic is not fused into the Conv before it.
-            # TensorRT-RTX 1.4's kernels for that give other results from run to run.
             joined = add("Concat", tensor, tensor, tensor, axis=axis)
             large = add("Mul", joined, coarsener)
             head = add("Sub", add("Add", joined, large), large)
@@ -82,6 +91,11 @@ def with_split_products(model: Model, sums: Mapping[str, Sum]) -> Model:
 
         if node.name in sums:
             node = replace(node, inputs=(tripled(0), tripled(1), *node.inputs[2:]))
+        elif _joins_convs(model, node, sums):
+            # Fused into the later Conv, the Add races with the earlier one in TensorRT-RTX 1.4.
+            axes = constant(f"{node.name}/axes", np.zeros(1, np.int64))
+            both = add("Concat", *(add("Unsqueeze", name, axes) for name in node.inputs), axis=0)
+            node = make_node("ReduceSum", (both, axes), node.outputs[0], node.name, keepdims=0)
         yield from (*made, node)
 
     graph = model.graph.expand(rule)

@@ -7,15 +7,16 @@ import numpy as np
 
 # Runs of one engine may differ by this share of the tolerance.
 _ALLOWED = 0.1
-_LEAST_REPEATS, _LEAST_RUNS = 3, 48
+_ON_DLA, _ON_GPU = (3, 48), (2, 16)
 
 
 def repeats_for(samples: int, target: str) -> int:
     """On DLA, enough runs in all to meet a fault that shows in one of ten with 99% certainty.
 
-    The races seen in GPU kernels spoil most runs, so there two are enough.
+    The races seen between GPU kernels spoil most replays of a CUDA graph, so there fewer do.
     """
-    return max(_LEAST_REPEATS, -(-_LEAST_RUNS // samples)) if target == "dla" else 2
+    repeats, runs = _ON_DLA if target == "dla" else _ON_GPU
+    return max(repeats, -(-runs // samples))
 
 
 class Steadiness:

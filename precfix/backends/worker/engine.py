@@ -4,7 +4,7 @@ from typing import Any, Dict, List, Optional, Tuple
 
 import numpy as np
 
-from .cuda import Device
+from .cuda import Device, as_graph
 from .trt import TensorRT, WorkerError, publish, read_optional
 
 # BF16 has no NumPy type, so it travels as its bits.
@@ -171,9 +171,11 @@ class Engine:
         if not self._context.execute_async_v3(self._device.stream):
             raise self._trt.failure("the engine failed to run")
 
-    def infer(self, sample: Dict[str, Any]) -> Dict[str, Any]:
+    def infer(self, sample: Dict[str, Any], replayed: bool = False) -> Dict[str, Any]:
+        """Only a sample whose shapes have just run can be `replayed` as a CUDA graph."""
         self.bind(sample)
-        self.launch()
+        graph = as_graph(self._device, self.launch) if replayed and self.has_fixed_outputs else None
+        (graph or self.launch)()
         self._device.synchronize()
         return {name: self._fetch(name) for name in self.outputs}
 

@@ -29,12 +29,17 @@ def _sample(files: Dict[str, str]) -> Dict[str, Any]:
 
 
 def run(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
-    """Output j of sample i is written to `i-j.npy`."""
+    """Output j of sample i is written to `i-j.npy`.
+
+    A sample that comes again is replayed as a CUDA graph. Its kernels then follow each other with
+    no gap, which shows races between them that a busy CPU would hide.
+    """
     hold_gpu(alone=False)  # loading an engine disturbs a timing as much as running one
     trt, device = TensorRT(job["module"], job["plugins"]), open_device(job.get("cuda"))
     engine = _load(trt, device, job["engine"], job["dla_core"])
     for index, files in enumerate(job["samples"]):
-        outputs = engine.infer(_sample(files))
+        again = index and files == job["samples"][index - 1]
+        outputs = engine.infer(_sample(files), replayed=bool(again and job.get("cuda_graph")))
         for position, name in enumerate(engine.outputs):
             np.save(os.path.join(folder, f"{index}-{position}.npy"), outputs[name])
     engine.save_kernels()
