@@ -1,5 +1,7 @@
 """Products that keep FP32's digits although the kernel rounds its operands to TF32."""
 
+import tracemalloc
+
 import numpy as np
 import onnx
 import pytest
@@ -16,6 +18,7 @@ from tests.models import Example, matrix, parse
 
 WEIGHTS = {"square": matrix(6, 6), "tall": matrix(4, 6), "kernel": matrix(4, 4, 3, 3)}
 WEIGHTS |= {"vector": np.linspace(-1, 1, 6), "bias": np.linspace(0, 1, 4)}
+LARGE = matrix(1024, 1024)
 
 
 def product(expression, shape):
@@ -84,3 +87,23 @@ def test_a_model_that_fails_even_in_fp32_is_repaired_by_splitting(tmp_path, monk
     assert any("rounds FP32 products to TF32" in warning for warning in result.warnings)
     again = precfix.apply(PHASES.model(), tmp_path / "out/plan.yaml", output=tmp_path / "again")
     assert again.plan == result.plan
+
+
+def test_splitting_is_tried_however_far_off_an_unsteady_fp32_engine_is(tmp_path, monkeypatch):
+    def spoilt(plan):
+        return 0 if plan.split_products else 2.5
+
+    Tf32Engines(tmp_path, noisy=spoilt, broken=lambda plan: spoilt(plan) / 5).install(monkeypatch)
+    result = precfix.repair(PHASES.model(), PHASES.samples(), output=tmp_path / "out")
+    assert result.passed and result.plan.split_products
+
+
+def test_candidates_hold_no_copies_of_the_weights_that_they_split():
+    proto = parse("(float[1,1024] x) => (float[1,1024] y) { [p] y = MatMul(x, w) }", w=LARGE)
+    structure, plan = structure_of(proto), Plan(fp32_nodes=pins(["p"]), split_products=("p",))
+    tracemalloc.start()
+    candidates = [convert(structure, plan) for _ in range(5)]
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < 4 * LARGE.size
+    assert candidates[0].weights["w/split"].array().shape == (3072, 1024)

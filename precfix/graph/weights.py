@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import hashlib
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -42,11 +44,27 @@ def array_digest(array: Array) -> str:
 
 class _Source:
     def __init__(self, array: Array) -> None:
-        self.array = array
+        self.array, self.shape = array, tuple(array.shape)
+
+    @property
+    def dtype(self) -> int:
+        return onnx_type(self.array)
 
     @cached_property
     def digest(self) -> str:
         return array_digest(self.array)
+
+
+@dataclass(frozen=True, eq=False)
+class _Computed:
+    compute: Callable[[], Array]
+    shape: tuple[int, ...]
+    dtype: int
+    digest: str
+
+    @property
+    def array(self) -> Array:
+        return self.compute()
 
 
 @dataclass(frozen=True)
@@ -56,7 +74,7 @@ class Weight:
     Equal weights hash alike, so a weight is its own cache key.
     """
 
-    source: _Source
+    source: _Source | _Computed
     exponent: int = 0
     types: tuple[int, ...] = ()
 
@@ -66,15 +84,15 @@ class Weight:
 
     @property
     def dtype(self) -> int:
-        return self.types[-1] if self.types else onnx_type(self.source.array)
+        return self.types[-1] if self.types else self.source.dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.source.array.shape)
+        return self.source.shape
 
     @property
     def size(self) -> int:
-        return int(self.source.array.size)
+        return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
@@ -94,6 +112,13 @@ class Weight:
 
     def cast(self, dtype: int) -> Weight:
         return self if dtype == self.dtype else replace(self, types=(*self.types, dtype))
+
+    def through(
+        self, function: Callable[[Array], Array], name: str, shape: tuple[int, ...]
+    ) -> Weight:
+        """`function` keeps the type and gives `shape`. Its `name` tells it from any other."""
+        digest = f"{name}({self.digest})"
+        return Weight(_Computed(lambda: function(self.array()), shape, self.dtype, digest))
 
     def array(self) -> Array:
         values = self.source.array

@@ -46,6 +46,25 @@ def sum_in(model: Model, node: Node) -> Sum | None:
     return Sum(terms, axes) if isinstance(terms, int) and terms else None
 
 
+def _is_rest(operand: int, terms: int, axis: int) -> Array:
+    """Which of a tripled operand's terms are rests."""
+    return np.repeat(np.arange(3) == operand + 1, terms).reshape(-1, *[1] * (-axis - 1))
+
+
+def _tripled(weight: Weight, operand: int, axis: int) -> Weight:
+    """Computed on demand, or each candidate would hold three times the model."""
+
+    def split(values: Array) -> Array:
+        whole = np.concatenate([values] * 3, axis)
+        head = (whole + whole * _COARSENER) - whole * _COARSENER
+        is_rest = _is_rest(operand, values.shape[axis], axis)
+        return np.asarray(np.where(is_rest, whole - head, head))
+
+    shape = list(weight.shape)
+    shape[axis] *= 3
+    return weight.through(split, f"split {operand} along {axis}", tuple(shape))
+
+
 def _joins_convs(model: Model, node: Node, split: Collection[str]) -> bool:
     """Whether the node adds a split Conv's result to that of another Conv, of the same shape."""
     if node.kind != "Add" or model.opset < _FIRST_OPSET_WITH_AXES_INPUT:
@@ -60,8 +79,8 @@ def with_split_products(model: Model, sums: Mapping[str, Sum]) -> Model:
     """`sums` are those of the nodes to split, which are in FP32."""
     names, values, weights = Names.beside(model), dict(model.values), dict(model.weights)
 
-    def constant(wish: str, array: Array) -> str:
-        weights[name := names.fresh(wish)] = Weight.of(array)
+    def constant(wish: str, held: Array | Weight) -> str:
+        weights[name := names.fresh(wish)] = held if isinstance(held, Weight) else Weight.of(held)
         return name
 
     coarsener = constant("precfix/coarsener", _COARSENER)
@@ -76,17 +95,14 @@ def with_split_products(model: Model, sums: Mapping[str, Sum]) -> Model:
 
         def tripled(index: int) -> str:
             tensor, axis = node.inputs[index], sums[node.name].axes[index]
-            is_rest = np.repeat(np.arange(3) == index + 1, sums[node.name].terms)
-            is_rest = is_rest.reshape(-1, *[1] * (-axis - 1))
             if tensor in model.weights:
-                whole = np.concatenate([model.weights[tensor].array()] * 3, axis)
-                short = (whole + whole * _COARSENER) - whole * _COARSENER
-                return constant(f"{tensor}/split", np.where(is_rest, whole - short, short))
+                return constant(f"{tensor}/split", _tripled(model.weights[tensor], index, axis))
             # The Concat comes first, so that the arithmetic is not fused into the Conv before it.
             joined = add("Concat", tensor, tensor, tensor, axis=axis)
             large = add("Mul", joined, coarsener)
             head = add("Sub", add("Add", joined, large), large)
             rest = add("Sub", joined, head)
+            is_rest = _is_rest(index, sums[node.name].terms, axis)
             return add("Where", constant(f"{node.name}/is_rest", is_rest), rest, head)
 
         if node.name in sums:

@@ -21,7 +21,7 @@ def escalate(
     """Yield measured proposals. `start` has its emulated accuracy, and `sound` is FP32's."""
     proposal, coarse = start.proposal, bool(sound and sound.error > _TRUE_FP32)
     if sound and sound.samples and not sound.passed:
-        if not screen.is_rounding(sound):
+        if not (sound.unstable or screen.is_rounding(sound)):
             return
         proposal = replace(proposal, splits=True)
         everything = proposal.pinning(problem.pinnable, proposal.pins)

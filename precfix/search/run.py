@@ -13,11 +13,6 @@ from precfix.search.screen import Measured, Screen
 
 # With FP32 and plain conversion, that makes six builds.
 _MOST_FINALISTS = 4
-_SPLIT_FOR_TF32 = (
-    "TensorRT itself is at fault: it rounds FP32 products to TF32, so even its FP32 engine fails. "
-    "The plan makes up for that by splitting them, which is slow. Another TensorRT, or a looser "
-    "--tolerance, would give a faster engine."
-)
 
 
 @dataclass(frozen=True)
@@ -69,8 +64,8 @@ def on_engines(
         winner = _or_fp32(contest, original, winner if passing else None, wide)
     accuracy = contest.accuracy(winner)
     assert accuracy  # the first finalist is always measured
-    if warnings and accuracy.passed and winner.splits:
-        warnings = (_SPLIT_FOR_TF32,)
+    if sound and not sound.passed and accuracy.passed and winner.splits:
+        warnings = (_split_for(sound),)
     return Outcome(winner, accuracy, contest.latency(winner), warnings)
 
 
@@ -102,6 +97,15 @@ def distrust(contest: Contest, wide: Proposal) -> Iterator[str]:
             f"TensorRT itself is at fault: even its FP32 engine fails ({sound.failure}). "
             "Try another TensorRT."
         )
+
+
+def _split_for(sound: Accuracy) -> str:
+    fault = "its kernels race" if sound.unstable else "it rounds FP32 products to TF32"
+    return (
+        f"TensorRT itself is at fault: {fault}, so even its FP32 engine fails. The plan makes up "
+        "for that by splitting the products, which is slow. Another TensorRT, or a looser "
+        "--tolerance, would give a faster engine."
+    )
 
 
 def _starting_point(
