@@ -10,6 +10,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from benchmarks.registry import MODELS
+from precfix.repairs.rewrites import REWRITES
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benchmarks" / "results"
@@ -74,52 +75,50 @@ def _effort(records: dict[str, Record]) -> str:
 
 
 def _speedup(records: dict[str, Record]) -> str:
-    gains = {
-        name: _ratio(record, "autocast") / _ratio(record, "precfix")
-        for name, record in records.items()
-        if not record["engines"]["fp16"]["passed"] and record["engines"]["precfix"]["passed"]
+    broken = [name for name, record in records.items() if not record["engines"]["fp16"]["passed"]]
+    groups = {
+        "All that fail in plain FP16": broken,
+        "Those of them that pass in FP32": [
+            name for name in broken if records[name]["engines"]["fp32"]["passed"]
+        ],
     }
-    published = [gain for name, gain in gains.items() if not MODELS[name].altered]
-    return (
-        f"Over the {len(gains)} cases that fail in plain FP16 and that precfix repairs, its "
-        f"engines are {geometric_mean(gains.values()):.2f} times\nas fast as default AutoCast's "
-        f"(geometric mean), and {geometric_mean(published):.2f} times without the altered ResNet."
+
+    def mean(names: Iterable[str]) -> str:
+        gains = [_ratio(records[n], "autocast") / _ratio(records[n], "precfix") for n in names]
+        return f"{geometric_mean(gains):.2f}"
+
+    rows = (
+        [label, len(names), mean(names), mean(n for n in names if not MODELS[n].altered)]
+        for label, names in groups.items()
     )
+    return _table(["Cases", "Count", "Times as fast", "Without the altered ResNet"], rows)
 
 
 def _pins(records: dict[str, Record]) -> str:
     rows = [
         [
             MODELS[name].label,
-            _cell(record, "precfix-pins"),
             engine["fp32_nodes"],
             engine["fp32_matmuls"],
+            *(_cell(record, tool) for tool in ("precfix-pins", "precfix-pins-bf16")),
         ]
         for name, record in records.items()
         if (engine := record["engines"].get("precfix-pins"))
     ]
-    return _table(["Model", "Latency, error", "FP32 nodes", "FP32 MatMuls, of 72"], rows)
+    header = "Model", "FP32 nodes", "FP32 MatMuls, of 72", "Latency, error", "With BF16 for FP32"
+    return _table(header, rows)
 
 
 def _rewrites(records: dict[str, Record]) -> str:
-    rows = []
-    for name, record in records.items():
-        run = record["tools"]["precfix"]
-        own = [trial for trial in run["candidates"] if trial["label"] != "FP32"]
-        for trial in (trial for trial in own if " + " in trial["label"]):
-            base = next(other for other in own if " + " not in other["label"])
-            rows.append(
-                [
-                    MODELS[name].label,
-                    trial["label"].split(" + ")[0],
-                    f"{trial['median_ms'] / base['median_ms']:.3f}",
-                    f"{base['error']:.1e}, {trial['error']:.1e}".replace("e-0", "e-"),
-                    "yes" if run["rewrites"] else "no",
-                ]
-            )
-    return _table(
-        ["Model", "Rewrite", "Latency with / without", "Error without, with", "Kept"], rows
-    )
+    def cell(record: Record, rewrite: str) -> str:
+        if f"rewrite:{rewrite}" not in record["engines"]:
+            return ""
+        text = f"{_ratio(record, f'rewrite:{rewrite}'):.2f}"
+        return f"**{text}**" if rewrite in record["tools"]["precfix"]["rewrites"] else text
+
+    met = [name for name in REWRITES if any(cell(record, name) for record in records.values())]
+    rows = ([MODELS[name].label, *(cell(r, each) for each in met)] for name, r in records.items())
+    return _table(["Model", *(f"`{name}`" for name in met)], (r for r in rows if any(r[1:])))
 
 
 def _cpu() -> str:
@@ -161,7 +160,7 @@ def _plot(records: dict[str, Record]) -> None:
     axes.scatter([], [], color="black", marker="x", label="beyond the tolerance")
     axes.axvline(1, color="black", linewidth=0.8, zorder=0)
     axes.set_xscale("log")
-    axes.set_xticks(ticks := [0.9, 1, 1.2, 1.5, 2, 3], map(str, ticks))
+    axes.set_xticks(ticks := [0.7, 0.8, 0.9, 1, 1.2, 1.5, 2, 3, 4], map(str, ticks))
     axes.set_xticks([], minor=True)
     axes.set_yticks(range(len(records)), [MODELS[name].label for name in records])
     axes.invert_yaxis()

@@ -25,7 +25,7 @@ def saved(tmp_path):
 
 def test_repair_writes_its_files_and_a_short_summary(saved, cli, tmp_path):
     done = cli(
-        "repair", "model.onnx", "--target", "fp16", "--inputs", "inputs", "--output", "out", *CPU
+        "repair", "model.onnx", "--target", "fp16", "--inputs", "inputs", "-o", "out", *CPU
     )
     assert done.returncode == 0
     lines = dict(line.split(maxsplit=1) for line in done.stdout.splitlines())
@@ -196,3 +196,12 @@ def test_a_model_whose_every_output_is_random_is_unproven(repair):
     result = repair(noisy)
     assert result.passed and result.verification.verdict == "unproven"
     assert "only its spread was compared" in dict(summary(result))["Verdict"]
+    assert "worst row" not in dict(summary(result))["Verified"]
+
+
+@pytest.mark.parametrize(("room", "warned"), [(1.1, True), (2, False)])
+def test_a_pass_that_leaves_no_room_comes_with_a_warning(repair, room, warned):
+    error = repair(zoo.HEALTHY).verification.accuracy.error
+    result = repair(zoo.HEALTHY, tolerance=room * error)
+    assert result.passed
+    assert any("91% of the tolerance" in warning for warning in result.warnings) == warned

@@ -126,7 +126,8 @@ def verified_lines(checked: Verification, environment: Environment) -> Iterator[
     if checked.backend == "tensorrt":
         where = f"{environment.gpu} with {environment.module} {environment.version}"
     row = checked.accuracy.worst_row_error
-    worst = f"; worst row {row:.1e}" if math.isfinite(checked.accuracy.error) else ""
+    compared = checked.verdict != "unproven" or checked.random_inputs
+    worst = f"; worst row {row:.1e}" if compared and math.isfinite(checked.accuracy.error) else ""
     yield "Verified", f"{samples} on {where}{worst}"
     if checked.random_inputs:
         yield "Unproven", f"{_growth(checked.overflow_factor)}Give real samples with --inputs."

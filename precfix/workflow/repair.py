@@ -11,11 +11,12 @@ from precfix.search.contest import Contest
 from precfix.search.diagnose import diagnosis
 from precfix.search.dla import on_dla, on_emulated_dla
 from precfix.search.growth import overflow_factor
-from precfix.search.problem import Problem, Proposal, check_patterns
+from precfix.search.problem import Problem, check_patterns
 from precfix.search.profile import tensor_profiles
 from precfix.search.run import Outcome, on_emulator, on_engines
 from precfix.search.screen import Screen
 from precfix.search.trials import trials
+from precfix.workflow.cautions import narrow_pass, plan_cautions, unreached
 from precfix.workflow.deliver import check_output, deliver, describe
 from precfix.workflow.measure import verified
 from precfix.workflow.prepare import at_fixed_shapes
@@ -40,7 +41,8 @@ def repair(session: Session) -> Result:
     outcome = _search(session, problem, screen, contest, chip)
     winner = outcome.winner
     found = diagnosis(problem, session.sentinels, screen, winner, session.complete_samples)
-    session.warnings += [*outcome.warnings, *_cautions(session, winner, budget)]
+    session.warnings += [*outcome.warnings, *plan_cautions(session, winner, budget)]
+    session.warnings += narrow_pass(outcome.accuracy, session.reference.checks.tolerance)
     judged_by = backend.name if contest else session.emulator.name
     verification = replace(
         verified(session, judged_by, outcome.accuracy, outcome.latency),
@@ -73,7 +75,7 @@ def diagnose(session: Session) -> Diagnosis:
     screen = _screen(session, Budget(seconds=session.options.time_budget))
     repaired = screen.best(problem).proposal
     found = diagnosis(problem, session.sentinels, screen, repaired, session.complete_samples)
-    return replace(found, warnings=(*session.warnings, *_unreached(session)))
+    return replace(found, warnings=(*session.warnings, *unreached(session)))
 
 
 def _chip(session: Session, profile: Profile) -> Chip:
@@ -97,35 +99,3 @@ def _search(
 
 def _screen(session: Session, budget: Budget) -> Screen:
     return Screen(session.judge(session.emulator), session.emulator, budget, session.progress)
-
-
-def _unreached(session: Session) -> list[str]:
-    if not (nodes := session.seen.unreached):
-        return []
-    return [
-        f"No sample reached {len(nodes)} of the nodes, such as '{nodes[0]}', so they have no "
-        "ranges and are unverified. Add samples that take that branch."
-    ]
-
-
-def _cautions(session: Session, winner: Proposal, budget: Budget) -> list[str]:
-    cautions, options = _unreached(session), session.options
-    if crowded := [name for name in winner.planner.crowded if name not in winner.pins]:
-        cautions.append(
-            f"The options rule out a headroom of {options.headroom:g} at {len(crowded)} of the "
-            f"nodes, such as '{crowded[0]}'. Slightly larger inputs may overflow there."
-        )
-    if "constants" not in options.strategies:
-        smallest, plan = session.structure.target.smallest, winner.candidate.plan
-        for epsilon in session.sentinels.epsilons:
-            node = session.structure.model.nodes[epsilon.use[0]]
-            stored = epsilon.value / 2.0 ** plan.exponents.get(node.outputs[0], 0)
-            if node.name not in plan.pinned and stored <= smallest / 2:
-                cautions.append(
-                    f"The epsilon of '{node.name}' rounds to zero, so an all-zero row will give "
-                    "NaN. Allow the strategy `constants`."
-                )
-                break
-    if budget.ended:
-        cautions.append("The budget ended the search, so a faster or smaller plan may exist.")
-    return cautions
