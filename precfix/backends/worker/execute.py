@@ -32,7 +32,7 @@ def run(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
     """Output j of sample i is written to `i-j.npy`.
 
     A sample that comes again is replayed as a CUDA graph. Its kernels then follow each other with
-    no gap, which shows races between them that a busy CPU would hide.
+    no gap, which shows races between them that single launches can miss.
     """
     hold_gpu(alone=False)  # loading an engine disturbs a timing as much as running one
     trt, device = TensorRT(job["module"], job["plugins"]), open_device(job.get("cuda"))
