@@ -65,12 +65,16 @@ class Program:
         np.maximum.at(low, column, [bounds[0] for bounds in self._bounds])
         np.minimum.at(high, column, [bounds[1] for bounds in self._bounds])
         whole[column] = self._whole
-        columns = column.tolist()
+        columns, unmerged = column.tolist(), np.array_equal(column, np.arange(len(column)))
 
-        def merged(expression: Expression) -> dict[int, float]:
+        def merged(expression: Expression) -> Expression:
+            if unmerged:
+                return expression
             return combine((factor, {columns[v]: 1.0}) for v, factor in expression.items())
 
-        rows = [(row, least, most) for e, least, most in self._rows if (row := merged(e))]
+        rows: list[Row] = [
+            (row, least, most) for e, least, most in self._rows if (row := merged(e))
+        ]
         wishes: dict[tuple[tuple[tuple[int, float], ...], float], float] = {}
         for expression, least, price in self._wishes:
             key = tuple(sorted(merged(expression).items())), least
@@ -103,9 +107,9 @@ class Program:
 
 
 def _constraint(rows: Sequence[Row], width: int) -> object:
-    entries = [(c, i, v) for i, (row, _, _) in enumerate(rows) for v, c in row.items()]
-    values, at_row, at_column = zip(*entries, strict=True)
-    places = np.array(at_row, np.int32), np.array(at_column, np.int32)
-    _, lows, highs = zip(*rows, strict=True)
-    matrix = sparse.csc_array((values, places), shape=(len(rows), width))
-    return optimize.LinearConstraint(matrix, lows, highs)
+    """This makes no object for each entry, since so many would keep the garbage collector busy."""
+    values = [factor for row, _, _ in rows for factor in row.values()]
+    columns = np.array([variable for row, _, _ in rows for variable in row], np.int32)
+    starts = np.cumsum([0, *(len(row) for row, _, _ in rows)], dtype=np.int32)
+    matrix = sparse.csr_array((values, columns, starts), shape=(len(rows), width)).tocsc()
+    return optimize.LinearConstraint(matrix, [row[1] for row in rows], [row[2] for row in rows])
