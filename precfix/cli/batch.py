@@ -28,7 +28,10 @@ def batch(
     output: Annotated[
         Path | None,
         typer.Option(
-            metavar="DIR", help="The folder for all results, instead of the file's `output`."
+            "--output",
+            "-o",
+            metavar="DIR",
+            help="The folder for all results, instead of the file's `output`.",
         ),
     ] = None,
     jobs: Annotated[

@@ -101,6 +101,6 @@ def _labels(axes: Axes, group: Numbered, points: list[tuple[float, float]]) -> N
         if free and len(taken) < _MOST_LABELS:
             taken.append((x, y))
             text, offset = (
-                (f"{number}: chosen", (10, -3)) if trial.chosen else (f"{number}", (5, 3))
+                (f"{number}: chosen", (-12, -19)) if trial.chosen else (f"{number}", (5, 3))
             )
             axes.annotate(text, (x, y), offset, textcoords="offset points")
