@@ -24,9 +24,7 @@ def saved(tmp_path):
 
 
 def test_repair_writes_its_files_and_a_short_summary(saved, cli, tmp_path):
-    done = cli(
-        "repair", "model.onnx", "--target", "fp16", "--inputs", "inputs", "-o", "out", *CPU
-    )
+    done = cli("repair", "model.onnx", "--target", "fp16", "--inputs", "inputs", "-o", "out", *CPU)
     assert done.returncode == 0
     lines = dict(line.split(maxsplit=1) for line in done.stdout.splitlines())
     assert len(lines) <= 10
