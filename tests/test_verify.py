@@ -155,3 +155,13 @@ def test_saved_outputs_replace_the_reference(repair, tmp_path):
     assert not repair(SCORER, inputs=samples, reference=tmp_path / "other").passed
     with pytest.raises(precfix.InputError, match="3 files for 8 samples"):
         repair(SCORER, reference=tmp_path / "right")
+
+
+def test_saved_outputs_whose_compressed_data_is_damaged_are_refused(repair, tmp_path):
+    np.savez_compressed(path := tmp_path / "right.npz", y=RIGHT)
+    data = bytearray(path.read_bytes())
+    name, extra = (int.from_bytes(data[at : at + 2], "little") for at in (26, 28))
+    data[30 + name + extra] = 0xFF  # no kind of block begins so
+    path.write_bytes(data)
+    with pytest.raises(precfix.InputError, match=r"Cannot read the outputs in .*right\.npz"):
+        repair(SCORER, inputs=[SAMPLE], reference=path)

@@ -1,6 +1,5 @@
 """Read outputs that the user saved: as the reference, or as their own program got them."""
 
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -28,7 +27,9 @@ def read_outputs(model: Model, path: Path) -> dict[str, Array]:
             found = {outputs[0]: np.load(path, allow_pickle=False)}
         else:
             found = {outputs[0]: np.fromfile(path, np.uint8)}
-    except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile) as error:
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # each decompressor has errors of its own
         raise InputError(
             f"Cannot read the outputs in {path} ({first_line(error)}). "
             "Save them with numpy.savez, under the outputs' names."
