@@ -16,9 +16,9 @@ import onnx
 import onnx.parser
 
 from benchmarks.measure import timed_repair
-from benchmarks.registry import MODELS
+from benchmarks.registry import MODELS, RESULTS
 
-RESULTS = Path(__file__).parent / "results" / "cpu"
+_FOLDER = RESULTS / "cpu"
 _BLOCK = """
     q{i} = Pow(r{i}, two)  m{i} = ReduceMean<axes=[-1]>(q{i})  e{i} = Add(m{i}, eps)
     s{i} = Sqrt(e{i})  n{i} = Div(r{i}, s{i})  a{i} = MatMul(n{i}, up{i})  g{i} = Sigmoid(a{i})
@@ -85,13 +85,13 @@ def main() -> None:
     chosen = parser.parse_args().parts or parts
     if unknown := set(chosen) - set(parts):
         parser.error(f"no such part: {', '.join(sorted(unknown))}")
-    RESULTS.mkdir(parents=True, exist_ok=True)
+    _FOLDER.mkdir(parents=True, exist_ok=True)
     for part in chosen:
         rows = {}
         for key, row in parts[part]():
             rows[key] = row
             print(part, key, row, flush=True)
-        (RESULTS / f"{part}.json").write_text(json.dumps(rows, indent=1) + "\n")
+        (_FOLDER / f"{part}.json").write_text(json.dumps(rows, indent=1) + "\n")
 
 
 if __name__ == "__main__":

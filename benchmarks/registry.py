@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 WORK = Path(__file__).resolve().parent / "work"
+RESULTS = WORK.with_name("results")
 
 
 @dataclass(frozen=True)

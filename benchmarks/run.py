@@ -10,13 +10,11 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 from benchmarks.measure import shape_flags, side_by_side, timed_repair
-from benchmarks.registry import MODELS, select
+from benchmarks.registry import MODELS, RESULTS, select
 
-RESULTS = Path(__file__).parent / "results"
 # Also repaired without scaling, to show what scaling is worth.
 _PINS_TOO = ("t5-small-1x32", "t5-small-16x128")
 

@@ -9,11 +9,10 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from benchmarks.registry import MODELS
+from benchmarks.registry import MODELS, RESULTS
 from precfix.repairs.rewrites import REWRITES
 
 ROOT = Path(__file__).resolve().parent.parent
-RESULTS = ROOT / "benchmarks" / "results"
 _HEADLINE = ("t5-small-16x128", "t5-base", "smollm2", "distilgpt2", "dinov2", "resnet50-x1500")
 
 Record = dict[str, Any]

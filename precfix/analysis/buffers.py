@@ -146,7 +146,7 @@ def impossible_values(model: Model, name: str, values: Array) -> str | None:
         limits = low, node.attribute("max", math.inf) if given[1] is None else given[1]
     if limits is None:
         return None
-    slack = 1e-2 * max(1.0, *(abs(limit) for limit in limits if math.isfinite(limit)), 1.0)
+    slack = 1e-2 * max([1.0, *(abs(limit) for limit in limits if math.isfinite(limit))])
     with np.errstate(all="ignore"):
         wide = values.astype(np.float64)
         outside = wide[(wide < limits[0] - slack) | (wide > limits[1] + slack)]

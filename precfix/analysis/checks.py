@@ -1,7 +1,7 @@
 """What counts as correct for one model under the user's options."""
 
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
@@ -9,7 +9,7 @@ from precfix.analysis.decisions import counted, random_outputs, shaped_by_chance
 from precfix.analysis.metrics import DEFAULT, RANDOM, Comparison, Criteria
 from precfix.analysis.user_checks import OutputFunction, TaskMetric
 from precfix.errors import InputError
-from precfix.graph.model import Model
+from precfix.graph.model import Model, Node
 from precfix.graph.weights import type_name
 from precfix.options import Options, nearest
 from precfix.options.checks import Check
@@ -57,7 +57,7 @@ class Checks:
         )
         self.described = {name: ", ".join(map(str, found)) for name, found in given.items()}
         self.only_spread = random.keys() >= set(outputs) and not given and not options.metric
-        self.warnings = tuple(self._warnings(model, given))
+        self.warnings = tuple(self._warnings(random, given))
         uses_code = options.metric or any(rule.function for rule in options.check)
         self._run = uuid.uuid4().hex if uses_code else None
 
@@ -72,8 +72,8 @@ class Checks:
     def comparison(self) -> Comparison:
         return Comparison(self._criteria)
 
-    def _warnings(self, model: Model, given: dict[str, tuple[Check, ...]]) -> Iterator[str]:
-        for name, node in sorted(random_outputs(model).items()):
+    def _warnings(self, random: dict[str, Node], given: Collection[str]) -> Iterator[str]:
+        for name, node in sorted(random.items()):
             if name not in given:
                 yield (
                     f"Output '{name}' depends on the random node '{node.name}' ({node.op}), so "

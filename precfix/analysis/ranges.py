@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from precfix.analysis import measures
 from precfix.analysis.sentinels import Sentinels, divisor_operand
 from precfix.formats import Format
 from precfix.graph.model import Model, Node
@@ -63,7 +64,7 @@ def peak_of(values: Array) -> float:
     """The largest finite magnitude."""
     if not values.size:
         return 0.0
-    peak = max(float(values.max()), -float(values.min()))
+    peak = measures.peak(values)
     return peak if math.isfinite(peak) else peak_of(values[np.isfinite(values)])
 
 
@@ -97,7 +98,7 @@ class RangeRecorder:
         if not values.size:
             return
         rows = values.reshape(-1, values.shape[-1] if values.ndim else 1)
-        peak = max(float(rows.max()), -float(rows.min()))
+        peak = measures.peak(rows)
         if not math.isfinite(peak):
             found.non_finite = True
             rows = np.where(np.isfinite(rows), rows, 0)

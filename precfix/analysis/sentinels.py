@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from precfix.analysis import measures
 from precfix.graph.flow import BOUNDED, mask_carriers
 from precfix.graph.model import Model, Node
 from precfix.graph.rules import MOVEMENT, power_of
@@ -109,7 +110,7 @@ def _mask_groups(model: Model, constants: list[tuple[Node, int]]) -> tuple[MaskG
 def _mask_size(model: Model, name: str) -> float | None:
     """The magnitude of a constant's large entries, if they are few in kind as a mask's are."""
     values = model.weights[name].array()
-    if not values.size or max(values.max(), -values.min()) < SMALLEST_MASK:
+    if not values.size or measures.peak(values) < SMALLEST_MASK:
         return None
     sizes = np.unique(np.abs(values[np.abs(values) >= SMALLEST_MASK]))
     return float(sizes[0]) if len(sizes) <= 3 else None

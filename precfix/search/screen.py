@@ -138,7 +138,7 @@ class Screen:
         with suppress(BudgetEnded):
             for proposal in chain([fallback], proposals):
                 tried.append(found := Measured(proposal, self.check(proposal)))
-                if found.accuracy.passed and self._is_comfortable(found):
+                if self._suffices(found):
                     break
         if passing := [found for found in tried if found.accuracy.passed]:
             shrunk = [self._shrink(problem, f.proposal, f.proposal.pinned) for f in passing]
@@ -161,9 +161,8 @@ class Screen:
         pinned = self._shrink(problem, start.proposal, order)
         return min([pinned, *self._variations(problem, pinned, tried, order)], key=self._rank)
 
-    def _suffices(self, proposal: Proposal) -> bool:
-        accuracy = self.check(proposal)
-        return accuracy.passed and self._is_comfortable(Measured(proposal, accuracy))
+    def _suffices(self, found: Measured) -> bool:
+        return found.accuracy.passed and self._is_comfortable(found)
 
     def _first_suspects(self, problem: Problem, start: Measured, order: list[str]) -> list[str]:
         """A short head of the ranking that repairs the model with room to spare, if any does."""
@@ -171,11 +170,11 @@ class Screen:
         if len(suspects) <= 2 * _FEW_SUSPECTS:
             return order
         counts = (1,) if self.is_near(start.accuracy) else (1, 4, 16)
+        required = problem.required_pins(start.proposal.planner)
         with suppress(BudgetEnded):
             for few in (suspects[: count * _FEW_SUSPECTS] for count in counts):
-                if self._suffices(
-                    start.proposal.pinning(few, problem.required_pins(start.proposal.planner))
-                ):
+                trial = start.proposal.pinning(few, required)
+                if self._suffices(Measured(trial, self.check(trial))):
                     return few
         return []
 
@@ -187,7 +186,7 @@ class Screen:
         def suffices(names: Iterable[str]) -> bool:
             trial = proposal.pinning(names, required)
             accuracy = self._emulate(trial, self._steering[:_HARDEST_SAMPLES])
-            if enough := accuracy.passed and self._is_comfortable(Measured(trial, accuracy)):
+            if enough := self._suffices(Measured(trial, accuracy)):
                 stages.append(trial)
             return enough
 

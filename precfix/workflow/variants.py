@@ -34,12 +34,9 @@ def observations(session: Session, rewritten: Structure, known: Observations) ->
     sentinels = find_sentinels(model) if "constants" in session.options.strategies else Sentinels()
     if _has_same_ranges(known.model, model):
         return Observations(rewritten, known.ranges, sentinels, known.probes)
-    samples, changed = (
-        session.complete_samples,
-        sentinels.windows.items() ^ known.sentinels.windows.items(),
-    )
-    same = {name: known.ranges[name] for name in known.ranges.keys() - dict(changed).keys()}
-    return observe(rewritten, sentinels, samples, session.progress, known=same)
+    before, after = known.sentinels.windows, sentinels.windows
+    same = {n: seen for n, seen in known.ranges.items() if before.get(n) == after.get(n)}
+    return observe(rewritten, sentinels, session.complete_samples, session.progress, known=same)
 
 
 def _has_same_ranges(original: Model, model: Model) -> bool:
