@@ -112,6 +112,30 @@ def test_the_sum_of_two_split_convs_is_the_same_in_every_run(tmp_path):
     assert precfix.verify(SHORTCUT.model(), path, SHORTCUT.samples(2), **options).passed
 
 
+@pytest.mark.parametrize(
+    ("attributes", "sizes"),
+    [("pads=[2,2,2,2], dilations=[2,2]", (20, 20)), ("pads=[1,1,1,1], strides=[2,2]", (21, 20))],
+)
+def test_a_transposed_conv_loses_no_digits_in_its_sums(attributes, sizes, tmp_path):
+    long_sums = Example(
+        f"(float[1,512,{sizes[0]},{sizes[1]}] x) => (float[1,64,H,W] y) "
+        f"{{ y = Conv<{attributes}>(x, w) }}",
+        zoo.normal(1, 512, *sizes),
+        {"w": matrix(64, 512, 3, 3)},
+    )
+    result = precfix.repair(
+        long_sums.model(),
+        long_sums.samples(2),
+        backend="tensorrt",
+        tolerance=8e-4,
+        output=tmp_path / "out",
+    )
+    assert result.verification.proven
+    if result.environment.module == "tensorrt_rtx":  # other releases have other kernels
+        assert not engines(result)["plain FP16"].accuracy.passed
+        assert engines(result)["transpose-convs + unscaled"].accuracy.passed
+
+
 @pytest.mark.parametrize("form", ["biases and a factor", "sizes gathered", "one product, split"])
 def test_packed_heads_are_right_on_the_engine(form, repair_on_gpu):
     measured = engines(repair_on_gpu(PACKED[form]))

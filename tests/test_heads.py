@@ -1,5 +1,7 @@
 """`pack-heads` on the ways in which exporters write attention."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
@@ -82,9 +84,9 @@ LEFT = {
 }
 
 
-def packed(example):
+def packed(example, name="pack-heads"):
     model = normalized(read_model(example.model()).model)
-    return model, REWRITES["pack-heads"](model)
+    return model, REWRITES[name](model)
 
 
 @pytest.mark.parametrize("form", PACKED)
@@ -116,3 +118,30 @@ def test_a_packed_plan_wins_by_its_latency_and_is_applied_again(tmp_path, monkey
 
 def test_the_emulator_has_no_reason_to_pack(repair):
     assert repair(PACKED["fixed sizes"]).plan.rewrites == ()
+
+
+def positioned(shape, values="x"):
+    flat = f"""at = Add(x, positions)  a = MatMul(at, wq)  b = Add(bias, a)  fq = Mul(b, half)
+        fk = MatMul(at, wk)  fv = MatMul({values}, wv)"""
+    example = attention(flat, "fixed")
+    positions = np.random.default_rng(1).normal(size=shape)
+    return replace(example, weights={**example.weights, "positions": positions})
+
+
+@pytest.mark.parametrize("shape", [(5, 8), (1, 5, 8), (2, 5, 8)])
+def test_positions_move_into_the_bias_so_that_values_are_packed_too(shape):
+    example = positioned(shape)
+    written = to_proto(packed(example, "pack-positions")[1])
+    onnx.checker.check_model(written, full_check=True)
+    ops = [node.op_type for node in written.graph.node]
+    assert (ops.count("Add"), ops.count("Split"), ops.count("MatMul")) == (1, 1, 3)
+    (sample,) = example.samples(1)
+    np.testing.assert_allclose(run(written, sample), run(example.model(), sample), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "example", [positioned((5, 8), values="at"), positioned((5, 1)), PACKED["fixed sizes"]]
+)
+def test_positions_stay_where_moving_them_joins_nothing_more(example):
+    model, rewritten = packed(example, "pack-positions")
+    assert rewritten is model

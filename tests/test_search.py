@@ -8,10 +8,11 @@ import pytest
 import precfix
 from precfix.search.budget import BudgetEnded
 from precfix.search.minimise import minimise
-from precfix.search.spread import release_regions
+from precfix.search.spread import Groups, release_regions
 from tests import zoo
 from tests.doubles import FakeEngines
-from tests.models import Example, matrix
+from tests.graphs import structure_of
+from tests.models import Example, matrix, parse
 
 DEPTH = 60
 CHAIN = Example(
@@ -241,3 +242,56 @@ def test_an_error_from_one_kind_of_node_leaves_the_products_narrow(on_engines):
     assert kind <= result.plan.pinned
     assert {name for name in result.plan.pinned if name.startswith("m")} == {"m0"}
     assert len(result.plan.pinned) == 22
+
+
+def pinned_products(plan):
+    return {name for name in plan.pinned if name.startswith("m")}
+
+
+def early_and_light(plan):
+    """The error that is left by the first three products, and by each Softmax."""
+    early = {"m0", "m1", "m2"} - plan.pinned
+    return 0.02 * len(early) + 0.001 * len({f"s{i}" for i in range(20)} - plan.pinned)
+
+
+def test_the_way_in_is_pinned_ever_deeper_until_it_suffices(on_engines):
+    faults = {"broken": early_and_light, "milliseconds": lambda plan: 1 + len(plan.pinned)}
+    result, _ = on_engines(LAYERS, faults)
+    assert result.passed and result.builds == 7
+    assert pinned_products(result.plan) == {"m0", "m1", "m2", "m3"}
+
+
+def split_from(error_by_count):
+    return {"broken": lambda plan: error_by_count.get(len(plan.split_products), 0.001)}
+
+
+def test_a_model_that_fails_in_fp32_splits_only_its_way_in_and_keeps_half_the_room(on_engines):
+    result, engines = on_engines(LAYERS, split_from({0: 0.03, 1: 0.02, 2: 0.007}))
+    assert result.passed and result.plan.split_products == ("m0", "m1", "m2", "m3")
+    assert max(len(plan.split_products) for plan in engines.plans) == 4
+
+
+def test_all_products_are_split_where_the_way_in_is_not_enough(on_engines):
+    faults = {"broken": lambda plan: 0.03 * ("m19" not in plan.split_products)}
+    result, _ = on_engines(LAYERS, faults)
+    assert result.passed and "m19" in result.plan.split_products
+    assert len(result.plan.split_products) <= 5
+
+
+def test_a_narrow_pass_is_kept_if_the_budget_ends_before_a_better_one(on_engines):
+    result, _ = on_engines(LAYERS, split_from({0: 0.03, 1: 0.02, 2: 0.009}), max_builds=6)
+    assert result.passed and result.plan.split_products == ("m0", "m1")
+    assert any("of the tolerance" in warning for warning in result.warnings)
+
+
+def test_a_relu_is_pinned_only_behind_a_pinned_node():
+    blocks = "".join(
+        f"[m{i}] h{i} = MatMul(t{i}, w) [inner{i}] r{i} = Relu(h{i}) "
+        f"[sum{i}] s{i} = Add(r{i}, t{i}) [outer{i}] t{i + 1} = Relu(s{i}) "
+        for i in range(4)
+    )
+    model = structure_of(
+        parse(f"(float[8,8] t0) => (float[8,8] t4) {{ {blocks} }}", w=matrix(8, 8))
+    ).model
+    stream = {f"{kind}{i}" for kind in ("sum", "outer") for i in range(4)}
+    assert Groups(model, list(model.nodes)).cheap()[-1] == {"m0", "inner0"} | stream

@@ -20,6 +20,7 @@ from precfix.graph.weights import FLOAT, Array, Weight
 # simpler, but with them TensorRT-RTX's results are no better than the narrow type's.
 _COARSENER = np.array(2.0**14, np.float32)
 _FIRST_OPSET_WITH_NEGATIVE_AXES, _FIRST_OPSET_WITH_AXES_INPUT = 11, 13
+_CONVS = ("Conv", "ConvTranspose")
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Sum:
 
 def sum_in(model: Model, node: Node) -> Sum | None:
     """None if the node is no product that can be split."""
-    is_conv = node.kind in ("Conv", "ConvTranspose") and node.attribute("group", 1) == 1
+    is_conv = node.kind in _CONVS and node.attribute("group", 1) == 1
     if not (is_conv or node.kind in ("Gemm", "MatMul")):
         return None
     right = model.value(node.inputs[1]).shape
@@ -65,12 +66,20 @@ def _tripled(weight: Weight, operand: int, axis: int) -> Weight:
     return weight.through(split, f"split {operand} along {axis}", tuple(shape))
 
 
+def _before_bias(model: Model, tensor: str) -> Node | None:
+    """The tensor's producer, or the one before it if that only adds a constant."""
+    maker = model.producers.get(tensor)
+    if maker and maker.kind == "Add" and maker.inputs[1] in model.weights:
+        return model.producers.get(maker.inputs[0])
+    return maker
+
+
 def _joins_convs(model: Model, node: Node, split: Collection[str]) -> bool:
     """Whether the node adds a split Conv's result to that of another Conv, of the same shape."""
     if node.kind != "Add" or model.opset < _FIRST_OPSET_WITH_AXES_INPUT:
         return False
-    makers = (model.producers.get(name) for name in node.inputs)
-    convs = [maker.name for maker in makers if maker and maker.kind == "Conv"]
+    makers = (_before_bias(model, name) for name in node.inputs)
+    convs = [maker.name for maker in makers if maker and maker.kind in _CONVS]
     first, second = (model.value(name).static_shape for name in node.inputs)
     return len(convs) == 2 and any(c in split for c in convs) and bool(first) and first == second
 

@@ -11,7 +11,7 @@ from precfix.errors import CandidateError
 from precfix.progress import Progress
 from precfix.results import Accuracy, Latency
 from precfix.search.budget import Budget, BudgetEnded
-from precfix.search.judge import Judge, has_room, unmeasured
+from precfix.search.judge import ROOMY, Judge, has_room, unmeasured
 from precfix.search.problem import Proposal
 from precfix.search.screen import Measured, describe
 
@@ -30,6 +30,10 @@ class Contest:
         self.history: dict[str, Measured] = {}
         self.builds: dict[str, Build] = {}
         self.latencies: dict[str, Latency] = {}
+
+    @property
+    def may_build(self) -> bool:
+        return self._budget.allows_build
 
     def accuracy(self, proposal: Proposal) -> Accuracy | None:
         found = self.history.get(proposal.candidate.fingerprint)
@@ -84,8 +88,13 @@ class Contest:
         accuracy = self.accuracy(proposal)
         return accuracy is not None and accuracy.passed
 
-    def has_room(self, proposal: Proposal) -> bool:
-        return has_room(self.accuracy(proposal), self._judge.reference.checks.tolerance)
+    def has_room(self, proposal: Proposal, share: float = ROOMY) -> bool:
+        return has_room(self.accuracy(proposal), self._judge.reference.checks.tolerance, share)
+
+    def least_wrong(self, proposals: Sequence[Proposal]) -> Proposal:
+        """At least one of them must have been measured."""
+        measured = [(p, accuracy) for p in proposals if (accuracy := self.accuracy(p))]
+        return min(measured, key=lambda entry: (not entry[1].samples, entry[1].error))[0]
 
     def time(self, proposals: Sequence[Proposal], sample: int) -> None:
         """Time the engines that ran, in one job, so that their times compare."""

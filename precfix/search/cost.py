@@ -68,5 +68,6 @@ def _multiply_adds(model: Model, node: Node, sizes: dict[str, int]) -> float:
     out = sizes[node.outputs[0]]
     kernel = model.weights.get(node.inputs[-1 if len(node.inputs) < 2 else 1])
     if kernel and node.kind.startswith("Conv"):
-        return out * kernel.size / max(1, kernel.shape[0])
+        moved = out if node.kind == "Conv" else sizes.get(node.inputs[0], 1)
+        return moved * kernel.size / max(1, kernel.shape[0])
     return math.sqrt(out * math.prod(sizes.get(name, 1) for name in node.inputs[:2]))

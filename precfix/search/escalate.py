@@ -6,9 +6,10 @@ from dataclasses import replace
 from precfix.repairs.headroom import loads
 from precfix.results import Accuracy
 from precfix.search.contest import Contest
+from precfix.search.judge import COMFORTABLE, ROOMY
 from precfix.search.problem import Problem, Proposal
 from precfix.search.screen import Measured, Screen
-from precfix.search.spread import cheap_pins, release_regions
+from precfix.search.spread import Groups, release_regions
 
 _REGION_TRIALS = 8
 # An FP32 engine that is further off than this has rounded its products to TF32.
@@ -19,17 +20,12 @@ def escalate(
     contest: Contest, screen: Screen, problem: Problem, start: Measured, sound: Accuracy | None
 ) -> Iterator[Proposal]:
     """Yield measured proposals. `start` has its emulated accuracy, and `sound` is FP32's."""
-    proposal, coarse = start.proposal, bool(sound and sound.error > _TRUE_FP32)
+    proposal = start.proposal
     if sound and sound.samples and not sound.passed:
-        if not (sound.unstable or screen.is_rounding(sound)):
-            return
-        proposal = replace(proposal, splits=True)
-        everything = proposal.pinning(problem.pinnable, proposal.pins)
-        contest.measure([everything] if everything.candidate.plan.split_products else [])
-        if not contest.has_passed(everything):
-            return
-        yield everything
-    elif not start.accuracy.passed:  # the emulator sees the fault too, and costs no build
+        if sound.unstable or screen.is_rounding(sound):
+            yield from _with_splits(contest, screen, problem, proposal)
+        return
+    if not start.accuracy.passed:  # the emulator sees the fault too, and costs no build
         proposal = screen.best(problem).proposal
         contest.measure([proposal])
         yield proposal
@@ -37,11 +33,36 @@ def escalate(
     if accuracy is None or accuracy.passed:
         return
     if screen.is_spread(accuracy, problem):
-        found = _by_groups(contest, problem, proposal, coarse)
+        coarse = replace(proposal, splits=bool(sound and sound.error > _TRUE_FP32))
+        search = _GroupSearch(contest, problem, ROOMY)
+        yield from search.cheaply(coarse) or search.by_regions(proposal)
     else:
-        found = [localise(contest, problem, proposal, screen.suspects(proposal, accuracy))]
-    contest.measure(found)
-    yield from found
+        yield localise(contest, problem, proposal, screen.suspects(proposal, accuracy))
+
+
+def _with_splits(
+    contest: Contest, screen: Screen, problem: Problem, start: Proposal
+) -> Iterator[Proposal]:
+    """For a model that fails even as an FP32 engine.
+
+    One that enlarges TF32's rounding so much does that very unevenly, so it needs more room.
+    """
+    failure, proposal = contest.accuracy(start), replace(start, splits=True)
+    spread = failure is not None and screen.is_spread(failure, problem)
+    search = _GroupSearch(contest, problem, COMFORTABLE)
+    if spread and (found := search.cheaply(proposal)):
+        yield from found
+        return
+    everything = proposal.pinning(problem.pinnable, proposal.pins)
+    contest.measure([everything] if everything.candidate.plan.split_products else [])
+    if not contest.has_passed(everything):
+        yield from search.most_accurate()
+        return
+    yield everything
+    if spread:
+        yield from search.by_regions(proposal)
+    elif failure:
+        yield localise(contest, problem, proposal, screen.suspects(proposal, failure))
 
 
 def localise(
@@ -61,25 +82,44 @@ def localise(
 
     rest = sorted((n for n in order if n not in proposal.pins), key=lambda n: -strain(n))
     suspects, reason = [*proposal.pinned, *rest], "rounding" if proposal.splits else "kernel"
-    return problem.shrink(proposal, suspects, contest.passes, "tensorrt", reason, ranked=False)
+    found = problem.shrink(proposal, suspects, contest.passes, "tensorrt", reason, ranked=False)
+    contest.measure([found])
+    return found
 
 
-def _by_groups(
-    contest: Contest, problem: Problem, proposal: Proposal, coarse: bool
-) -> list[Proposal]:
-    """Shrinking the result would take a build or more for each node in it, so it is not minimal."""
-    contest.forgo_minimality()
-    cheap = [
-        replace(proposal, splits=coarse).pinning(names, proposal.pins)
-        for names in cheap_pins(problem.seen.model, problem.pinnable)
-    ]
-    contest.measure(cheap)
-    if roomy := list(filter(contest.has_room, cheap)):
-        return roomy
+class _GroupSearch:
+    """Shrinking a result would take a build or more for each node in it, so none is minimal."""
 
-    def suffices(names: Iterable[str]) -> bool:
-        trial = proposal.pinning(names, proposal.pins)
-        return contest.passes(trial) and contest.has_room(trial)
+    def __init__(self, contest: Contest, problem: Problem, share: float) -> None:
+        """A set of pins suffices if the error is within `share` of the tolerance."""
+        self._contest, self._problem, self._share = contest, problem, share
+        self._tried: list[Proposal] = []
 
-    pinned = release_regions(problem.pinnable, proposal.cost.by_node, suffices, _REGION_TRIALS)
-    return [proposal.pinning(pinned, proposal.pins)]
+    def cheaply(self, proposal: Proposal) -> list[Proposal]:
+        self._contest.forgo_minimality()
+        groups = Groups(self._problem.seen.model, self._problem.pinnable)
+        for batch in (groups.cheap(), *([names] for names in groups.deeper())):
+            if found := self._sufficing(
+                [proposal.pinning(names, proposal.pins) for names in batch]
+            ):
+                return found
+        return []
+
+    def by_regions(self, proposal: Proposal) -> list[Proposal]:
+        def suffices(names: Iterable[str]) -> bool:
+            trial = proposal.pinning(names, proposal.pins)
+            return self._contest.passes(trial) and bool(self._sufficing([trial]))
+
+        work = proposal.cost.by_node
+        pinned = release_regions(self._problem.pinnable, work, suffices, _REGION_TRIALS)
+        self._contest.measure([found := proposal.pinning(pinned, proposal.pins)])
+        return [found] if self._contest.has_passed(found) else [found, *self.most_accurate()]
+
+    def most_accurate(self) -> list[Proposal]:
+        """Where the search was cut short, a narrow pass is better than none."""
+        return [self._contest.least_wrong(self._tried)] if self._tried else []
+
+    def _sufficing(self, proposals: Sequence[Proposal]) -> list[Proposal]:
+        self._contest.measure(proposals)
+        self._tried += filter(self._contest.has_passed, proposals)
+        return [p for p in proposals if self._contest.has_room(p, self._share)]

@@ -15,7 +15,9 @@ from precfix.errors import CandidateError
 from precfix.results import Accuracy
 from precfix.search.stability import Steadiness
 
-_RESUMABLE, _ROOMY = 3, 0.8
+_RESUMABLE = 3
+# Shares of the tolerance. Within the second, there is room for inputs unlike any of the samples.
+ROOMY, COMFORTABLE = 0.8, 0.5
 
 
 def compare(
@@ -41,9 +43,9 @@ def compare(
     return accuracy
 
 
-def has_room(accuracy: Accuracy | None, tolerance: float) -> bool:
+def has_room(accuracy: Accuracy | None, tolerance: float, share: float = ROOMY) -> bool:
     """An error that narrowly passes on the samples would narrowly fail on the next input."""
-    return accuracy is not None and accuracy.passed and accuracy.error <= _ROOMY * tolerance
+    return accuracy is not None and accuracy.passed and accuracy.error <= share * tolerance
 
 
 def unmeasured(reason: object) -> Accuracy:

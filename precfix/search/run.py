@@ -1,6 +1,6 @@
 """The whole search: screen on the emulator, let the engines decide, and account for the result."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from precfix.errors import BackendError
@@ -42,9 +42,13 @@ def _rank(entry: Measured) -> tuple[float, int, int]:
 
 
 def on_engines(
-    problems: Sequence[Problem], screen: Screen, contest: Contest, timing_sample: int
+    problems: Sequence[Problem],
+    screen: Screen,
+    contest: Contest,
+    timing_sample: int,
+    with_finer_convs: Callable[[Problem], Problem | None],
 ) -> Outcome:
-    """The first problem is the original model."""
+    """The first problem is the original model. The last argument is asked only if all fail."""
     original = problems[0]
     wide, plain = original.baseline(wide=True), original.baseline(wide=False)
     screened = _finalists(problems, screen)
@@ -52,14 +56,18 @@ def on_engines(
     contest.measure([finalists[0], wide, plain, *finalists[1:]])
     warnings = tuple(distrust(contest, wide))
     sound = contest.accuracy(wide)
-    if not _passing(contest, finalists) and original.allows("pin"):
+    if not _passing(contest, finalists):
         start = _starting_point(contest, screened, problems)
-        finalists += escalate(contest, screen, *start, sound)
+        if finer := _try_finer_convs(contest, screen, *start, with_finer_convs):
+            start = finer
+            finalists.append(finer[1].proposal)
+        if original.allows("pin") and not _passing(contest, finalists):
+            finalists += escalate(contest, screen, *start, sound)
     for proposal in _passing(contest, finalists)[:1]:
         finalists.insert(0, _narrow_plugins(contest, proposal))
     contest.time([*finalists, wide, plain], timing_sample)
     passing = _passing(contest, finalists)
-    winner = contest.fastest(passing) if passing else _least_wrong(contest, finalists)
+    winner = contest.fastest(passing) if passing else contest.least_wrong(finalists)
     if sound and sound.passed and not original.unpinnable:
         winner = _or_fp32(contest, original, winner if passing else None, wide)
     accuracy = contest.accuracy(winner)
@@ -103,7 +111,7 @@ def _split_for(sound: Accuracy) -> str:
     fault = "its kernels race" if sound.unstable else "it rounds FP32 products to TF32"
     return (
         f"TensorRT itself is at fault: {fault}, so even its FP32 engine fails. The plan makes up "
-        "for that by splitting the products, which is slow. Another TensorRT, or a looser "
+        "for that by splitting products, which takes time. Another TensorRT, or a looser "
         "--tolerance, would give a faster engine."
     )
 
@@ -112,21 +120,40 @@ def _starting_point(
     contest: Contest, screened: Sequence[Measured], problems: Sequence[Problem]
 ) -> tuple[Problem, Measured]:
     """The most rewritten finalist of those that are about as wrong as the best."""
-    least = contest.accuracy(_least_wrong(contest, [entry.proposal for entry in screened]))
+    least = contest.accuracy(contest.least_wrong([entry.proposal for entry in screened]))
     assert least
-
-    def is_level(accuracy: Accuracy | None) -> bool:
-        return accuracy is least or bool(
-            accuracy and accuracy.samples and accuracy.error < 2 * least.error
-        )
 
     return next(
         (problem, entry)
         for problem in reversed(problems)
         for entry in screened
         if entry.proposal.planner.seen is problem.seen
-        and is_level(contest.accuracy(entry.proposal))
+        and _is_level(contest.accuracy(entry.proposal), least)
     )
+
+
+def _is_level(accuracy: Accuracy | None, other: Accuracy) -> bool:
+    return accuracy is other or bool(
+        accuracy and accuracy.samples and accuracy.error < 2 * other.error
+    )
+
+
+def _try_finer_convs(
+    contest: Contest,
+    screen: Screen,
+    problem: Problem,
+    start: Measured,
+    rewrite: Callable[[Problem], Problem | None],
+) -> tuple[Problem, Measured] | None:
+    """Against rounding, a rewrite costs less than any pin."""
+    failure = contest.accuracy(start.proposal)
+    if not (failure and screen.is_rounding(failure) and contest.may_build):
+        return None
+    if (rewritten := rewrite(problem)) is None:
+        return None
+    found = screen.best(rewritten, localise=False)
+    contest.measure([found.proposal])
+    return (rewritten, found) if _is_level(contest.accuracy(found.proposal), failure) else None
 
 
 def _narrow_plugins(contest: Contest, proposal: Proposal) -> Proposal:
@@ -148,11 +175,6 @@ def _may_gain_from_pins(problem: Problem, first: Proposal) -> bool:
 
 def _passing(contest: Contest, proposals: Sequence[Proposal]) -> list[Proposal]:
     return list(filter(contest.has_passed, proposals))
-
-
-def _least_wrong(contest: Contest, proposals: Sequence[Proposal]) -> Proposal:
-    measured = [(p, accuracy) for p in proposals if (accuracy := contest.accuracy(p))]
-    return min(measured, key=lambda entry: (not entry[1].samples, entry[1].error))[0]
 
 
 def _or_fp32(

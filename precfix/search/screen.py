@@ -11,15 +11,13 @@ from precfix.repairs.planner import Planner
 from precfix.repairs.solver import CARES
 from precfix.results import Accuracy
 from precfix.search.budget import Budget, BudgetEnded
-from precfix.search.judge import Judge, has_room
+from precfix.search.judge import COMFORTABLE, Judge, has_room
 from precfix.search.problem import Problem, Proposal
-from precfix.search.spread import release_regions
+from precfix.search.spread import Groups, release_regions
 from precfix.search.suspects import probes, ranked, tensor_errors
 
 # The search begins on at most this many samples. A sample that fails the final check joins them.
 _SEARCH_SAMPLES, _HARDEST_SAMPLES = 6, 2
-# An error this far inside the tolerance leaves room for inputs that the search never saw.
-_COMFORTABLE = 0.5
 # Within this many tolerances, an error is rounding that adds up rather than a fault that breaks.
 _NEAR_MISS = 4.0
 # Whatever the tolerance, a fault that breaks leaves a larger error than this.
@@ -152,7 +150,7 @@ class Screen:
         if few := self._first_suspects(problem, start, order):
             order = few
         else:
-            rough = self._regions(problem, start.proposal)
+            rough = self._groups(problem, start.proposal) or self._regions(problem, start.proposal)
             shrinking = _EMULATIONS_A_PIN * len(rough.pins)
             if not self._budget.affords(shrinking, rough.cost.multiply_adds):
                 self._budget.ended = True
@@ -177,6 +175,17 @@ class Screen:
                 if self._suffices(Measured(trial, self.check(trial))):
                     return few
         return []
+
+    def _groups(self, problem: Problem, proposal: Proposal) -> Proposal | None:
+        """The first set that leaves room, or else the most accurate of those that pass."""
+        required, passing = problem.required_pins(proposal.planner), list[Measured]()
+        with suppress(BudgetEnded):
+            for names in Groups(problem.seen.model, problem.pinnable).deeper():
+                trial = proposal.pinning(names, required)
+                if self._suffices(found := Measured(trial, self.check(trial))):
+                    return trial
+                passing += [found] if found.accuracy.passed else []
+        return min(passing, key=lambda found: found.accuracy.error).proposal if passing else None
 
     def _regions(self, problem: Problem, proposal: Proposal) -> Proposal:
         """Most trials pass, so they run on the hardest samples alone, and only the last on all."""
@@ -241,7 +250,7 @@ class Screen:
     def _is_comfortable(self, found: Measured) -> bool:
         tolerance = self._judge.reference.checks.tolerance
         untouched = not found.proposal.planner.solution.exponents and not found.proposal.pins
-        return untouched or found.accuracy.error <= _COMFORTABLE * tolerance
+        return untouched or found.accuracy.error <= COMFORTABLE * tolerance
 
     def _rank(self, proposal: Proposal) -> tuple[bool, int, int, bool, int]:
         """The emulator has no latency, so FP32 nodes, which can block fusion, count first."""

@@ -6,6 +6,7 @@ No few nodes are at fault then. What counts is how much work stays in the narrow
 import heapq
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from math import inf
 
 from precfix.graph.model import SHAPE_READERS, Model
 from precfix.graph.rules import MOVEMENT
@@ -15,27 +16,62 @@ from precfix.search.budget import BudgetEnded
 _SMALLEST_REGION = 8
 # With fewer, products are not where the time goes, and no other node is cheap beside them.
 _FEWEST_PRODUCTS = 4
+_DEPTHS, _DEEPEST_SHARE = (2, 4, 8, 16), 0.25
+_EXACT = frozenset({"Relu", "MaxPool"})
 
 
-def cheap_pins(model: Model, pinnable: Sequence[str]) -> list[frozenset[str]]:
-    """Ever larger sets that cost little time, since nearly all products stay narrow.
+class Groups:
+    """Sets of pins that cost little time, since nearly all products stay narrow.
 
-    First the way in, as far as the second product: it sees the raw inputs, whose small differences
-    all else enlarges. Then each Softmax too, which makes fused attention sum in FP32. Then every
-    node that computes but is no product, since those fuse into their neighbours.
+    They begin with the way in: it sees the raw inputs, whose small differences all else enlarges.
     """
-    nodes = [model.nodes[name] for name in pinnable]
-    if sum(node.kind in HEAVY for node in nodes) < _FEWEST_PRODUCTS:
-        return []
-    depth = dict.fromkeys(filter(model.is_float, model.graph.inputs), 0)
+
+    def __init__(self, model: Model, pinnable: Sequence[str]) -> None:
+        nodes = [model.nodes[name] for name in pinnable]
+        enough = sum(node.kind in HEAVY for node in nodes) >= _FEWEST_PRODUCTS
+        self._model, self._nodes = model, nodes if enough else []
+        self._depths = _depths(model)
+
+    def cheap(self) -> list[frozenset[str]]:
+        """The first product; each Softmax too, so that attention sums in FP32; every light node."""
+        entry = self._way_in(1)
+        softmax = entry.union(node.name for node in self._nodes if node.kind == "Softmax")
+        return list(filter(None, dict.fromkeys((entry, softmax, self._with_light_nodes(entry)))))
+
+    def deeper(self) -> list[frozenset[str]]:
+        """Every light node, and ever more of the way in."""
+        deepest = _DEEPEST_SHARE * max(self._depths.values(), default=0)
+        ways = dict.fromkeys(self._way_in(depth) for depth in _DEPTHS if depth <= deepest)
+        return [self._with_light_nodes(way) for way in ways if way]
+
+    def _way_in(self, depth: int) -> frozenset[str]:
+        return frozenset(
+            node.name for node in self._nodes if self._depths.get(node.outputs[0], inf) <= depth
+        )
+
+    def _with_light_nodes(self, pinned: frozenset[str]) -> frozenset[str]:
+        """Those that are no product fuse into their neighbours."""
+        found = set(pinned)
+        for node in self._nodes:
+            if (
+                node.kind in _EXACT
+            ):  # pinned behind a narrow product, it would only leave its kernel
+                source = self._model.producers.get(node.inputs[0])
+                if source and source.name in found:
+                    found.add(node.name)
+            elif node.kind not in HEAVY | MOVEMENT:
+                found.add(node.name)
+        return frozenset(found)
+
+
+def _depths(model: Model) -> dict[str, int]:
+    """The most products between a float input and each tensor."""
+    depths = dict.fromkeys(filter(model.is_float, model.graph.inputs), 0)
     for node in model.nodes.values():
-        reached = [depth[name] for name in node.operands if name in depth]
+        reached = [depths[name] for name in node.operands if name in depths]
         if reached and node.kind not in SHAPE_READERS:
-            depth |= dict.fromkeys(node.outputs, max(reached) + (node.kind in HEAVY))
-    entry = frozenset(node.name for node in nodes if depth.get(node.outputs[0], 2) < 2)
-    softmax = (node.name for node in nodes if node.kind == "Softmax")
-    light = (node.name for node in nodes if node.kind not in HEAVY | MOVEMENT)
-    return list(filter(None, dict.fromkeys((entry, entry.union(softmax), entry.union(light)))))
+            depths |= dict.fromkeys(node.outputs, max(reached) + (node.kind in HEAVY))
+    return depths
 
 
 def release_regions(

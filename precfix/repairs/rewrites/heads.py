@@ -4,10 +4,13 @@
 
 `heads` reshapes [batch, tokens, heads * depth] and swaps the middle axes. TensorRT joins the
 products by itself, but gives each `heads` a kernel of its own, which this saves.
+
+Where queries and keys are made from x + p, with constant positions p, and values from x alone, p
+moves into the bias: (x + p) W = x W + p W.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,6 +21,8 @@ from precfix.repairs.rewrites.sizes import Size, SizeOf, sizes_of, with_ranks
 
 _HEADS_FIRST, _KEYS = [0, 2, 1, 3], [0, 2, 3, 1]
 _FIRST_OPSET_WITH_SPLIT_INPUT = 13
+# A bias with a row for each token is read in every run, so it must not dwarf its kernel.
+_MOST_TOKENS_A_CHANNEL = 8
 
 
 @dataclass(frozen=True)
@@ -29,8 +34,9 @@ class _Heads:
 
 @dataclass(frozen=True)
 class _Projection:
-    """`(x @ kernel + bias) * factor`, which ends in `heads`."""
+    """`(source @ kernel + bias) * factor`, which ends in `heads`."""
 
+    source: str
     product: Node
     bias: Array | None
     factor: float
@@ -39,22 +45,52 @@ class _Projection:
 
 def pack_heads(model: Model) -> Model:
     editor = Editor(with_ranks(model), overlooked=SHAPE_READERS)
-    changes: dict[str, list[Node]] = {}
-    for group in _projection_groups(editor):
-        steps = Steps(editor, group[0].product)
-        changes |= _divide(steps, _joined(steps, group), [member.heads for member in group])
+    changes = _packed(editor, _groups(_projections(editor)))
     for node in model.graph.nodes:
         if node.kind == "Split" and (parts := _parts(editor, node)):
             changes |= _divide(Steps(editor, node), node.inputs[0], parts)
     return editor.finish(lambda node: changes.get(node.name)) if changes else model
 
 
-def _projection_groups(editor: Editor) -> Iterator[list[_Projection]]:
+def pack_positions(model: Model) -> Model:
+    editor = Editor(with_ranks(model), overlooked=SHAPE_READERS)
+    groups = _groups(_before_positions(editor, found) for found in _projections(editor))
+    mixed = (group for group in groups if len({p.product.inputs[0] for p in group}) > 1)
+    changes = _packed(editor, mixed)
+    return editor.finish(lambda node: changes.get(node.name)) if changes else model
+
+
+def _packed(editor: Editor, groups: Iterable[list[_Projection]]) -> dict[str, list[Node]]:
+    changes: dict[str, list[Node]] = {}
+    for group in groups:
+        steps = Steps(editor, group[0].product)
+        changes |= _divide(steps, _joined(steps, group), [member.heads for member in group])
+    return changes
+
+
+def _groups(projections: Iterable[_Projection]) -> list[list[_Projection]]:
     groups: dict[tuple[str, int], list[_Projection]] = {}
-    for node in editor.model.graph.nodes:
-        if node.kind == "MatMul" and (found := _projection(editor, node)):
-            groups.setdefault((node.inputs[0], found.heads.depth), []).append(found)
-    return (group for group in groups.values() if len(group) > 1)
+    for found in projections:
+        groups.setdefault((found.source, found.heads.depth), []).append(found)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def _projections(editor: Editor) -> Iterator[_Projection]:
+    products = (node for node in editor.model.graph.nodes if node.kind == "MatMul")
+    return filter(None, (_projection(editor, node) for node in products))
+
+
+def _before_positions(editor: Editor, found: _Projection) -> _Projection:
+    """The same projection, from the tensor to which a constant was added, if there is one."""
+    if (added := editor.with_constant(editor.made_by(found.source, "Add"))) is None:
+        return found
+    (source, positions), kernel = added, editor.array(found.product.inputs[1])
+    shape = editor.model.value(source).shape or ()
+    fits = len(shape) == 3 and positions.shape in (shape, shape[1:], (1, *shape[1:]))
+    if not fits or positions.size > _MOST_TOKENS_A_CHANNEL * len(kernel) ** 2:
+        return found
+    bias = positions.astype(np.float64) @ kernel + (0 if found.bias is None else found.bias)
+    return replace(found, source=source, bias=bias.astype(np.float32))
 
 
 def _projection(editor: Editor, product: Node) -> _Projection | None:
@@ -69,7 +105,7 @@ def _projection(editor: Editor, product: Node) -> _Projection | None:
     if scaler and (by := editor.with_constant(scaler)) and by[1].shape in ((), (1,)):
         chain, factor = [*chain, scaler.outputs[0]], by[1].item()
     heads = _heads(editor, chain, kernel.shape[1])
-    return _Projection(product, bias, factor, heads) if heads else None
+    return _Projection(product.inputs[0], product, bias, factor, heads) if heads else None
 
 
 def _parts(editor: Editor, split: Node) -> list[_Heads]:
@@ -117,14 +153,16 @@ def _joined(steps: Steps, group: Sequence[_Projection]) -> str:
     weights = steps.editor.model.weights
     kernels = [weights[p.product.inputs[1]].array() * np.float32(p.factor) for p in group]
     kernel = steps.constant("kernel", np.concatenate(kernels, axis=1))
-    flat = steps.add("MatMul", group[0].product.inputs[0], kernel)
+    flat = steps.add("MatMul", group[0].source, kernel)
     if all(member.bias is None for member in group):
         return flat
     biases = [
         np.zeros_like(own[0]) if member.bias is None else member.bias * np.float32(member.factor)
         for member, own in zip(group, kernels, strict=True)
     ]
-    return steps.add("Add", flat, steps.constant("bias", np.concatenate(biases)))
+    rows = np.broadcast_shapes(*(bias.shape[:-1] for bias in biases))
+    joined = np.concatenate([np.broadcast_to(b, (*rows, b.shape[-1])) for b in biases], axis=-1)
+    return steps.add("Add", flat, steps.constant("bias", joined))
 
 
 def _divide(steps: Steps, flat: str, parts: Sequence[_Heads]) -> dict[str, list[Node]]:
