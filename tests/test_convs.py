@@ -1,4 +1,4 @@
-"""The rewrites that make Convs round less, and when the search turns to them."""
+"""Convs as ConvTransposes, and when the search turns to them."""
 
 from dataclasses import replace
 
@@ -83,6 +83,24 @@ def test_a_conv_with_no_such_transpose_is_left_alone(attributes, sizes, kernel):
     assert rewritten is model
 
 
+@pytest.mark.parametrize(
+    ("attributes", "taps", "is_stem"),
+    [
+        ("strides=[2,2], pads=[3,3,3,3]", 7, True),
+        ("strides=[2,2], pads=[0,0,1,1]", 3, True),
+        ("pads=[1,1,1,1]", 3, False),
+        ("strides=[2,2]", 1, False),
+    ],
+)
+def test_a_stem_has_few_channels_and_four_phases(attributes, taps, is_stem):
+    text = f"(float[2,3,14,15] x) => (float[2,8,H,W] y) {{ y = Conv<{attributes}>(x, w) }}"
+    proto = parse(text, w=matrix(8, 3, taps, taps))
+    model, rewritten = rewrite("transpose-stems", proto)
+    assert (rewritten is not model) == is_stem
+    assert_same_function(proto, rewritten, (2, 3, 14, 15))
+    assert REWRITES["transpose-convs"](model) is model
+
+
 BLOCK = Example(
     """(float[1,16,8,8] x) => (float[1,16,8,8] y) {
     [inner] a = Conv<pads=[1,1,1,1]>(x, w, b)  r = Relu(a)
@@ -91,19 +109,9 @@ BLOCK = Example(
     {
         "w": matrix(16, 16, 3, 3),
         "v": matrix(16, 16, 3, 3, seed=1),
-        "b": np.where(BIAS > 0.3, 0, BIAS),
+        "b": BIAS,
     },
 )
-
-
-def test_an_inner_bias_becomes_exact_and_one_before_a_sum_becomes_a_node():
-    _, model = rewrite("spare-biases", BLOCK.model())
-    assert_same_function(BLOCK.model(), model, (1, 16, 8, 8))
-    bias = model.weights[model.nodes["inner"].inputs[2]].array()
-    np.testing.assert_array_equal(bias.astype(np.float16), bias)
-    np.testing.assert_allclose(bias, BLOCK.weights["b"], rtol=2**-8)
-    assert len(model.nodes["outer"].inputs) == 2
-    assert REWRITES["spare-biases"](model) is model
 
 
 def summing_badly(plan):
@@ -115,7 +123,7 @@ def test_convs_are_transposed_before_any_is_pinned(tmp_path, monkeypatch):
     result = precfix.repair(BLOCK.model(), BLOCK.samples(), output=tmp_path / "out")
     assert result.passed and result.builds == 3
     assert (result.plan.rewrites, result.plan.pinned) == (
-        ("spare-biases", "transpose-convs"),
+        ("transpose-convs",),
         set(),
     )
     assert emulated_error(BLOCK.model(), onnx.load(result.files[0]), BLOCK.samples(4, 9)) < 2e-3

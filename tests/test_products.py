@@ -65,13 +65,12 @@ def test_two_split_convs_are_added_apart_from_them_unless_one_is_broadcast(kerne
     np.testing.assert_allclose(run(to_proto(model), sample)[0], run(proto, sample)[0], atol=1e-5)
 
 
-@pytest.mark.parametrize("op", ["Conv", "ConvTranspose"])
-def test_a_bias_between_a_split_conv_and_the_sum_changes_nothing(op):
-    text = f"""(float[2,4,6,6] x) => (float[2,4,H,W] y) {{ [a] p = {op}(x, kernel)
-        [shift] s = Add(p, channels)  [b] q = {op}(x, kernel, bias)  [join] y = Add(s, q) }}"""
-    proto = parse(text, **WEIGHTS, channels=WEIGHTS["bias"].reshape(1, 4, 1, 1))
-    plan = Plan(fp32_nodes=pins(["a", "b", "shift", "join"]), split_products=("a", "b"))
-    assert convert(structure_of(proto), plan).nodes["join"].op == "ReduceSum"
+def test_split_transposed_convs_are_added_apart_too():
+    text = """(float[2,4,6,6] x) => (float[2,4,8,8] y) {
+        [a] p = ConvTranspose(x, kernel)  [b] q = Conv<pads=[2,2,2,2]>(x, kernel)
+        [join] y = Add(p, q) }"""
+    plan = Plan(fp32_nodes=pins(["a", "b", "join"]), split_products=("a",))
+    assert convert(structure_of(parse(text, **WEIGHTS)), plan).nodes["join"].op == "ReduceSum"
 
 
 def test_a_product_that_is_not_pinned_cannot_be_split():

@@ -254,11 +254,11 @@ def early_and_light(plan):
     return 0.02 * len(early) + 0.001 * len({f"s{i}" for i in range(20)} - plan.pinned)
 
 
-def test_the_way_in_is_pinned_ever_deeper_until_it_suffices(on_engines):
+def test_the_way_in_is_pinned_as_deep_as_needed(on_engines):
     faults = {"broken": early_and_light, "milliseconds": lambda plan: 1 + len(plan.pinned)}
     result, _ = on_engines(LAYERS, faults)
     assert result.passed and result.builds == 7
-    assert pinned_products(result.plan) == {"m0", "m1", "m2", "m3"}
+    assert pinned_products(result.plan) == {"m0", "m1", "m2"}
 
 
 def split_from(error_by_count):
@@ -266,9 +266,17 @@ def split_from(error_by_count):
 
 
 def test_a_model_that_fails_in_fp32_splits_only_its_way_in_and_keeps_half_the_room(on_engines):
-    result, engines = on_engines(LAYERS, split_from({0: 0.03, 1: 0.02, 2: 0.007}))
+    result, engines = on_engines(LAYERS, split_from({0: 0.03, 1: 0.02, 2: 0.02, 3: 0.007}))
     assert result.passed and result.plan.split_products == ("m0", "m1", "m2", "m3")
-    assert max(len(plan.split_products) for plan in engines.plans) == 4
+    assert max(len(plan.split_products) for plan in engines.plans) <= 10
+
+
+def test_a_narrow_pass_is_not_trusted_where_fp32_fails(on_engines):
+    def broken(plan):
+        return 0.001 if plan.split_products else 0.03 if plan.pinned else 0.009
+
+    result, _ = on_engines(LAYERS, {"broken": broken})
+    assert result.plan.split_products == ("m0",)
 
 
 def test_all_products_are_split_where_the_way_in_is_not_enough(on_engines):
@@ -279,19 +287,28 @@ def test_all_products_are_split_where_the_way_in_is_not_enough(on_engines):
 
 
 def test_a_narrow_pass_is_kept_if_the_budget_ends_before_a_better_one(on_engines):
-    result, _ = on_engines(LAYERS, split_from({0: 0.03, 1: 0.02, 2: 0.009}), max_builds=6)
-    assert result.passed and result.plan.split_products == ("m0", "m1")
+    result, _ = on_engines(LAYERS, split_from({0: 0.03, 3: 0.009}), max_builds=3)
+    assert result.passed and result.plan.split_products == ("m0", "m1", "m2")
     assert any("of the tolerance" in warning for warning in result.warnings)
 
 
-def test_a_relu_is_pinned_only_behind_a_pinned_node():
+@pytest.mark.parametrize("needed", [1, 2, 5, 17, 50, 73])
+def test_the_depth_is_found_to_within_a_fifth_in_five_trials(needed):
+    chain = "".join(f"[m{i}] t{i + 1} = MatMul(t{i}, w) " for i in range(160))
+    proto = parse(f"(float[8,8] t0) => (float[8,8] t160) {{ {chain} }}", w=matrix(8, 8))
+    model, tried = structure_of(proto).model, []
+    found = Groups(model, list(model.nodes)).shallowest(
+        lambda names: tried.append(names) or len(names) >= needed
+    )
+    assert len(tried) <= 5
+    assert needed <= len(found) <= 1.2 * needed if needed < 70 else found is None
+
+
+def test_what_ends_a_narrow_convs_kernel_is_not_among_the_light_nodes():
     blocks = "".join(
-        f"[m{i}] h{i} = MatMul(t{i}, w) [inner{i}] r{i} = Relu(h{i}) "
-        f"[sum{i}] s{i} = Add(r{i}, t{i}) [outer{i}] t{i + 1} = Relu(s{i}) "
+        f"[c{i}] h{i} = Conv(t{i}, w) [sum{i}] s{i} = Add(h{i}, t{i}) [r{i}] t{i + 1} = Relu(s{i}) "
         for i in range(4)
     )
-    model = structure_of(
-        parse(f"(float[8,8] t0) => (float[8,8] t4) {{ {blocks} }}", w=matrix(8, 8))
-    ).model
-    stream = {f"{kind}{i}" for kind in ("sum", "outer") for i in range(4)}
-    assert Groups(model, list(model.nodes)).cheap()[-1] == {"m0", "inner0"} | stream
+    text = f"(float[1,8,4,4] t0) => (float[1,8,4,4] y) {{ {blocks} [last] y = Softmax(t4) }}"
+    model = structure_of(parse(text, w=matrix(8, 8, 1, 1))).model
+    assert Groups(model, list(model.nodes)).cheap()[-1] == {"c0", "sum0", "r0", "last"}

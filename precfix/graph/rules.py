@@ -184,6 +184,7 @@ _HOMOGENEOUS = MOVEMENT | frozenset(
     ReduceMax ReduceMin ReduceL1 ReduceL2 MaxPool AveragePool LpPool GlobalMaxPool
     GlobalAveragePool GlobalLpPool MaxUnpool Col2Im""".split()  # noqa: SIM905
 )
+CONVS = frozenset({"Conv", "ConvTranspose"})
 NORMS = frozenset(
     {"LayerNormalization", "InstanceNormalization", "GroupNormalization", "RMSNormalization"}
 )

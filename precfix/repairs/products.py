@@ -14,13 +14,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from precfix.graph.model import Model, Names, Node, Value, make_node
+from precfix.graph.rules import CONVS
 from precfix.graph.weights import FLOAT, Array, Weight
 
 # Adding and taking away so large a multiple leaves 10 of a number's 24 bits. Casts would be
 # simpler, but with them TensorRT-RTX's results are no better than the narrow type's.
 _COARSENER = np.array(2.0**14, np.float32)
 _FIRST_OPSET_WITH_NEGATIVE_AXES, _FIRST_OPSET_WITH_AXES_INPUT = 11, 13
-_CONVS = ("Conv", "ConvTranspose")
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Sum:
 
 def sum_in(model: Model, node: Node) -> Sum | None:
     """None if the node is no product that can be split."""
-    is_conv = node.kind in _CONVS and node.attribute("group", 1) == 1
+    is_conv = node.kind in CONVS and node.attribute("group", 1) == 1
     if not (is_conv or node.kind in ("Gemm", "MatMul")):
         return None
     right = model.value(node.inputs[1]).shape
@@ -66,20 +66,12 @@ def _tripled(weight: Weight, operand: int, axis: int) -> Weight:
     return weight.through(split, f"split {operand} along {axis}", tuple(shape))
 
 
-def _before_bias(model: Model, tensor: str) -> Node | None:
-    """The tensor's producer, or the one before it if that only adds a constant."""
-    maker = model.producers.get(tensor)
-    if maker and maker.kind == "Add" and maker.inputs[1] in model.weights:
-        return model.producers.get(maker.inputs[0])
-    return maker
-
-
 def _joins_convs(model: Model, node: Node, split: Collection[str]) -> bool:
     """Whether the node adds a split Conv's result to that of another Conv, of the same shape."""
     if node.kind != "Add" or model.opset < _FIRST_OPSET_WITH_AXES_INPUT:
         return False
-    makers = (_before_bias(model, name) for name in node.inputs)
-    convs = [maker.name for maker in makers if maker and maker.kind in _CONVS]
+    makers = (model.producers.get(name) for name in node.inputs)
+    convs = [maker.name for maker in makers if maker and maker.kind in CONVS]
     first, second = (model.value(name).static_shape for name in node.inputs)
     return len(convs) == 2 and any(c in split for c in convs) and bool(first) and first == second
 

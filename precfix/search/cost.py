@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from precfix.analysis.ranges import Ranges
 from precfix.backends.base import Candidate
 from precfix.graph.model import SHAPE_READERS, Model, Node
-from precfix.graph.rules import MOVEMENT
+from precfix.graph.rules import CONVS, MOVEMENT
 from precfix.graph.weights import NARROW
 from precfix.repairs.solver import HEAVY
 
@@ -67,7 +67,7 @@ def cost_of(candidate: Candidate, ranges: Ranges, split: frozenset[str]) -> Cost
 def _multiply_adds(model: Model, node: Node, sizes: dict[str, int]) -> float:
     out = sizes[node.outputs[0]]
     kernel = model.weights.get(node.inputs[-1 if len(node.inputs) < 2 else 1])
-    if kernel and node.kind.startswith("Conv"):
+    if kernel and node.kind in CONVS:
         moved = out if node.kind == "Conv" else sizes.get(node.inputs[0], 1)
         return moved * kernel.size / max(1, kernel.shape[0])
     return math.sqrt(out * math.prod(sizes.get(name, 1) for name in node.inputs[:2]))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from precfix.repairs.headroom import loads
 from precfix.results import Accuracy
@@ -35,7 +36,7 @@ def escalate(
     if screen.is_spread(accuracy, problem):
         coarse = replace(proposal, splits=bool(sound and sound.error > _TRUE_FP32))
         search = _GroupSearch(contest, problem, ROOMY)
-        yield from search.cheaply(coarse) or search.by_regions(proposal)
+        yield from search.cheaply(coarse) or search.by_depth(coarse) or search.by_regions(proposal)
     else:
         yield localise(contest, problem, proposal, screen.suspects(proposal, accuracy))
 
@@ -50,7 +51,7 @@ def _with_splits(
     failure, proposal = contest.accuracy(start), replace(start, splits=True)
     spread = failure is not None and screen.is_spread(failure, problem)
     search = _GroupSearch(contest, problem, COMFORTABLE)
-    if spread and (found := search.cheaply(proposal)):
+    if spread and (found := search.by_depth(proposal)):
         yield from found
         return
     everything = proposal.pinning(problem.pinnable, proposal.pins)
@@ -93,24 +94,22 @@ class _GroupSearch:
     def __init__(self, contest: Contest, problem: Problem, share: float) -> None:
         """A set of pins suffices if the error is within `share` of the tolerance."""
         self._contest, self._problem, self._share = contest, problem, share
+        self._groups = Groups(problem.seen.model, problem.pinnable)
         self._tried: list[Proposal] = []
 
     def cheaply(self, proposal: Proposal) -> list[Proposal]:
         self._contest.forgo_minimality()
-        groups = Groups(self._problem.seen.model, self._problem.pinnable)
-        for batch in (groups.cheap(), *([names] for names in groups.deeper())):
-            if found := self._sufficing(
-                [proposal.pinning(names, proposal.pins) for names in batch]
-            ):
-                return found
-        return []
+        cheap = [proposal.pinning(names, proposal.pins) for names in self._groups.cheap()]
+        self._contest.measure(cheap)
+        self._tried += filter(self._contest.has_passed, cheap)
+        return [trial for trial in cheap if self._contest.has_room(trial, self._share)]
+
+    def by_depth(self, proposal: Proposal) -> list[Proposal]:
+        names = self._groups.shallowest(partial(self._suffices, proposal))
+        return [proposal.pinning(names, proposal.pins)] if names else []
 
     def by_regions(self, proposal: Proposal) -> list[Proposal]:
-        def suffices(names: Iterable[str]) -> bool:
-            trial = proposal.pinning(names, proposal.pins)
-            return self._contest.passes(trial) and bool(self._sufficing([trial]))
-
-        work = proposal.cost.by_node
+        work, suffices = proposal.cost.by_node, partial(self._suffices, proposal)
         pinned = release_regions(self._problem.pinnable, work, suffices, _REGION_TRIALS)
         self._contest.measure([found := proposal.pinning(pinned, proposal.pins)])
         return [found] if self._contest.has_passed(found) else [found, *self.most_accurate()]
@@ -119,7 +118,8 @@ class _GroupSearch:
         """Where the search was cut short, a narrow pass is better than none."""
         return [self._contest.least_wrong(self._tried)] if self._tried else []
 
-    def _sufficing(self, proposals: Sequence[Proposal]) -> list[Proposal]:
-        self._contest.measure(proposals)
-        self._tried += filter(self._contest.has_passed, proposals)
-        return [p for p in proposals if self._contest.has_room(p, self._share)]
+    def _suffices(self, proposal: Proposal, names: Iterable[str]) -> bool:
+        self._contest.forgo_minimality()
+        if self._contest.passes(trial := proposal.pinning(names, proposal.pins)):
+            self._tried.append(trial)
+        return self._contest.has_room(trial, self._share)

@@ -7,6 +7,7 @@ from precfix.errors import BackendError
 from precfix.results import Accuracy, DlaUse, Latency
 from precfix.search.contest import Contest, slower
 from precfix.search.escalate import escalate
+from precfix.search.judge import COMFORTABLE
 from precfix.search.minimise import minimise
 from precfix.search.problem import Problem, Proposal
 from precfix.search.screen import Measured, Screen
@@ -46,7 +47,7 @@ def on_engines(
     screen: Screen,
     contest: Contest,
     timing_sample: int,
-    with_finer_convs: Callable[[Problem], Problem | None],
+    with_wider_sums: Callable[[Problem], Problem | None],
 ) -> Outcome:
     """The first problem is the original model. The last argument is asked only if all fail."""
     original = problems[0]
@@ -56,17 +57,18 @@ def on_engines(
     contest.measure([finalists[0], wide, plain, *finalists[1:]])
     warnings = tuple(distrust(contest, wide))
     sound = contest.accuracy(wide)
-    if not _passing(contest, finalists):
-        start = _starting_point(contest, screened, problems)
-        if finer := _try_finer_convs(contest, screen, *start, with_finer_convs):
-            start = finer
-            finalists.append(finer[1].proposal)
-        if original.allows("pin") and not _passing(contest, finalists):
-            finalists += escalate(contest, screen, *start, sound)
+    # Where even FP32 rounds too much, a narrow pass is luck, which the next input will not have.
+    wary = bool(sound and not sound.passed and screen.is_spread(sound, original))
+    if not _passing(contest, finalists, wary):
+        problem, start = _starting_point(contest, screened, problems)
+        if not wary:
+            finalists += _try_wider_sums(contest, screen, problem, start, with_wider_sums)
+        if original.allows("pin") and not _passing(contest, finalists, wary):
+            finalists += escalate(contest, screen, problem, start, sound)
     for proposal in _passing(contest, finalists)[:1]:
         finalists.insert(0, _narrow_plugins(contest, proposal))
     contest.time([*finalists, wide, plain], timing_sample)
-    passing = _passing(contest, finalists)
+    passing = _passing(contest, finalists, wary) or _passing(contest, finalists)
     winner = contest.fastest(passing) if passing else contest.least_wrong(finalists)
     if sound and sound.passed and not original.unpinnable:
         winner = _or_fp32(contest, original, winner if passing else None, wide)
@@ -111,8 +113,9 @@ def _split_for(sound: Accuracy) -> str:
     fault = "its kernels race" if sound.unstable else "it rounds FP32 products to TF32"
     return (
         f"TensorRT itself is at fault: {fault}, so even its FP32 engine fails. The plan makes up "
-        "for that by splitting products, which takes time. Another TensorRT, or a looser "
-        "--tolerance, would give a faster engine."
+        "for that by splitting products, which is slow. Another TensorRT, or a looser "
+        "--tolerance, would give a faster engine. Such a model's error varies widely from input "
+        "to input, so run `precfix verify` on many."
     )
 
 
@@ -123,37 +126,36 @@ def _starting_point(
     least = contest.accuracy(contest.least_wrong([entry.proposal for entry in screened]))
     assert least
 
+    def is_level(accuracy: Accuracy | None) -> bool:
+        return accuracy is least or bool(
+            accuracy and accuracy.samples and accuracy.error < 2 * least.error
+        )
+
     return next(
         (problem, entry)
         for problem in reversed(problems)
         for entry in screened
         if entry.proposal.planner.seen is problem.seen
-        and _is_level(contest.accuracy(entry.proposal), least)
+        and is_level(contest.accuracy(entry.proposal))
     )
 
 
-def _is_level(accuracy: Accuracy | None, other: Accuracy) -> bool:
-    return accuracy is other or bool(
-        accuracy and accuracy.samples and accuracy.error < 2 * other.error
-    )
-
-
-def _try_finer_convs(
+def _try_wider_sums(
     contest: Contest,
     screen: Screen,
     problem: Problem,
     start: Measured,
     rewrite: Callable[[Problem], Problem | None],
-) -> tuple[Problem, Measured] | None:
-    """Against rounding, a rewrite costs less than any pin."""
+) -> Iterator[Proposal]:
+    """Against rounding inside kernels, other kernels cost less than any pin.
+
+    Pins are not sought for that form: beside FP32 nodes its kernels are slow, and they race.
+    """
     failure = contest.accuracy(start.proposal)
-    if not (failure and screen.is_rounding(failure) and contest.may_build):
-        return None
-    if (rewritten := rewrite(problem)) is None:
-        return None
-    found = screen.best(rewritten, localise=False)
-    contest.measure([found.proposal])
-    return (rewritten, found) if _is_level(contest.accuracy(found.proposal), failure) else None
+    hopeful = failure and screen.is_rounding(failure) and screen.is_near(start.accuracy)
+    if hopeful and contest.may_build and (rewritten := rewrite(problem)):
+        contest.measure([found := screen.best(rewritten, localise=False).proposal])
+        yield found
 
 
 def _narrow_plugins(contest: Contest, proposal: Proposal) -> Proposal:
@@ -173,7 +175,9 @@ def _may_gain_from_pins(problem: Problem, first: Proposal) -> bool:
     return bool(first.cost.inserted) and problem.allows("pin")
 
 
-def _passing(contest: Contest, proposals: Sequence[Proposal]) -> list[Proposal]:
+def _passing(contest: Contest, proposals: Sequence[Proposal], wary: bool = False) -> list[Proposal]:
+    if wary:
+        return [proposal for proposal in proposals if contest.has_room(proposal, COMFORTABLE)]
     return list(filter(contest.has_passed, proposals))
 
 

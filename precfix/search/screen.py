@@ -150,7 +150,9 @@ class Screen:
         if few := self._first_suspects(problem, start, order):
             order = few
         else:
-            rough = self._groups(problem, start.proposal) or self._regions(problem, start.proposal)
+            rough = self._by_depth(problem, start.proposal) or self._regions(
+                problem, start.proposal
+            )
             shrinking = _EMULATIONS_A_PIN * len(rough.pins)
             if not self._budget.affords(shrinking, rough.cost.multiply_adds):
                 self._budget.ended = True
@@ -176,15 +178,18 @@ class Screen:
                     return few
         return []
 
-    def _groups(self, problem: Problem, proposal: Proposal) -> Proposal | None:
-        """The first set that leaves room, or else the most accurate of those that pass."""
+    def _by_depth(self, problem: Problem, proposal: Proposal) -> Proposal | None:
+        """The shortest way in that leaves room, or else the most accurate of those that pass."""
         required, passing = problem.required_pins(proposal.planner), list[Measured]()
-        with suppress(BudgetEnded):
-            for names in Groups(problem.seen.model, problem.pinnable).deeper():
-                trial = proposal.pinning(names, required)
-                if self._suffices(found := Measured(trial, self.check(trial))):
-                    return trial
-                passing += [found] if found.accuracy.passed else []
+
+        def suffices(names: Iterable[str]) -> bool:
+            trial = proposal.pinning(names, required)
+            if (found := Measured(trial, self.check(trial))).accuracy.passed:
+                passing.append(found)
+            return self._suffices(found)
+
+        if names := Groups(problem.seen.model, problem.pinnable).shallowest(suffices):
+            return proposal.pinning(names, required)
         return min(passing, key=lambda found: found.accuracy.error).proposal if passing else None
 
     def _regions(self, problem: Problem, proposal: Proposal) -> Proposal:

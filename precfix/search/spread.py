@@ -4,20 +4,20 @@ No few nodes are at fault then. What counts is how much work stays in the narrow
 """
 
 import heapq
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from math import inf
 
 from precfix.graph.model import SHAPE_READERS, Model
-from precfix.graph.rules import MOVEMENT
+from precfix.graph.rules import CONVS, MOVEMENT
 from precfix.repairs.solver import HEAVY
 from precfix.search.budget import BudgetEnded
 
 _SMALLEST_REGION = 8
 # With fewer, products are not where the time goes, and no other node is cheap beside them.
 _FEWEST_PRODUCTS = 4
-_DEPTHS, _DEEPEST_SHARE = (2, 4, 8, 16), 0.25
-_EXACT = frozenset({"Relu", "MaxPool"})
+_DEPTH_TRIALS = 5
+_CONV_ENDINGS = frozenset({"Add", "Relu", "MaxPool"})
 
 
 class Groups:
@@ -38,27 +38,40 @@ class Groups:
         softmax = entry.union(node.name for node in self._nodes if node.kind == "Softmax")
         return list(filter(None, dict.fromkeys((entry, softmax, self._with_light_nodes(entry)))))
 
-    def deeper(self) -> list[frozenset[str]]:
-        """Every light node, and ever more of the way in."""
-        deepest = _DEEPEST_SHARE * max(self._depths.values(), default=0)
-        ways = dict.fromkeys(self._way_in(depth) for depth in _DEPTHS if depth <= deepest)
-        return [self._with_light_nodes(way) for way in ways if way]
+    def shallowest(self, suffices: Callable[[frozenset[str]], bool]) -> frozenset[str] | None:
+        """Every light node, and about the shortest way in that suffices, within the first half.
+
+        Each trial halves the ratio of the bounds, so a short way is found as closely as a long one.
+        """
+        found, fails, works = None, 0, max(self._depths.values(), default=0) // 2 + 1
+        with suppress(BudgetEnded):
+            for _ in range(_DEPTH_TRIALS if self._nodes else 0):
+                depth = max(round(math.sqrt(max(fails, 1) * works)), fails + 1)
+                if depth >= works:
+                    break
+                if suffices(pins := self._with_light_nodes(self._way_in(depth))):
+                    found, works = pins, depth
+                else:
+                    fails = depth
+        return found
 
     def _way_in(self, depth: int) -> frozenset[str]:
         return frozenset(
-            node.name for node in self._nodes if self._depths.get(node.outputs[0], inf) <= depth
+            node.name
+            for node in self._nodes
+            if self._depths.get(node.outputs[0], math.inf) <= depth
         )
 
     def _with_light_nodes(self, pinned: frozenset[str]) -> frozenset[str]:
-        """Those that are no product fuse into their neighbours."""
-        found = set(pinned)
-        for node in self._nodes:
-            if (
-                node.kind in _EXACT
-            ):  # pinned behind a narrow product, it would only leave its kernel
-                source = self._model.producers.get(node.inputs[0])
-                if source and source.name in found:
-                    found.add(node.name)
+        """Those that are no product fuse into their neighbours.
+
+        The sum and the Relu that end a narrow Conv's kernel stay narrow: in FP32 they slow it down.
+        """
+        found, in_convs = set(pinned), set[str]()
+        for node in (node for node in self._nodes if node.name not in pinned):
+            ends_conv = node.kind in _CONV_ENDINGS and not in_convs.isdisjoint(node.inputs)
+            if ends_conv or node.kind in CONVS:
+                in_convs.update(node.outputs)
             elif node.kind not in HEAVY | MOVEMENT:
                 found.add(node.name)
         return frozenset(found)

@@ -22,7 +22,7 @@ from precfix.workflow.deliver import check_output, deliver, describe
 from precfix.workflow.measure import verified
 from precfix.workflow.prepare import at_fixed_shapes
 from precfix.workflow.session import Session
-from precfix.workflow.variants import rewritten_problems, with_finer_convs
+from precfix.workflow.variants import rewritten_problems, with_wider_sums
 
 
 def repair(session: Session) -> Result:
@@ -94,7 +94,7 @@ def _search(
         return on_emulated_dla(problem, chip, screen)
     if contest:
         problems = [problem, *rewritten_problems(session, problem, FASTER, SAFER)]
-        return on_engines(problems, screen, contest, timed, partial(with_finer_convs, session))
+        return on_engines(problems, screen, contest, timed, partial(with_wider_sums, session))
     return on_emulator(problem, rewritten_problems(session, problem, SAFER), screen)
 
 

@@ -8,7 +8,7 @@ from precfix.analysis.sentinels import Sentinels, find_sentinels
 from precfix.graph.model import Model
 from precfix.graph.plugins import PluginStructure
 from precfix.graph.structure import Structure
-from precfix.repairs.rewrites import FINER, FINER_ON_RTX, applicable
+from precfix.repairs.rewrites import WIDER_SUMS, applicable
 from precfix.search.problem import Problem, matching
 from precfix.workflow.session import Session
 
@@ -31,9 +31,10 @@ def rewritten_problems(
             yield Problem(seen, options, made)
 
 
-def with_finer_convs(session: Session, problem: Problem) -> Problem | None:
-    stage = FINER_ON_RTX if session.environment.module == "tensorrt_rtx" else FINER
-    return next(rewritten_problems(session, problem, stage), None)
+def with_wider_sums(session: Session, problem: Problem) -> Problem | None:
+    if session.environment.module != "tensorrt_rtx":
+        return None
+    return next(rewritten_problems(session, problem, WIDER_SUMS), None)
 
 
 def observations(session: Session, rewritten: Structure, known: Observations) -> Observations:

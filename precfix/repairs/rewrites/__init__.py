@@ -9,14 +9,13 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from precfix.errors import InputError
 from precfix.graph.model import Model
 from precfix.repairs.rewrites.batch_norm import fold_batch_norms
-from precfix.repairs.rewrites.biases import spare_biases
 from precfix.repairs.rewrites.channels import balance_channels
 from precfix.repairs.rewrites.heads import pack_heads, pack_positions
 from precfix.repairs.rewrites.masks import multiply_masks
 from precfix.repairs.rewrites.norms import fuse_layer_norms, fuse_rms_norms
 from precfix.repairs.rewrites.patches import multiply_patches
 from precfix.repairs.rewrites.stable import stable_forms
-from precfix.repairs.rewrites.transposed import transpose_convs
+from precfix.repairs.rewrites.transposed import transpose_convs, transpose_stems
 
 # Each returns the model itself where it finds nothing to do.
 REWRITES: Mapping[str, Callable[[Model], Model]] = {
@@ -25,15 +24,22 @@ REWRITES: Mapping[str, Callable[[Model], Model]] = {
     "pack-heads": pack_heads,
     "multiply-masks": multiply_masks,
     "multiply-patches": multiply_patches,
+    "transpose-stems": transpose_stems,
     "balance-channels": balance_channels,
     "stable-forms": stable_forms,
     "fuse-layer-norms": fuse_layer_norms,
     "fuse-rms-norms": fuse_rms_norms,
-    "spare-biases": spare_biases,
     "transpose-convs": transpose_convs,
 }
-# These save kernels, which only an engine can show.
-FASTER = ("fold-batch-norms", "pack-positions", "pack-heads", "multiply-masks", "multiply-patches")
+# These save time, which only an engine can show.
+FASTER = (
+    "fold-batch-norms",
+    "pack-positions",
+    "pack-heads",
+    "multiply-masks",
+    "multiply-patches",
+    "transpose-stems",
+)
 # These spare the narrow format a value that it would hold badly.
 SAFER = (
     "fold-batch-norms",
@@ -42,8 +48,8 @@ SAFER = (
     "fuse-layer-norms",
     "fuse-rms-norms",
 )
-# These make Convs round less. The second does so only through the kernels of TensorRT-RTX.
-FINER, FINER_ON_RTX = ("spare-biases",), ("spare-biases", "transpose-convs")
+# These only make TensorRT-RTX pick kernels that add up in FP32.
+WIDER_SUMS = ("transpose-convs",)
 _OPERATORS = {"fuse-layer-norms": "LayerNormalization", "fuse-rms-norms": "RMSNormalization"}
 
 

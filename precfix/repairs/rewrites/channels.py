@@ -6,7 +6,6 @@ That holds where g keeps channels apart and commutes with a positive factor, as 
 do. One scale for the whole tensor cannot serve a channel that is a million times the others.
 """
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -29,45 +28,28 @@ class _Operand:
     axis: int
 
 
-@dataclass(frozen=True)
-class Side:
-    """A constant of a node of this `kind`, with the channels along its first axis."""
-
-    kind: str
-    values: Array
-
-    @property
-    def peaks(self) -> Array:
-        return np.asarray(np.abs(self.values).reshape(len(self.values), -1).max(axis=1))
-
-
 def balance_channels(model: Model) -> Model:
-    return rescale_channels(model, _balancing)
-
-
-def rescale_channels(model: Model, choose: Callable[[Sequence[Side], Side], Array | None]) -> Model:
-    """`choose` sees what makes the channels and what reads them, and gives positive factors."""
     editor = Editor(model)
     changed: dict[str, Node] = {}
     renamed: dict[str, str] = {}
 
-    def side(operand: _Operand) -> Side:
+    def array(operand: _Operand) -> Array:
         node = changed.get(operand.node.name, operand.node)
-        return Side(node.kind, editor.array(node.inputs[operand.index]).swapaxes(operand.axis, 0))
+        return editor.array(node.inputs[operand.index])
 
     for first in model.nodes.values():
         if not (chain := _chain(editor, first)):
             continue
         makers, reader, tensors = chain
-        factors = choose([side(maker) for maker in makers], side(reader))
-        if factors is None or (factors == 1).all():
+        made = np.max([_peaks(array(maker), maker.axis) for maker in makers], axis=0)
+        if not (exponents := _exponents(made, _peaks(array(reader), reader.axis))).any():
             continue
         for operand in (*makers, reader):
-            values, node = side(operand).values, changed.get(operand.node.name, operand.node)
-            scaled = (values.T * (1 / factors if operand is reader else factors)).T
-            values = scaled.swapaxes(operand.axis, 0).astype(values.dtype, order="C")
+            values, node = array(operand), changed.get(operand.node.name, operand.node)
+            shift = exponents if operand is reader else -exponents
+            values = np.ldexp(values.swapaxes(operand.axis, -1), shift).swapaxes(operand.axis, -1)
             inputs = list(node.inputs)
-            inputs[operand.index] = editor.weight(f"{node.name}/balanced", values)
+            inputs[operand.index] = editor.weight(f"{node.name}/balanced", values.copy())
             changed[node.name] = replace(node, inputs=tuple(inputs))
         renamed |= {name: editor.names.fresh(f"{name}/balanced") for name in tensors}
 
@@ -81,16 +63,20 @@ def rescale_channels(model: Model, choose: Callable[[Sequence[Side], Side], Arra
     return editor.finish(replacement)
 
 
-def _balancing(makers: Sequence[Side], reader: Side) -> Array:
+def _peaks(values: Array, axis: int) -> Array:
+    peaks: Array = np.abs(np.moveaxis(values, axis, 0)).reshape(values.shape[axis], -1).max(axis=1)
+    return peaks
+
+
+def _exponents(made: Array, read: Array) -> Array:
     """Where a channel stands out on either side, the two sides share the difference."""
-    made, read = np.max([maker.peaks for maker in makers], axis=0), reader.peaks
     alive = (made > 0) & (read > 0) & np.isfinite(made) & np.isfinite(read)
     exponents = np.zeros(len(made), np.int32)
     if alive.any():
         up, down = (np.log2(side[alive] / np.median(side[alive])) for side in (made, read))
         outlying = np.maximum(up, down) >= _OUTLYING_BITS
         exponents[alive] = np.where(outlying, np.round((up - down) / 2), 0)
-    return np.asarray(np.ldexp(1.0, -exponents))
+    return exponents
 
 
 def _kernel(editor: Editor, node: Node, *, reads: bool) -> _Operand | None:

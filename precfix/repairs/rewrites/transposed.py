@@ -3,12 +3,13 @@
     conv(x, w) = conv_transpose(x, w mirrored, with its two channel axes swapped)
 
 That holds for a stride of 1. For a larger stride, the input is first dealt into its phases, such as
-its even and its odd rows, which become channels.
+its even and its odd rows, which become channels. That also speeds up a stem, whose three channels
+fill the kernels badly.
 """
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,8 +19,7 @@ from precfix.graph.weights import Array
 from precfix.repairs.rewrites.matching import Editor, Steps
 
 _MOST_PHASES = 4
-# With fewer channels the sums are short, and the Conv has kernels made for it.
-_FEWEST_CHANNELS = 16
+_STEM_CHANNELS = 4
 _FIRST_OPSET_WITH_PAD_INPUT = 11
 
 
@@ -70,11 +70,26 @@ class _Axis:
 
 
 def transpose_convs(model: Model) -> Model:
+    return _transpose(model, lambda channels, axes: channels > _STEM_CHANNELS)
+
+
+def transpose_stems(model: Model) -> Model:
+    def is_stem(channels: int, axes: Sequence[_Axis]) -> bool:
+        phases = math.prod(len(axis.phases) for axis in axes)
+        return channels <= _STEM_CHANNELS and phases == _MOST_PHASES
+
+    return _transpose(model, is_stem)
+
+
+def _transpose(model: Model, is_wanted: Callable[[int, Sequence[_Axis]], bool]) -> Model:
+    """`is_wanted` is told the number of a Conv's input channels."""
     editor = Editor(model)
 
     def replacement(node: Node) -> list[Node] | None:
         axes = _axes(editor, node)
-        return _transposed(Steps(editor, node), axes) if axes else None
+        if axes and is_wanted(model.weights[node.inputs[1]].shape[1], axes):
+            return _transposed(Steps(editor, node), axes)
+        return None
 
     return editor.finish(replacement)
 
@@ -84,9 +99,9 @@ def _axes(editor: Editor, node: Node) -> list[_Axis]:
     model = editor.model
     if node.kind != "Conv" or node.inputs[1] not in model.weights or not editor.is_wide(node):
         return []
-    _, channels, *kernel = model.weights[node.inputs[1]].shape
+    kernel = model.weights[node.inputs[1]].shape[2:]
     plain = node.attribute("group", 1) == 1 and b"SAME" not in node.attribute("auto_pad", b"")
-    if not plain or channels < _FEWEST_CHANNELS or (rank := len(kernel)) > 2:
+    if not plain or (rank := len(kernel)) > 2:
         return []
     shape = model.value(node.inputs[0]).shape or [None] * (rank + 2)
     sizes = [size if isinstance(size, int) else None for size in shape[2:]]
