@@ -257,7 +257,7 @@ def early_and_light(plan):
 def test_the_way_in_is_pinned_as_deep_as_needed(on_engines):
     faults = {"broken": early_and_light, "milliseconds": lambda plan: 1 + len(plan.pinned)}
     result, _ = on_engines(LAYERS, faults)
-    assert result.passed and result.builds == 7
+    assert result.passed and result.builds == 8
     assert pinned_products(result.plan) == {"m0", "m1", "m2"}
 
 
@@ -269,6 +269,14 @@ def test_a_model_that_fails_in_fp32_splits_only_its_way_in_and_keeps_half_the_ro
     result, engines = on_engines(LAYERS, split_from({0: 0.03, 1: 0.02, 2: 0.02, 3: 0.007}))
     assert result.passed and result.plan.split_products == ("m0", "m1", "m2", "m3")
     assert max(len(plan.split_products) for plan in engines.plans) <= 10
+
+
+def test_fp32s_own_error_tells_that_a_large_one_in_fp16_is_rounding(on_engines):
+    def broken(plan):
+        return 0.001 if plan.split_products else 0.03 if plan.pinned else 0.3
+
+    result, _ = on_engines(LAYERS, {"broken": broken})
+    assert result.plan.split_products == ("m0",) and result.builds <= 6
 
 
 def test_a_narrow_pass_is_not_trusted_where_fp32_fails(on_engines):
@@ -287,21 +295,21 @@ def test_all_products_are_split_where_the_way_in_is_not_enough(on_engines):
 
 
 def test_a_narrow_pass_is_kept_if_the_budget_ends_before_a_better_one(on_engines):
-    result, _ = on_engines(LAYERS, split_from({0: 0.03, 3: 0.009}), max_builds=3)
-    assert result.passed and result.plan.split_products == ("m0", "m1", "m2")
+    result, _ = on_engines(LAYERS, split_from({0: 0.03, 10: 0.009}), max_builds=3)
+    assert result.passed and len(result.plan.split_products) == 10
     assert any("of the tolerance" in warning for warning in result.warnings)
 
 
-@pytest.mark.parametrize("needed", [1, 2, 5, 17, 50, 73])
-def test_the_depth_is_found_to_within_a_fifth_in_five_trials(needed):
+@pytest.mark.parametrize("needed", [1, 2, 5, 17, 50, 73, 81])
+def test_the_depth_is_found_to_within_a_fifth_in_six_trials(needed):
     chain = "".join(f"[m{i}] t{i + 1} = MatMul(t{i}, w) " for i in range(160))
     proto = parse(f"(float[8,8] t0) => (float[8,8] t160) {{ {chain} }}", w=matrix(8, 8))
     model, tried = structure_of(proto).model, []
     found = Groups(model, list(model.nodes)).shallowest(
         lambda names: tried.append(names) or len(names) >= needed
     )
-    assert len(tried) <= 5
-    assert needed <= len(found) <= 1.2 * needed if needed < 70 else found is None
+    assert len(tried) <= (6 if found else 1)
+    assert needed <= len(found) <= 1.2 * needed if needed <= 80 else found is None
 
 
 def test_what_ends_a_narrow_convs_kernel_is_not_among_the_light_nodes():
@@ -312,3 +320,14 @@ def test_what_ends_a_narrow_convs_kernel_is_not_among_the_light_nodes():
     text = f"(float[1,8,4,4] t0) => (float[1,8,4,4] y) {{ {blocks} [last] y = Softmax(t4) }}"
     model = structure_of(parse(text, w=matrix(8, 8, 1, 1))).model
     assert Groups(model, list(model.nodes)).cheap()[-1] == {"c0", "sum0", "r0", "last"}
+
+
+def test_scales_that_leave_nothing_subnormal_are_not_solved_for_again(repair, monkeypatch):
+    solved, solve = [], precfix.search.problem.solve
+    monkeypatch.setattr(
+        "precfix.search.problem.solve",
+        lambda seen, care, *rest: solved.append(care.name) or solve(seen, care, *rest),
+    )
+    result = repair(zoo.CONV_OVERFLOW, tolerance=1e-5, strategies="scale")
+    assert not result.passed and result.plan.scales
+    assert solved == ["frugal"]

@@ -163,5 +163,16 @@ def test_saved_outputs_whose_compressed_data_is_damaged_are_refused(repair, tmp_
     name, extra = (int.from_bytes(data[at : at + 2], "little") for at in (26, 28))
     data[30 + name + extra] = 0xFF  # no kind of block begins so
     path.write_bytes(data)
-    with pytest.raises(precfix.InputError, match=r"Cannot read the outputs in .*right\.npz"):
+    with pytest.raises(precfix.InputError, match=r"right\.npz is not a readable NumPy file"):
         repair(SCORER, inputs=[SAMPLE], reference=path)
+
+
+@pytest.mark.parametrize("name", ["right.npz", "right.npy", "right.raw"])
+def test_saved_outputs_are_held_to_the_limit_on_a_tensor(name, repair, tmp_path, monkeypatch):
+    large = np.zeros(1024, np.float32)
+    np.savez(tmp_path / "right.npz", y=large)
+    np.save(tmp_path / "right.npy", large)
+    large.tofile(tmp_path / "right.raw")
+    monkeypatch.setattr("precfix.samples.limits.MAX_TENSOR_BYTES", 4000)
+    with pytest.raises(precfix.InputError, match="over the limit"):
+        repair(SCORER, inputs=[SAMPLE], reference=tmp_path / name)

@@ -81,6 +81,26 @@ def solve(
     return _Exponents(seen, care, headroom, pinned | pins, muls).solve(pins)
 
 
+def underflows(seen: Observations, solution: Solution) -> bool:
+    """If nothing that matters is subnormal, a more careful setting has nothing to improve."""
+    for name in seen.structure.rules:
+        node = seen.model.nodes[name]
+        for slot, ceiling in _ceilings(seen, node):
+            stored = solution.exponents.get(tensor_at(node, slot), 0)
+            if solution.reads.get((name, slot), stored) > ceiling:
+                return True
+    return False
+
+
+def _ceilings(seen: Observations, node: Node) -> Iterator[tuple[int, int]]:
+    """Each slot's greatest exponent at which nothing that matters is subnormal."""
+    normal = seen.structure.target.smallest_normal
+    for slot in seen.structure.typed_slots(node):
+        demand = seen.demands.get((node.name, slot))
+        if demand and demand.peak and 0 < demand.finest < math.inf:
+            yield slot, math.floor(math.log2(demand.finest / normal))
+
+
 class _Stage:
     """The exponents and the rules that tie them. Each stage adds its own limits and prices."""
 
@@ -130,12 +150,7 @@ class _Stage:
                 yield self.at[node.name, load.slot], load.least_exponent, load.bound
 
     def ceilings(self, node: Node) -> Iterator[tuple[Expression, int]]:
-        """Each exponent's greatest value at which nothing that matters is subnormal."""
-        normal = self.seen.structure.target.smallest_normal
-        for slot in self.seen.structure.typed_slots(node):
-            demand = self.seen.demands.get((node.name, slot))
-            if demand and demand.peak and 0 < demand.finest < math.inf:
-                yield self.at[node.name, slot], math.floor(math.log2(demand.finest / normal))
+        return ((self.at[node.name, slot], most) for slot, most in _ceilings(self.seen, node))
 
     def allowed(self, ceiling: int, bits: int) -> int:
         return max(ceiling + bits, 0) if self.care.forgives else ceiling + bits

@@ -1,39 +1,28 @@
 """Read outputs that the user saved: as the reference, or as their own program got them."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 
-from precfix.errors import InputError, first_line
+from precfix.errors import InputError
 from precfix.graph.model import Model
 from precfix.graph.weights import Array
 from precfix.samples.folders import entries
+from precfix.samples.limits import check_size
+from precfix.samples.numpy_files import open_npy, open_npz
 
 
 def read_outputs(model: Model, path: Path) -> dict[str, Array]:
     """An .npz by output name or, for a model with one output, an .npy or raw bytes as uint8."""
     outputs = model.graph.outputs
-    try:
-        if path.suffix == ".npz":
-            with np.load(path, allow_pickle=False) as archive:
-                found = dict(archive)
-        elif len(outputs) > 1:
-            raise InputError(
-                f"{path} holds one array, and the model has {len(outputs)} outputs. Save an .npz "
-                f"with the names {', '.join(outputs)}; raw bytes may go in it as uint8."
-            )
-        elif path.suffix == ".npy":
-            found = {outputs[0]: np.load(path, allow_pickle=False)}
-        else:
-            found = {outputs[0]: np.fromfile(path, np.uint8)}
-    except (InputError, MemoryError):
-        raise
-    except Exception as error:  # each decompressor has errors of its own
+    if path.suffix != ".npz" and len(outputs) > 1:
         raise InputError(
-            f"Cannot read the outputs in {path} ({first_line(error)}). "
-            "Save them with numpy.savez, under the outputs' names."
-        ) from error
+            f"{path} holds one array, and the model has {len(outputs)} outputs. Save an .npz "
+            f"with the names {', '.join(outputs)}; raw bytes may go in it as uint8."
+        )
+    found = _arrays(path)
     if len(found) == len(outputs) == 1:
         found = dict(zip(outputs, found.values(), strict=True))
     if not found or found.keys() - set(outputs):
@@ -42,6 +31,21 @@ def read_outputs(model: Model, path: Path) -> dict[str, Array]:
             f"{', '.join(outputs)}. Save each array under its output's name."
         )
     return found
+
+
+def _arrays(path: Path) -> dict[str, Array]:
+    try:
+        size = path.stat().st_size
+        if path.suffix not in (".npy", ".npz"):
+            check_size(str(path), (size,), 1)
+            return {path.name: np.fromfile(path, np.uint8)}
+    except OSError as error:
+        raise InputError(
+            f"Cannot read the outputs in {path}: {error.strerror}. Check the path."
+        ) from error
+    with ExitStack() as files:
+        stored = open_npz(path, files) if path.suffix == ".npz" else {"": open_npy(path, files)}
+        return {name: next(array.pieces(1, array.shape)) for name, array in stored.items()}
 
 
 def reference_outputs(model: Model, path: Path, samples: int) -> Iterator[dict[str, Array]]:

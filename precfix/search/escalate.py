@@ -24,7 +24,7 @@ def escalate(
     proposal = start.proposal
     if sound and sound.samples and not sound.passed:
         if sound.unstable or screen.is_rounding(sound):
-            yield from _with_splits(contest, screen, problem, proposal)
+            yield from _with_splits(contest, screen, problem, proposal, sound)
         return
     if not start.accuracy.passed:  # the emulator sees the fault too, and costs no build
         proposal = screen.best(problem).proposal
@@ -42,14 +42,14 @@ def escalate(
 
 
 def _with_splits(
-    contest: Contest, screen: Screen, problem: Problem, start: Proposal
+    contest: Contest, screen: Screen, problem: Problem, start: Proposal, sound: Accuracy
 ) -> Iterator[Proposal]:
     """For a model that fails even as an FP32 engine.
 
     One that enlarges TF32's rounding so much does that very unevenly, so it needs more room.
     """
     failure, proposal = contest.accuracy(start), replace(start, splits=True)
-    spread = failure is not None and screen.is_spread(failure, problem)
+    spread = any(screen.is_spread(found, problem) for found in (sound, failure) if found)
     search = _GroupSearch(contest, problem, COMFORTABLE)
     if spread and (found := search.by_depth(proposal)):
         yield from found

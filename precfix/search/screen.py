@@ -8,7 +8,7 @@ from itertools import chain
 from precfix.backends.emulator import Emulator
 from precfix.progress import Progress
 from precfix.repairs.planner import Planner
-from precfix.repairs.solver import CARES
+from precfix.repairs.solver import CARES, underflows
 from precfix.results import Accuracy
 from precfix.search.budget import Budget, BudgetEnded
 from precfix.search.judge import COMFORTABLE, Judge, has_room
@@ -216,6 +216,8 @@ class Screen:
         """Ever more careful scalings, then none at all."""
         seen: list[Planner] = []
         for care in (*CARES, None) if scaled and problem.allows("scale") else (None,):
+            if care and seen and not underflows(problem.seen, seen[-1].solution):
+                continue
             if care:
                 self._progress(f"Solving for scales ({care.name})")
             planner = problem.planner(care)

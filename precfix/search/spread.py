@@ -16,7 +16,7 @@ from precfix.search.budget import BudgetEnded
 _SMALLEST_REGION = 8
 # With fewer, products are not where the time goes, and no other node is cheap beside them.
 _FEWEST_PRODUCTS = 4
-_DEPTH_TRIALS = 5
+_DEPTH_TRIALS = 6
 _CONV_ENDINGS = frozenset({"Add", "Relu", "MaxPool"})
 
 
@@ -41,18 +41,19 @@ class Groups:
     def shallowest(self, suffices: Callable[[frozenset[str]], bool]) -> frozenset[str] | None:
         """Every light node, and about the shortest way in that suffices, within the first half.
 
-        Each trial halves the ratio of the bounds, so a short way is found as closely as a long one.
+        That half comes first, so that a search which is cut short has an answer. Then each trial
+        halves the ratio of the bounds, so a short way is found as closely as a long one.
         """
-        found, fails, works = None, 0, max(self._depths.values(), default=0) // 2 + 1
+        found, fails = None, 0
+        works = depth = max(self._depths.values(), default=0) // 2
         with suppress(BudgetEnded):
-            for _ in range(_DEPTH_TRIALS if self._nodes else 0):
-                depth = max(round(math.sqrt(max(fails, 1) * works)), fails + 1)
-                if depth >= works:
-                    break
+            for _ in range(_DEPTH_TRIALS if self._nodes and depth else 0):
                 if suffices(pins := self._with_light_nodes(self._way_in(depth))):
                     found, works = pins, depth
                 else:
                     fails = depth
+                if (depth := max(round(math.sqrt(max(fails, 1) * works)), fails + 1)) >= works:
+                    break
         return found
 
     def _way_in(self, depth: int) -> frozenset[str]:
