@@ -13,8 +13,9 @@ from precfix.repairs.convert import convert
 from tests import zoo
 from tests.graphs import pins, structure_of
 from tests.models import Example, matrix
-from tests.test_heads import PACKED
+from tests.test_heads import PACKED, positioned
 from tests.test_products import PHASES
+from tests.test_stems import STEM
 
 pytestmark = pytest.mark.gpu
 BRIGHT = np.full((1, 3, 12, 12), 60_000, np.float32)
@@ -113,27 +114,11 @@ def test_the_sum_of_two_split_convs_is_the_same_in_every_run(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("attributes", "sizes"),
-    [("pads=[2,2,2,2], dilations=[2,2]", (20, 20)), ("pads=[1,1,1,1], strides=[2,2]", (21, 20))],
+    ("rewrite", "example"), [("transpose-stems", STEM), ("pack-positions", positioned((5, 8)))]
 )
-def test_a_transposed_conv_loses_no_digits_in_its_sums(attributes, sizes, tmp_path):
-    long_sums = Example(
-        f"(float[1,512,{sizes[0]},{sizes[1]}] x) => (float[1,64,H,W] y) "
-        f"{{ y = Conv<{attributes}>(x, w) }}",
-        zoo.normal(1, 512, *sizes),
-        {"w": matrix(64, 512, 3, 3)},
-    )
-    result = precfix.repair(
-        long_sums.model(),
-        long_sums.samples(2),
-        backend="tensorrt",
-        tolerance=8e-4,
-        output=tmp_path / "out",
-    )
-    assert result.verification.proven
-    if result.environment.module == "tensorrt_rtx":  # other releases have other kernels
-        assert not engines(result)["plain FP16"].accuracy.passed
-        assert engines(result)["transpose-convs + unscaled"].accuracy.passed
+def test_a_rewrite_for_speed_is_right_on_the_engine(rewrite, example, repair_on_gpu):
+    measured = engines(repair_on_gpu(example))
+    assert [t.accuracy.passed for label, t in measured.items() if rewrite in label] == [True]
 
 
 @pytest.mark.parametrize("form", ["biases and a factor", "sizes gathered", "one product, split"])

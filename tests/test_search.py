@@ -301,15 +301,15 @@ def test_a_narrow_pass_is_kept_if_the_budget_ends_before_a_better_one(on_engines
 
 
 @pytest.mark.parametrize("needed", [1, 2, 5, 17, 50, 73, 81])
-def test_the_depth_is_found_to_within_a_fifth_in_six_trials(needed):
+def test_the_depth_is_found_to_within_a_third_in_five_trials(needed):
     chain = "".join(f"[m{i}] t{i + 1} = MatMul(t{i}, w) " for i in range(160))
     proto = parse(f"(float[8,8] t0) => (float[8,8] t160) {{ {chain} }}", w=matrix(8, 8))
     model, tried = structure_of(proto).model, []
     found = Groups(model, list(model.nodes)).shallowest(
         lambda names: tried.append(names) or len(names) >= needed
     )
-    assert len(tried) <= (6 if found else 1)
-    assert needed <= len(found) <= 1.2 * needed if needed <= 80 else found is None
+    assert len(tried) <= (5 if found else 1)
+    assert needed <= len(found) <= 4 / 3 * needed if needed <= 80 else found is None
 
 
 def test_what_ends_a_narrow_convs_kernel_is_not_among_the_light_nodes():

@@ -25,13 +25,9 @@ class Budget:
     def has_time(self) -> bool:
         return time.monotonic() < self._deadline
 
-    @property
-    def allows_build(self) -> bool:
-        """The first is always allowed: without it there would be nothing to return."""
-        return self.builds < self._max_builds and (self.has_time or not self.builds)
-
     def spend_build(self) -> None:
-        self._grant(self.allows_build)
+        """The first is always granted: without it there would be nothing to return."""
+        self._grant(self.builds < self._max_builds and (self.has_time or not self.builds))
         self.builds += 1
 
     def refund_build(self) -> None:

@@ -31,10 +31,6 @@ class Contest:
         self.builds: dict[str, Build] = {}
         self.latencies: dict[str, Latency] = {}
 
-    @property
-    def may_build(self) -> bool:
-        return self._budget.allows_build
-
     def accuracy(self, proposal: Proposal) -> Accuracy | None:
         found = self.history.get(proposal.candidate.fingerprint)
         return found.accuracy if found else None

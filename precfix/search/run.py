@@ -1,6 +1,6 @@
 """The whole search: screen on the emulator, let the engines decide, and account for the result."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from precfix.errors import BackendError
@@ -43,13 +43,9 @@ def _rank(entry: Measured) -> tuple[float, int, int]:
 
 
 def on_engines(
-    problems: Sequence[Problem],
-    screen: Screen,
-    contest: Contest,
-    timing_sample: int,
-    with_wider_sums: Callable[[Problem], Problem | None],
+    problems: Sequence[Problem], screen: Screen, contest: Contest, timing_sample: int
 ) -> Outcome:
-    """The first problem is the original model. The last argument is asked only if all fail."""
+    """The first problem is the original model."""
     original = problems[0]
     wide, plain = original.baseline(wide=True), original.baseline(wide=False)
     screened = _finalists(problems, screen)
@@ -59,12 +55,9 @@ def on_engines(
     sound = contest.accuracy(wide)
     # Where even FP32 rounds too much, a narrow pass is luck, which the next input will not have.
     wary = bool(sound and not sound.passed and screen.is_spread(sound, original))
-    if not _passing(contest, finalists, wary):
-        problem, start = _starting_point(contest, screened, problems)
-        if not wary:
-            finalists += _try_wider_sums(contest, screen, problem, start, with_wider_sums)
-        if original.allows("pin") and not _passing(contest, finalists, wary):
-            finalists += escalate(contest, screen, problem, start, sound)
+    if not _passing(contest, finalists, wary) and original.allows("pin"):
+        start = _starting_point(contest, screened, problems)
+        finalists += escalate(contest, screen, *start, sound)
     for proposal in _passing(contest, finalists)[:1]:
         finalists.insert(0, _narrow_plugins(contest, proposal))
     contest.time([*finalists, wide, plain], timing_sample)
@@ -138,24 +131,6 @@ def _starting_point(
         if entry.proposal.planner.seen is problem.seen
         and is_level(contest.accuracy(entry.proposal))
     )
-
-
-def _try_wider_sums(
-    contest: Contest,
-    screen: Screen,
-    problem: Problem,
-    start: Measured,
-    rewrite: Callable[[Problem], Problem | None],
-) -> Iterator[Proposal]:
-    """Against rounding inside kernels, other kernels cost less than any pin.
-
-    Pins are not sought for that form: beside FP32 nodes its kernels are slow, and they race.
-    """
-    failure = contest.accuracy(start.proposal)
-    hopeful = failure and screen.is_rounding(failure) and screen.is_near(start.accuracy)
-    if hopeful and contest.may_build and (rewritten := rewrite(problem)):
-        contest.measure([found := screen.best(rewritten, localise=False).proposal])
-        yield found
 
 
 def _narrow_plugins(contest: Contest, proposal: Proposal) -> Proposal:

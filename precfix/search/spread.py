@@ -16,7 +16,8 @@ from precfix.search.budget import BudgetEnded
 _SMALLEST_REGION = 8
 # With fewer, products are not where the time goes, and no other node is cheap beside them.
 _FEWEST_PRODUCTS = 4
-_DEPTH_TRIALS = 6
+# More would gain little speed, and each is a chance for a set to pass by luck.
+_DEPTH_TRIALS = 5
 _CONV_ENDINGS = frozenset({"Add", "Relu", "MaxPool"})
 
 

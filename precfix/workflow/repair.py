@@ -1,7 +1,6 @@
 """`repair` and `diagnose`."""
 
 from dataclasses import replace
-from functools import partial
 
 from precfix.repairs.dla_limits import Chip, chip_for
 from precfix.repairs.rewrites import FASTER, SAFER
@@ -22,7 +21,7 @@ from precfix.workflow.deliver import check_output, deliver, describe
 from precfix.workflow.measure import verified
 from precfix.workflow.prepare import at_fixed_shapes
 from precfix.workflow.session import Session
-from precfix.workflow.variants import rewritten_problems, with_wider_sums
+from precfix.workflow.variants import rewritten_problems
 
 
 def repair(session: Session) -> Result:
@@ -93,9 +92,9 @@ def _search(
     if chip:
         return on_emulated_dla(problem, chip, screen)
     if contest:
-        problems = [problem, *rewritten_problems(session, problem, FASTER, SAFER)]
-        return on_engines(problems, screen, contest, timed, partial(with_wider_sums, session))
-    return on_emulator(problem, rewritten_problems(session, problem, SAFER), screen)
+        problems = [problem, *rewritten_problems(session, FASTER, SAFER)]
+        return on_engines(problems, screen, contest, timed)
+    return on_emulator(problem, rewritten_problems(session, SAFER), screen)
 
 
 def _screen(session: Session, budget: Budget) -> Screen:

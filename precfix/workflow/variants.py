@@ -8,33 +8,24 @@ from precfix.analysis.sentinels import Sentinels, find_sentinels
 from precfix.graph.model import Model
 from precfix.graph.plugins import PluginStructure
 from precfix.graph.structure import Structure
-from precfix.repairs.rewrites import WIDER_SUMS, applicable
+from precfix.repairs.rewrites import applicable
 from precfix.search.problem import Problem, matching
 from precfix.workflow.session import Session
 
 
-def rewritten_problems(
-    session: Session, problem: Problem, *stages: Iterable[str]
-) -> Iterator[Problem]:
-    """The problem after each stage of rewrites that changes it, prepared only when asked for.
+def rewritten_problems(session: Session, *stages: Iterable[str]) -> Iterator[Problem]:
+    """The model after each stage of rewrites that changes it, prepared only when asked for.
 
     Fused operators are used only where a TensorRT is at hand to say that it has them.
     """
-    options, seen, made = session.options, problem.seen, problem.rewrites
+    options, seen, made = session.options, session.seen, tuple[str, ...]()
     chosen = matching(seen.model, (*options.keep_fp32, *options.keep_fp16))
     for stage in stages if "rewrite" in options.strategies else ():
-        names, model = applicable(seen.model, stage, session.environment.operators)
-        before, after = seen.model.nodes, model.nodes
-        if names and all(name in after and after[name].op == before[name].op for name in chosen):
+        names, model = applicable(seen.model, stage, session.environment.operators, chosen)
+        if names:
             seen = observations(session, PluginStructure(model, seen.structure.target), seen)
             made += names
             yield Problem(seen, options, made)
-
-
-def with_wider_sums(session: Session, problem: Problem) -> Problem | None:
-    if session.environment.module != "tensorrt_rtx":
-        return None
-    return next(rewritten_problems(session, problem, WIDER_SUMS), None)
 
 
 def observations(session: Session, rewritten: Structure, known: Observations) -> Observations:

@@ -15,7 +15,7 @@ from precfix.repairs.rewrites.masks import multiply_masks
 from precfix.repairs.rewrites.norms import fuse_layer_norms, fuse_rms_norms
 from precfix.repairs.rewrites.patches import multiply_patches
 from precfix.repairs.rewrites.stable import stable_forms
-from precfix.repairs.rewrites.transposed import transpose_convs, transpose_stems
+from precfix.repairs.rewrites.stems import transpose_stems
 
 # Each returns the model itself where it finds nothing to do.
 REWRITES: Mapping[str, Callable[[Model], Model]] = {
@@ -29,7 +29,6 @@ REWRITES: Mapping[str, Callable[[Model], Model]] = {
     "stable-forms": stable_forms,
     "fuse-layer-norms": fuse_layer_norms,
     "fuse-rms-norms": fuse_rms_norms,
-    "transpose-convs": transpose_convs,
 }
 # These save time, which only an engine can show.
 FASTER = (
@@ -48,19 +47,22 @@ SAFER = (
     "fuse-layer-norms",
     "fuse-rms-norms",
 )
-# These only make TensorRT-RTX pick kernels that add up in FP32.
-WIDER_SUMS = ("transpose-convs",)
 _OPERATORS = {"fuse-layer-norms": "LayerNormalization", "fuse-rms-norms": "RMSNormalization"}
 
 
 def applicable(
-    model: Model, names: Iterable[str], operators: Collection[str]
+    model: Model, names: Iterable[str], operators: Collection[str], kept: Collection[str] = ()
 ) -> tuple[tuple[str, ...], Model]:
-    """Make those rewrites that find something and need no operator outside `operators`."""
+    """Make those rewrites that find something and need no operator outside `operators`.
+
+    One that would take away a node in `kept`, or change its operator, is left out.
+    """
     made = []
     for name in names:
         allowed = name not in _OPERATORS or _OPERATORS[name] in operators
-        if allowed and (changed := REWRITES[name](model)) is not model:
+        if not allowed or (changed := REWRITES[name](model)) is model:
+            continue
+        if all(n in changed.nodes and changed.nodes[n].op == model.nodes[n].op for n in kept):
             made.append(name)
             model = changed
     return tuple(made), model
