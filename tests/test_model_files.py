@@ -15,8 +15,8 @@ import precfix
 from precfix.graph import export
 from precfix.graph.load import normalized, read_model
 from tests import zoo
-from tests.graphs import written
-from tests.models import emulated_error, parse
+from tests.graphs import structure_of, written
+from tests.models import emulated_error, matrix, parse
 
 VALUES = np.arange(1, 5, dtype=np.float32)
 PLACES = ["initializer", "constant", "sparse", "sparse constant", "attribute", "branch", "function"]
@@ -270,3 +270,11 @@ def test_the_deepest_nesting_allowed_is_repaired(tmp_path):
         emulated_error(nested(16), written(precfix.repair(nested(16), samples, **options)), samples)
         == 0
     )
+
+
+@pytest.mark.parametrize("width", [2, 9, 70, 800])  # lengths of one to four bytes
+def test_a_saved_model_reads_back_as_the_same_proto(width, tmp_path):
+    text = f"(float[1,{width}] x) => (float[1,{width}] y) {{ h = MatMul(x, w)  y = Add(h, b) }}"
+    model = structure_of(parse(text, w=matrix(width, width), b=np.ones(width))).model
+    assert export.save(model, tmp_path / "saved.onnx") == list(tmp_path.glob("*.onnx"))
+    assert onnx.load(tmp_path / "saved.onnx") == export.to_proto(model)

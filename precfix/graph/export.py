@@ -1,6 +1,8 @@
 """Turn a model back into ONNX."""
 
 import hashlib
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +19,7 @@ INLINE_ELEMENTS = 1024
 SINGLE_FILE_BYTES = 2**31 - 2**26
 # So that a reader can map each weight in place.
 _ALIGNMENT = 64
+_GRAPH_TAG = bytes([onnx.ModelProto.GRAPH_FIELD_NUMBER << 3 | 2])  # 2: a length follows
 
 Placement = Callable[[str, Weight], onnx.TensorProto | None]
 
@@ -73,7 +76,7 @@ def fingerprint(model: Model) -> str:
 def save(model: Model, path: Path) -> list[Path]:
     """Write one file, or two where the weights exceed what one can hold, and return them."""
     if sum(weight.nbytes for weight in model.weights.values()) < SINGLE_FILE_BYTES:
-        path.write_bytes(to_proto(model).SerializeToString())
+        _write_whole(model, path)
         return [path]
     data = path.with_name(f"{path.name}.data")
     with data.open("wb") as stream:
@@ -85,6 +88,30 @@ def save(model: Model, path: Path) -> list[Path]:
 
         path.write_bytes(to_proto(model, append).SerializeToString())
     return [data, path]
+
+
+def _write_whole(model: Model, path: Path) -> None:
+    """A weight at a time, since serializing one proto takes three times the memory of them all.
+
+    A message's fields may come in any order, but its length comes first: hence the spool.
+    """
+    proto = to_proto(model, lambda name, weight: TensorProto())
+    proto.graph.ClearField("initializer")
+    with tempfile.TemporaryFile(dir=path.parent) as graph, path.open("wb") as stream:
+        graph.write(proto.graph.SerializeToString())
+        for name, weight in model.weights.items():
+            tensor = numpy_helper.from_array(weight.array(), name)
+            graph.write(onnx.GraphProto(initializer=[tensor]).SerializeToString())
+        proto.ClearField("graph")
+        stream.write(proto.SerializeToString() + _GRAPH_TAG + _varint(graph.tell()))
+        graph.seek(0)
+        shutil.copyfileobj(graph, stream)
+
+
+def _varint(number: int) -> bytes:
+    """Seven bits a byte, the lowest first. A set top bit says that more follow."""
+    rest, low = divmod(number, 128)
+    return bytes([low + 128]) + _varint(rest) if rest else bytes([low])
 
 
 def raw_bytes(weight: Weight) -> bytes:
