@@ -21,6 +21,7 @@ _WHOLE = {"finite", "function"}
 class Checks:
     """`described` gives the rules of each output that does not get the default check.
 
+    `judged` are the outputs that are not ignored.
     `only_spread` says that every output is random, so that no value can be compared.
     """
 
@@ -55,6 +56,7 @@ class Checks:
             metric=TaskMetric(options.metric, options.metric_drop) if options.metric else None,
             fallback=default if options.metric and given else None,
         )
+        self.judged = {name for name, found in rules.items() if found}
         self.described = {name: ", ".join(map(str, found)) for name, found in given.items()}
         self.only_spread = random.keys() >= set(outputs) and not given and not options.metric
         self.warnings = tuple(self._warnings(random, given))

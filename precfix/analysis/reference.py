@@ -1,7 +1,7 @@
 """Run the full-precision model once over the samples, and keep its outputs and ranges."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -23,6 +23,7 @@ from precfix.graph.runtime import RuntimeFailure
 from precfix.graph.structure import Structure
 from precfix.graph.weights import Array
 from precfix.progress import Progress
+from precfix.samples.saved_outputs import SavedReference
 from precfix.samples.store import SampleSet, Shelf
 
 
@@ -80,10 +81,10 @@ def observe(
     sentinels: Sentinels,
     samples: SampleSet,
     progress: Progress,
-    outputs: Shelf | None = None,
+    keep: Callable[[int, Mapping[str, Any]], None] | None = None,
     known: Ranges | None = None,
 ) -> Observations:
-    """Stream every tensor's range. `outputs`, if given, receives each sample's outputs.
+    """Stream every tensor's range. `keep`, if given, receives each sample's index and outputs.
 
     Where all ranges are `known`, one sample is enough to measure the sums inside the kernels.
     """
@@ -104,8 +105,8 @@ def observe(
                 "Check that the sample suits the model, and that the model runs in ONNX Runtime."
             ) from error
         _refuse_nan(model, results, recorder.ranges, label, samples.random)
-        if outputs is not None:
-            outputs.append(results)
+        if keep:
+            keep(index, results)
     return Observations(structure, recorder.ranges, sentinels, probes)
 
 
@@ -116,13 +117,15 @@ def record_reference(
     checks: Checks,
     folder: Path,
     progress: Progress,
-    saved: Iterable[Mapping[str, Any]] | None = None,
+    saved: SavedReference | None = None,
 ) -> tuple[Reference, Observations]:
     """`saved` outputs, one for each sample, replace the model's own as the right answers."""
     reference = Reference(samples, checks, folder)
-    for outputs in saved or ():
-        reference.outputs.append(outputs)
-    seen = observe(structure, sentinels, samples, progress, None if saved else reference.outputs)
+
+    def keep(index: int, own: Mapping[str, Any]) -> None:
+        reference.outputs.append(saved.outputs(index, own) if saved else own)
+
+    seen = observe(structure, sentinels, samples, progress, keep)
     finder = TieFinder(without_plugins(structure.model), seen.ranges, checks.tolerance)
     for index in range(len(samples)) if finder.needed else ():
         progress(f"Looking for near-ties: sample {index + 1} of {len(samples)}")

@@ -1,23 +1,27 @@
 """Read outputs that the user saved: as the reference, or as their own program got them."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from precfix.errors import InputError
 from precfix.graph.model import Model
-from precfix.graph.weights import Array
+from precfix.graph.weights import Array, type_name
 from precfix.samples.folders import entries
 from precfix.samples.limits import check_size
 from precfix.samples.numpy_files import open_npy, open_npz
+from precfix.samples.shapes import fits, show
+
+_ARRAYS = (".npy", ".npz")
 
 
 def read_outputs(model: Model, path: Path) -> dict[str, Array]:
     """An .npz by output name or, for a model with one output, an .npy or raw bytes as uint8."""
     outputs = model.graph.outputs
-    if path.suffix != ".npz" and len(outputs) > 1:
+    if path.suffix.lower() != ".npz" and len(outputs) > 1:
         raise InputError(
             f"{path} holds one array, and the model has {len(outputs)} outputs. Save an .npz "
             f"with the names {', '.join(outputs)}; raw bytes may go in it as uint8."
@@ -30,13 +34,21 @@ def read_outputs(model: Model, path: Path) -> dict[str, Array]:
             f"{path} holds {', '.join(found) or 'nothing'}, but the model's outputs are "
             f"{', '.join(outputs)}. Save each array under its output's name."
         )
+    for name, array in found.items():
+        is_text = type_name(model.dtype(name)) == "object"
+        if model.dtype(name) and array.dtype.kind not in ("US" if is_text else "biuf"):
+            raise InputError(
+                f"{path} gives '{name}' as {array.dtype.name}, but the output holds "
+                f"{'text' if is_text else 'real numbers'}. Save the values that the model gave."
+            )
     return found
 
 
 def _arrays(path: Path) -> dict[str, Array]:
+    kind = path.suffix.lower()
     try:
         size = path.stat().st_size
-        if path.suffix not in (".npy", ".npz"):
+        if kind not in _ARRAYS:
             check_size(str(path), (size,), 1)
             return {path.name: np.fromfile(path, np.uint8)}
     except OSError as error:
@@ -44,19 +56,59 @@ def _arrays(path: Path) -> dict[str, Array]:
             f"Cannot read the outputs in {path}: {error.strerror}. Check the path."
         ) from error
     with ExitStack() as files:
-        stored = open_npz(path, files) if path.suffix == ".npz" else {"": open_npy(path, files)}
+        stored = open_npz(path, files) if kind == ".npz" else {"": open_npy(path, files)}
         return {name: next(array.pieces(1, array.shape)) for name, array in stored.items()}
 
 
-def reference_outputs(model: Model, path: Path, samples: int) -> Iterator[dict[str, Array]]:
-    """One file a sample, in the order in which a folder of samples is read."""
-    files = [p for p in entries(path) if p.suffix in (".npy", ".npz")] if path.is_dir() else [path]
-    if len(files) != samples:
-        raise InputError(
-            f"--reference gives {len(files)} files for {samples} samples. Save one .npz for each."
-        )
-    for file in files:
-        found = read_outputs(model, file)
-        if missing := [name for name in model.graph.outputs if name not in found]:
-            raise InputError(f"{file} lacks the output '{missing[0]}'. Save every output in it.")
-        yield found
+class SavedReference:
+    """One file a sample, in the order in which a folder of samples is read.
+
+    Only the outputs in `judged` must be fit to compare with.
+    """
+
+    def __init__(self, model: Model, path: Path, samples: int, judged: Collection[str]) -> None:
+        self._model, self._judged, self._files = model, judged, [path]
+        if path.is_dir():
+            self._files = [file for file in entries(path) if file.suffix.lower() in _ARRAYS]
+        if len(self._files) != samples:
+            raise InputError(
+                f"--reference gives {len(self._files)} files for {samples} samples. "
+                "Save one .npz for each."
+            )
+
+    def outputs(self, index: int, own: Mapping[str, Any]) -> dict[str, Array]:
+        """`own` are the model's results on that sample, which say how to read raw bytes."""
+        file = self._files[index]
+        found = read_outputs(self._model, file)
+        for name in self._model.graph.outputs:
+            if name not in found:
+                raise InputError(f"{file} lacks the output '{name}'. Save every output in it.")
+            if self._model.dtype(name):
+                found[name] = _like(own[name], found[name])
+                if name in self._judged:
+                    self._check(file, name, own[name], found[name])
+        return found
+
+    def _check(self, file: Path, name: str, own: Array, saved: Array) -> None:
+        """A dynamic axis may differ, as where two runtimes keep different numbers of boxes."""
+        may_differ = saved.ndim == own.ndim and fits(saved.shape, self._model.value(name).shape)
+        if saved.shape != own.shape and not may_differ:
+            raise InputError(
+                f"{file} gives '{name}' as {saved.dtype.name}{show(saved.shape)}, but the model "
+                f"gives {own.dtype.name}{show(own.shape)}. Save the output in that form."
+            )
+        if saved.dtype.kind == "f" and np.isnan(saved).any():
+            raise InputError(
+                f"{file} holds NaN in '{name}', so it cannot be the right answer. "
+                "Save the outputs of a run in FP32."
+            )
+
+
+def _like(own: Array, saved: Array) -> Array:
+    """Read raw bytes in the output's type, and restore axes that leave no doubt about the order."""
+    is_raw = saved.dtype == np.uint8 and saved.ndim == 1 and not own.dtype.hasobject
+    if is_raw and saved.size == own.nbytes:
+        saved = saved.view(own.dtype)
+    if saved.squeeze().shape in (own.squeeze().shape, (own.size,)):
+        return saved.reshape(own.shape)
+    return saved

@@ -29,7 +29,7 @@ from precfix.machine import Environment
 from precfix.options import Options
 from precfix.progress import Progress
 from precfix.samples.read import gather
-from precfix.samples.saved_outputs import reference_outputs
+from precfix.samples.saved_outputs import SavedReference
 from precfix.samples.shapes import Profile, find_profile
 from precfix.samples.store import SampleSet
 from precfix.search.judge import Judge
@@ -118,7 +118,7 @@ class Session:
             checks,
             self._scratch / "reference",
             self.progress,
-            reference_outputs(model, saved, len(samples)) if saved else None,
+            SavedReference(model, saved, len(samples), checks.judged) if saved else None,
         )
         self.warnings += [
             f"Output '{name}' is empty on every sample, so nothing about it is verified. "

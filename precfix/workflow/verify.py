@@ -57,7 +57,7 @@ def _is_engine(path: Path) -> bool:
     if not path.is_file():
         raise InputError(f"The candidate {path} is no file. Give an .onnx file or an engine.")
     with path.open("rb") as stream:
-        return stream.read(4) in _ENGINE_STARTS or path.suffix in _ENGINE_SUFFIXES
+        return stream.read(4) in _ENGINE_STARTS or path.suffix.lower() in _ENGINE_SUFFIXES
 
 
 def _same_interface(session: Session, inputs: Sequence[str], outputs: Sequence[str]) -> None:
@@ -118,6 +118,11 @@ def _with_observed(session: Session, check: Check, path: Path) -> Check:
     types = {
         b.name: np.dtype(b.type) for b in (*check.inputs, *check.outputs) if b.type != type_name(0)
     }
+    if others := [name for name in observed if name not in types]:
+        raise InputError(
+            f"--observed reads tensors only, and the output '{others[0]}' is a sequence, a map "
+            f"or optional. Leave it out of {path}."
+        )
     seen = {
         name: as_read(got, types[name], expected.outputs[name]) for name, got in observed.items()
     }
