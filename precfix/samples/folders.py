@@ -17,7 +17,7 @@ from precfix.samples.numpy_files import open_npy, open_npz
 from precfix.samples.raw import read_raw
 from precfix.samples.stacks import InMemory, Labelled, Stack, unstacked
 
-_ARRAYS = (".npz", ".npy")
+ARRAYS = (".npz", ".npy")
 _IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".ppm", ".pgm", ".tif", ".tiff")
 _RAW = (".bin", ".raw", ".dat")
 _PICKLES = (".pkl", ".pickle", ".pt", ".pth")
@@ -83,9 +83,9 @@ class Reader:
 
     def stack(self, name: str, path: Path, files: ExitStack) -> Stack:
         """One input's values, from an .npy file or a raw one."""
-        if _kind(path) == ".npy":
+        if kind(path) == ".npy":
             return open_npy(path, files)
-        if _kind(path) in (".npz", ".json", *_IMAGES, *_PICKLES):
+        if kind(path) in (".npz", ".json", *_IMAGES, *_PICKLES):
             raise InputError(
                 f"{path} is neither raw nor .npy, so it cannot be given for '{name}' alone. "
                 "Give it with --inputs."
@@ -102,8 +102,8 @@ class Reader:
         if tensors := [path for path in files if path.match("input_*.pb")]:
             yield _label(folder, root), read_test_data(self.model, tensors)
             return
-        for kinds in (_ARRAYS, _IMAGES, _RAW):
-            if chosen := [path for path in files if _kind(path) in kinds]:
+        for kinds in (ARRAYS, _IMAGES, _RAW):
+            if chosen := [path for path in files if kind(path) in kinds]:
                 yield from self._files(chosen, root, alone=len(chosen) == 1 and not depth)
                 return
         if len(self.model.graph.inputs) > 1 and (by_input := self._by_input(folders)):
@@ -115,19 +115,19 @@ class Reader:
                 empty = False
                 yield sample
         if empty:
-            yield from self._files([p for p in files if _kind(p) == ".json"], root, alone=False)
+            yield from self._files([p for p in files if kind(p) == ".json"], root, alone=False)
 
     def _files(self, files: Sequence[Path], root: Path, *, alone: bool) -> Labelled:
-        if images := {_label(path, root): path for path in files if _kind(path) in _IMAGES}:
+        if images := {_label(path, root): path for path in files if kind(path) in _IMAGES}:
             from precfix.samples.images import read_images
 
             yield from read_images(self.model, self.options, images)
-        single = [path for path in files if _kind(path) in (".npy", *_RAW)]
+        single = [path for path in files if kind(path) in (".npy", *_RAW)]
         if named := self._by_input(single):
             label = _label(single[0].parent, root)
             yield from self._named(label, named, alone=len(named) == len(files))
         for path in files:
-            if _kind(path) not in _IMAGES and not (named and path in single):
+            if kind(path) not in _IMAGES and not (named and path in single):
                 yield from self._file(path, _label(path, root), alone=alone)
 
     def _by_input(self, paths: Sequence[Path]) -> dict[str, Path] | None:
@@ -147,12 +147,12 @@ class Reader:
             yield from unstacked(self.model, self.options, label, stacks, alone=alone)
 
     def _file(self, path: Path, label: str, *, alone: bool) -> Labelled:
-        if _kind(path) == ".json":
+        if kind(path) == ".json":
             for index, sample in enumerate(read_json(path)):
                 yield f"{label}[{index}]", sample
-        elif _kind(path) == ".pb":
+        elif kind(path) == ".pb":
             yield label, read_test_data(self.model, [path])
-        elif _kind(path) == ".npz":
+        elif kind(path) == ".npz":
             with ExitStack() as files:
                 stacks: Mapping[str, Stack] = open_npz(path, files)
                 if list(stacks) == ["arr_0"]:  # numpy.savez names an array so if it has no name
@@ -185,12 +185,12 @@ def column(path: Path) -> list[Path]:
     return found
 
 
-def _kind(path: Path) -> str:
+def kind(path: Path) -> str:
     return path.suffix.lower()
 
 
 def _is_sample(path: Path) -> bool:
-    return path.is_file() and _kind(path) in (*_ARRAYS, *_IMAGES, *_RAW, ".json", ".pb")
+    return path.is_file() and kind(path) in (*ARRAYS, *_IMAGES, *_RAW, ".json", ".pb")
 
 
 def _plain(name: str) -> str:
@@ -204,9 +204,9 @@ def _label(path: Path, root: Path) -> str:
 
 
 def _unknown(path: Path) -> InputError:
-    if _kind(path) in _PICKLES:
+    if kind(path) in _PICKLES:
         return InputError(f"{path} is a pickle, and precfix loads none. Save it with numpy.savez.")
-    if _kind(path) == ".py":
+    if kind(path) == ".py":
         return InputError(f"{path} is a script. Give it with --data-loader-script.")
     return InputError(
         f"precfix cannot tell what {path} holds. {_FORMS} For raw bytes, use --load-inputs."

@@ -10,18 +10,16 @@ import numpy as np
 from precfix.errors import InputError
 from precfix.graph.model import Model
 from precfix.graph.weights import Array, type_name
-from precfix.samples.folders import entries
+from precfix.samples.folders import ARRAYS, entries, kind
 from precfix.samples.limits import check_size
 from precfix.samples.numpy_files import open_npy, open_npz
 from precfix.samples.shapes import fits, show
-
-_ARRAYS = (".npy", ".npz")
 
 
 def read_outputs(model: Model, path: Path) -> dict[str, Array]:
     """An .npz by output name or, for a model with one output, an .npy or raw bytes as uint8."""
     outputs = model.graph.outputs
-    if path.suffix.lower() != ".npz" and len(outputs) > 1:
+    if kind(path) != ".npz" and len(outputs) > 1:
         raise InputError(
             f"{path} holds one array, and the model has {len(outputs)} outputs. Save an .npz "
             f"with the names {', '.join(outputs)}; raw bytes may go in it as uint8."
@@ -45,10 +43,9 @@ def read_outputs(model: Model, path: Path) -> dict[str, Array]:
 
 
 def _arrays(path: Path) -> dict[str, Array]:
-    kind = path.suffix.lower()
     try:
         size = path.stat().st_size
-        if kind not in _ARRAYS:
+        if kind(path) not in ARRAYS:
             check_size(str(path), (size,), 1)
             return {path.name: np.fromfile(path, np.uint8)}
     except OSError as error:
@@ -56,7 +53,7 @@ def _arrays(path: Path) -> dict[str, Array]:
             f"Cannot read the outputs in {path}: {error.strerror}. Check the path."
         ) from error
     with ExitStack() as files:
-        stored = open_npz(path, files) if kind == ".npz" else {"": open_npy(path, files)}
+        stored = open_npz(path, files) if kind(path) == ".npz" else {"": open_npy(path, files)}
         return {name: next(array.pieces(1, array.shape)) for name, array in stored.items()}
 
 
@@ -69,7 +66,7 @@ class SavedReference:
     def __init__(self, model: Model, path: Path, samples: int, judged: Collection[str]) -> None:
         self._model, self._judged, self._files = model, judged, [path]
         if path.is_dir():
-            self._files = [file for file in entries(path) if file.suffix.lower() in _ARRAYS]
+            self._files = [file for file in entries(path) if kind(file) in ARRAYS]
         if len(self._files) != samples:
             raise InputError(
                 f"--reference gives {len(self._files)} files for {samples} samples. "
