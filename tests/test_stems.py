@@ -38,15 +38,16 @@ def transposed(attributes, shape, kernel, opset=17):
 def axes(draw):
     """The size, the taps and the two pads."""
     taps = draw(st.integers(2, 7))
-    pad = st.integers(0, taps - 1)
+    pad = st.integers(0, taps + 1)
     return draw(st.integers(9, 14)), taps, draw(pad), draw(pad)
 
 
 @settings(max_examples=100, deadline=None)
-@given(axes(), axes())
-def test_the_function_is_kept(rows, columns):
+@given(axes(), axes(), st.booleans())
+def test_the_function_is_kept(rows, columns, fixed):
     sizes, taps, before, after = map(list, zip(rows, columns, strict=True))
-    proto, _, model = transposed(f"{HALVING}, pads={before + after}", (3, *sizes), (3, *taps))
+    shape = (3, *sizes) if fixed else (3, "P", "Q")
+    proto, _, model = transposed(f"{HALVING}, pads={before + after}", shape, (3, *taps))
     assert model.graph.nodes[-1].op == "ConvTranspose"
     onnx.checker.check_model(written := to_proto(model), full_check=True)
     sample = {"x": np.random.default_rng(0).normal(size=(2, 3, *sizes)).astype(np.float32)}
@@ -56,13 +57,11 @@ def test_the_function_is_kept(rows, columns):
 @pytest.mark.parametrize(
     ("attributes", "shape", "kernel", "opset"),
     [
-        (HALVING, (3, "P", "Q"), (3, 3, 3), 17),
         (HALVING, (8, 9, 9), (8, 3, 3), 17),
         (HALVING, (3, 9, 9), (3, 1, 1), 17),
         (HALVING, (3, 9, 9), (3, 3, 3), 10),
         ("strides=[2,1]", (3, 9, 9), (3, 3, 3), 17),
         (f"{HALVING}, dilations=[2,2]", (3, 9, 9), (3, 3, 3), 17),
-        (f"{HALVING}, pads=[4,4,4,4]", (3, 8, 8), (3, 2, 2), 17),
         (f'{HALVING}, auto_pad="SAME_UPPER"', (3, 8, 8), (3, 3, 3), 17),
         (f"{HALVING}, group=3", (3, 8, 8), (1, 3, 3), 17),
     ],

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -81,6 +81,17 @@ class Weight:
     @classmethod
     def of(cls, array: Array) -> Weight:
         return cls(_Source(np.asarray(array)))
+
+    @classmethod
+    def stacked(cls, parts: Sequence[Weight]) -> Weight:
+        """Joined along the first axis, on demand."""
+        shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+        digest = f"stacked{[part.digest for part in parts]}"
+
+        def join() -> Array:
+            return np.concatenate([part.array() for part in parts])
+
+        return cls(_Computed(join, shape, parts[0].dtype, digest))
 
     @property
     def dtype(self) -> int:

@@ -10,12 +10,14 @@ from precfix.errors import InputError
 from precfix.graph.model import Model
 from precfix.repairs.rewrites.batch_norm import fold_batch_norms
 from precfix.repairs.rewrites.channels import balance_channels
+from precfix.repairs.rewrites.deep_convs import transpose_deep_convs
 from precfix.repairs.rewrites.heads import pack_heads, pack_positions
 from precfix.repairs.rewrites.masks import multiply_masks
 from precfix.repairs.rewrites.norms import fuse_layer_norms, fuse_rms_norms
 from precfix.repairs.rewrites.patches import multiply_patches
 from precfix.repairs.rewrites.stable import stable_forms
 from precfix.repairs.rewrites.stems import transpose_stems
+from precfix.repairs.rewrites.sums import divide_sums
 
 # Each returns the model itself where it finds nothing to do.
 REWRITES: Mapping[str, Callable[[Model], Model]] = {
@@ -25,6 +27,8 @@ REWRITES: Mapping[str, Callable[[Model], Model]] = {
     "multiply-masks": multiply_masks,
     "multiply-patches": multiply_patches,
     "transpose-stems": transpose_stems,
+    "transpose-deep-convs": transpose_deep_convs,
+    "divide-sums": divide_sums,
     "balance-channels": balance_channels,
     "stable-forms": stable_forms,
     "fuse-layer-norms": fuse_layer_norms,
@@ -38,6 +42,8 @@ FASTER = (
     "multiply-masks",
     "multiply-patches",
     "transpose-stems",
+    "transpose-deep-convs",
+    "divide-sums",
 )
 # These spare the narrow format a value that it would hold badly.
 SAFER = (

@@ -62,8 +62,9 @@ class Editor:
             return None if given is None else [int(axis) for axis in given.array().reshape(-1)]
         return list(reduction.attribute("axes", [])) or None
 
-    def weight(self, wish: str, values: Array) -> str:
-        self._weights[name := self.names.fresh(wish)] = Weight.of(values)
+    def weight(self, wish: str, values: Array | Weight) -> str:
+        held = values if isinstance(values, Weight) else Weight.of(values)
+        self._weights[name := self.names.fresh(wish)] = held
         return name
 
     def array(self, name: str) -> Array:
@@ -96,8 +97,11 @@ class Steps:
     def _fresh(self, op: str) -> str:
         return self.editor.names.fresh(f"{self.node.name}/{op}")
 
-    def constant(self, role: str, values: Array) -> str:
+    def constant(self, role: str, values: Array | Weight) -> str:
         return self.editor.weight(f"{self.node.name}/{role}", values)
+
+    def integers(self, role: str, *values: int) -> str:
+        return self.constant(role, np.array(values, np.int64))
 
     def add(self, op: str, *inputs: str, **attributes: object) -> str:
         name = self._fresh(op)
@@ -105,7 +109,7 @@ class Steps:
         return name
 
     def reshape(self, tensor: str, *sizes: int) -> str:
-        return self.add("Reshape", tensor, self.constant("shape", np.array(sizes, np.int64)))
+        return self.add("Reshape", tensor, self.integers("shape", *sizes))
 
     def repeat(self, node: Node, source: str) -> str:
         """Add a copy of a node that reads `source` as its first input."""
