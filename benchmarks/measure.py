@@ -56,6 +56,7 @@ def timed_repair(folder: Path, output: Path, *flags: str) -> dict[str, Any]:
         "rewrites": plan["rewrites"],
         "pinned": len(plan["fp32_nodes"]),
         "split_products": len(plan["split_products"]),
+        "narrow_products": len(plan["narrow_products"]),
         "candidates": [
             {
                 "label": trial["label"],

@@ -65,6 +65,7 @@ class Plan:
     constants: tuple[ConstantEdit, ...] = ()
     io_dtype: str | None = None  # None keeps the types that the model declares
     split_products: tuple[str, ...] = ()  # FP32 nodes that are made proof against TF32
+    narrow_products: tuple[str, ...] = ()  # FP32 Convs that read FP16 operands
 
     @property
     def format(self) -> Format:

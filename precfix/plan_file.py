@@ -21,7 +21,8 @@ _HEADER = """\
 """
 # What follows the plan itself is a record for people. It has no effect on `apply`.
 _RECORDS = ("fixed_nodes", "dla", "inputs", "outputs", "environment", "verified")
-_PLAN_LISTS = ("fp32_nodes", "split_products", "gpu_nodes", "scales", "rescales", "constants")
+_PRODUCT_LISTS = ("split_products", "narrow_products")
+_PLAN_LISTS = ("fp32_nodes", *_PRODUCT_LISTS, "gpu_nodes", "scales", "rescales", "constants")
 _KEYS = ("format", "model", "target", "io_dtype", "rewrites", *_PLAN_LISTS, "shapes", *_RECORDS)
 # These are written with their innermost lists and mappings on one line.
 _COMPACT = {*_PLAN_LISTS, "shapes", "fixed_nodes", "dla", "inputs", "outputs"}
@@ -71,6 +72,7 @@ def dump_plan(result: Result) -> str:
         "rewrites": plan.rewrites,
         "fp32_nodes": [asdict(item) for item in plan.fp32_nodes],
         "split_products": plan.split_products,
+        "narrow_products": plan.narrow_products,
         "gpu_nodes": [asdict(item) for item in plan.gpu_nodes],
         "scales": [asdict(item) for item in plan.scales],
         "rescales": [asdict(item) for item in plan.rescales],
@@ -141,6 +143,7 @@ def read_plan(path: Path) -> StoredPlan:
         rewrites=_field(top, "rewrites", _texts, ()),
         fp32_nodes=tuple(_placements(top, "fp32_nodes")),
         split_products=_field(top, "split_products", _texts, ()),
+        narrow_products=_field(top, "narrow_products", _texts, ()),
         gpu_nodes=tuple(_placements(top, "gpu_nodes")),
         scales=tuple(
             Scale(

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,6 +15,8 @@ from tests import zoo
 from tests.graphs import pins, structure_of
 from tests.models import Example, matrix
 from tests.test_heads import PACKED, positioned
+from tests.test_long_sums import DEEP_CONV, FEED_FORWARD
+from tests.test_narrow_products import residual
 from tests.test_products import PHASES
 from tests.test_stems import STEM
 
@@ -91,6 +94,12 @@ def test_split_products_keep_the_digits_that_tf32_loses(repair_on_gpu):
     assert bool(result.plan.split_products) != engines(result)["FP32"].accuracy.passed
 
 
+def test_a_cnn_that_enlarges_its_rounding_is_repaired(repair_on_gpu):
+    result = repair_on_gpu(residual(gain=100))
+    assert result.verification.proven
+    assert bool(result.plan.split_products) != engines(result)["FP32"].accuracy.passed
+
+
 # The first block of a ResNet's last stage. Its kernels are small enough to overlap on the GPU.
 SHORTCUT = Example(
     """(float[1,1024,30,40] x) => (float[1,2048,15,20] y) {
@@ -105,16 +114,40 @@ SHORTCUT = Example(
 )
 
 
-def test_the_sum_of_two_split_convs_is_the_same_in_every_run(tmp_path):
+@pytest.mark.parametrize("narrow", [False, True])
+def test_the_sum_of_two_split_convs_is_the_same_in_every_run(narrow, tmp_path):
     convs, path = ("down", "up", "skip"), tmp_path / "split.onnx"
     plan = Plan(fp32_nodes=pins([*convs, "first", "join", "last"]), split_products=convs)
+    plan = replace(plan, narrow_products=convs if narrow else ())
     save(convert(structure_of(SHORTCUT.model()), plan), path)
-    options = {"backend": "tensorrt", "tolerance": 1e-4}
+    options = {"backend": "tensorrt", "tolerance": 1e-3 if narrow else 1e-4}
     assert precfix.verify(SHORTCUT.model(), path, SHORTCUT.samples(2), **options).passed
 
 
+def test_a_narrow_conv_that_is_split_keeps_more_digits_than_fp16_has(tmp_path):
+    example = Example(
+        """(float[1,64,32,32] x) => (float[1,64,28,28] y) {
+        [a] c = Conv(x, w, b)  [relu] r = Relu(c)  [b] d = Conv(r, w, b)  [last] y = Relu(d) }""",
+        zoo.normal(1, 64, 32, 32),
+        {"w": matrix(64, 64, 3, 3), "b": np.linspace(-1, 1, 64)},
+    )
+    convs, path = ("a", "b"), tmp_path / "narrow.onnx"
+    plan = Plan(
+        fp32_nodes=pins([*convs, "relu", "last"]), split_products=convs, narrow_products=convs
+    )
+    save(convert(structure_of(example.model()), plan), path)
+    options = {"backend": "tensorrt", "tolerance": 1e-4}
+    assert precfix.verify(example.model(), path, example.samples(2), **options).passed
+
+
 @pytest.mark.parametrize(
-    ("rewrite", "example"), [("transpose-stems", STEM), ("pack-positions", positioned((5, 8)))]
+    ("rewrite", "example"),
+    [
+        ("transpose-stems", STEM),
+        ("transpose-deep-convs", DEEP_CONV),
+        ("divide-sums", FEED_FORWARD),
+        ("pack-positions", positioned((5, 8))),
+    ],
 )
 def test_a_rewrite_for_speed_is_right_on_the_engine(rewrite, example, repair_on_gpu):
     measured = engines(repair_on_gpu(example))

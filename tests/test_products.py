@@ -114,4 +114,4 @@ def test_candidates_hold_no_copies_of_the_weights_that_they_split():
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert held < 4 * LARGE.size
-    assert candidates[0].weights["w/split"].array().shape == (3072, 1024)
+    assert candidates[0].weights["p/split/kernel"].array().shape == (3072, 1024)

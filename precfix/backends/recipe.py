@@ -117,7 +117,8 @@ class Recipes:
         settings: dict[str, Any] = {"typing": typing}
         if typing == "weak":
             # Only classic TensorRT has weak typing, and its FP32 products are not rounded.
-            model = convert(candidate.structure, replace(plan, target="fp32", split_products=()))
+            whole = replace(plan, target="fp32", split_products=(), narrow_products=())
+            model = convert(candidate.structure, whole)
             wide += [name for name, why in precisions.fixed.items() if why != "quantized"]
             wide += _wide_shifts(candidate, model, frozenset(wide))
             flags = _flags(model)

@@ -24,7 +24,7 @@ from precfix.graph.opset import FIRST_WITH_CLIP_INPUTS
 from precfix.graph.structure import Structure
 from precfix.graph.weights import DOUBLE, FLOAT, FLOATS, Weight
 from precfix.plan import ConstantEdit, Plan
-from precfix.repairs.products import sum_in, with_split_products
+from precfix.repairs.digits import with_product_forms
 from precfix.repairs.references import check_references
 from precfix.repairs.scaling import operand_exponents
 
@@ -52,10 +52,7 @@ class _Scope:
 
 def convert(structure: Structure, plan: Plan) -> Model:
     """The result keeps the names, order and types of the model's inputs and outputs."""
-    model = _Converter(structure, plan).run()
-    nodes = structure.model.nodes
-    sums = {n: found for n in plan.split_products if (found := sum_in(structure.model, nodes[n]))}
-    return with_split_products(model, sums) if sums else model
+    return with_product_forms(structure.model, _Converter(structure, plan).run(), plan)
 
 
 def edited(weight: Weight, edit: ConstantEdit) -> Weight:

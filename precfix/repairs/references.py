@@ -4,6 +4,7 @@ from precfix.errors import InputError
 from precfix.graph.model import Model
 from precfix.graph.structure import Structure
 from precfix.plan import Plan
+from precfix.repairs.narrow import can_be_narrow
 from precfix.repairs.products import sum_in
 
 
@@ -23,6 +24,14 @@ def check_references(structure: Structure, plan: Plan) -> None:
             raise InputError(
                 f"The plan splits the product '{name}', which is not a Conv, Gemm or MatMul of "
                 "`fp32_nodes` that can be split. Remove it from `split_products`."
+            )
+    for name in plan.narrow_products:
+        suits = name in plan.pinned and can_be_narrow(model, model.nodes[name])
+        if not suits or plan.target != "fp16":
+            raise InputError(
+                f"The plan gives '{name}' FP16 operands. That needs the target fp16, and a Conv of "
+                "`fp32_nodes` with one group and constant weights. Remove it from "
+                "`narrow_products`."
             )
     for edit in plan.constants:
         tensor = _float_operand(model, edit.node, edit.input)

@@ -175,6 +175,8 @@ def _done(result: Result) -> str:
         steps.append(f"kept {count(len(plan.fp32_nodes), 'node')} in FP32 ({why})")
         if plan.split_products:
             steps.append(f"split {count(len(plan.split_products), 'product')} against TF32")
+        if plan.narrow_products:
+            steps.append(f"gave {count(len(plan.narrow_products), 'FP32 Conv')} FP16 operands")
     else:
         steps.append("no FP32 node" + (" by choice" if result.fixed_nodes else ""))
     if result.fixed_nodes:

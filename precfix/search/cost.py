@@ -9,6 +9,7 @@ from precfix.backends.base import Candidate
 from precfix.graph.model import SHAPE_READERS, Model, Node
 from precfix.graph.rules import CONVS, MOVEMENT
 from precfix.graph.weights import NARROW
+from precfix.plan import Plan
 from precfix.repairs.solver import HEAVY
 
 # Rough properties of a GPU, in the time that it takes to move one narrow element.
@@ -29,8 +30,9 @@ class Cost:
     multiply_adds: float
 
 
-def cost_of(candidate: Candidate, ranges: Ranges, split: frozenset[str]) -> Cost:
-    """The products in `split` are whole in the candidate, and count three times."""
+def cost_of(candidate: Candidate, ranges: Ranges, forms: Plan) -> Cost:
+    """The products that `forms` splits or narrows are plain in the candidate, and priced here."""
+    split, narrow = frozenset(forms.split_products), frozenset(forms.narrow_products)
     original, model = candidate.structure.model, candidate.model
     sizes = {name: weight.size for name, weight in model.weights.items()}
     sizes |= {name: seen.size for name, seen in ranges.items()}
@@ -55,8 +57,9 @@ def cost_of(candidate: Candidate, ranges: Ranges, split: frozenset[str]) -> Cost
         if node.kind in HEAVY:
             arithmetic += (count := _multiply_adds(model, node, sizes))
             work = count / _MULTIPLY_ADDS_PER_ELEMENT
-            once = max(traffic, work * (_FP32_ARITHMETIC if wide else 1))
-            by_node[node.name] = once * (3 if node.name in split else 1)
+            slowness, terms = (1, 2) if node.name in narrow else (_FP32_ARITHMETIC, 3)
+            once = max(traffic, work * (slowness if wide else 1))
+            by_node[node.name] = once * (terms if node.name in split else 1)
         else:
             by_node[node.name] = _FUSED_SHARE * (
                 size * (2 if wide else 1) if node.kind in MOVEMENT else traffic

@@ -32,6 +32,8 @@ class Proposal:
     minimal_on: str | None = None
     moved: Mapping[str, str] = field(default_factory=dict)  # from DLA to the GPU
     splits: bool = False  # whether pinned products are made proof against TF32
+    narrow: frozenset[str] = frozenset()  # pinned Convs that read FP16 operands
+    whole: frozenset[str] = frozenset()  # those of them that are not split
 
     @cached_property
     def candidate(self) -> Candidate:
@@ -41,15 +43,17 @@ class Proposal:
         )
         plan = self.planner.plan(self.pins)
         pinned = (seen.model.nodes[pin.name] for pin in plan.fp32_nodes if self.splits)
-        split = (node.name for node in pinned if sum_in(seen.model, node))
-        plan = replace(plan, gpu_nodes=tuple(moved), split_products=tuple(split))
+        split = (n.name for n in pinned if n.name not in self.whole and sum_in(seen.model, n))
+        narrow = (pin.name for pin in plan.fp32_nodes if pin.name in self.narrow)
+        plan = replace(
+            plan, gpu_nodes=tuple(moved), split_products=tuple(split), narrow_products=tuple(narrow)
+        )
         return Candidate(seen.structure, plan)
 
     @cached_property
     def cost(self) -> Cost:
-        whole = replace(self, splits=False) if self.splits else self
-        split = self.candidate.plan.split_products
-        return cost_of(whole.candidate, self.planner.seen.ranges, frozenset(split))
+        plain = replace(self, splits=False, narrow=frozenset()) if self.splits else self
+        return cost_of(plain.candidate, self.planner.seen.ranges, self.candidate.plan)
 
     @property
     def pinned(self) -> list[str]:

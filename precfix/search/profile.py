@@ -16,7 +16,7 @@ def tensor_profiles(
 ) -> Iterator[TensorProfile]:
     """`problem` holds the original model, and `sample` is the first.
 
-    Tensors that a rewrite has removed are left out.
+    Tensors that the repair has removed are left out.
     """
     seen, plan, plain = problem.seen, repaired.plan, problem.baseline(wide=False).candidate
     before = after = tensor_errors(seen, seen.probes, repaired, emulator, sample)
@@ -25,7 +25,7 @@ def tensor_profiles(
     for node in seen.model.nodes.values():
         name, demand = node.outputs[0], seen.demands.get((node.name, OUT))
         producer = repaired.structure.model.producers.get(name)
-        if demand and producer:
+        if demand and producer and name in repaired.model.producers:
             narrow = producer.name in repaired.structure.rules and producer.name not in plan.pinned
             yield TensorProfile(
                 name=name,

@@ -106,7 +106,7 @@ def _split_for(sound: Accuracy) -> str:
     fault = "its kernels race" if sound.unstable else "it rounds FP32 products to TF32"
     return (
         f"TensorRT itself is at fault: {fault}, so even its FP32 engine fails. The plan makes up "
-        "for that by splitting products, which is slow. Another TensorRT, or a looser "
+        "for that by splitting products, which costs time. Another TensorRT, or a looser "
         "--tolerance, would give a faster engine. Such a model's error varies widely from input "
         "to input, so run `precfix verify` on many."
     )

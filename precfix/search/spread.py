@@ -37,7 +37,7 @@ class Groups:
         """The first product; each Softmax too, so that attention sums in FP32; every light node."""
         entry = self._way_in(1)
         softmax = entry.union(node.name for node in self._nodes if node.kind == "Softmax")
-        return list(filter(None, dict.fromkeys((entry, softmax, self._with_light_nodes(entry)))))
+        return list(filter(None, dict.fromkeys((entry, softmax, self.with_light_nodes(entry)))))
 
     def shallowest(self, suffices: Callable[[frozenset[str]], bool]) -> frozenset[str] | None:
         """Every light node, and about the shortest way in that suffices, within the first half.
@@ -49,7 +49,7 @@ class Groups:
         works = depth = max(self._depths.values(), default=0) // 2
         with suppress(BudgetEnded):
             for _ in range(_DEPTH_TRIALS if self._nodes and depth else 0):
-                if suffices(pins := self._with_light_nodes(self._way_in(depth))):
+                if suffices(pins := self.with_light_nodes(self._way_in(depth))):
                     found, works = pins, depth
                 else:
                     fails = depth
@@ -64,7 +64,7 @@ class Groups:
             if self._depths.get(node.outputs[0], math.inf) <= depth
         )
 
-    def _with_light_nodes(self, pinned: frozenset[str]) -> frozenset[str]:
+    def with_light_nodes(self, pinned: frozenset[str]) -> frozenset[str]:
         """Those that are no product fuse into their neighbours.
 
         The sum and the Relu that end a narrow Conv's kernel stay narrow: in FP32 they slow it down.

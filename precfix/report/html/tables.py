@@ -146,7 +146,9 @@ def _changes(result: Result) -> Iterator[tuple[str, str | tuple[str, ...], str]]
     for pin in plan.fp32_nodes:
         yield "Kept in FP32", pin.name, pin.reason
     for name in plan.split_products:
-        yield "Split into three products", name, "TensorRT rounds FP32 products to TF32"
+        yield "Split, for more digits", name, "TensorRT rounds FP32 products to TF32"
+    for name in plan.narrow_products:
+        yield "Given FP16 operands", name, "they are as exact as TF32, and faster"
     for moved in plan.gpu_nodes:
         yield "Runs on the GPU", moved.name, moved.reason
     for name, reason in result.fixed_nodes.items():
