@@ -64,7 +64,8 @@ class Tracer:
         last_use |= dict.fromkeys(graph.outputs, len(graph.nodes))
         for start in range(0, len(graph.nodes), _NODES_A_STEP):
             step = graph.nodes[start : start + _NODES_A_STEP]
-            own.update(self._session(step, tensors).run(tensors))
+            results = {name: self._model.value(name) for n in step for name in n.outputs if name}
+            own.update(self._session(step, tensors).run(tensors, results))
             for node in step:
                 observe(node, node.outputs, tensors)
                 if node.bodies:

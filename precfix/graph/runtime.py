@@ -14,7 +14,7 @@ import onnxruntime as ort
 from onnx import TensorProto, helper
 
 from precfix.errors import first_line
-from precfix.graph.buffers import from_runtime, is_native, to_runtime, wrapped
+from precfix.graph.buffers import from_runtime, is_native, run_into_arrays, to_runtime, wrapped
 from precfix.graph.containers import element_type
 from precfix.graph.export import is_large, skeleton
 from precfix.graph.loops import trip_failure, with_trip_limit
@@ -73,12 +73,17 @@ class Session:
         except Exception as error:  # its exceptions share no base class
             raise RuntimeFailure(first_line(error)) from error
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    def run(
+        self, inputs: Mapping[str, Any], expected: Mapping[str, Value] | None = None
+    ) -> dict[str, Any]:
+        """The outputs' `expected` types and shapes save time, and do no harm if they are wrong."""
         feed = {
             name: as_input(self._model, name, inputs[name]) for name in self._model.graph.inputs
         }
         try:
             feed = self._weights | {name: to_runtime(value) for name, value in feed.items()}
+            if expected and (found := run_into_arrays(self._session, feed, expected)):
+                return found
             if self._native:
                 values = self._session.run(self._outputs, feed)
             else:
