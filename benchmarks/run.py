@@ -21,7 +21,7 @@ _PINS_TOO = ("t5-small-1x32", "t5-small-16x128")
 
 def _contend(name: str) -> dict[str, Any]:
     folder = MODELS[name].folder
-    flags = ["--backend", "tensorrt", "--parallel-builds", "3", "--time-budget", "5m"]
+    flags = ["--backend", "tensorrt", "--parallel-builds", "3", "--time-budget", "10m"]
     for key, shapes in shape_flags(folder).items():
         listed = ",".join(f"{k}:{'x'.join(map(str, sizes))}" for k, sizes in shapes.items())
         flags += [f"--{key.replace('_', '-')}", listed]
