@@ -125,18 +125,20 @@ def test_the_sum_of_two_split_convs_is_the_same_in_every_run(narrow, tmp_path):
 
 
 def test_a_narrow_conv_that_is_split_keeps_more_digits_than_fp16_has(tmp_path):
+    """The bias takes away a large offset, so that any rounding to FP16 before it leaves 1%."""
+    kernel = matrix(64, 64, 3, 3)
     example = Example(
         """(float[1,64,32,32] x) => (float[1,64,28,28] y) {
-        [a] c = Conv(x, w, b)  [relu] r = Relu(c)  [b] d = Conv(r, w, b)  [last] y = Relu(d) }""",
-        zoo.normal(1, 64, 32, 32),
-        {"w": matrix(64, 64, 3, 3), "b": np.linspace(-1, 1, 64)},
+        [a] c = Conv(x, w, b)  [relu] r = Relu(c)  [b] d = Conv(r, w)  [last] y = Relu(d) }""",
+        lambda rng: {"x": 50 + rng.normal(size=(1, 64, 32, 32))},
+        {"w": kernel, "b": -50 * kernel.sum(axis=(1, 2, 3))},
     )
     convs, path = ("a", "b"), tmp_path / "narrow.onnx"
     plan = Plan(
         fp32_nodes=pins([*convs, "relu", "last"]), split_products=convs, narrow_products=convs
     )
     save(convert(structure_of(example.model()), plan), path)
-    options = {"backend": "tensorrt", "tolerance": 1e-4}
+    options = {"backend": "tensorrt", "tolerance": 2e-3}
     assert precfix.verify(example.model(), path, example.samples(2), **options).passed
 
 
