@@ -1,5 +1,6 @@
-"""Large tensors that the runtime writes into NumPy's memory."""
+"""The tracer's large tensors, and its observers' thread."""
 
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -46,3 +47,30 @@ def test_a_wrong_shape_does_no_harm(claimed, model):
 def test_a_fault_of_the_sample_is_still_reported(model):
     with pytest.raises(RuntimeFailure, match="out of data bounds"):
         traced(model, {"x": X, "i": np.array([5000])})
+
+
+def chain(length):
+    body = " ".join(f"t{i + 1} = Add(t{i}, t0)" for i in range(length))
+    return structure_of(parse(f"(float[1] t0) => (float[1] t{length}) {{ {body} }}")).model
+
+
+def test_a_slow_observer_sees_every_node_in_order_with_its_inputs():
+    seen = []
+
+    def observe(node, names, tensors):
+        time.sleep(0.002)
+        if node:
+            seen.append((tensors[node.inputs[0]].item(), tensors[names[0]].item()))
+
+    Tracer(chain(40)).run({"t0": np.ones(1, np.float32)}, observe)
+    assert seen == [(i + 1, i + 2) for i in range(40)]
+
+
+@pytest.mark.parametrize("at", ["t2", "t40"])
+def test_an_observers_error_reaches_the_caller(at):
+    def observe(node, names, tensors):
+        if at in names:
+            raise MemoryError
+
+    with pytest.raises(MemoryError):
+        Tracer(chain(40)).run({"t0": np.ones(1, np.float32)}, observe)

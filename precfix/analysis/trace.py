@@ -1,6 +1,7 @@
 """Run a model a few nodes at a time and show every tensor, also inside bodies, to an observer.
 
-Only the tensors that later nodes need stay in memory.
+Only the tensors that later nodes need stay in memory. Observers run in a thread of their own, in
+the graph's order and one step behind the model.
 """
 
 import ctypes
@@ -8,6 +9,8 @@ import itertools
 import sys
 from collections import ChainMap
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -31,6 +34,22 @@ def _trim_heap() -> None:
         trim(0)
 
 
+class _Behind:
+    """Does each job while the caller prepares the next."""
+
+    def __init__(self, pool: ThreadPoolExecutor) -> None:
+        self._pool = pool
+        self._last: Future[None] | None = None
+
+    def start(self, job: Callable[[], None]) -> None:
+        self.wait()
+        self._last = self._pool.submit(job)
+
+    def wait(self) -> None:
+        if self._last:
+            self._last.result()
+
+
 class Tracer:
     def __init__(self, model: Model, materialize: Callable[[Weight], Array] = Weight.array) -> None:
         self._model, self._materialize = model, materialize
@@ -48,14 +67,20 @@ class Tracer:
                 observer(node, names, tensors)
 
         inputs = [as_input(model, name, sample[name]) for name in model.graph.inputs]
-        outputs = self._graph(model.graph, inputs, ChainMap(), observe)
+        with ThreadPoolExecutor(1) as pool:
+            outputs = self._graph(model.graph, inputs, ChainMap(), observe, _Behind(pool))
         return dict(zip(model.graph.outputs, outputs, strict=True))
 
     def _value(self, name: str, tensors: Tensors) -> Any:
         return tensors[name] if name in tensors else self._model.weights[name].array()
 
     def _graph(
-        self, graph: Graph, inputs: list[Any], outer: Tensors, observe: Observer
+        self,
+        graph: Graph,
+        inputs: list[Any],
+        outer: Tensors,
+        observe: Observer,
+        behind: _Behind | None = None,
     ) -> list[Any]:
         own = dict(zip(graph.inputs, inputs, strict=True))
         tensors = outer.new_child(own)
@@ -66,16 +91,24 @@ class Tracer:
             step = graph.nodes[start : start + _NODES_A_STEP]
             results = {name: self._model.value(name) for n in step for name in n.outputs if name}
             own.update(self._session(step, tensors).run(tensors, results))
-            for node in step:
-                observe(node, node.outputs, tensors)
-                if node.bodies:
-                    self._bodies(node, tensors, observe)
+            if behind:
+                behind.start(partial(self._show, step, tensors.copy(), observe))
+            else:
+                self._show(step, tensors, observe)
             for name in [name for name in own if last_use.get(name, -1) < start + len(step)]:
                 self._freed += getattr(own.pop(name), "nbytes", 0)
             if self._freed > _BYTES_BETWEEN_TRIMS:
                 self._freed = 0
                 _trim_heap()
+        if behind:
+            behind.wait()
         return [self._value(name, tensors) for name in graph.outputs]
+
+    def _show(self, step: tuple[Node, ...], tensors: Tensors, observe: Observer) -> None:
+        for node in step:
+            observe(node, node.outputs, tensors)
+            if node.bodies:
+                self._bodies(node, tensors, observe)
 
     def _session(self, step: tuple[Node, ...], tensors: Tensors) -> Session:
         if (key := step[0].name) not in self._sessions:
