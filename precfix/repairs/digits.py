@@ -3,13 +3,12 @@
 from collections.abc import Collection
 
 from precfix.graph.model import Model, Node, make_node
+from precfix.graph.opset import FIRST_WITH_AXES_INPUT
 from precfix.graph.rules import CONVS
 from precfix.plan import Plan
 from precfix.repairs.expansion import Expansion
 from precfix.repairs.narrow import joined_convs, with_narrow_products
 from precfix.repairs.products import sum_in, with_split_products
-
-_FIRST_OPSET_WITH_AXES_INPUT = 13
 
 
 def with_product_forms(original: Model, typed: Model, plan: Plan) -> Model:
@@ -40,7 +39,7 @@ def _with_sums_apart(model: Model, changed: Collection[str], narrow: Collection[
 
 def _adds_convs(model: Model, node: Node, changed: Collection[str]) -> bool:
     """Whether the node adds a changed Conv's result to that of another, of the same shape."""
-    if node.kind != "Add" or model.opset < _FIRST_OPSET_WITH_AXES_INPUT:
+    if node.kind != "Add" or model.opset < FIRST_WITH_AXES_INPUT:
         return False
     makers = (model.producers.get(name) for name in node.inputs)
     convs = [maker.name for maker in makers if maker and maker.kind in CONVS]

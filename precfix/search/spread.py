@@ -67,7 +67,7 @@ class Groups:
     def with_light_nodes(self, pinned: frozenset[str]) -> frozenset[str]:
         """Those that are no product fuse into their neighbours.
 
-        The sum and the Relu that end a narrow Conv's kernel stay narrow: in FP32 they slow it down.
+        The sum and the Relu that end an unpinned Conv stay with it: in FP32 they slow it down.
         """
         found, in_convs = set(pinned), set[str]()
         for node in (node for node in self._nodes if node.name not in pinned):

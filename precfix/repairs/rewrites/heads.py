@@ -180,9 +180,11 @@ def _divide(steps: Steps, flat: str, parts: Sequence[_Heads]) -> dict[str, list[
         else:
             outputs.append(last.outputs[0])
             changes[last.name] = []
-    inputs, attributes = [packed], {"axis": 1, "split": counts}
+    inputs, attributes = [packed], dict[str, object](axis=1)
     if steps.editor.model.opset >= _FIRST_OPSET_WITH_SPLIT_INPUT:
-        inputs.append(steps.constant("split", np.array(attributes.pop("split"), np.int64)))
+        inputs.append(steps.integers("split", *counts))
+    else:
+        attributes["split"] = counts
     split = Node(names.fresh(f"{steps.node.name}/Split"), "Split", tuple(inputs), tuple(outputs))
     return changes | {
         steps.node.name: [*steps.nodes, split.with_attributes(**attributes), steps.node]

@@ -12,50 +12,53 @@ import math
 import numpy as np
 
 from precfix.graph.model import Model, Node
-from precfix.graph.weights import Array
+from precfix.graph.opset import FIRST_WITH_AXES_INPUT
 from precfix.repairs.rewrites.matching import Editor, Steps
 
 _PARTS = 4
 _FEWEST_TERMS = 1024
 _TERMS_A_COLUMN = 2
 _MOST_RESULTS = 2**17
-_FIRST_OPSET_WITH_AXES_INPUT = 13
 
 
 def divide_sums(model: Model) -> Model:
     editor = Editor(model)
 
     def replacement(node: Node) -> list[Node] | None:
-        matrix = _matrix(editor, node)
         shape = model.value(node.outputs[0]).static_shape
-        if matrix is None or not shape or not 0 < math.prod(shape) <= _MOST_RESULTS:
-            return None
-        terms, columns = matrix.shape
-        if terms % _PARTS or terms < max(_FEWEST_TERMS, _TERMS_A_COLUMN * columns):
-            return None
-        return _divided(Steps(editor, node), matrix, shape)
+        if shape and _is_by_matrix(editor, node) and _gains(model, node, shape):
+            return _divided(Steps(editor, node), shape)
+        return None
 
     return editor.finish(replacement)
 
 
-def _matrix(editor: Editor, node: Node) -> Array | None:
-    """The constant that a MatMul, or a Gemm which is one but for its bias, multiplies by."""
+def _is_by_matrix(editor: Editor, node: Node) -> bool:
+    """Whether it is a MatMul by a constant matrix, or a Gemm which is one but for its bias."""
     if node.kind not in ("MatMul", "Gemm") or not editor.is_wide(node):
-        return None
+        return False
     weight = editor.model.weights.get(node.inputs[1])
     unscaled = node.attribute("alpha", 1.0) == node.attribute("beta", 1.0) == 1
-    if weight is None or len(weight.shape) != 2 or not unscaled or node.attribute("transA", 0):
-        return None
-    return weight.array().T if node.attribute("transB", 0) else weight.array()
+    plain = unscaled and not node.attribute("transA", 0)
+    return plain and weight is not None and len(weight.shape) == 2
 
 
-def _divided(steps: Steps, matrix: Array, shape: tuple[int, ...]) -> list[Node]:
-    (source, _, *bias), (terms, columns) = filter(None, steps.node.inputs), matrix.shape
+def _gains(model: Model, node: Node, shape: tuple[int, ...]) -> bool:
+    terms = model.weights[node.inputs[1]].shape[1 if node.attribute("transB", 0) else 0]
+    long = terms >= max(_FEWEST_TERMS, _TERMS_A_COLUMN * shape[-1])
+    return long and not terms % _PARTS and 0 < math.prod(shape) <= _MOST_RESULTS
+
+
+def _divided(steps: Steps, shape: tuple[int, ...]) -> list[Node]:
+    source, weight, *bias = filter(None, steps.node.inputs)
+    matrix = steps.editor.array(weight)
+    matrix = matrix.T if steps.node.attribute("transB", 0) else matrix
+    terms, columns = matrix.shape
     parts = steps.reshape(source, math.prod(shape) // columns, _PARTS, terms // _PARTS)
     parts = steps.add("Transpose", parts, perm=[1, 0, 2])
     kernel = np.ascontiguousarray(matrix).reshape(_PARTS, -1, columns)
     parts = steps.add("MatMul", parts, steps.constant("kernel", kernel))
-    if steps.editor.model.opset >= _FIRST_OPSET_WITH_AXES_INPUT:
+    if steps.editor.model.opset >= FIRST_WITH_AXES_INPUT:
         total = steps.add("ReduceSum", parts, steps.integers("axes", 0), keepdims=0)
     else:
         total = steps.add("ReduceSum", parts, axes=[0], keepdims=0)
