@@ -16,7 +16,9 @@ from tests.graphs import pins, structure_of
 from tests.models import Example, matrix
 from tests.test_heads import PACKED, positioned
 from tests.test_long_sums import DEEP_CONV, FEED_FORWARD
-from tests.test_narrow_products import residual
+from tests.test_narrow_forms import bottlenecks, convs_of
+from tests.test_narrow_products import narrowed, residual
+from tests.test_pooled_stems import POOLED_STEM
 from tests.test_products import PHASES
 from tests.test_stems import STEM
 
@@ -142,9 +144,19 @@ def test_a_narrow_conv_that_is_split_keeps_more_digits_than_fp16_has(tmp_path):
     assert precfix.verify(example.model(), path, example.samples(2), **options).passed
 
 
+@pytest.mark.parametrize(("batch", "size"), [(1, 24), (3, 18), (2, 160), ("N", 24)])
+def test_the_faster_forms_of_split_convs_keep_their_digits(batch, size, tmp_path):
+    """Unsplit, the error is over twice this tolerance."""
+    proto, path = bottlenecks(batch, size).model(), tmp_path / "narrow.onnx"
+    save(narrowed(proto, convs_of(proto), convs_of(proto)), path)
+    samples = bottlenecks(2 if batch == "N" else batch, size).samples(2)
+    assert precfix.verify(proto, path, samples, backend="tensorrt", tolerance=1.5e-4).passed
+
+
 @pytest.mark.parametrize(
     ("rewrite", "example"),
     [
+        ("pool-stems", POOLED_STEM),
         ("transpose-stems", STEM),
         ("transpose-deep-convs", DEEP_CONV),
         ("divide-sums", FEED_FORWARD),

@@ -52,7 +52,7 @@ def axes(draw):
     """The size, the taps, the stride, the dilation and the two pads."""
     taps, dilation = draw(st.integers(1, 4)), draw(st.integers(1, 2))
     pad = st.integers(0, (taps - 1) * dilation)
-    return draw(st.integers(8, 11)), taps, draw(st.integers(1, 2)), dilation, draw(pad), draw(pad)
+    return draw(st.integers(8, 11)), taps, draw(st.integers(1, 3)), dilation, draw(pad), draw(pad)
 
 
 @settings(max_examples=60, deadline=None)
@@ -78,7 +78,7 @@ def test_a_transposed_conv_keeps_its_attributes():
         ("Conv<group=2>(x, w)", 16, (8, 8, 3, 3)),
         ('Conv<auto_pad="SAME_UPPER">(x, w)', 16, (8, 16, 3, 3)),
         ("Conv<pads=[1,1,1,1]>(x, w)", 16, (8, 16, 1, 1)),
-        ("Conv<strides=[4,4]>(x, w)", 16, (8, 16, 4, 4)),
+        ("Conv<strides=[2,2]>(x, w)", 16, (8, 16, 7, 7)),
         ("Conv<strides=[2,2]>(x, w)", 3, (8, 3, 3, 3)),
         ("Conv(x, x)", 16, (1, 1)),
         ("MatMul(x, w)", 8, (8, 8)),
@@ -138,6 +138,19 @@ def test_pointwise_convs_stay_two_where_one_is_broadcast():
     assert error(proto, narrowed(proto, "ab", "ab"), (2, 16, 5, 6)) < 2.0**-15
 
 
+@pytest.mark.parametrize("opset", [11, 17])
+@pytest.mark.parametrize("sizes", [(7, 6), (3, 6)])
+def test_convs_of_open_sizes_are_added_apart_and_may_still_broadcast(sizes, opset):
+    """With three rows, the second Conv's result has one."""
+    text = f"""(float[N,16,H,W] x) => (float[N,8,H,W] y) {{
+        [a] p = Conv(x, one)  [b] q = Conv<pads=[{int(sizes[0] > 3)},1,{int(sizes[0] > 3)},1]>(x, w)
+        y = Add(p, q) }}"""
+    proto = parse(text, opset, one=matrix(8, 16, 1, 1), w=matrix(8, 16, 3, 3))
+    model = narrowed(proto, "ab", "ab")
+    assert "ReduceSum" in {node.op for node in model.nodes.values()}
+    assert error(proto, model, (2, 16, *sizes)) < 2.0**-15
+
+
 def residual(gain):
     """Its first Conv's result has a sine taken, so that its rounding is enlarged by `gain`."""
     blocks = "".join(
@@ -169,6 +182,14 @@ def test_a_cnn_that_fails_in_fp32_gets_narrow_convs_and_few_splits(tmp_path, mon
     again = precfix.apply(example.model(), tmp_path / "out/plan.yaml", output=tmp_path / "again")
     assert again.plan == result.plan
     assert again.files[0].read_bytes() == result.files[0].read_bytes()
+
+
+def test_every_conv_stays_split_where_that_is_as_fast_as_plain_fp16(tmp_path, monkeypatch):
+    Tf32Engines(tmp_path, milliseconds=lambda plan: 1.0).install(monkeypatch)
+    example = residual(gain=100)
+    result = precfix.repair(example.model(), example.samples(), output=tmp_path / "out")
+    assert result.passed and result.builds == 3
+    assert result.plan.split_products == result.plan.narrow_products != ()
 
 
 def test_tf32_is_split_where_sixteen_bits_are_too_few(tmp_path, monkeypatch):

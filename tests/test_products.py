@@ -53,6 +53,11 @@ def test_a_split_product_is_a_hundred_times_more_exact_under_tf32(expression, sh
     assert errors[0] > 1e-4 and errors[1] < 1e-6
 
 
+def adds_with(model):
+    join = model.nodes["join"]
+    return model.producers[join.inputs[0]].op if join.op == "Identity" else join.op
+
+
 @pytest.mark.parametrize(("kernel", "adds"), [("kernel", "ReduceSum"), ("whole", "Add")])
 def test_two_split_convs_are_added_apart_from_them_unless_one_is_broadcast(kernel, adds):
     text = f"""(float[2,4,6,6] x) => (float[2,4,4,4] y) {{
@@ -60,7 +65,7 @@ def test_two_split_convs_are_added_apart_from_them_unless_one_is_broadcast(kerne
     proto = parse(text, **WEIGHTS, whole=matrix(4, 4, 6, 6))
     plan = Plan(fp32_nodes=pins(["a", "b", "join"]), split_products=("a", "b"))
     model = convert(structure_of(proto), plan)
-    assert model.nodes["join"].op == adds
+    assert adds_with(model) == adds
     sample = {"x": np.random.default_rng(0).normal(size=(2, 4, 6, 6)).astype(np.float32)}
     np.testing.assert_allclose(run(to_proto(model), sample)[0], run(proto, sample)[0], atol=1e-5)
 
@@ -70,7 +75,7 @@ def test_split_transposed_convs_are_added_apart_too():
         [a] p = ConvTranspose(x, kernel)  [b] q = Conv<pads=[2,2,2,2]>(x, kernel)
         [join] y = Add(p, q) }"""
     plan = Plan(fp32_nodes=pins(["a", "b", "join"]), split_products=("a",))
-    assert convert(structure_of(parse(text, **WEIGHTS)), plan).nodes["join"].op == "ReduceSum"
+    assert adds_with(convert(structure_of(parse(text, **WEIGHTS)), plan)) == "ReduceSum"
 
 
 def test_a_product_that_is_not_pinned_cannot_be_split():
@@ -114,4 +119,4 @@ def test_candidates_hold_no_copies_of_the_weights_that_they_split():
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert held < 4 * LARGE.size
-    assert candidates[0].weights["p/split/kernel"].array().shape == (3072, 1024)
+    assert candidates[0].weights["p/kernel"].array().shape == (3072, 1024)

@@ -300,16 +300,42 @@ def test_a_narrow_pass_is_kept_if_the_budget_ends_before_a_better_one(on_engines
     assert any("of the tolerance" in warning for warning in result.warnings)
 
 
-@pytest.mark.parametrize("needed", [1, 2, 5, 17, 50, 73, 81])
-def test_the_depth_is_found_to_within_a_third_in_five_trials(needed):
+def chain_of_products():
     chain = "".join(f"[m{i}] t{i + 1} = MatMul(t{i}, w) " for i in range(160))
     proto = parse(f"(float[8,8] t0) => (float[8,8] t160) {{ {chain} }}", w=matrix(8, 8))
-    model, tried = structure_of(proto).model, []
+    return structure_of(proto).model
+
+
+@pytest.mark.parametrize("needed", [1, 2, 5, 17, 50, 73, 81])
+def test_the_depth_is_found_to_within_a_third_in_five_trials(needed):
+    model, tried = chain_of_products(), []
     found = Groups(model, list(model.nodes)).shallowest(
         lambda names: tried.append(names) or len(names) >= needed
     )
     assert len(tried) <= (5 if found else 1)
     assert needed <= len(found) <= 4 / 3 * needed if needed <= 80 else found is None
+
+
+@pytest.mark.parametrize(
+    ("first", "needed", "fast", "depths"),
+    [
+        (50, 40, 60, [50]),
+        (50, 4, 20, [50, 7]),
+        (50, 60, 0, [50, 80, 63, 56, 59]),
+        (120, 100, 0, [120, 11, 36, 66, 89]),
+        (120, 130, 0, [120]),
+    ],
+)
+def test_the_search_by_depth_can_begin_elsewhere_and_ends_once_it_is_fast(
+    first, needed, fast, depths
+):
+    model, tried = chain_of_products(), []
+    Groups(model, list(model.nodes)).shallowest(
+        lambda names: tried.append(len(names)) or len(names) >= needed,
+        first,
+        lambda names: len(names) <= fast,
+    )
+    assert tried == depths
 
 
 def test_what_ends_a_narrow_convs_kernel_is_not_among_the_light_nodes():

@@ -13,7 +13,7 @@ from precfix.graph.limits import all_nodes
 from precfix.graph.model import Model, Node, is_standard
 from precfix.graph.parse import from_proto, graphs
 
-FIRST_WITH_EXPAND, FIRST_WITH_CLIP_INPUTS = 8, 11
+FIRST_WITH_EXPAND, FIRST_WITH_CLIP_INPUTS, FIRST_WITH_PAD_INPUT = 8, 11, 11
 FIRST_WITH_AXES_INPUT = 13  # of ReduceSum and Unsqueeze
 # ONNX's converter refuses unknown operators in the default domain, and passes over other domains.
 _APART = "precfix.plugins"

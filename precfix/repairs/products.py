@@ -13,10 +13,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from precfix.graph.edit import Edit, Steps
 from precfix.graph.model import Model, Node
 from precfix.graph.rules import CONVS
 from precfix.graph.weights import Array, Weight
-from precfix.repairs.expansion import Expansion
 
 _COARSENER = np.array(2.0**14, np.float32)
 _FIRST_OPSET_WITH_NEGATIVE_AXES = 11
@@ -65,24 +65,35 @@ def _tripled(weight: Weight, operand: int, axis: int) -> Weight:
     return weight.through(split, f"split {operand} along {axis}", tuple(shape))
 
 
+def head_of(steps: Steps, tensor: str, coarsener: Array) -> str:
+    """Adding and taking away 2**n times a number leaves 24 - n of its bits.
+
+    Casts there and back would be simpler, but TensorRT-RTX drops them.
+    """
+    large = steps.add("Mul", tensor, steps.constant("coarsener", coarsener))
+    return steps.add("Sub", steps.add("Add", tensor, large), large)
+
+
 def with_split_products(model: Model, sums: Mapping[str, Sum]) -> Model:
     """`sums` are those of the nodes to split, which are in FP32."""
-    steps = Expansion(model, "split")
+    edit = Edit(model)
 
-    def tripled(node: Node, index: int) -> str:
-        tensor, found = node.inputs[index], sums[node.name]
+    def tripled(steps: Steps, index: int) -> str:
+        tensor, found = steps.node.inputs[index], sums[steps.node.name]
         axis = found.axes[index]
         if tensor in model.weights:
             return steps.constant("kernel", _tripled(model.weights[tensor], index, axis))
         # The Concat comes first, so that the arithmetic is not fused into the Conv before it.
         joined = steps.add("Concat", tensor, tensor, tensor, axis=axis)
-        head = steps.head(joined, _COARSENER)
+        head = head_of(steps, joined, _COARSENER)
         is_rest = steps.constant("is_rest", _is_rest(index, found.terms, axis))
         return steps.add("Where", is_rest, steps.add("Sub", joined, head), head)
 
-    def rule(node: Node) -> Node:
+    def replacement(node: Node) -> list[Node] | None:
         if node.name not in sums:
-            return node
-        return replace(node, inputs=(tripled(node, 0), tripled(node, 1), *node.inputs[2:]))
+            return None
+        steps = Steps(edit, node)
+        inputs = (tripled(steps, 0), tripled(steps, 1), *node.inputs[2:])
+        return [*steps.nodes, replace(node, inputs=inputs)]
 
-    return steps.finish(rule)
+    return edit.finish(replacement)

@@ -109,6 +109,12 @@ class Contest:
         if ran:
             self.latencies = {k: Latency(**record) for k, record in zip(ran, records, strict=True)}
 
+    def keeps_pace(self, proposal: Proposal, other: Proposal, sample: int) -> bool:
+        """Whether both engines ran, and the first is no slower beyond noise."""
+        self.time([proposal, other], sample)
+        ours, theirs = self.latency(proposal), self.latency(other)
+        return bool(ours and theirs and not slower(ours, theirs))
+
     def fastest(self, passing: Sequence[Proposal]) -> Proposal:
         """Within timing noise of the fastest, the fewest FP32 nodes win, then room for error."""
         timed = [(proposal, self.latencies[proposal.candidate.fingerprint]) for proposal in passing]

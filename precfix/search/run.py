@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from precfix.errors import BackendError
 from precfix.results import Accuracy, DlaUse, Latency
@@ -57,7 +58,8 @@ def on_engines(
     wary = bool(sound and not sound.passed and screen.is_spread(sound, original))
     if not _passing(contest, finalists, wary) and original.allows("pin"):
         start = _starting_point(contest, screened, problems)
-        finalists += escalate(contest, screen, *start, sound)
+        is_fast = partial(contest.keeps_pace, other=plain, sample=timing_sample)
+        finalists += escalate(contest, screen, *start, sound, is_fast)
     for proposal in _passing(contest, finalists)[:1]:
         finalists.insert(0, _narrow_plugins(contest, proposal))
     contest.time([*finalists, wide, plain], timing_sample)

@@ -5,7 +5,7 @@ No few nodes are at fault then. What counts is how much work stays in the narrow
 
 import heapq
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from precfix.graph.model import SHAPE_READERS, Model
@@ -39,21 +39,37 @@ class Groups:
         softmax = entry.union(node.name for node in self._nodes if node.kind == "Softmax")
         return list(filter(None, dict.fromkeys((entry, softmax, self.with_light_nodes(entry)))))
 
-    def shallowest(self, suffices: Callable[[frozenset[str]], bool]) -> frozenset[str] | None:
-        """Every light node, and about the shortest way in that suffices, within the first half.
+    def depth_of(self, names: Iterable[str]) -> int:
+        """That of the shortest way in which holds all these nodes."""
+        results = (self._model.nodes[name].outputs[0] for name in names)
+        return max((self._depths.get(name, 0) for name in results), default=0)
 
-        That half comes first, so that a search which is cut short has an answer. Then each trial
-        halves the ratio of the bounds, so a short way is found as closely as a long one.
+    def shallowest(
+        self,
+        suffices: Callable[[frozenset[str]], bool],
+        first: int = 0,
+        is_fast: Callable[[frozenset[str]], bool] = lambda _: False,
+    ) -> frozenset[str] | None:
+        """Every light node, and about the shortest way in that suffices, or one that `is_fast`.
+
+        A long way comes first, so that a search which is cut short has an answer: that to the depth
+        `first`, or else to half the model's. Then each trial halves the ratio of the bounds, so a
+        short way is found as closely as a long one.
         """
         found, fails = None, 0
-        works = depth = max(self._depths.values(), default=0) // 2
+        works = max(max(self._depths.values(), default=0) // 2, first)
+        depth = first or works
         with suppress(BudgetEnded):
             for _ in range(_DEPTH_TRIALS if self._nodes and depth else 0):
-                if suffices(pins := self.with_light_nodes(self._way_in(depth))):
-                    found, works = pins, depth
-                else:
+                if not suffices(pins := self.with_light_nodes(self._way_in(depth))):
                     fails = depth
-                if (depth := max(round(math.sqrt(max(fails, 1) * works)), fails + 1)) >= works:
+                else:
+                    found, works = pins, depth
+                    if is_fast(pins):
+                        break
+                if not found and fails < works:
+                    depth = works
+                elif (depth := max(round(math.sqrt(max(fails, 1) * works)), fails + 1)) >= works:
                     break
         return found
 

@@ -12,9 +12,10 @@ from precfix.repairs.rewrites.batch_norm import fold_batch_norms
 from precfix.repairs.rewrites.channels import balance_channels
 from precfix.repairs.rewrites.deep_convs import transpose_deep_convs
 from precfix.repairs.rewrites.heads import pack_heads, pack_positions
-from precfix.repairs.rewrites.masks import multiply_masks
+from precfix.repairs.rewrites.masks import drop_empty_masks, multiply_masks
 from precfix.repairs.rewrites.norms import fuse_layer_norms, fuse_rms_norms
 from precfix.repairs.rewrites.patches import multiply_patches
+from precfix.repairs.rewrites.pooled_stems import pool_stems
 from precfix.repairs.rewrites.stable import stable_forms
 from precfix.repairs.rewrites.stems import transpose_stems
 from precfix.repairs.rewrites.sums import divide_sums
@@ -24,8 +25,10 @@ REWRITES: Mapping[str, Callable[[Model], Model]] = {
     "fold-batch-norms": fold_batch_norms,
     "pack-positions": pack_positions,
     "pack-heads": pack_heads,
+    "drop-empty-masks": drop_empty_masks,
     "multiply-masks": multiply_masks,
     "multiply-patches": multiply_patches,
+    "pool-stems": pool_stems,
     "transpose-stems": transpose_stems,
     "transpose-deep-convs": transpose_deep_convs,
     "divide-sums": divide_sums,
@@ -39,8 +42,10 @@ FASTER = (
     "fold-batch-norms",
     "pack-positions",
     "pack-heads",
+    "drop-empty-masks",
     "multiply-masks",
     "multiply-patches",
+    "pool-stems",
     "transpose-stems",
     "transpose-deep-convs",
     "divide-sums",

@@ -7,8 +7,9 @@ shortcut's Add can race.
 import math
 
 from precfix.graph.convs import as_transposed, mirrored
+from precfix.graph.edit import Steps
 from precfix.graph.model import Model, Node
-from precfix.repairs.rewrites.matching import Editor, Steps
+from precfix.repairs.rewrites.matching import Editor
 
 _FEWEST_TERMS = 2048
 

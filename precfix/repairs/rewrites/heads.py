@@ -14,9 +14,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from precfix.graph.edit import Steps
 from precfix.graph.model import SHAPE_READERS, Model, Node, make_node
 from precfix.graph.weights import Array
-from precfix.repairs.rewrites.matching import Editor, Steps
+from precfix.repairs.rewrites.matching import Editor
 from precfix.repairs.rewrites.sizes import Size, SizeOf, sizes_of, with_ranks
 
 _HEADS_FIRST, _KEYS = [0, 2, 1, 3], [0, 2, 3, 1]

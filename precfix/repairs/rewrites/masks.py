@@ -1,4 +1,4 @@
-"""Compute an attention mask by arithmetic instead of by choice.
+"""Drop an attention mask that hides nothing, and compute others by arithmetic instead of choice.
 
     Where(keep, 0, m) = (1 - keep) * m        Where(hide, m, 0) = hide * m
 
@@ -11,11 +11,35 @@ import math
 import numpy as np
 
 from precfix.analysis.sentinels import SMALLEST_MASK
+from precfix.graph.edit import Steps
 from precfix.graph.model import Model, Node
 from precfix.graph.weights import FLOAT
-from precfix.repairs.rewrites.matching import Editor, Steps
+from precfix.repairs.rewrites.matching import Editor, either_way
 
 _LONGEST = 512
+
+
+def drop_empty_masks(model: Model) -> Model:
+    editor = Editor(model)
+
+    def replacement(node: Node) -> list[Node] | None:
+        if node.kind != "Add" or not editor.sole_reader(node.outputs[0], "Softmax"):
+            return None
+        for scores, mask in either_way(node):
+            if _changes_nothing(model, mask, scores):
+                return Steps(editor, node).end("Identity", scores)
+        return None
+
+    return editor.finish(replacement)
+
+
+def _changes_nothing(model: Model, mask: str, scores: str) -> bool:
+    """Whether the mask is all zeros, and does not broadcast the scores either."""
+    weight, shape = model.weights.get(mask), model.value(scores).shape
+    if weight is None or shape is None or len(weight.shape) > len(shape):
+        return False
+    sizes = zip(weight.shape[::-1], shape[::-1], strict=False)
+    return all(own in (1, size) for own, size in sizes) and not weight.array().any()
 
 
 def multiply_masks(model: Model) -> Model:

@@ -1,23 +1,21 @@
-"""Small steps from which patterns are matched and replaced."""
+"""Small steps from which patterns are matched."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection
 from dataclasses import replace
 
-import numpy as np
-
+from precfix.graph.edit import Edit, Replacement
 from precfix.graph.infer import infer
-from precfix.graph.model import Model, Names, Node, make_node
-from precfix.graph.weights import FLOAT, Array, Weight
+from precfix.graph.model import Model, Node
+from precfix.graph.weights import FLOAT, Array
 
 
-class Editor:
-    """Reads one model, and collects the weights that replacements add to it."""
+class Editor(Edit):
+    """Finds patterns in a full-precision model, and replaces them."""
 
     def __init__(self, model: Model, overlooked: Collection[str] = ()) -> None:
         """Operators in `overlooked` do not count among a tensor's readers."""
+        super().__init__(model)
         self._overlooked = overlooked
-        self.model, self.names = model, Names.beside(model)
-        self._weights = dict(model.weights)
 
     def origin(self, tensor: str) -> str:
         """Look through nodes that change nothing."""
@@ -62,66 +60,12 @@ class Editor:
             return None if given is None else [int(axis) for axis in given.array().reshape(-1)]
         return list(reduction.attribute("axes", [])) or None
 
-    def weight(self, wish: str, values: Array | Weight) -> str:
-        held = values if isinstance(values, Weight) else Weight.of(values)
-        self._weights[name := self.names.fresh(wish)] = held
-        return name
-
-    def array(self, name: str) -> Array:
-        """The values of one of the model's weights, or of an added one."""
-        return self._weights[name].array()
-
-    def finish(self, replacement: Callable[[Node], Sequence[Node] | None]) -> Model:
-        """Put in each node's replacement, where it has one. Nodes left unused are dropped."""
-        changed = False
-
-        def rule(node: Node) -> Iterator[Node]:
-            nonlocal changed
-            nodes = replacement(node)
-            changed |= nodes is not None
-            yield from [node] if nodes is None else nodes
-
-        graph = self.model.graph.expand(rule)
-        if not changed:
-            return self.model
-        return infer(replace(self.model, graph=graph, weights=self._weights).pruned())
-
-
-class Steps:
-    """The nodes that replace one node. The last takes over its name and its output."""
-
-    def __init__(self, editor: Editor, node: Node) -> None:
-        self.editor, self.node = editor, node
-        self.nodes: list[Node] = []
-
-    def _fresh(self, op: str) -> str:
-        return self.editor.names.fresh(f"{self.node.name}/{op}")
-
-    def constant(self, role: str, values: Array | Weight) -> str:
-        return self.editor.weight(f"{self.node.name}/{role}", values)
-
-    def integers(self, role: str, *values: int) -> str:
-        return self.constant(role, np.array(values, np.int64))
-
-    def add(self, op: str, *inputs: str, **attributes: object) -> str:
-        name = self._fresh(op)
-        self.nodes.append(make_node(op, inputs, name, name, **attributes))
-        return name
-
-    def reshape(self, tensor: str, *sizes: int) -> str:
-        return self.add("Reshape", tensor, self.integers("shape", *sizes))
-
-    def repeat(self, node: Node, source: str) -> str:
-        """Add a copy of a node that reads `source` as its first input."""
-        name = self._fresh(node.op)
-        self.nodes.append(
-            replace(node, name=name, inputs=(source, *node.inputs[1:]), outputs=(name,))
+    def finish(self, replacement: Replacement) -> Model:
+        """Types and shapes are inferred anew."""
+        changed = super().finish(replacement)
+        return (
+            changed if changed is self.model else infer(replace(changed, values=self.model.values))
         )
-        return name
-
-    def end(self, op: str, *inputs: str, **attributes: object) -> list[Node]:
-        last = make_node(op, inputs, self.node.outputs[0], self.node.name, **attributes)
-        return [*self.nodes, last]
 
 
 def either_way(node: Node | None) -> list[tuple[str, str]]:

@@ -8,8 +8,9 @@ and TensorRT-RTX adds its hundreds of terms up in FP16.
 
 import math
 
+from precfix.graph.edit import Steps
 from precfix.graph.model import Model, Node
-from precfix.repairs.rewrites.matching import Editor, Steps
+from precfix.repairs.rewrites.matching import Editor
 
 _SMALLEST_PATCH = 16
 

@@ -11,8 +11,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from precfix.graph.edit import Steps
 from precfix.graph.model import Model, Node
-from precfix.repairs.rewrites.matching import Editor, Steps
+from precfix.repairs.rewrites.matching import Editor
 
 _FIRST_OPSET_WITH_ONE_SOFTMAX_AXIS = 13
 _FIRST_OPSET_WITH_MAX_AXES_INPUT = 18
@@ -27,7 +28,7 @@ def stable_forms(model: Model) -> Model:
         forms = (
             (_softplus, _log_sum_exp, _log_softmax) if node.kind == "Log" else (_sigmoid, _softmax)
         )
-        return next(filter(None, (form(Steps(editor, node)) for form in forms)), None)
+        return next(filter(None, (form(editor, Steps(editor, node)) for form in forms)), None)
 
     return editor.finish(replacement)
 
@@ -47,24 +48,24 @@ def _sum_of_exp(editor: Editor, tensor: str) -> tuple[Node, Node, list[int]] | N
     return (total, exp, axes) if total and exp and axes else None
 
 
-def _softplus(steps: Steps) -> list[Node] | None:
-    if not (x := _one_plus_exp(steps.editor, steps.node.inputs[0])):
+def _softplus(editor: Editor, steps: Steps) -> list[Node] | None:
+    if not (x := _one_plus_exp(editor, steps.node.inputs[0])):
         return None
-    one = steps.editor.weight("one", np.array(1, np.float32))
+    one = editor.weight("one", np.array(1, np.float32))
     small = steps.add("Exp", steps.add("Neg", steps.add("Abs", x)))
     return steps.end("Add", steps.add("Relu", x), steps.add("Log", steps.add("Add", small, one)))
 
 
-def _log_sum_exp(steps: Steps) -> list[Node] | None:
-    if not (found := _sum_of_exp(steps.editor, steps.node.inputs[0])):
+def _log_sum_exp(editor: Editor, steps: Steps) -> list[Node] | None:
+    if not (found := _sum_of_exp(editor, steps.node.inputs[0])):
         return None
     total, exp, axes = found
     x, keeps = exp.inputs[0], total.attribute("keepdims", 1)
 
     def largest(keepdims: int) -> str:
-        if steps.editor.model.opset < _FIRST_OPSET_WITH_MAX_AXES_INPUT:
+        if editor.model.opset < _FIRST_OPSET_WITH_MAX_AXES_INPUT:
             return steps.add("ReduceMax", x, axes=axes, keepdims=keepdims)
-        given = steps.editor.weight("axes", np.array(axes, np.int64))
+        given = editor.weight("axes", np.array(axes, np.int64))
         return steps.add("ReduceMax", x, given, keepdims=keepdims)
 
     top = largest(1)
@@ -72,14 +73,14 @@ def _log_sum_exp(steps: Steps) -> list[Node] | None:
     return steps.end("Add", top if keeps else largest(0), rest)
 
 
-def _log_softmax(steps: Steps) -> list[Node] | None:
-    if not (softmax := steps.editor.made_by(steps.node.inputs[0], "Softmax")):
+def _log_softmax(editor: Editor, steps: Steps) -> list[Node] | None:
+    if not (softmax := editor.made_by(steps.node.inputs[0], "Softmax")):
         return None
     return [replace(softmax, name=steps.node.name, op="LogSoftmax", outputs=steps.node.outputs)]
 
 
-def _sigmoid(steps: Steps) -> list[Node] | None:
-    editor, node = steps.editor, steps.node
+def _sigmoid(editor: Editor, steps: Steps) -> list[Node] | None:
+    node = steps.node
     if node.kind == "Div" and (
         editor.model.scalar(node.inputs[0]) != 1 or editor.rank(node.inputs[0])
     ):
@@ -88,8 +89,8 @@ def _sigmoid(steps: Steps) -> list[Node] | None:
     return steps.end("Sigmoid", steps.add("Neg", x)) if x else None
 
 
-def _softmax(steps: Steps) -> list[Node] | None:
-    editor, node = steps.editor, steps.node
+def _softmax(editor: Editor, steps: Steps) -> list[Node] | None:
+    node = steps.node
     if node.kind != "Div" or not (found := _sum_of_exp(editor, node.inputs[1])):
         return None
     total, exp, axes = found

@@ -10,26 +10,29 @@ import itertools
 import numpy as np
 
 from precfix.graph.convs import is_plain, mirrored
+from precfix.graph.edit import Steps
 from precfix.graph.model import Model, Node
+from precfix.graph.opset import FIRST_WITH_PAD_INPUT
 from precfix.graph.weights import Weight
-from precfix.repairs.rewrites.matching import Editor, Steps
+from precfix.repairs.rewrites.matching import Editor
 
 _STRIDE = 2
 _ROWS, _COLUMNS = 2, 4
 _MOST_CHANNELS = 4
-_FIRST_OPSET_WITH_PAD_INPUT = 11
 
 
 def transpose_stems(model: Model) -> Model:
     editor = Editor(model)
 
     def replacement(node: Node) -> list[Node] | None:
-        return _transposed(Steps(editor, node)) if _is_stem(editor, node) else None
+        return _transposed(Steps(editor, node)) if is_stem(editor, node) else None
 
-    return editor.finish(replacement) if model.opset >= _FIRST_OPSET_WITH_PAD_INPUT else model
+    return editor.finish(replacement)
 
 
-def _is_stem(editor: Editor, node: Node) -> bool:
+def is_stem(editor: Editor, node: Node) -> bool:
+    if editor.model.opset < FIRST_WITH_PAD_INPUT:
+        return False
     if node.kind != "Conv" or not (is_plain(editor.model, node) and editor.is_wide(node)):
         return False
     _, channels, *taps = editor.model.weights[node.inputs[1]].shape
@@ -60,12 +63,8 @@ def _transposed(steps: Steps) -> list[Node]:
 
 def _part(steps: Steps, image: str, row: int, column: int) -> str:
     """An earlier start has an earlier end, so that all parts have one size."""
-    ends = (short or np.iinfo(np.int32).max for short in (row + 1 - _ROWS, column + 1 - _COLUMNS))
-    return steps.add(
-        "Slice",
-        image,
-        steps.integers("starts", row, column),
-        steps.integers("ends", *ends),
-        steps.integers("axes", 2, 3),
-        steps.integers("steps", _STRIDE, _STRIDE),
+    rows, columns = (
+        slice(row, row + 1 - _ROWS, _STRIDE),
+        slice(column, column + 1 - _COLUMNS, _STRIDE),
     )
+    return steps.cut(image, {2: rows, 3: columns})

@@ -11,9 +11,9 @@ import math
 
 import numpy as np
 
+from precfix.graph.edit import Steps
 from precfix.graph.model import Model, Node
-from precfix.graph.opset import FIRST_WITH_AXES_INPUT
-from precfix.repairs.rewrites.matching import Editor, Steps
+from precfix.repairs.rewrites.matching import Editor
 
 _PARTS = 4
 _FEWEST_TERMS = 1024
@@ -58,9 +58,6 @@ def _divided(steps: Steps, shape: tuple[int, ...]) -> list[Node]:
     parts = steps.add("Transpose", parts, perm=[1, 0, 2])
     kernel = np.ascontiguousarray(matrix).reshape(_PARTS, -1, columns)
     parts = steps.add("MatMul", parts, steps.constant("kernel", kernel))
-    if steps.editor.model.opset >= FIRST_WITH_AXES_INPUT:
-        total = steps.add("ReduceSum", parts, steps.integers("axes", 0), keepdims=0)
-    else:
-        total = steps.add("ReduceSum", parts, axes=[0], keepdims=0)
+    total = steps.along("ReduceSum", parts, 0, keepdims=0)
     total = steps.add("Add", total, *bias) if bias else total
     return steps.end("Reshape", total, steps.integers("shape", *shape))
