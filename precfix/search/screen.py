@@ -1,5 +1,6 @@
 """The search on the emulator, which yields the few finalists that are worth a build."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -188,7 +189,9 @@ class Screen:
                 passing.append(found)
             return self._suffices(found)
 
-        if names := Groups(problem.seen.model, problem.pinnable).shallowest(suffices):
+        # A trial that fails ends at its first bad sample, so a short way is tried first.
+        groups = Groups(problem.seen.model, problem.pinnable)
+        if names := groups.shallowest(suffices, round(math.sqrt(groups.half_depth))):
             return proposal.pinning(names, required)
         return min(passing, key=lambda found: found.accuracy.error).proposal if passing else None
 

@@ -17,7 +17,7 @@ _SMALLEST_REGION = 8
 # With fewer, products are not where the time goes, and no other node is cheap beside them.
 _FEWEST_PRODUCTS = 4
 # More would gain little speed, and each is a chance for a set to pass by luck.
-_DEPTH_TRIALS = 5
+_DEPTH_TRIALS, _CLOSE_ENOUGH = 5, 1.2
 _CONV_ENDINGS = frozenset({"Add", "Relu", "MaxPool"})
 
 
@@ -32,6 +32,7 @@ class Groups:
         enough = sum(node.kind in HEAVY for node in nodes) >= _FEWEST_PRODUCTS
         self._model, self._nodes = model, nodes if enough else []
         self._depths = _depths(model)
+        self.half_depth = max(self._depths.values(), default=0) // 2
 
     def cheap(self) -> list[frozenset[str]]:
         """The first product; each Softmax too, so that attention sums in FP32; every light node."""
@@ -52,25 +53,23 @@ class Groups:
     ) -> frozenset[str] | None:
         """Every light node, and about the shortest way in that suffices, or one that `is_fast`.
 
-        A long way comes first, so that a search which is cut short has an answer: that to the depth
-        `first`, or else to half the model's. Then each trial halves the ratio of the bounds, so a
-        short way is found as closely as a long one.
+        The trials begin at the depth `first`. Until one suffices, they go on to half the model's
+        depth, so that a search which is cut short has an answer. Then each halves the ratio of the
+        bounds, so a short way is found as closely as a long one.
         """
-        found, fails = None, 0
-        works = max(max(self._depths.values(), default=0) // 2, first)
+        found, fails, works = None, 0, max(self.half_depth, first)
         depth = first or works
         with suppress(BudgetEnded):
             for _ in range(_DEPTH_TRIALS if self._nodes and depth else 0):
-                if not suffices(pins := self.with_light_nodes(self._way_in(depth))):
-                    fails = depth
-                else:
+                if suffices(pins := self.with_light_nodes(self._way_in(depth))):
                     found, works = pins, depth
-                    if is_fast(pins):
-                        break
-                if not found and fails < works:
-                    depth = works
-                elif (depth := max(round(math.sqrt(max(fails, 1) * works)), fails + 1)) >= works:
+                else:
+                    fails = depth
+                if fails == works or (found and works <= _CLOSE_ENOUGH * (fails + 1)):
                     break
+                if found is pins and is_fast(pins):
+                    break
+                depth = max(round(math.sqrt(max(fails, 1) * works)), fails + 1) if found else works
         return found
 
     def _way_in(self, depth: int) -> frozenset[str]:
