@@ -53,9 +53,9 @@ class _Network:
 
     def _convs_of(self, node: Node) -> list[Node]:
         """The narrow Convs whose sum is the node's result."""
-        return (
-            [node] if node.name in self._narrow else joined_convs(self._model, node, self._narrow)
-        )
+        if node.name in self._narrow:
+            return [node]
+        return joined_convs(self._model, node, self._narrow)
 
     def _product(self, steps: Steps, convs: Sequence[Node]) -> Product:
         def alone(conv: Node) -> Product:

@@ -24,12 +24,9 @@ def summed(steps: Steps, product: Product, shape: Sequence[int] | None) -> str:
     count = parts_for(shape, product.kernel.shape) if shape else 1
     if count == 1 or product.bias is None:
         return product.in_fp32(steps)
-    if _has_rows(product):
-        parts = _by_rows(steps, replace(product, bias=np.tile(product.bias / _ROWS, _ROWS)))
-    else:
-        parts = _by_groups(
-            steps, replace(product, bias=np.tile(product.bias / count, count)), count
-        )
+    count = _ROWS if _has_rows(product) else count
+    shared = replace(product, bias=np.tile(product.bias / count, count))
+    parts = _by_rows(steps, shared) if _has_rows(product) else _by_groups(steps, shared, count)
     return reduce(partial(steps.add, "Add"), parts)
 
 
@@ -62,9 +59,8 @@ def _by_rows(steps: Steps, product: Product) -> list[str]:
     padded = steps.add("Transpose", padded, perm=[0, 3, 1, 2])
     kernel = product.kernel.through(side_by_side, "rows", shape)
     whole = Product(padded, kernel, product.bias, {"pads": [0, left, 0, right]}).in_fp32(steps)
-    return [
-        steps.cut(
-            whole, {1: slice(row * results, (row + 1) * results), 2: slice(row, row + 1 - _ROWS)}
-        )
+    cuts = (
+        {1: slice(row * results, (row + 1) * results), 2: slice(row, row + 1 - _ROWS)}
         for row in range(_ROWS)
-    ]
+    )
+    return [steps.cut(whole, cut) for cut in cuts]

@@ -59,9 +59,8 @@ class Product:
         kernel = self.kernel.through(
             lambda values: np.concatenate([values, values], 1), "twice", (terms, 2 * results, *taps)
         )
-        return replace(
-            self, kernel=kernel, bias=None if self.bias is None else np.tile(self.bias, 2)
-        )
+        bias = None if self.bias is None else np.tile(self.bias, 2)
+        return replace(self, kernel=kernel, bias=bias)
 
     def in_fp16(self, steps: Steps) -> str:
         """The sum alone, with no bias."""
@@ -87,9 +86,8 @@ def _taps_as_channels(steps: Steps, conv: Node, tensor: str, taps: Sequence[int]
     """What each tap of a strided Conv reads. A ConvTranspose has no stride of that kind."""
     rank = len(taps)
     if any(pads := conv.attribute("pads", [])):
-        tensor = steps.add(
-            "Pad", tensor, steps.integers("pads", 0, 0, *pads[:rank], 0, 0, *pads[rank:])
-        )
+        widths = steps.integers("pads", 0, 0, *pads[:rank], 0, 0, *pads[rank:])
+        tensor = steps.add("Pad", tensor, widths)
     strides, dilations = conv.attribute("strides"), conv.attribute("dilations", [1] * rank)
     cuts = (
         [slice(tap * gap, (tap + 1 - count) * gap, stride) for tap in range(count)]

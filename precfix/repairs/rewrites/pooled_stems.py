@@ -36,9 +36,7 @@ def _stem_before(editor: Editor, pool: Node) -> Node | None:
     conv = editor.made_by(relu.inputs[0], "Conv") if relu else None
     if not (relu and conv and is_stem(editor, conv)):
         return None
-    alone = editor.sole_reader(conv.outputs[0], "Relu") and editor.sole_reader(
-        relu.outputs[0], "MaxPool"
-    )
+    alone = all(editor.sole_reader(node.outputs[0], "Relu", "MaxPool") for node in (conv, relu))
     usual = all(pool.attribute(name) == value for name, value in _POOLING.items())
     tensors = conv.inputs[0], conv.outputs[0], pool.outputs[0]
     sizes = [(editor.model.value(name).shape or (None,) * 4)[2:] for name in tensors]
