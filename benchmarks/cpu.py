@@ -7,7 +7,7 @@ import argparse
 import json
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,13 @@ import numpy as np
 import onnx
 import onnx.parser
 
+from benchmarks.converters.conversion import attempt
 from benchmarks.measure import timed_repair
-from benchmarks.registry import MODELS, RESULTS
+from benchmarks.process import Limits
+from benchmarks.registry import MODELS, RESULTS, Model
 
 _FOLDER = RESULTS / "cpu"
+_TURNS, _LIMITS = 3, Limits(seconds=300, memory_mb=13_000)
 _BLOCK = """
     q{i} = Pow(r{i}, two)  m{i} = ReduceMean<axes=[-1]>(q{i})  e{i} = Add(m{i}, eps)
     s{i} = Sqrt(e{i})  n{i} = Div(r{i}, s{i})  a{i} = MatMul(n{i}, up{i})  g{i} = Sigmoid(a{i})
@@ -36,10 +39,28 @@ def _repair(folder: Path) -> dict[str, Any]:
     return record | {"model_mb": (folder / "model.onnx").stat().st_size >> 20}
 
 
+def _autocast(entry: Model) -> dict[str, Any]:
+    """In the mode that benchmarks.peers found to fit in memory."""
+    per_node = "per_node" in json.loads((entry.peers / "autocast.json").read_text())["detail"]
+    with tempfile.TemporaryDirectory() as scratch:
+        done = attempt(entry, "autocast", Path(scratch) / "model.onnx", _LIMITS, per_node=per_node)
+    if done.exit_code:
+        raise SystemExit(f"AutoCast failed on {entry.name}, which it had converted before.")
+    memory = round(done.peak_memory_mb)
+    return {"seconds": round(done.seconds, 1), "peak_memory_mb": memory, "per_node": per_node}
+
+
+def _median(runs: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    middle = sorted(runs, key=lambda run: run["seconds"])[len(runs) // 2]
+    return middle | {"all_seconds": [run["seconds"] for run in runs]}
+
+
 def _models() -> Iterator[Row]:
+    """The tools take turns, since a machine's speed drifts."""
     for name, entry in MODELS.items():
-        converted = json.loads((entry.peers / "autocast.json").read_text())
-        yield name, _repair(entry.folder) | {"autocast": converted}
+        turns = [(_repair(entry.folder), _autocast(entry)) for _ in range(_TURNS)]
+        ours, theirs = map(_median, zip(*turns, strict=True))
+        yield name, ours | {"autocast": theirs}
 
 
 def _samples() -> Iterator[Row]:

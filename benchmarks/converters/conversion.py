@@ -29,24 +29,13 @@ def convert(model: Model, peer_name: str, limits: process.Limits) -> dict[str, A
     model.peers.mkdir(exist_ok=True)
     record_path.with_suffix(".onnx").unlink(missing_ok=True)
     draft, log = record_path.with_suffix(".partial"), record_path.with_suffix(".log")
-    command = [
-        sys.executable,
-        "-m",
-        "benchmarks.converters.child",
-        model.name,
-        peer_name,
-        str(draft),
-    ]
-    # With one hash seed, equal graphs are written in the same order and compare equal as bytes.
-    env = {"PYTHONHASHSEED": "0"}
-
-    outcome = process.run(command, log, limits, env)
+    outcome = attempt(model, peer_name, draft, limits)
     notes = []
     if outcome.exceeded == "memory" and isinstance(peer, AutoCast):
         notes.append(
             f"calibrate_per_node=True, as the default needs over {limits.memory_mb:.0f} MB"
         )
-        outcome = process.run([*command, "--per-node"], log, limits, env)
+        outcome = attempt(model, peer_name, draft, limits, per_node=True)
     status, problem = _verdict(outcome, limits, log)
 
     record: dict[str, Any] = {
@@ -66,6 +55,16 @@ def convert(model: Model, peer_name: str, limits: process.Limits) -> dict[str, A
     draft.unlink(missing_ok=True)
     record_path.write_text(json.dumps(record, indent=2) + "\n")
     return record
+
+
+def attempt(
+    model: Model, peer_name: str, draft: Path, limits: process.Limits, *, per_node: bool = False
+) -> process.Outcome:
+    """Convert once, into `draft`. The log is written beside it."""
+    command = [sys.executable, "-m", "benchmarks.converters.child", model.name, peer_name]
+    command += [str(draft), *["--per-node"] * per_node]
+    # With one hash seed, equal graphs are written in the same order and compare equal as bytes.
+    return process.run(command, draft.with_suffix(".log"), limits, {"PYTHONHASHSEED": "0"})
 
 
 def _verdict(outcome: process.Outcome, limits: process.Limits, log: Path) -> tuple[str, str]:
