@@ -63,6 +63,10 @@ class Comparison:
     def failed(self) -> bool:
         return self._failure is not None
 
+    @property
+    def error(self) -> float:
+        return max(self._errors.values(), default=0.0)
+
     def add(self, sample: str, expected: Expected, actual: Mapping[str, Any]) -> None:
         self._samples += 1
         with np.errstate(all="ignore"):
@@ -91,8 +95,8 @@ class Comparison:
             elif self._fallback:
                 instead = self._fallback.result()
                 failure, sample = instead.failure, instead.failed_sample
-        error = max(self._errors.values(), default=0.0)
-        return Accuracy(error, self._worst_row, self._samples, failure, dict(self._errors), sample)
+        errors = dict(self._errors)
+        return Accuracy(self.error, self._worst_row, self._samples, failure, errors, sample)
 
     def _rules(self, name: str) -> tuple[Check, ...]:
         return self._criteria.rules.get(name, (DEFAULT,))

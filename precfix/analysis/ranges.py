@@ -14,7 +14,7 @@ from precfix.graph.model import Model, Node
 from precfix.graph.runtime import RuntimeFailure, Session, fragment
 from precfix.graph.weights import Array, Weight
 
-_PROBE_SIZE = 1024
+_PROBE_SIZE, _BLOCK = 1024, 2**16
 SUMMING = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "ReduceSum"})
 # A sum of magnitudes costs as much as the node itself, so it is redone only after such growth.
 _REMEASURE_GROWTH = 1.5
@@ -66,6 +66,19 @@ def peak_of(values: Array) -> float:
         return 0.0
     peak = measures.peak(values)
     return peak if math.isfinite(peak) else peak_of(values[np.isfinite(values)])
+
+
+def _median(values: Array) -> float:
+    """NumPy's own asks for three ranks at once, which is several times slower than for one."""
+    ranked = np.partition(values, middle := values.size // 2)
+    return float((ranked[middle] + ranked[: values.size - middle].max()) / 2)
+
+
+def _count_below(values: Array, bound: float) -> int:
+    """How many are smaller than `bound` but not 0, in blocks that stay in the processor's cache."""
+    flat = values.reshape(-1)
+    blocks = (np.abs(flat[start : start + _BLOCK]) for start in range(0, flat.size, _BLOCK))
+    return sum(int(np.count_nonzero(b < bound) - np.count_nonzero(b == 0)) for b in blocks)
 
 
 class RangeRecorder:
@@ -121,14 +134,13 @@ class RangeRecorder:
         power = np.einsum("ij,ij->i", wide, wide)
         levels = np.sqrt(power[power > 0] / rows.shape[1])
         weakest = float(levels.min(initial=peak))
-        found.typical = min(found.typical, float(np.median(levels)) if levels.size else peak)
+        found.typical = min(found.typical, _median(levels) if levels.size else peak)
         found.weakest_row = min(found.weakest_row, weakest)
         if name in self._divisors:
             weakest = float(np.abs(rows).min(initial=peak, where=rows != 0))
             found.least = min(found.least, weakest)
         if weakest < normal:
-            small = np.count_nonzero((rows < normal) & (rows > -normal))
-            found.subnormal += int(small - np.count_nonzero(rows == 0))
+            found.subnormal += _count_below(rows, normal)
 
     def _accumulator(self, node: Node, tensors: Mapping[str, Any]) -> float:
         result = tensors[node.outputs[0]]

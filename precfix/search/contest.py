@@ -11,9 +11,9 @@ from precfix.errors import CandidateError
 from precfix.progress import Progress
 from precfix.results import Accuracy, Latency
 from precfix.search.budget import Budget, BudgetEnded
+from precfix.search.emulations import Measured, describe
 from precfix.search.judge import ROOMY, Judge, has_room, unmeasured
 from precfix.search.problem import Proposal
-from precfix.search.screen import Measured, describe
 
 # Differences below these are not told from noise, however steady one run's timings are.
 _NOISE_SHARE, _NOISE_MS = 0.01, 0.002

@@ -6,10 +6,11 @@ from dataclasses import replace
 from precfix.repairs.headroom import loads
 from precfix.results import Accuracy
 from precfix.search.contest import Contest
+from precfix.search.emulations import Measured
 from precfix.search.group_search import GroupSearch, IsFast
 from precfix.search.judge import COMFORTABLE, ROOMY
 from precfix.search.problem import Problem, Proposal
-from precfix.search.screen import Measured, Screen
+from precfix.search.screen import Screen
 
 # An FP32 engine that is further off than this has rounded its products to TF32.
 _TRUE_FP32 = 2.0**-14

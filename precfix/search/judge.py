@@ -28,13 +28,17 @@ def compare(
     repeats: int,
     *,
     thorough: bool = True,
+    limit: float = math.inf,
 ) -> Accuracy:
-    """Run each sample `repeats` times. Unless `thorough`, stop at the first that fails."""
+    """Run each sample `repeats` times.
+
+    Unless `thorough`, stop at the first that fails, or whose error is beyond `limit`.
+    """
     runs = [index for index in indices for _ in range(repeats)]
     steadiness = Steadiness(repeats, reference.checks.tolerance)
     for index, actual in zip(runs, steadiness.watch(run(runs) if runs else ()), strict=True):
         comparison.add(reference.samples.labels[index], reference.expected(index), actual)
-        if comparison.failed and not thorough:
+        if not thorough and (comparison.failed or comparison.error > limit):
             break
     accuracy = comparison.result()
     accuracy = replace(accuracy, samples=-(-accuracy.samples // repeats))
@@ -63,14 +67,15 @@ class Judge:
         # A check on more samples goes on from where a passing check on fewer ended.
         self._passed: dict[str, tuple[frozenset[int], Comparison]] = {}
 
-    def check(self, candidate: Subject, indices: Sequence[int], *, thorough: bool) -> Accuracy:
+    def check(
+        self, candidate: Subject, indices: Sequence[int], *, thorough: bool, limit: float = math.inf
+    ) -> Accuracy:
         """A candidate that cannot be built or run fails. That is not cached, as it may not last."""
         samples, checks = self.reference.samples, self.reference.checks
         identity = self.backend.key(candidate)
         inputs = [(samples.labels[index], samples.digests[index]) for index in indices]
-        key = digest(
-            __version__, self._model, identity, inputs, checks.key, thorough, self._repeats
-        )
+        how = thorough, str(limit), self._repeats
+        key = digest(__version__, self._model, identity, inputs, checks.key, *how)
         if record := self._cache.get(key):
             return Accuracy(**record)
         done, comparison = self._passed.pop(identity, (None, None))
@@ -80,12 +85,12 @@ class Judge:
         run = partial(self.backend.outputs, candidate, samples)
         try:
             accuracy = compare(
-                self.reference, comparison, rest, run, self._repeats, thorough=thorough
+                self.reference, comparison, rest, run, self._repeats, thorough=thorough, limit=limit
             )
         except CandidateError as error:
             return unmeasured(error)
         if accuracy.passed and not thorough:
             self._passed = dict([*self._passed.items()][-_RESUMABLE:])
-            self._passed[identity] = frozenset(indices), comparison
+            self._passed[identity] = done.union(rest[: accuracy.samples - len(done)]), comparison
         self._cache.put(key, asdict(accuracy))
         return accuracy

@@ -7,11 +7,12 @@ from functools import partial
 from precfix.errors import BackendError
 from precfix.results import Accuracy, DlaUse, Latency
 from precfix.search.contest import Contest, slower
+from precfix.search.emulations import Measured
 from precfix.search.escalate import escalate
 from precfix.search.judge import COMFORTABLE
 from precfix.search.minimise import minimise
 from precfix.search.problem import Problem, Proposal
-from precfix.search.screen import Measured, Screen
+from precfix.search.screen import Screen
 
 # With FP32 and plain conversion, that makes six builds.
 _MOST_FINALISTS = 4

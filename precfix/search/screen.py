@@ -3,22 +3,18 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import chain
 
-from precfix.backends.emulator import Emulator
-from precfix.progress import Progress
 from precfix.repairs.planner import Planner
 from precfix.repairs.solver import CARES, underflows
 from precfix.results import Accuracy
-from precfix.search.budget import Budget, BudgetEnded
-from precfix.search.judge import COMFORTABLE, Judge, has_room
+from precfix.search.budget import BudgetEnded
+from precfix.search.emulations import Emulations, Measured
 from precfix.search.problem import Problem, Proposal
 from precfix.search.spread import Groups, release_regions
 from precfix.search.suspects import probes, ranked, tensor_errors
 
-# The search begins on at most this many samples. A sample that fails the final check joins them.
-_SEARCH_SAMPLES, _HARDEST_SAMPLES = 6, 2
+_HARDEST_SAMPLES = 2
 # Within this many tolerances, an error is rounding that adds up rather than a fault that breaks.
 _NEAR_MISS = 4.0
 # Whatever the tolerance, a fault that breaks leaves a larger error than this.
@@ -26,45 +22,8 @@ _ROUNDING_AT_MOST = 0.1
 _FEW_SUSPECTS, _EMULATIONS_A_PIN, _REGION_TRIALS = 24, 4, 16
 
 
-@dataclass(frozen=True)
-class Measured:
-    proposal: Proposal
-    accuracy: Accuracy
-
-
-class Screen:
-    def __init__(
-        self, judge: Judge, emulator: Emulator, budget: Budget, progress: Progress
-    ) -> None:
-        self._judge, self._emulator = judge, emulator
-        self._budget, self._progress = budget, progress
-        count = len(judge.reference.samples)
-        used = min(_SEARCH_SAMPLES, count - max(count // 4, count > 1))
-        self._steering = sorted({round(i * (count - 1) / used) for i in range(used)})
-        self._everything = range(count)
-        self._memo: dict[str, Accuracy] = {}
-        self.history: dict[str, Measured] = {}
-        self.last_suspects: list[str] = []
-
-    @property
-    def held_out(self) -> int:
-        return len(self._everything) - len(self._steering)
-
-    def check(self, proposal: Proposal) -> Accuracy:
-        """Measure on the samples that steer the search."""
-        key = proposal.candidate.fingerprint
-        if key not in self._memo:
-            self._memo[key] = self._emulate(proposal, self._steering)
-        return self._memo[key]
-
-    def _emulate(self, proposal: Proposal, indices: Sequence[int]) -> Accuracy:
-        self._budget.spend_emulation(proposal.cost.multiply_adds)
-        self._progress(f"Emulating candidate {len(self.history) + 1}: {describe(proposal)}")
-        accuracy = self._judge.check(proposal.candidate, indices, thorough=False)
-        self.history[proposal.candidate.fingerprint] = Measured(proposal, accuracy)
-        labels, failed = self._judge.reference.samples.labels, accuracy.failed_sample
-        self._steering.sort(key=lambda index: labels[index] != failed)  # it will fail again
-        return accuracy
+class Screen(Emulations):
+    last_suspects: Sequence[str] = ()
 
     def is_near(self, accuracy: Accuracy) -> bool:
         return (
@@ -77,22 +36,6 @@ class Screen:
     def is_spread(self, failure: Accuracy, problem: Problem) -> bool:
         """Whether a failure looks like the sum of small errors in many nodes."""
         return self.is_rounding(failure) and len(problem.seen.structure.rules) > 2 * _FEW_SUSPECTS
-
-    def confirm(self, proposal: Proposal) -> Measured:
-        """Measure on all samples. No budget applies, since nothing unverified is returned."""
-        self._progress(f"Checking on all samples: {describe(proposal)}")
-        accuracy = self._judge.check(proposal.candidate, self._everything, thorough=True)
-        self.history[proposal.candidate.fingerprint] = found = Measured(proposal, accuracy)
-        return found
-
-    def glance(self, proposal: Proposal) -> Accuracy:
-        """Measure a baseline, outside the budget and only as far as its first failure."""
-        key = proposal.candidate.fingerprint
-        if key not in self.history:
-            self._progress(f"Emulating {proposal.label}")
-            accuracy = self._judge.check(proposal.candidate, self._steering, thorough=False)
-            self.history[key] = Measured(proposal, accuracy)
-        return self.history[key].accuracy
 
     def best(self, problem: Problem, *, scaled: bool = True, localise: bool = True) -> Measured:
         """The cheapest proposal that passes on all samples, or else the one that fails least.
@@ -109,16 +52,7 @@ class Screen:
                 return found
             if not self._learn_from(found.accuracy):
                 return found
-
-    def _learn_from(self, failure: Accuracy) -> bool:
-        """Let the sample that failed steer the search. False means that it does already."""
-        labels = self._judge.reference.samples.labels
-        failed = [i for i in self._everything if failure.failed_sample in (None, labels[i])]
-        if not (new := [index for index in failed if index not in self._steering]):
-            return False
-        self._steering = new + self._steering
-        self._memo = {key: known for key, known in self._memo.items() if not known.passed}
-        return True
+            self._memo[proposal.candidate.fingerprint] = found.accuracy
 
     def suspects(self, proposal: Proposal, accuracy: Accuracy | None = None) -> list[str]:
         self._progress("Tracing where the error begins")
@@ -127,8 +61,8 @@ class Screen:
         sample = samples.get(index := samples.labels.index(label) if label else self._steering[0])
         expected = probes(seen.model, sample) if index else seen.probes
         errors = tensor_errors(seen, expected, proposal.candidate, self._emulator, sample)
-        self.last_suspects = ranked(seen.model, errors)
-        return self.last_suspects
+        self.last_suspects = order = ranked(seen.model, errors)
+        return order
 
     def _search(self, problem: Problem, scaled: bool, localise: bool) -> Proposal:
         tried: list[Measured] = []
@@ -162,9 +96,6 @@ class Screen:
         pinned = self._shrink(problem, start.proposal, order)
         return min([pinned, *self._variations(problem, pinned, tried, order)], key=self._rank)
 
-    def _suffices(self, found: Measured) -> bool:
-        return found.accuracy.passed and self._is_comfortable(found)
-
     def _first_suspects(self, problem: Problem, start: Measured, order: list[str]) -> list[str]:
         """A short head of the ranking that repairs the model with room to spare, if any does."""
         suspects = list(filter(set(problem.pinnable).__contains__, order))
@@ -181,19 +112,20 @@ class Screen:
 
     def _by_depth(self, problem: Problem, proposal: Proposal) -> Proposal | None:
         """The shortest way in that leaves room, or else the most accurate of those that pass."""
-        required, passing = problem.required_pins(proposal.planner), list[Measured]()
+        required, tried = problem.required_pins(proposal.planner), list[Proposal]()
 
         def suffices(names: Iterable[str]) -> bool:
-            trial = proposal.pinning(names, required)
-            if (found := Measured(trial, self.check(trial))).accuracy.passed:
-                passing.append(found)
-            return self._suffices(found)
+            tried.append(trial := proposal.pinning(names, required))
+            return self._is_enough(trial, self._steering)
 
         # A trial that fails ends at its first bad sample, so a short way is tried first.
         groups = Groups(problem.seen.model, problem.pinnable)
         if names := groups.shallowest(suffices, round(math.sqrt(groups.half_depth))):
             return proposal.pinning(names, required)
-        return min(passing, key=lambda found: found.accuracy.error).proposal if passing else None
+        passing = list[Proposal]()
+        with suppress(BudgetEnded):
+            passing.extend(trial for trial in tried if self.check(trial).passed)
+        return min(passing, key=lambda trial: self.check(trial).error, default=None)
 
     def _regions(self, problem: Problem, proposal: Proposal) -> Proposal:
         """Most trials pass, so they run on the hardest samples alone, and only the last on all."""
@@ -202,8 +134,7 @@ class Screen:
 
         def suffices(names: Iterable[str]) -> bool:
             trial = proposal.pinning(names, required)
-            accuracy = self._emulate(trial, self._steering[:_HARDEST_SAMPLES])
-            if enough := self._suffices(Measured(trial, accuracy)):
+            if enough := self._is_enough(trial, self._steering[:_HARDEST_SAMPLES]):
                 stages.append(trial)
             return enough
 
@@ -211,9 +142,6 @@ class Screen:
         with suppress(BudgetEnded):
             return next((s for s in stages[:0:-1] if self._has_room(self.check(s))), stages[0])
         return stages[0]
-
-    def _has_room(self, accuracy: Accuracy) -> bool:
-        return has_room(accuracy, self._judge.reference.checks.tolerance)
 
     def _proposals(self, problem: Problem, scaled: bool) -> Iterator[Proposal]:
         """Ever more careful scalings, then none at all."""
@@ -257,11 +185,6 @@ class Screen:
             self.check(shrunk)
         return shrunk
 
-    def _is_comfortable(self, found: Measured) -> bool:
-        tolerance = self._judge.reference.checks.tolerance
-        untouched = not found.proposal.planner.solution.exponents and not found.proposal.pins
-        return untouched or found.accuracy.error <= COMFORTABLE * tolerance
-
     def _rank(self, proposal: Proposal) -> tuple[bool, int, int, bool, int]:
         """The emulator has no latency, so FP32 nodes, which can block fusion, count first."""
         accuracy, cost = self._memo.get(proposal.candidate.fingerprint), proposal.cost
@@ -277,14 +200,3 @@ def _most_promising(tried: Sequence[Measured]) -> Measured:
         if other.accuracy.error < best.accuracy.error / 2:
             best = other
     return best
-
-
-def describe(proposal: Proposal) -> str:
-    if proposal.label == "FP32":
-        return proposal.label
-    counts = (
-        (len(proposal.pins), "in FP32"),
-        (len(proposal.candidate.plan.split_products), "split"),
-        (len(proposal.moved), "moved to the GPU"),
-    )
-    return ", ".join([proposal.label, *(f"{count} {where}" for count, where in counts if count)])

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from precfix.results import Trial
 from precfix.search.contest import Contest
+from precfix.search.emulations import Measured, describe
 from precfix.search.problem import Problem, Proposal
-from precfix.search.screen import Measured, Screen, describe
+from precfix.search.screen import Screen
 
 
 def trials(
