@@ -56,7 +56,9 @@ def timed_repair(folder: Path, output: Path, *flags: str) -> dict[str, Any]:
         "rewrites": plan["rewrites"],
         "pinned": len(plan["fp32_nodes"]),
         "split_products": len(plan["split_products"]),
-        "narrow_products": len(plan["narrow_products"]),
+        "rounded_weights": bool(plan["rounded_weights"]),
+        "bound": (report["verification"]["evidence"] or {}).get("bound"),
+        "minimal_on": report["verification"]["minimal_on"],
         "candidates": [
             {
                 "label": trial["label"],
@@ -105,8 +107,8 @@ def side_by_side(folder: Path, files: dict[str, Path]) -> dict[str, Any]:
         backend, samples = session.tensorrt(session.profile()), session.samples
         judge, problem = session.judge(backend), Problem(session.seen, options)
         subjects: dict[str, Subject] = {
-            "fp32": problem.baseline(wide=True).candidate,
-            "fp16": problem.baseline(wide=False).candidate,
+            "fp32": problem.wide.candidate,
+            "fp16": problem.plain.candidate,
         }
         subjects |= {name: Given(read_model(path).model) for name, path in files.items()}
         subjects |= single_rewrites(session.structure, session.environment.operators)
@@ -118,7 +120,7 @@ def side_by_side(folder: Path, files: dict[str, Path]) -> dict[str, Any]:
                 build = backend.build(subject)
             except CandidateError as error:
                 return {"status": "failed", "detail": str(error)}
-            accuracy = judge.check(subject, range(len(samples)), thorough=True)
+            accuracy = judge.check(subject, range(len(samples)))
             return {
                 "status": "ok" if accuracy.samples else "failed",
                 "error": accuracy.error if np.isfinite(accuracy.error) else None,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,12 +18,18 @@ _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "precision")
 
 
 def run(model: onnx.ModelProto, sample: Mapping[str, Any]) -> list[Any]:
+    return runner(model)(sample)
+
+
+def runner(model: onnx.ModelProto) -> Callable[[Mapping[str, Any]], list[Any]]:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, enable_fallback=0)
     wide = {value.name for value in model.graph.input if _tensor(value.type).elem_type == FLOAT}
-    return session.run(None, {k: _widened(v) if k in wide else v for k, v in sample.items()})
+    return lambda sample: session.run(
+        None, {k: _widened(v) if k in wide else v for k, v in sample.items()}
+    )
 
 
 def _widened(value: Any) -> Any:

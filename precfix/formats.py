@@ -10,15 +10,16 @@ class Format:
     largest: float
     smallest_normal: float
     smallest: float
+    whole_numbers: float  # every integer up to this magnitude is exact
 
     @property
     def label(self) -> str:
         return self.name.upper()
 
 
-FP32 = Format("fp32", 1, 3.4028234663852886e38, 2.0**-126, 2.0**-149)
-FP16 = Format("fp16", 10, 65504.0, 2.0**-14, 2.0**-24)
-BF16 = Format("bf16", 16, 3.3895313892515355e38, 2.0**-126, 2.0**-133)
+FP32 = Format("fp32", 1, 3.4028234663852886e38, 2.0**-126, 2.0**-149, 2.0**24)
+FP16 = Format("fp16", 10, 65504.0, 2.0**-14, 2.0**-24, 2.0**11)
+BF16 = Format("bf16", 16, 3.3895313892515355e38, 2.0**-126, 2.0**-133, 2.0**8)
 
 # The format that each target computes in. "fp32" serves baselines and equivalence checks.
 TARGET_FORMATS = {"fp16": FP16, "bf16": BF16, "dla": FP16, "fp32": FP32}

@@ -36,6 +36,11 @@ class Environment:
         return f"{product} {self.version}" if self.version else product
 
     @property
+    def forces_tf32(self) -> bool:
+        """Whether FP32 products round their operands to TF32, whatever the builder is told."""
+        return self.module == "tensorrt_rtx"
+
+    @property
     def identity(self) -> tuple[object, ...]:
         """All that an engine's contents or results may depend on."""
         software = self.module, self.version, self.cuda_driver, self.runs

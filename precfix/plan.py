@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from precfix.formats import TARGET_FORMATS, Format
 
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
 
 @dataclass(frozen=True)
-class Placement:
-    """A node that is kept in FP32, or moved from DLA to the GPU."""
+class Layer:
+    """A node whose type or device is not the target's default."""
 
     name: str
     reason: str
+    dtype: str = "fp32"
+    device: Literal["gpu", "dla"] = "gpu"
 
 
 @dataclass(frozen=True)
@@ -50,31 +55,63 @@ class ConstantEdit:
 
 
 @dataclass(frozen=True)
-class Plan:
-    """Every float node computes in the target's format, unless it is listed in `fp32_nodes`.
+class RoundedWeight:
+    """A constant input of one node after compensated rounding. It is `values * 2**exponent`."""
 
-    For DLA, both `fp32_nodes` and `gpu_nodes` run on the GPU, as does whatever DLA refuses.
+    node: str
+    input: int
+    exponent: int
+    sha256: str
+    values: NDArray[Any] = field(compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Every float node has the target's type and device, unless it is among the `layers`.
+
+    Whatever DLA refuses runs on the GPU too.
     """
 
     target: str = "fp16"
     rewrites: tuple[str, ...] = ()
-    fp32_nodes: tuple[Placement, ...] = ()
-    gpu_nodes: tuple[Placement, ...] = ()
+    layers: tuple[Layer, ...] = ()
     scales: tuple[Scale, ...] = ()
     rescales: tuple[Rescale, ...] = ()
     constants: tuple[ConstantEdit, ...] = ()
     io_dtype: str | None = None  # None keeps the types that the model declares
-    split_products: tuple[str, ...] = ()  # FP32 nodes that are made proof against TF32
-    narrow_products: tuple[str, ...] = ()  # FP32 Convs that read FP16 operands
+    split_products: tuple[str, ...] = ()  # FP32 nodes that are computed as 3xTF32
+    rounded_weights: tuple[RoundedWeight, ...] = ()  # FP32 layers keep their own weights
 
     @property
     def format(self) -> Format:
         return TARGET_FORMATS[self.target]
 
+    @property
+    def device(self) -> Literal["gpu", "dla"]:
+        return "dla" if self.target == "dla" else "gpu"
+
+    @cached_property
+    def fp32_nodes(self) -> tuple[Layer, ...]:
+        return tuple(layer for layer in self.layers if layer.dtype == "fp32")
+
+    @cached_property
+    def gpu_nodes(self) -> tuple[Layer, ...]:
+        """The layers that leave DLA but stay in reduced precision."""
+        moved = (layer for layer in self.layers if layer.device != self.device)
+        return tuple(layer for layer in moved if layer.dtype != "fp32")
+
     @cached_property
     def pinned(self) -> frozenset[str]:
-        return frozenset(placement.name for placement in self.fp32_nodes)
+        return frozenset(layer.name for layer in self.fp32_nodes)
 
     @cached_property
     def exponents(self) -> Mapping[str, int]:
         return {name: scale.exponent for scale in self.scales for name in scale.tensors}
+
+
+def grouped(layers: Iterable[Layer]) -> dict[tuple[str, str, str], list[Layer]]:
+    """The layers by type, device and reason, as a plan's file lists them."""
+    groups: dict[tuple[str, str, str], list[Layer]] = {}
+    for layer in layers:
+        groups.setdefault((layer.dtype, layer.device, layer.reason), []).append(layer)
+    return groups

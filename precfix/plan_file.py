@@ -1,7 +1,7 @@
 """Read and write plan.yaml."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,20 +10,24 @@ import yaml
 from precfix import __version__
 from precfix.formats import TARGET_FORMATS
 from precfix.options import nearest, values
-from precfix.plan import ConstantEdit, Placement, Plan, Rescale, Scale
+from precfix.plan import ConstantEdit, Layer, Plan, Rescale, RoundedWeight, Scale, grouped
 from precfix.results import DlaUse, Result
+from precfix.weights_file import WEIGHTS, read_weights, weights_hash
 from precfix.yaml_file import Section, read_yaml
 
-FORMAT = 1
+FORMAT = 2
 _HEADER = """\
 # A precfix plan. To rebuild from it, edited or not: precfix apply MODEL plan.yaml
 # A scaled tensor is stored as its true value / 2**exponent. Inputs are counted from 0.
+# Nodes have the target's type and device, unless `layers` gives others. For short, a name
+# in `fp32_nodes` gets FP32, and one in `gpu_nodes` leaves DLA.
 """
 # What follows the plan itself is a record for people. It has no effect on `apply`.
 _RECORDS = ("fixed_nodes", "dla", "inputs", "outputs", "environment", "verified")
-_PRODUCT_LISTS = ("split_products", "narrow_products")
-_PLAN_LISTS = ("fp32_nodes", *_PRODUCT_LISTS, "gpu_nodes", "scales", "rescales", "constants")
-_KEYS = ("format", "model", "target", "io_dtype", "rewrites", *_PLAN_LISTS, "shapes", *_RECORDS)
+_SHORTHANDS = ("fp32_nodes", "gpu_nodes")
+_PLAN_LISTS = ("layers", *_SHORTHANDS, "split_products", "scales", "rescales", "constants")
+_SETTINGS = ("format", "model", "target", "io_dtype", "rewrites", "rounded_weights", "shapes")
+_KEYS = (*_SETTINGS, *_PLAN_LISTS, *_RECORDS)
 # These are written with their innermost lists and mappings on one line.
 _COMPACT = {*_PLAN_LISTS, "shapes", "fixed_nodes", "dla", "inputs", "outputs"}
 _LARGEST_EXPONENT = 126
@@ -53,6 +57,7 @@ def dump_plan(result: Result) -> str:
         "held_out": checked.held_out or None,
         "error": checked.accuracy and float(f"{checked.accuracy.error:.3g}"),
         "failure": checked.accuracy and checked.accuracy.failure,
+        "bound": checked.evidence and float(f"{checked.evidence.bound:.3g}"),
         "tolerance": checked.tolerance,
         "checks": dict(checked.checks) or None,
         "headroom": checked.headroom,
@@ -70,13 +75,18 @@ def dump_plan(result: Result) -> str:
         "target": plan.target,
         "io_dtype": plan.io_dtype,
         "rewrites": plan.rewrites,
-        "fp32_nodes": [asdict(item) for item in plan.fp32_nodes],
+        "layers": [
+            {"dtype": dtype, "device": device, "reason": reason, "nodes": [x.name for x in layers]}
+            for (dtype, device, reason), layers in grouped(plan.layers).items()
+        ],
+        "fp32_nodes": [],
+        "gpu_nodes": [],
         "split_products": plan.split_products,
-        "narrow_products": plan.narrow_products,
-        "gpu_nodes": [asdict(item) for item in plan.gpu_nodes],
         "scales": [asdict(item) for item in plan.scales],
         "rescales": [asdict(item) for item in plan.rescales],
         "constants": [asdict(item) for item in plan.constants],
+        "rounded_weights": plan.rounded_weights
+        and {"file": WEIGHTS, "sha256": weights_hash(plan.rounded_weights)},
         "shapes": result.shapes,
         "fixed_nodes": _by_reason(result.fixed_nodes),
         "dla": result.dla and _dla(result.dla),
@@ -85,7 +95,9 @@ def dump_plan(result: Result) -> str:
         "environment": _given({"precfix": __version__, **asdict(result.environment)}),
         "verified": _given(verified),
     }
-    always = ("fp32_nodes", "gpu_nodes", "scales")
+    # A shorthand is offered only where its empty list is also the truth.
+    always = ["layers", "scales"]
+    always += [key for key in _SHORTHANDS if not getattr(plan, key)]
     text = _HEADER
     for key, value in document.items():
         if value or key in always:
@@ -123,28 +135,30 @@ def _minimality(result: Result) -> str | None:
     if backend := result.verification.minimal_on:
         return f"shown on {backend}"
     searched = result.diagnosis is not None and result.verification.verdict != "failed"
-    return "not shown: the budget ended first" if searched else None
+    return "not shown" if searched else None
 
 
 def read_plan(path: Path) -> StoredPlan:
     top = read_yaml(path, "a plan")
     if top.get("format") is None:
         raise top.error("this is not a plan: it has no `format`. Give the plan.yaml of a repair.")
-    if top["format"] != str(FORMAT):
+    if top["format"] == "1":
+        _migrate_format_1(top)
+    elif top["format"] != str(FORMAT):
         raise top.error(
-            f"the plan has format {top['format']!s:.20}, and this precfix reads format {FORMAT}. "
-            "Upgrade precfix.",
+            f"the plan has format {top['format']!s:.20}, and this precfix reads formats 1 to "
+            f"{FORMAT}. Upgrade precfix.",
             "format",
         )
     _known_keys(top, _KEYS)
-    plan = Plan(
-        target=_field(top, "target", values.one_of(*TARGET_FORMATS)),
+    default = Plan(_field(top, "target", values.one_of(*TARGET_FORMATS)))
+    plan = replace(
+        default,
         io_dtype=_field(top, "io_dtype", values.one_of("fp16"), "") or None,
         rewrites=_field(top, "rewrites", _texts, ()),
-        fp32_nodes=tuple(_placements(top, "fp32_nodes")),
+        layers=_layers(top, default),
         split_products=_field(top, "split_products", _texts, ()),
-        narrow_products=_field(top, "narrow_products", _texts, ()),
-        gpu_nodes=tuple(_placements(top, "gpu_nodes")),
+        rounded_weights=_rounded_weights(top, default),
         scales=tuple(
             Scale(
                 _field(e, "exponent", _exponent),
@@ -172,6 +186,41 @@ def read_plan(path: Path) -> StoredPlan:
     )
 
 
+def _migrate_format_1(top: Section) -> None:
+    """Its `fp32_nodes` and `gpu_nodes` are format 2's shorthands. Narrow products become FP32."""
+    narrow = _field(top, "narrow_products", _texts, tuple[str, ...]())
+    top["fp32_nodes"] = [*narrow, *_field(top, "fp32_nodes", _list, list[Any]())]
+    top.pop("narrow_products", None)
+
+
+def _layers(top: Section, default: Plan) -> tuple[Layer, ...]:
+    """A shorthand wins over `layers`, and FP32 over a mere move to the GPU."""
+    found: dict[str, Layer] = {}
+    dtypes = dict.fromkeys((default.format.name, "fp32"))
+    for entry in _entries(top, "layers", ("dtype", "device", "reason", "nodes")):
+        dtype = _field(entry, "dtype", values.one_of(*dtypes), default.format.name)
+        devices = ("gpu",) if dtype == "fp32" else tuple(dict.fromkeys((default.device, "gpu")))
+        device: Any = _field(entry, "device", values.one_of(*devices), str(devices[0]))
+        for name in _field(entry, "nodes", _texts):
+            if name in found:
+                raise entry.error(f"the node '{name}' is listed twice. Keep one entry.", "nodes")
+            found[name] = Layer(name, _field(entry, "reason", _text, "user"), dtype, device)
+    for name, reason in _shorthand(top, "gpu_nodes"):
+        dtype = found[name].dtype if name in found else default.format.name
+        found[name] = Layer(name, reason, dtype)
+    found |= {name: Layer(name, reason) for name, reason in _shorthand(top, "fp32_nodes")}
+    return tuple(found.values())
+
+
+def _rounded_weights(top: Section, default: Plan) -> tuple[RoundedWeight, ...]:
+    if top.get("rounded_weights") is None:
+        return ()
+    entry = _field(top, "rounded_weights", _section)
+    _known_keys(entry, ("file", "sha256"))
+    path = top.path.parent / _field(entry, "file", _text)
+    return read_weights(path, _field(entry, "sha256", _text), default.format.name)
+
+
 def _field(section: Section, key: str, parse: Callable[[Any], T], default: T | None = None) -> T:
     if (value := section.get(key)) is None:
         if default is None:
@@ -197,14 +246,14 @@ def _entries(top: Section, key: str, known: tuple[str, ...]) -> Iterator[Section
         yield entry
 
 
-def _placements(top: Section, key: str) -> Iterator[Placement]:
-    """A bare name is enough."""
+def _shorthand(top: Section, key: str) -> Iterator[tuple[str, str]]:
+    """Each node's name and reason. A bare name is enough."""
     for entry in _field(top, key, _list, list[Any]()):
         if isinstance(entry, Section):
             _known_keys(entry, ("name", "reason"))
-            yield Placement(_field(entry, "name", _text), _field(entry, "reason", _text, "user"))
+            yield _field(entry, "name", _text), _field(entry, "reason", _text, "user")
         elif isinstance(entry, str):
-            yield Placement(entry, "user")
+            yield entry, "user"
         else:
             raise top.error(f"each entry of `{key}` is a node's name, or has the key name.", key)
 

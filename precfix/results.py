@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,16 +11,25 @@ from typing import Literal
 from precfix.machine import Environment as Environment
 from precfix.plan import Plan
 
-Cause = Literal["overflow", "headroom", "accumulator", "constant", "underflow", "rounding"]
+Cause = Literal[
+    "overflow", "headroom", "accumulator", "constant", "underflow", "exactness", "rounding"
+]
 Verdict = Literal["passed", "unproven", "failed", "unchecked"]
+# Beyond so many times the limit, an error is a fault that breaks, and no rounding that adds up.
+BROKEN = 10.0
+# Differences in latency below these are noise, however steady one run's timings are.
+_NOISE_SHARE, _NOISE_MS = 0.01, 0.002
 
 
 @dataclass(frozen=True)
 class Accuracy:
     """`error` is the worst relative L2 error, or share of unequal integers, over all outputs.
 
-    It is infinite where an output holds a new NaN or Inf. A failed check stops at the first
-    sample that fails, unless the result is to be reported, so `samples` may be few.
+    It is infinite where an output holds a new NaN or Inf. A check stops once its outcome is
+    certain, unless the result is to be reported, so `samples` may be few.
+
+    `ratio` is the worst error over its limit, under whichever rule comes nearest to failing, and
+    `bound` is the ratio that 99 in 100 new inputs are expected to stay within. 1 is the limit.
     """
 
     error: float
@@ -29,10 +39,47 @@ class Accuracy:
     by_output: Mapping[str, float] = field(default_factory=dict)
     failed_sample: str | None = None
     unstable: bool = False  # repeated runs on one input disagreed
+    ratio: float = math.inf
+    bound: float = math.inf
+    typical: float = math.inf  # the geometric mean of the samples' ratios
+    spread: float = 0.0  # the standard deviation of their logarithms
+    hardest_sample: str | None = None
 
     @property
     def passed(self) -> bool:
         return self.failure is None
+
+    @property
+    def holds(self) -> bool:
+        """The acceptance test: the samples pass, with the margin that the next input needs."""
+        return self.passed and self.bound <= 1
+
+    @property
+    def broken(self) -> bool:
+        return self.ratio > BROKEN
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What `samples` distinct inputs say of new ones: 99 in 100 stay within `bound` of the limit.
+
+    `wants_samples` says that a faster plan passed them too, but with too little margin for so few.
+    """
+
+    bound: float
+    samples: int
+    wants_samples: bool = False
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """The emulated error that is left once the ranges are mended.
+
+    `weights_share` is the part of its square that comes from weights. Activations give the rest.
+    """
+
+    error: float
+    weights_share: float
 
 
 @dataclass(frozen=True)
@@ -42,6 +89,11 @@ class Latency:
     median_ms: float
     spread_ms: float
     cuda_graph: bool = True
+
+    def exceeds(self, other: Latency) -> bool:
+        """Whether this is the slower one beyond timing noise."""
+        noise = (self.spread_ms + other.spread_ms) / 2, _NOISE_SHARE * other.median_ms, _NOISE_MS
+        return self.median_ms - other.median_ms > max(noise)
 
 
 @dataclass(frozen=True)
@@ -67,10 +119,12 @@ class Diagnosis:
     plain: Accuracy | None
     random_inputs: bool
     warnings: tuple[str, ...] = ()
+    rounding: Rounding | None = None  # only where it leaves too little margin
 
     @property
     def passed(self) -> bool:
-        return not self.faults and (self.plain is None or self.plain.passed)
+        sound = not self.faults and self.rounding is None
+        return sound and (self.plain is None or self.plain.passed)
 
 
 @dataclass(frozen=True)
@@ -141,8 +195,8 @@ class Binding:
 class Verification:
     """What was checked, and on what. `backend` "emulator" marks a prediction.
 
-    `held_out` samples had no part in choosing the plan. `minimal_on` names the back end on which
-    no FP32 node could be returned to the narrow type; it is None if the budget ended first.
+    `held_out` samples had no part in the ranges or in choosing the plan. `minimal_on` names the
+    back end on which no move could be undone under the acceptance test, if that was shown.
     """
 
     verdict: Verdict
@@ -155,11 +209,14 @@ class Verification:
     minimal_on: str | None = None
     latency: Latency | None = None
     engine: Literal["measured", "built, not run", "absent"] = "absent"
-    # With random inputs: the least power of two by which they overflow the repaired model.
+    # About how many times larger the float inputs must be to overflow the repaired model.
     overflow_factor: float | None = None
     strict: bool = False
     derived: int = 0  # samples that were made from real ones, to reach a shape
     checks: Mapping[str, str] = field(default_factory=dict)  # outputs with rules of their own
+    only_spread: bool = False  # every output is random, so no value was compared
+    evidence: Evidence | None = None  # None where no real sample is any
+    input_ranges: Mapping[str, bool] = field(default_factory=dict)  # without such: which fit
 
     @property
     def passed(self) -> bool:

@@ -7,9 +7,9 @@ import numpy as np
 from precfix.backends.base import Build
 from precfix.backends.emulator import Emulator
 from precfix.errors import CandidateError
-from precfix.graph.model import Value, make_node
+from precfix.graph.model import make_node
+from precfix.graph.rules import PRODUCTS
 from precfix.graph.weights import FLOAT, Weight
-from precfix.repairs.solver import HEAVY
 from precfix.results import Environment, Latency
 from precfix.workflow.session import Session
 
@@ -99,7 +99,7 @@ def with_tf32(model):
     weights = {"tf32": Weight.of(np.float32(2**13 + 1))}
 
     def rule(node):
-        if node.op in HEAVY and model.dtype(node.outputs[0]) == FLOAT:
+        if node.op in PRODUCTS and model.dtype(node.outputs[0]) == FLOAT:
             rounded = [f"{node.name}/tf32/{index}" for index in (0, 1)]
             for tensor, name in zip(node.inputs, rounded, strict=False):
                 yield make_node("Mul", [tensor, "tf32"], f"{name}a")
@@ -111,23 +111,9 @@ def with_tf32(model):
     return replace(model, graph=model.graph.expand(rule), weights={**model.weights, **weights})
 
 
-def with_fused_casts(model):
-    """The model with each FP16 ConvTranspose's sum left in FP32 for the Cast that reads it."""
-    values = dict(model.values)
-
-    def rule(node):
-        readers = {reader.op for reader, _ in model.uses(node.outputs[0])}
-        if node.op == "ConvTranspose" and readers == {"Cast"}:
-            values[node.outputs[0]] = Value(FLOAT)
-            wide = [f"{node.name}/wide/{index}" for index in range(len(node.inputs))]
-            for tensor, name in zip(node.inputs, wide, strict=True):
-                yield make_node("Cast", [tensor], name, to=FLOAT)
-            node = replace(node, inputs=tuple(wide))
-        yield node
-
-    return replace(model, graph=model.graph.expand(rule), values=values)
-
-
 class Tf32Engines(FakeEngines):
+    def install(self, monkeypatch, environment=FAKE_GPU):
+        return super().install(monkeypatch, replace(environment, module="tensorrt_rtx"))
+
     def compute(self, candidate, samples, indices):
-        return Emulator().run(with_fused_casts(with_tf32(candidate.model)), samples, indices)
+        return Emulator().run(with_tf32(candidate.model), samples, indices)

@@ -8,7 +8,7 @@ from precfix.formats import TARGET_FORMATS
 from precfix.graph.export import to_proto
 from precfix.graph.load import normalized, read_model
 from precfix.graph.structure import Structure
-from precfix.plan import Placement, Plan, Scale
+from precfix.plan import Layer, Plan, Scale
 from precfix.repairs.convert import convert
 from precfix.repairs.scaling import node_exponents
 from tests.models import Example, matrix
@@ -27,7 +27,7 @@ def converted(structure, plan):
 
 
 def pins(names):
-    return tuple(Placement(name, "user") for name in names)
+    return tuple(Layer(name, "user") for name in names)
 
 
 def scales(exponents):
@@ -115,4 +115,4 @@ def plans(draw, structure):
         if exponent and node_exponents(structure, node, exponents | wanted, {}) is not None:
             exponents |= wanted
     pinned = [name for name in structure.rules if draw(st.booleans())]
-    return Plan(structure.target.name, fp32_nodes=pins(pinned), scales=scales(exponents))
+    return Plan(structure.target.name, layers=pins(pinned), scales=scales(exponents))

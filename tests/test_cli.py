@@ -78,11 +78,12 @@ def test_if_nothing_passes_the_best_candidate_and_its_failure_are_given(saved, c
     assert re.search(r"FAILED \(emulated\): output 'y' is NaN or Inf .* on sample", done.stdout)
 
 
-def test_random_inputs_are_unproven_and_say_how_far_overflow_is(saved, cli):
+def test_made_up_inputs_are_unproven_and_say_what_they_cover(saved, cli):
     done = cli("repair", "model.onnx", *CPU)
     assert done.returncode == 0
     assert "UNPROVEN" in done.stdout and "warning: No --inputs" in done.stderr
-    assert "Inputs 256 times larger would overflow" in done.stdout
+    assert "no overflow on inputs in these ranges: 0..1, normalised, 0..255" in done.stdout
+    assert "its output overflows on 0..255 inputs" in done.stdout
 
 
 def test_input_range_brings_out_the_overflow_but_proves_nothing(repair):

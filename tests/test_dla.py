@@ -82,7 +82,7 @@ def on_dla(*names, together=False):
 
 
 class QuickEngines(FakeEngines):
-    """Placement changes no value here, so one emulation serves all builds."""
+    """Layer changes no value here, so one emulation serves all builds."""
 
     def compute(self, candidate, samples, indices):
         if not hasattr(self, "_runs"):

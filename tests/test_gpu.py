@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,10 +13,10 @@ from precfix.repairs.convert import convert
 from tests import zoo
 from tests.graphs import pins, structure_of
 from tests.models import Example, matrix
+from tests.test_compensation import OFFSET
+from tests.test_headroom import through
 from tests.test_heads import PACKED, positioned
 from tests.test_long_sums import DEEP_CONV, FEED_FORWARD
-from tests.test_narrow_forms import bottlenecks, convs_of
-from tests.test_narrow_products import narrowed, residual
 from tests.test_pooled_stems import POOLED_STEM
 from tests.test_products import PHASES
 from tests.test_stems import STEM
@@ -96,12 +95,6 @@ def test_split_products_keep_the_digits_that_tf32_loses(repair_on_gpu):
     assert bool(result.plan.split_products) != engines(result)["FP32"].accuracy.passed
 
 
-def test_a_cnn_that_enlarges_its_rounding_is_repaired(repair_on_gpu):
-    result = repair_on_gpu(residual(gain=100))
-    assert result.verification.proven
-    assert bool(result.plan.split_products) != engines(result)["FP32"].accuracy.passed
-
-
 # The first block of a ResNet's last stage. Its kernels are small enough to overlap on the GPU.
 SHORTCUT = Example(
     """(float[1,1024,30,40] x) => (float[1,2048,15,20] y) {
@@ -116,41 +109,23 @@ SHORTCUT = Example(
 )
 
 
-@pytest.mark.parametrize("narrow", [False, True])
-def test_the_sum_of_two_split_convs_is_the_same_in_every_run(narrow, tmp_path):
+def test_the_sum_of_two_split_convs_is_the_same_in_every_run(tmp_path):
     convs, path = ("down", "up", "skip"), tmp_path / "split.onnx"
-    plan = Plan(fp32_nodes=pins([*convs, "first", "join", "last"]), split_products=convs)
-    plan = replace(plan, narrow_products=convs if narrow else ())
+    plan = Plan(layers=pins([*convs, "first", "join", "last"]), split_products=convs)
     save(convert(structure_of(SHORTCUT.model()), plan), path)
-    options = {"backend": "tensorrt", "tolerance": 1e-3 if narrow else 1e-4}
+    options = {"backend": "tensorrt", "tolerance": 1e-4}
     assert precfix.verify(SHORTCUT.model(), path, SHORTCUT.samples(2), **options).passed
 
 
-def test_a_narrow_conv_that_is_split_keeps_more_digits_than_fp16_has(tmp_path):
-    """The bias takes away a large offset, so that any rounding to FP16 before it leaves 1%."""
-    kernel = matrix(64, 64, 3, 3)
-    example = Example(
-        """(float[1,64,32,32] x) => (float[1,64,28,28] y) {
-        [a] c = Conv(x, w, b)  [relu] r = Relu(c)  [b] d = Conv(r, w)  [last] y = Relu(d) }""",
-        lambda rng: {"x": 50 + rng.normal(size=(1, 64, 32, 32))},
-        {"w": kernel, "b": -50 * kernel.sum(axis=(1, 2, 3))},
-    )
-    convs, path = ("a", "b"), tmp_path / "narrow.onnx"
-    plan = Plan(
-        fp32_nodes=pins([*convs, "relu", "last"]), split_products=convs, narrow_products=convs
-    )
-    save(convert(structure_of(example.model()), plan), path)
-    options = {"backend": "tensorrt", "tolerance": 2e-3}
-    assert precfix.verify(example.model(), path, example.samples(2), **options).passed
+@pytest.mark.parametrize("op", ["HardSwish", "HardSigmoid", "Gelu", "Mish", "Elu", "Softplus"])
+def test_a_scale_passes_through_an_activation_on_the_engine(op, repair_on_gpu):
+    result = repair_on_gpu(through(op), strategies="scale")
+    assert result.verification.proven and not engines(result)["plain FP16"].accuracy.passed
 
 
-@pytest.mark.parametrize(("batch", "size"), [(1, 24), (3, 18), (2, 160), ("N", 24)])
-def test_the_faster_forms_of_split_convs_keep_their_digits(batch, size, tmp_path):
-    """Unsplit, the error is over twice this tolerance."""
-    proto, path = bottlenecks(batch, size).model(), tmp_path / "narrow.onnx"
-    save(narrowed(proto, convs_of(proto), convs_of(proto)), path)
-    samples = bottlenecks(2 if batch == "N" else batch, size).samples(2)
-    assert precfix.verify(proto, path, samples, backend="tensorrt", tolerance=1.5e-4).passed
+def test_rounded_weights_hold_on_the_engine(repair_on_gpu):
+    result = repair_on_gpu(OFFSET, strategies="round")
+    assert result.verification.proven and result.plan.rounded_weights
 
 
 @pytest.mark.parametrize(

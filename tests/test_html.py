@@ -15,7 +15,7 @@ import pytest
 from PIL import Image, ImageColor
 
 import precfix
-from precfix.plan import ConstantEdit, Placement, Plan, Rescale, Scale
+from precfix.plan import ConstantEdit, Layer, Plan, Rescale, Scale
 from precfix.report.html import figure, render
 from precfix.results import (
     Accuracy,
@@ -53,8 +53,7 @@ def made_up(size=40, name="hot"):
         model_sha256="ab" * 32,
         plan=Plan(
             rewrites=("gelu",),
-            fp32_nodes=(Placement(name, "rounding"),),
-            gpu_nodes=(Placement(name, "DLA has no FP32"),),
+            layers=(Layer(name, "rounding"), Layer(name, "wrong on DLA", "fp16")),
             scales=(Scale(6, f"overflow: {name}", nodes),),
             rescales=(Rescale(name, 1, 3),),
             constants=(ConstantEdit(name, 1, "epsilon", 6e-8),),

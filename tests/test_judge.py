@@ -6,43 +6,50 @@ import numpy as np
 import pytest
 
 from precfix.analysis.metrics import Comparison, Criteria, Expected
+from precfix.backends.judge import Judge
 from precfix.cache import Cache
-from precfix.search.judge import Judge
-
-ERRORS = [0.001, 0.006, 0.002, 0.008]
 
 
-@pytest.fixture
-def judged(tmp_path):
-    """A function that checks all samples, and the list of those that have been run."""
+def judge_of(errors, folder):
+    """A judge, and the list of the samples that it has run."""
     ran = []
 
     def outputs(candidate, samples, indices):
         for index in indices:
             ran.append(index)
-            yield {"y": np.full(8, 1 + ERRORS[index])}
+            yield {"y": np.full(64, 1 + errors[index])}
 
+    labels = [str(index) for index in range(len(errors))]
     reference = SimpleNamespace(
-        samples=SimpleNamespace(labels="abcd", digests="abcd"),
-        checks=SimpleNamespace(
-            key="", tolerance=0.01, comparison=lambda: Comparison(Criteria(tolerance=0.01))
-        ),
-        expected=lambda index: Expected({"y": np.ones(8)}, {}),
+        samples=SimpleNamespace(labels=labels, digests=labels),
+        uncounted=(),
+        checks=SimpleNamespace(key="", tolerance=0.01),
+        comparison=lambda: Comparison(Criteria(tolerance=0.01)),
+        expected=lambda index: Expected({"y": np.ones(64)}, {}),
     )
     backend = SimpleNamespace(key=str, outputs=outputs)
-    judge = Judge(backend, reference, Cache(tmp_path), "model")
-    return lambda **how: judge.check("candidate", range(4), **how), ran
+    return Judge(backend, reference, Cache(folder), "model"), ran
 
 
-def test_a_check_ends_at_the_first_error_beyond_its_limit(judged):
-    check, ran = judged
-    found = check(thorough=False, limit=0.005)
-    assert (ran, found.samples, found.error) == ([0, 1], 2, pytest.approx(0.006))
+@pytest.mark.parametrize("seed", range(30))
+def test_ending_early_never_changes_the_outcome(seed, tmp_path):
+    rng = np.random.default_rng(seed)
+    errors = 0.004 * np.exp(rng.normal(0, 0.3, 8) + rng.normal(0, 0.5))
+    judges = (judge_of(errors, tmp_path)[0] for _ in range(2))
+    early, whole = (
+        j.check("it", range(8), u) for j, u in zip(judges, ("rejected", "end"), strict=True)
+    )
+    assert early.holds == whole.holds and whole.samples == 8
 
 
-@pytest.mark.parametrize("thorough", [False, True])
-def test_a_later_check_runs_the_samples_that_it_left_out(judged, thorough):
-    check, ran = judged
-    check(thorough=False, limit=0.005)
-    found = check(thorough=thorough)
+def test_a_check_ends_once_its_candidate_cannot_be_accepted(tmp_path):
+    judge, ran = judge_of([0.001, 0.009, 0.001, 0.009, 0.002, 0.002, 0.002], tmp_path)
+    found = judge.check("it", range(7), "rejected")
+    assert found.passed and not found.holds and len(ran) < 7
+
+
+def test_a_later_check_runs_only_the_samples_that_it_left_out(tmp_path):
+    judge, ran = judge_of([0.001, 0.001, 0.001, 0.008], tmp_path)
+    assert judge.check("it", range(3), "rejected").holds
+    found = judge.check("it", range(4))
     assert (ran, found.samples, found.error) == ([0, 1, 2, 3], 4, pytest.approx(0.008))

@@ -43,6 +43,7 @@ def test_a_plan_of_format_1_opens_whole():
     plan = stored.plan
     assert (plan.target, plan.io_dtype, plan.rewrites) == ("dla", "fp16", ("stable-forms",))
     assert [(p.name, p.reason) for p in plan.fp32_nodes] == [("1e3", "rounding"), ("no", "user")]
+    assert [(p.dtype, p.device) for p in plan.layers] == [("fp16", "gpu"), *[("fp32", "gpu")] * 2]
     assert [(p.name, p.reason) for p in plan.gpu_nodes] == [("/conv", "wrong on DLA")]
     assert plan.exponents == {"a": 3, "b": 3, "c": -2}
     assert [(r.node, r.input, r.exponent) for r in plan.rescales] == [("area", 1, 4)]
@@ -52,9 +53,41 @@ def test_a_plan_of_format_1_opens_whole():
     assert stored.shapes == {"min": {"x": (1, 8)}, "opt": {"x": (4, 8)}, "max": {"x": (9, 8)}}
 
 
-def test_an_edited_plan_is_applied_and_checked_and_left_as_it_is(repair, apply, tmp_path):
+def test_narrow_products_of_format_1_become_fp32_layers(repair, apply, tmp_path):
+    stored = repair(zoo.CONV_OVERFLOW)
+    (tmp_path / "old.yaml").write_text(
+        f"""format: 1
+model: {{sha256: {stored.model_sha256}}}
+target: fp16
+fp32_nodes:
+- {{name: stem, reason: rounding}}
+- {{name: hot, reason: rounding}}
+split_products: [stem]
+narrow_products: [stem, hot]
+gpu_nodes: []
+scales:
+- {{exponent: 8, reason: overflow, tensors: [c, d, p, f]}}
+"""
+    )
+    result = apply(zoo.CONV_OVERFLOW, tmp_path / "old.yaml", inputs=zoo.CONV_OVERFLOW.samples())
+    assert result.verification.verdict == "passed"
+    assert [(x.name, x.dtype, x.reason) for x in result.plan.layers] == [
+        (name, "fp32", "rounding") for name in ("stem", "hot")
+    ]
+    assert read_plan(tmp_path / "again/plan.yaml").plan == result.plan
+    assert "format: 2" in (tmp_path / "again/plan.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("fp32_nodes: []", "fp32_nodes: [head]"),
+        ("layers: []", "layers: [{dtype: fp32, nodes: [head]}]"),
+    ],
+)
+def test_an_edited_plan_is_applied_and_checked_and_left_as_it_is(old, new, repair, apply, tmp_path):
     repair(zoo.CONV_OVERFLOW)
-    edit(tmp_path, "fp32_nodes: []", "fp32_nodes: [head]  # for safety")
+    edit(tmp_path, old, f"{new}  # for safety")
     result = apply(zoo.CONV_OVERFLOW, inputs=zoo.CONV_OVERFLOW.samples(), output=tmp_path / "out")
     assert result.verification.verdict == "passed"
     types = {w.name: w.data_type for w in onnx.load(result.files[0]).graph.initializer}
@@ -65,7 +98,10 @@ def test_an_edited_plan_is_applied_and_checked_and_left_as_it_is(repair, apply, 
 @pytest.mark.parametrize(
     ("old", "new", "expected"),
     [
-        ("format: 1", "format: 2", "has format 2.*Upgrade"),
+        ("format: 2", "format: 3", "has format 3.*Upgrade"),
+        ("layers: []", "layers: [{dtype: int4, nodes: [head]}]", "`dtype` cannot be 'int4'"),
+        ("layers: []", "layers: [{device: dla, nodes: [head]}]", "`device` cannot be 'dla'"),
+        ("layers: []", "layers: [{dtype: fp32, nodes: [head, head]}]", "listed twice"),
         ("fp32_nodes: []", "fp32_node: []", r"line \d+: .*Did you mean 'fp32_nodes'"),
         ("fp32_nodes: []", "fp32_nodes: [nobody]", "'nobody', which the model lacks"),
         ("tensors: [", "tensors: [x, ", "scales 'x'"),

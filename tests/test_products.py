@@ -45,7 +45,7 @@ def test_a_split_product_is_a_hundred_times_more_exact_under_tf32(expression, sh
     sample = {"x": np.random.default_rng(0).normal(size=shape).astype(np.float32)}
     (expected,) = run(proto, sample)
     for split in (), ("product",):
-        plan = Plan(fp32_nodes=pins(["product"]), split_products=split)
+        plan = Plan(layers=pins(["product"]), split_products=split)
         model = convert(structure_of(proto), plan)
         onnx.checker.check_model(to_proto(model), full_check=True)
         (found,) = run(to_proto(with_tf32(model)), sample)
@@ -63,7 +63,7 @@ def test_two_split_convs_are_added_apart_from_them_unless_one_is_broadcast(kerne
     text = f"""(float[2,4,6,6] x) => (float[2,4,4,4] y) {{
         [a] p = Conv(x, kernel)  [b] q = Conv(x, {kernel}, bias)  [join] y = Add(p, q) }}"""
     proto = parse(text, **WEIGHTS, whole=matrix(4, 4, 6, 6))
-    plan = Plan(fp32_nodes=pins(["a", "b", "join"]), split_products=("a", "b"))
+    plan = Plan(layers=pins(["a", "b", "join"]), split_products=("a", "b"))
     model = convert(structure_of(proto), plan)
     assert adds_with(model) == adds
     sample = {"x": np.random.default_rng(0).normal(size=(2, 4, 6, 6)).astype(np.float32)}
@@ -74,7 +74,7 @@ def test_split_transposed_convs_are_added_apart_too():
     text = """(float[2,4,6,6] x) => (float[2,4,8,8] y) {
         [a] p = ConvTranspose(x, kernel)  [b] q = Conv<pads=[2,2,2,2]>(x, kernel)
         [join] y = Add(p, q) }"""
-    plan = Plan(fp32_nodes=pins(["a", "b", "join"]), split_products=("a",))
+    plan = Plan(layers=pins(["a", "b", "join"]), split_products=("a",))
     assert adds_with(convert(structure_of(parse(text, **WEIGHTS)), plan)) == "ReduceSum"
 
 
@@ -113,7 +113,7 @@ def test_splitting_is_tried_however_far_off_an_unsteady_fp32_engine_is(tmp_path,
 
 def test_candidates_hold_no_copies_of_the_weights_that_they_split():
     proto = parse("(float[1,1024] x) => (float[1,1024] y) { [p] y = MatMul(x, w) }", w=LARGE)
-    structure, plan = structure_of(proto), Plan(fp32_nodes=pins(["p"]), split_products=("p",))
+    structure, plan = structure_of(proto), Plan(layers=pins(["p"]), split_products=("p",))
     tracemalloc.start()
     candidates = [convert(structure, plan) for _ in range(5)]
     held, _ = tracemalloc.get_traced_memory()

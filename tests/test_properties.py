@@ -86,9 +86,7 @@ def test_a_repair_is_right_and_no_fp32_node_can_go(example, strategies):
         for pin in result.plan.fp32_nodes:
             others = tuple(other for other in result.plan.fp32_nodes if other != pin)
             path = Path(folder, "fewer.yaml")
-            path.write_text(
-                dump_plan(replace(result, plan=replace(result.plan, fp32_nodes=others)))
-            )
+            path.write_text(dump_plan(replace(result, plan=replace(result.plan, layers=others))))
             fewer = precfix.apply(original, path, samples, **common)
             roomy = largest_narrow_value(onnx.load(fewer.files[0]), samples) <= ROOM
             assert not (fewer.passed and roomy), pin

@@ -105,8 +105,8 @@ def test_infinite_and_huge_bounds_are_clamped(repair):
     ("name", "pinned", "reason"),
     [
         ("LOG_SUM_EXP", {"exp", "sum", "log"}, "overflow"),
-        ("INDICES", {"to_float", "modulo"}, None),
-        ("ANGLES", {"to_float", "angle", "sin"}, "rounding"),
+        ("INDICES", {"to_float", "modulo", "Mul_y"}, "exactness"),
+        ("ANGLES", {"to_float", "angle", "sin"}, "exactness"),
     ],
 )
 def test_exactly_the_nodes_at_fault_are_pinned(name, pinned, reason, repair):
@@ -179,14 +179,6 @@ def test_a_branch_that_no_sample_takes_is_reported(repair):
     result = repair(zoo.BRANCH, inputs=cold)
     assert "inner" in result.diagnosis.unreached
     assert any("No sample reached" in warning for warning in result.warnings)
-
-
-def test_a_held_out_sample_that_fails_joins_the_search(repair):
-    calm = [sample | {"at": sample["at"] % 2} for sample in zoo.ANGLES.samples(40)]
-    result = repair(zoo.ANGLES, inputs=[*calm, zoo.ANGLES.samples(1)[0]])
-    assert result.passed
-    assert result.verification.accuracy.samples == 41
-    assert {"angle", "sin"} <= result.plan.pinned
 
 
 def test_the_users_choices_are_kept(repair):

@@ -58,7 +58,7 @@ WEIGHTS = {
 _UNARY = """Identity Flatten Squeeze Transpose Neg Abs Relu LeakyRelu ReduceSum ReduceMean ReduceMax
     ReduceMin ReduceL1 ReduceL2 ReduceSumSquare GlobalMaxPool GlobalAveragePool GlobalLpPool Trilu
     Dropout ArgMax ArgMin Hardmax Sign NonZero IsNaN IsInf LpNormalization HardSigmoid Sigmoid Tanh
-    Erf ThresholdedRelu"""
+    Erf ThresholdedRelu HardSwish Mish Elu Softplus"""
 _BINARY = "Add Sub Sum Mean Min Max Mul MatMul Equal Less LessOrEqual Greater GreaterOrEqual"
 _POOLS = "MaxPool AveragePool LpPool"
 # The node under test comes last. A leading number is the opset, which is otherwise 18.
@@ -66,6 +66,7 @@ CASES = [
     *(f"y = {op}(x)" for op in _UNARY.split()),
     *(f"y = {op}(x, z)" for op in _BINARY.split()),
     *(f"y = {op}<kernel_shape=[2,2], pads=[1,1,0,0]>(x)" for op in _POOLS.split()),
+    "20 y = Gelu(x)",
     "y = Mul(x, x)",
     "y = Mul(x, gain)",
     "y = Less(x, high)",
@@ -139,8 +140,7 @@ UNSCALABLE = [
     'y = ScatterND<reduction="mul">(m, rows, n)',
     'y = Resize<coordinate_transformation_mode="tf_crop_and_resize", extrapolation_value=3.0>'
     "(x, roi, zoom)",
-    "y = Elu(x)",
-    "y = HardSwish(x)",
+    "y = Selu(x)",
 ]
 
 
@@ -197,7 +197,7 @@ def test_a_scaled_plan_reproduces_the_original(case):
 def test_an_all_fp32_plan_reproduces_the_original(case):
     original, sample = build(case)
     structure = structure_of(original)
-    proto = to_proto(convert(structure, Plan(fp32_nodes=pins(structure.rules))))
+    proto = to_proto(convert(structure, Plan(layers=pins(structure.rules))))
     assert error_of(run(original, sample), run(proto, sample)) == 0
 
 

@@ -6,13 +6,12 @@ import random
 import pytest
 
 import precfix
-from precfix.search.budget import BudgetEnded
-from precfix.search.minimise import minimise
-from precfix.search.spread import Groups, release_regions
+from precfix.progress import Reason, Step
+from precfix.report.summary import summary
+from precfix.search.promote import Pruning
 from tests import zoo
-from tests.doubles import FakeEngines
-from tests.graphs import structure_of
-from tests.models import Example, matrix, parse
+from tests.doubles import FakeEngines, Tf32Engines
+from tests.models import Example, matrix
 
 DEPTH = 60
 CHAIN = Example(
@@ -23,11 +22,20 @@ CHAIN = Example(
     {"k0": 2.0, "k1": 0.5, "w": matrix(8, 8)},
 )
 
+# Each factor rounds to 1, so every node that stays in FP16 adds to the error.
+DRIFT = Example(
+    "(float[4,8] t0) => (float[4,8] t80) {"
+    + "".join(f"[n{i}] t{i + 1} = Mul(t{i}, k{i % 2}) " for i in range(80))
+    + "}",
+    lambda rng: {"t0": rng.normal(size=(4, 8))},
+    {"k0": 1.0004, "k1": 1.0003},
+)
+
 
 @pytest.fixture
 def on_engines(tmp_path, monkeypatch):
-    def call(example, faults=None, **options):
-        engines = FakeEngines(tmp_path, **faults or {}).install(monkeypatch)
+    def call(example, faults=None, double=FakeEngines, **options):
+        engines = double(tmp_path, **faults or {}).install(monkeypatch)
         given = {"output": tmp_path / "out"} | options
         return precfix.repair(example.model(), example.samples(), **given), engines
 
@@ -59,7 +67,7 @@ def test_faults_that_only_the_engine_shows_are_found_in_k_log_n_builds(faulty, o
         (n, "kernel") for n in faulty
     }
     assert result.verification.minimal_on == "tensorrt"
-    assert result.builds <= 2 + len(faulty) * (math.log2(DEPTH) + 3)
+    assert result.builds <= 4 + len(faulty) * (math.log2(DEPTH) + 4)
     assert {fault.node for fault in result.diagnosis.faults} == set(faulty)
 
 
@@ -90,21 +98,6 @@ def test_a_rewrite_is_kept_only_where_it_measures_faster(fused, kept, on_engines
     assert result.plan.rewrites == (("fuse-layer-norms",) if kept else ())
 
 
-@pytest.mark.parametrize(("pinned", "kept"), [(0.9, True), (0.995, False)])
-def test_the_fastest_wins_and_within_noise_the_fewest_fp32_nodes(pinned, kept, on_engines):
-    def milliseconds(plan):
-        return 3 if "head" in plan.pinned else pinned if plan.fp32_nodes else 1
-
-    gated = Example(
-        """(float[4,8] x) => (float[4,8] y) {
-        h = MatMul(x, w)  g = Tanh(h)  r = Relu(g)  [head] y = MatMul(r, v) }""",
-        zoo.normal(4, 8),
-        {"w": matrix(8, 8, gain=1e5), "v": matrix(8, 8)},
-    )
-    result, _ = on_engines(gated, {"milliseconds": milliseconds}, tolerance=0.1)
-    assert bool(result.plan.fp32_nodes) == kept
-
-
 def test_fp32_wins_where_it_is_faster(on_engines):
     result, _ = on_engines(zoo.HEALTHY, {"milliseconds": lambda plan: 1 if plan.pinned else 2})
     assert {pin.reason for pin in result.plan.fp32_nodes} == {"speed"}
@@ -121,17 +114,17 @@ def test_max_builds_returns_the_best_verified_plan(limit, on_engines):
 
 
 def test_a_time_budget_still_gives_a_verified_plan(repair):
-    result = repair(zoo.ANGLES, time_budget=1e-6)
-    assert result.passed and result.verification.accuracy.samples == 8
+    result = repair(DRIFT, time_budget=1e-6)
+    assert result.verification.verdict == "passed" and result.verification.accuracy.samples == 8
     assert result.verification.minimal_on is None
-    assert result.plan.pinned > {"angle", "sin"}
+    assert any("budget" in warning for warning in result.warnings)
 
 
 def test_a_second_or_interrupted_run_repeats_nothing(on_engines):
     cut, _ = on_engines(CHAIN, needing("n9"), max_builds=4)
     rest, _ = on_engines(CHAIN, needing("n9"))
     again, engines = on_engines(CHAIN, needing("n9"))
-    assert cut.builds == 4 and rest.builds <= 7
+    assert cut.builds == 4 and rest.plan.pinned == {"n9"}
     assert (again.builds, engines.timings) == (0, 0)
     assert again.plan == rest.plan
 
@@ -141,51 +134,97 @@ def test_the_same_inputs_give_the_same_plan(repair, tmp_path):
     assert first.plan == second.plan
 
 
+def pruned(items, passes, ranked=True):
+    search = Pruning(items, lambda kept: passes(set(kept)))
+    search.run(ranked=ranked)
+    return set(search.best)
+
+
 @pytest.mark.parametrize("ranked", [True, False])
-def test_minimise_finds_exactly_the_needed_items(ranked):
-    rng, items = random.Random(0), [str(i) for i in range(300)]
+def test_pruning_finds_exactly_the_needed_items(ranked):
+    rng = random.Random(0)
     for count in (0, 1, 2, 5, 40, 300):
-        needed = frozenset(rng.sample(items, count))
-        found = minimise(items, needed.issubset, ranked=ranked)
-        assert (found.items, found.minimal) == (needed, True)
+        needed = set(rng.sample(range(300), count))
+        assert pruned(range(300), needed.issubset, ranked) == needed
 
 
-def test_minimise_keeps_the_earlier_of_two_items_that_each_suffice():
-    items = [str(i) for i in range(50)]
-    assert minimise(items, lambda kept: bool(kept & {"12", "31"})).items == {"12"}
+def test_pruning_keeps_the_earlier_of_two_items_that_each_suffice():
+    assert pruned(range(50), lambda kept: bool(kept & {12, 31})) == {12}
 
 
-def test_minimise_returns_a_passing_set_when_the_budget_ends():
-    calls = iter(range(5))
+@pytest.mark.parametrize("seed", range(20))
+def test_no_single_item_can_go_even_where_errors_cancel(seed):
+    rng = random.Random(seed)
+    errors = [rng.gauss(0.3, 1) for _ in range(40)]
 
     def passes(kept):
-        if next(calls, None) is None:
-            raise BudgetEnded
-        return "70" in kept
+        return abs(sum(error for item, error in enumerate(errors) if item not in kept)) < 1
 
-    found = minimise([str(i) for i in range(500)], passes, ranked=False)
-    assert "70" in found.items and len(found.items) < 500 and not found.minimal
+    kept = pruned(range(40), passes)
+    assert passes(kept) and not any(passes(kept - {item}) for item in kept)
 
 
-def test_regions_that_carry_the_most_work_are_released_first():
-    nodes = [str(i) for i in range(128)]
-    work = {name: 10.0 if int(name) >= 96 else 1.0 for name in nodes}
-    sensitive = frozenset(nodes[16:32])
-    assert release_regions(nodes, work, sensitive.issubset, 16) == sensitive
-    assert release_regions(nodes, work, lambda kept: len(kept) >= 96, 16) == frozenset(nodes[:96])
+def test_an_error_that_many_nodes_share_keeps_its_margin_after_pruning(repair):
+    result = repair(DRIFT, strategies="pin")
+    checked = result.verification
+    assert checked.minimal_on == "emulator" and not result.warnings
+    assert 0.3 < checked.accuracy.ratio < 0.8 and checked.evidence.bound <= 1
+    assert 45 < len(result.plan.fp32_nodes) < 75
 
 
-def test_an_error_that_many_nodes_share_is_repaired_minimally(repair):
-    long = Example(
-        "(float[4,8] t0) => (float[4,8] t80) {"
-        + "".join(f"[n{i}] t{i + 1} = Mul(t{i}, k{i % 2}) " for i in range(80))
-        + "}",
-        lambda rng: {"t0": rng.normal(size=(4, 8))},
-        {"k0": 1.0004, "k1": 1.0003},  # each rounds to 1
+def test_more_samples_buy_a_faster_plan_and_the_summary_says_so(repair):
+    few, many = (repair(DRIFT, inputs=DRIFT.samples(count)) for count in (2, 64))
+    assert len(many.plan.fp32_nodes) < len(few.plan.fp32_nodes)
+    assert "more samples may buy a faster plan" in dict(summary(few))["Evidence"]
+    assert "would not buy" in dict(summary(repair(zoo.CONV_OVERFLOW)))["Evidence"]
+
+
+def test_samples_that_pass_with_too_little_margin_leave_the_plan_unproven(repair):
+    result = repair(DRIFT, strategies="scale", tolerance=0.033)
+    assert result.verification.accuracy.passed and result.verification.verdict == "unproven"
+    assert "too little margin" in dict(summary(result))["Verdict"]
+
+
+def test_a_spread_error_blames_no_node(repair):
+    result = repair(DRIFT)
+    assert result.plan.fp32_nodes and result.diagnosis.faults == ()
+    assert "rounding of weights" in dict(summary(result))["Broke"]
+    assert not precfix.diagnose(DRIFT.model(), DRIFT.samples()).passed
+
+
+CANCELLING = Example(
+    """(float[4,16] x) => (float[4,16] y) {
+    h = MatMul(x, w)  [up] u = Add(h, big)  [down] d = Sub(u, big)  [hot] g = MatMul(d, v)
+    y = Relu(g) }""",
+    zoo.normal(4, 16),
+    {"w": matrix(16, 16), "big": 1024.0, "v": matrix(16, 16, seed=1)},
+)
+
+
+def test_rounding_of_activations_is_named_with_its_place(repair):
+    result = repair(CANCELLING)
+    assert result.plan.pinned == {"up", "down"} and not result.plan.rounded_weights
+    assert (
+        "rounding of activations (100% of the error), most at up" in dict(summary(result))["Broke"]
     )
-    result = repair(long, strategies="pin")
-    assert result.passed and result.verification.minimal_on == "emulator"
-    assert 45 < len(result.plan.fp32_nodes) < 60
+
+
+def test_what_makes_the_nan_is_named_before_rounding(repair):
+    weights = CANCELLING.weights | {"v": matrix(16, 16, gain=1e5)}
+    result = repair(Example(CANCELLING.text, CANCELLING.draw, weights))
+    assert result.plan.pinned == {"up", "down"}
+    assert "at hot" in dict(summary(result))["Broke"]
+    assert result.diagnosis.plain.samples == 8
+
+
+def test_progress_counts_the_work_and_gives_reasons(repair):
+    messages = []
+    repair(DRIFT, progress=messages.append)
+    steps = [message for message in messages if isinstance(message, Step)]
+    assert all(0 <= step.done < step.total for step in steps)
+    assert any("best so far" in step for step in steps)
+    reasons = {message.split()[0] for message in messages if isinstance(message, Reason)}
+    assert {"Accepted", "Rejected"} < reasons
 
 
 def test_an_output_that_is_always_empty_is_reported(repair):
@@ -197,20 +236,11 @@ def test_an_output_that_is_always_empty_is_reported(repair):
     assert any("empty on every sample" in warning for warning in repair(nothing).warnings)
 
 
-def test_a_near_miss_on_the_engine_takes_a_few_builds_and_leaves_room(on_engines):
+def test_a_near_miss_on_the_engine_is_mended_with_a_margin(on_engines):
     early = {f"n{i}" for i in range(12)}
     result, _ = on_engines(CHAIN, {"broken": lambda plan: 0.0015 * len(early - plan.pinned)})
     assert result.verification.accuracy.error < 0.008
-    assert result.builds <= 6
-    assert result.plan.pinned == {f"n{i}" for i in range(15)}
-    assert result.verification.minimal_on is None
-
-
-def test_pins_that_were_not_narrowed_down_are_not_all_called_faults(repair):
-    result = repair(CHAIN, tolerance=1e-5, time_budget=1e-6)
-    assert len(result.plan.fp32_nodes) == DEPTH + 1
-    assert len(result.diagnosis.faults) == 5
-    assert all(fault.detail.startswith("a suspect") for fault in result.diagnosis.faults)
+    assert result.plan.pinned < early and result.verification.minimal_on == "tensorrt"
 
 
 def test_an_engine_whose_runs_differ_is_not_chosen(on_engines):
@@ -231,129 +261,22 @@ LAYERS = Example(
 )
 
 
-def test_an_error_from_one_kind_of_node_leaves_the_products_narrow(on_engines):
+def test_an_error_from_one_kind_of_node_leaves_the_products_in_fp16(on_engines):
     kind = {f"s{i}" for i in range(20)}
     faults = {
         "broken": lambda plan: 0.002 * len(kind - plan.pinned),
         "milliseconds": lambda plan: 1 + 0.01 * len(plan.pinned),
     }
-    result, _ = on_engines(LAYERS, faults)
-    assert result.passed and result.builds <= 5
-    assert kind <= result.plan.pinned
-    assert {name for name in result.plan.pinned if name.startswith("m")} == {"m0"}
-    assert len(result.plan.pinned) == 22
+    result, _ = on_engines(LAYERS, faults, strategies="pin")
+    assert result.verification.proven and result.plan.pinned < kind
 
 
-def pinned_products(plan):
-    return {name for name in plan.pinned if name.startswith("m")}
-
-
-def early_and_light(plan):
-    """The error that is left by the first three products, and by each Softmax."""
-    early = {"m0", "m1", "m2"} - plan.pinned
-    return 0.02 * len(early) + 0.001 * len({f"s{i}" for i in range(20)} - plan.pinned)
-
-
-def test_the_way_in_is_pinned_as_deep_as_needed(on_engines):
-    faults = {"broken": early_and_light, "milliseconds": lambda plan: 1 + len(plan.pinned)}
-    result, _ = on_engines(LAYERS, faults)
-    assert result.passed and result.builds == 8
-    assert pinned_products(result.plan) == {"m0", "m1", "m2"}
-
-
-def split_from(error_by_count):
-    return {"broken": lambda plan: error_by_count.get(len(plan.split_products), 0.001)}
-
-
-def test_a_model_that_fails_in_fp32_splits_only_its_way_in_and_keeps_half_the_room(on_engines):
-    result, engines = on_engines(LAYERS, split_from({0: 0.03, 1: 0.02, 2: 0.02, 3: 0.007}))
-    assert result.passed and result.plan.split_products == ("m0", "m1", "m2", "m3")
-    assert max(len(plan.split_products) for plan in engines.plans) <= 10
-
-
-def test_fp32s_own_error_tells_that_a_large_one_in_fp16_is_rounding(on_engines):
-    def broken(plan):
-        return 0.001 if plan.split_products else 0.03 if plan.pinned else 0.3
-
-    result, _ = on_engines(LAYERS, {"broken": broken})
-    assert result.plan.split_products == ("m0",) and result.builds <= 6
-
-
-def test_a_narrow_pass_is_not_trusted_where_fp32_fails(on_engines):
-    def broken(plan):
-        return 0.001 if plan.split_products else 0.03 if plan.pinned else 0.009
-
-    result, _ = on_engines(LAYERS, {"broken": broken})
-    assert result.plan.split_products == ("m0",)
-
-
-def test_all_products_are_split_where_the_way_in_is_not_enough(on_engines):
+def test_only_the_products_that_need_it_are_split_where_fp32_is_tf32(on_engines):
     faults = {"broken": lambda plan: 0.03 * ("m19" not in plan.split_products)}
-    result, _ = on_engines(LAYERS, faults)
-    assert result.passed and "m19" in result.plan.split_products
-    assert len(result.plan.split_products) <= 5
+    result, _ = on_engines(LAYERS, faults, Tf32Engines)
+    assert result.verification.proven and result.plan.split_products == ("m19",)
 
 
-def test_a_narrow_pass_is_kept_if_the_budget_ends_before_a_better_one(on_engines):
-    result, _ = on_engines(LAYERS, split_from({0: 0.03, 10: 0.009}), max_builds=3)
-    assert result.passed and len(result.plan.split_products) == 10
-    assert any("of the tolerance" in warning for warning in result.warnings)
-
-
-def chain_of_products():
-    chain = "".join(f"[m{i}] t{i + 1} = MatMul(t{i}, w) " for i in range(160))
-    proto = parse(f"(float[8,8] t0) => (float[8,8] t160) {{ {chain} }}", w=matrix(8, 8))
-    return structure_of(proto).model
-
-
-@pytest.mark.parametrize("needed", [1, 2, 5, 17, 50, 73, 81])
-def test_the_depth_is_found_to_within_a_third_in_five_trials(needed):
-    model, tried = chain_of_products(), []
-    found = Groups(model, list(model.nodes)).shallowest(
-        lambda names: tried.append(names) or len(names) >= needed
-    )
-    assert len(tried) <= (5 if found else 1)
-    assert needed <= len(found) <= 4 / 3 * needed if needed <= 80 else found is None
-
-
-@pytest.mark.parametrize(
-    ("first", "needed", "fast", "depths"),
-    [
-        (50, 40, 60, [50]),
-        (50, 4, 20, [50, 7]),
-        (50, 60, 0, [50, 80, 63, 56]),
-        (120, 100, 0, [120, 11, 36, 66, 89]),
-        (120, 130, 0, [120]),
-    ],
-)
-def test_the_search_by_depth_can_begin_elsewhere_and_ends_once_it_is_fast(
-    first, needed, fast, depths
-):
-    model, tried = chain_of_products(), []
-    Groups(model, list(model.nodes)).shallowest(
-        lambda names: tried.append(len(names)) or len(names) >= needed,
-        first,
-        lambda names: len(names) <= fast,
-    )
-    assert tried == depths
-
-
-def test_what_ends_a_narrow_convs_kernel_is_not_among_the_light_nodes():
-    blocks = "".join(
-        f"[c{i}] h{i} = Conv(t{i}, w) [sum{i}] s{i} = Add(h{i}, t{i}) [r{i}] t{i + 1} = Relu(s{i}) "
-        for i in range(4)
-    )
-    text = f"(float[1,8,4,4] t0) => (float[1,8,4,4] y) {{ {blocks} [last] y = Softmax(t4) }}"
-    model = structure_of(parse(text, w=matrix(8, 8, 1, 1))).model
-    assert Groups(model, list(model.nodes)).cheap()[-1] == {"c0", "sum0", "r0", "last"}
-
-
-def test_scales_that_leave_nothing_subnormal_are_not_solved_for_again(repair, monkeypatch):
-    solved, solve = [], precfix.search.problem.solve
-    monkeypatch.setattr(
-        "precfix.search.problem.solve",
-        lambda seen, care, *rest: solved.append(care.name) or solve(seen, care, *rest),
-    )
-    result = repair(zoo.CONV_OVERFLOW, tolerance=1e-5, strategies="scale")
-    assert not result.passed and result.plan.scales
-    assert solved == ["frugal"]
+def test_no_product_is_split_where_fp32_is_exact(on_engines):
+    result, engines = on_engines(LAYERS, {"broken": lambda plan: 0.03})
+    assert not result.passed and not any(plan.split_products for plan in engines.plans)

@@ -23,7 +23,7 @@ class Split(Enum):
     @property
     def size(self) -> int:
         """The number of samples."""
-        return 8 if self is Split.INPUTS else 4
+        return 8 if self is Split.INPUTS else 50
 
     def share(self, items: Sequence[T]) -> list[T]:
         """Return this split's part of the items: every third one is held out."""

@@ -32,12 +32,17 @@ def reference_sentences(split: Split) -> list[str]:
 
 
 def passages(split: Split) -> Iterator[str]:
-    """Yield distinct passages of a dozen sentences; every other one opens with everyday text."""
+    """Yield passages of a dozen sentences; every other one opens with everyday text.
+
+    Once each sentence has begun a passage, the sentences are shuffled, so none comes twice.
+    """
     everyday = itertools.cycle(everyday_sentences(split))
     reference = reference_sentences(split)
-    starts = split.generator().permutation(len(reference) - 12)
-    for index, start in enumerate(starts):
-        sentences = reference[start : start + 12]
-        if index % 2 == 0:
-            sentences[0] = next(everyday)
-        yield " ".join(sentences)
+    generator = split.generator()
+    while True:
+        for index, start in enumerate(generator.permutation(len(reference) - 12)):
+            sentences = reference[start : start + 12]
+            if index % 2 == 0:
+                sentences[0] = next(everyday)
+            yield " ".join(sentences)
+        generator.shuffle(reference)

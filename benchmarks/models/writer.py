@@ -25,7 +25,7 @@ _LOADERS = {
     "resnet": vision.resnet,
     "speech-encoder": speech.speech_encoder,
 }
-_TOLERANCE = 1e-4
+_TOLERANCE, _CHECKED = 1e-4, 4
 
 
 def write(model: Model) -> None:
@@ -40,7 +40,7 @@ def write(model: Model) -> None:
     else:
         _export(model, case.network, samples[Split.INPUTS][0], draft)
         # Samples other than the traced one expose values that tracing froze into the graph.
-        _check(case.network, samples[Split.HELD_OUT], draft)
+        _check(case.network, samples[Split.HELD_OUT][:_CHECKED], draft)
     draft.replace(model.onnx)
 
 

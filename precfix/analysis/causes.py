@@ -1,13 +1,14 @@
 """Name the nodes at which a narrow format first fails, apart from those that inherit the damage."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from precfix.analysis.ranges import SUMMING, Range, peak_of
 from precfix.analysis.reference import Observations
-from precfix.analysis.sentinels import Sentinels
+from precfix.analysis.sentinels import Sentinels, find_guards
 from precfix.graph.model import Node
 from precfix.graph.weights import Weight
 from precfix.results import Cause, Fault
@@ -42,6 +43,13 @@ def rounding_fault(seen: Observations, node: Node) -> Fault:
     return Fault(node.name, node.op, "rounding", peak, share, detail)
 
 
+def exactness_faults(seen: Observations) -> Iterator[Fault]:
+    """One for each reason, at the first node that it applies to."""
+    for reason, name in {why: name for name, why in reversed(list(seen.exact.items()))}.items():
+        fault = rounding_fault(seen, seen.model.nodes[name])
+        yield replace(fault, cause="exactness", share=None, detail=reason)
+
+
 def inheritors(seen: Observations, faults: list[Fault]) -> tuple[str, ...]:
     """A lack of headroom has done no damage yet, so nothing inherits from it."""
     model, roots = seen.model, {fault.node for fault in faults}
@@ -58,9 +66,14 @@ class _Finder:
     def __init__(self, seen: Observations, sentinels: Sentinels, headroom: float) -> None:
         self._seen, self._model, self._headroom = seen, seen.model, headroom
         self._format = seen.structure.target
-        self._epsilons = {epsilon.use for epsilon in sentinels.epsilons}
+        self._epsilons = {guard.use for guard in find_guards(seen.model)}
         self._masks = {use for group in sentinels.masks for use in group.uses}
         self._bounds = set(sentinels.bounds)
+        rare = {name: found.reach for name, found in seen.ranges.items()}
+        self._beyond: dict[str, Mapping[str, float]] = {
+            "rows of a table that no sample picks": rare
+        }
+        self._beyond |= {f"{label} inputs": peaks for label, peaks in seen.input_ranges.items()}
 
     def _fault(
         self, node: Node, cause: Cause, peak: float, share: float | None, detail: str
@@ -83,7 +96,7 @@ class _Finder:
                 detail = f"the {kind} '{name}' becomes infinite in {label}"
                 return self._fault(node, "constant", peak, share, detail)
             if use in self._epsilons and peak <= self._format.smallest / 2:
-                detail = f"the epsilon '{name}' rounds to zero in {label}, so a zero row gives NaN"
+                detail = f"the epsilon '{name}' rounds to zero in {label}, so a zero row breaks"
                 return self._fault(node, "constant", peak, 1.0, detail)
         return None
 
@@ -110,6 +123,11 @@ class _Finder:
         if seen.peak > largest / self._headroom >= inherited:
             detail = f"{what} overflows if it grows {largest / seen.peak:.1f} times"
             return self._fault(node, "headroom", seen.peak, None, detail)
+        for inputs, peaks in self._beyond.items():
+            before = max((peaks.get(n, 0.0) for n in arriving if n not in owned), default=0.0)
+            if peaks.get(name, 0.0) > largest >= before:
+                detail = f"{what} overflows on {inputs}"
+                return self._fault(node, "headroom", peaks[name], None, detail)
         return None
 
     def _is_narrow(self, tensor: str) -> bool:

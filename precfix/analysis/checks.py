@@ -71,8 +71,8 @@ class Checks:
         """
         return self.tolerance, self._run or self._criteria.rules
 
-    def comparison(self) -> Comparison:
-        return Comparison(self._criteria)
+    def comparison(self, uncounted: Collection[str] = ()) -> Comparison:
+        return Comparison(self._criteria, uncounted)
 
     def _warnings(self, random: dict[str, Node], given: Collection[str]) -> Iterator[str]:
         for name, node in sorted(random.items()):

@@ -1,10 +1,11 @@
-"""Ways to hold one array against its reference. Each says why it fails, or gives None."""
+"""Ways to hold one array against its reference. Each gives a `Grade`."""
 
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
+from precfix.analysis.score import Grade, graded
 from precfix.analysis.slices import Slices, row_sums, slices
 from precfix.graph.weights import Array
 
@@ -72,6 +73,13 @@ class Distance:
         floor = total / power.size * _WEAKEST_ROW**2
         self.worst_row = math.sqrt(np.max(wrong / np.maximum(power, floor))) if total else error
 
+    def noise(self) -> float:
+        """As in `Grade`, from how many values share the error. One alone gives about 0.9."""
+        wrong = self._wrong.reshape(-1)
+        total = float(wrong.sum(dtype=np.float64))
+        squares = float(np.einsum("i,i->", wrong, wrong, dtype=np.float64))
+        return 0.9 * squares / total / total if 0 < total < math.inf else 0.0
+
     def slices(self, tolerance: float) -> list[Slices]:
         return list(slices(self._wrong, self._power, tolerance))
 
@@ -93,24 +101,24 @@ class Tied:
     values: Array
 
 
-def unequal(want: Array, got: Array, tied: Tied | None, least: float) -> tuple[float, str | None]:
-    """The share of values that differ, near-ties aside."""
+def unequal(want: Array, got: Array, tied: Tied | None, least: float) -> tuple[float, Grade]:
+    """The share of values that differ, near-ties aside, and its grade."""
     wrong, flat = np.ravel(want != got), np.ravel(got)
     if tied is not None:
         wrong[tied.positions[np.isin(flat[tied.positions], tied.values)]] = False
     count = np.count_nonzero(wrong)
     share = float(count / wrong.size)
-    if share > 1 - least + 1e-12:
-        return share, f"differs in {share:.1%} of its values"
+    grade = graded(share, 1 - least + 1e-12, f"differs in {share:.1%} of its values")
     # An empty mask is 99% equal to one with a small object.
-    if count >= _FEW and (flat == flat[0]).all():
-        return share, f"is {flat[0]} throughout, which is wrong for {count} of its values"
-    return share, None
+    if not grade.why and count >= _FEW and (flat == flat[0]).all():
+        why = f"is {flat[0]} throughout, which is wrong for {count} of its values"
+        return share, Grade(math.inf, why)
+    return share, grade
 
 
-def too_far(want: Array, got: Array, limit: float) -> str | None:
+def too_far(want: Array, got: Array, limit: float) -> Grade:
     error = peak(got - want)
-    return None if error <= limit else f"has an absolute error of {error:.3g}, over {limit:g},"
+    return graded(error, limit, f"has an absolute error of {error:.3g}, over {limit:g},")
 
 
 def _rows(values: Array) -> Array:
@@ -118,18 +126,20 @@ def _rows(values: Array) -> Array:
     return values.reshape(-1, next((size for size in values.shape[::-1] if size > 1), 1))
 
 
-def turned_away(want: Array, got: Array, least: float) -> str | None:
-    """The cosine of the worst row. A row of zeros must stay one."""
+def turned_away(want: Array, got: Array, least: float) -> Grade:
+    """The cosine of the worst row, graded by its angle. A row of zeros must stay one."""
     want, got = _rows(want).astype(np.float64), _rows(got).astype(np.float64)
     a, b = np.sqrt(row_sums(want * want)), np.sqrt(row_sums(got * got))
     cosine = float(np.where(a * b > 0, row_sums(want * got) / (a * b), a == b).min())
-    if cosine >= least - 1e-12:
-        return None
-    return f"has a row with a cosine of {cosine:.6g}, under {least:g},"
+    why = f"has a row with a cosine of {cosine:.6g}, under {least:g},"
+    return graded(math.acos(np.clip(cosine, -1, 1)), math.acos(least - 1e-12), why)
 
 
-def other_top(want: Array, got: Array, k: int, least: float, tolerance: float) -> str | None:
-    """Each row's k largest must be among the reference's, or nearly tied with the last of them."""
+def other_top(want: Array, got: Array, k: int, least: float, tolerance: float) -> Grade:
+    """Each row's k largest must be among the reference's, or nearly tied with the last of them.
+
+    A row's ratio is the largest share of its gap to the kth that any other value has made up.
+    """
     dtype = np.result_type(want, np.float32)
     want, got = _rows(np.asarray(want, dtype)), _rows(np.asarray(got, dtype))
     k = max(1, min(k, want.shape[1] - 1))  # all of a short row would always agree
@@ -138,12 +148,15 @@ def other_top(want: Array, got: Array, k: int, least: float, tolerance: float) -
     last, best = ranked[:, -k], ranked[:, -k:].max(axis=1)
     spread = np.minimum(best - ranked[:, middle], np.abs(best) + np.abs(last))
     slack = np.nan_to_num(np.maximum(tolerance * spread, np.abs(last) * _FP16_STEP), posinf=0)
-    # Any value that ties with the kth could be picked.
-    picked = got >= np.partition(got, -k, axis=1)[:, -k, None]
-    share = float(np.mean((picked & (want < (last - slack)[:, None])).any(axis=1)))
-    if share <= 1 - least + 1e-12:
-        return None
-    return f"has another top {k} in {share:.1%} of its rows"
+    outside = want < (last - slack)[:, None]
+    kth = np.partition(np.where(outside, -np.inf, got), -k, axis=1)[:, -k, None]
+    closed = np.nan_to_num(1 - (kth - got) / (last[:, None] - want))
+    # A value that ties with the kth could be picked.
+    closed = np.where(got >= kth, np.maximum(closed, 1 + 1e-3), np.minimum(closed, 1))
+    ratios = np.sort(closed.max(axis=1, where=outside, initial=0))
+    spared = int((1 - least + 1e-12) * len(ratios))
+    why = f"has another top {k} in {np.mean(ratios > 1):.1%} of its rows"
+    return graded(float(ratios[max(0, len(ratios) - 1 - spared)]), 1, why)
 
 
 @dataclass(frozen=True)

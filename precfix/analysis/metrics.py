@@ -1,13 +1,14 @@
 """The accuracy check: compare a candidate's outputs with the reference, a sample at a time."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from precfix.analysis import measures
+from precfix.analysis.score import Grade, Score, graded
 from precfix.analysis.slices import Slices
 from precfix.analysis.ties import Leeway
 from precfix.analysis.user_checks import OutputFunction, Recording, TaskMetric
@@ -20,8 +21,9 @@ DEFAULT, RANDOM = Check("default"), Check("random")
 # Slices along a longer axis are checked in each sample, but not summed over samples.
 _LONGEST_POOLED = 2**16
 _FIRM = Leeway()
-# An output, the part of it, its error, and why it fails.
-_Finding = tuple[str, str, float, str | None]
+# An output, the part of it, its error, and its grade.
+_Finding = tuple[str, str, float, Grade]
+_EXACT = Grade(0.0)
 
 
 @dataclass(frozen=True)
@@ -49,19 +51,30 @@ class Criteria:
 
 
 class Comparison:
-    def __init__(self, criteria: Criteria) -> None:
-        self._criteria = criteria
+    def __init__(self, criteria: Criteria, uncounted: Collection[str] = ()) -> None:
+        """Samples labelled as in `uncounted` must pass, but are no evidence of the next input."""
+        self._criteria, self._uncounted = criteria, uncounted
+        self._ratios: dict[str, float] = {}
+        self._noises: dict[str, float] = {}
+        self.least_spread = 0.0  # as in `Score`
+        self.worst = 0.0  # the largest ratio of an error to its limit so far
         self._errors: dict[str, float] = {}
         self._worst_row = 0.0
         self._samples = 0
         self._failure: tuple[float, str, str] | None = None
         self._pooled: dict[tuple[str, float, int, int], Slices] = {}
         self._recorded = (Recording(), Recording()) if criteria.metric else None
-        self._fallback = Comparison(criteria.fallback) if criteria.fallback else None
+        self._fallback = Comparison(criteria.fallback, uncounted) if criteria.fallback else None
 
     @property
-    def failed(self) -> bool:
-        return self._failure is not None
+    def score(self) -> Score:
+        """Of the rules that judge each sample by itself."""
+        return self._score(self._ratios)
+
+    def _score(self, ratios: Mapping[str, float]) -> Score:
+        counted = (ratio for label, ratio in ratios.items() if label not in self._uncounted)
+        noise = sum(self._noises.values()) / max(1, len(self._noises))
+        return Score(tuple(counted), max(ratios.values(), default=0.0), self.least_spread, noise)
 
     @property
     def error(self) -> float:
@@ -74,7 +87,12 @@ class Comparison:
         derived = sample.startswith(DERIVED)
         if derived and not findings:
             findings = list(_new_non_finite(expected, actual))
-        for name, label, error, why in findings:
+        self._ratios.setdefault(sample, 0.0)
+        for name, label, error, (ratio, why, noise) in findings:
+            if ratio > self._ratios[sample]:
+                self._noises[sample] = noise
+            self._ratios[sample] = max(self._ratios[sample], ratio)
+            self.worst = max(self.worst, ratio)
             self._errors[name] = max(self._errors.get(name, 0.0), error)
             if why and (self._failure is None or error > self._failure[0]):
                 self._failure = error, f"output '{label}' {why} on sample {sample}", sample
@@ -87,16 +105,31 @@ class Comparison:
     def result(self) -> Accuracy:
         _, failure, sample = self._failure or (0.0, None, None)
         for (name, tolerance, _, _), sums in self._pooled.items():
-            if not failure and (lost := sums.lost(tolerance)):
+            if not failure and (lost := sums.grade(tolerance).why):
                 failure = f"output '{name}' {lost} over all samples"
+        ratios = self._ratios
         if not failure and (metric := self._criteria.metric) and self._recorded:
             if metric.tells(self._recorded[0]):
-                failure = metric.fault(*self._recorded)
+                shared, failure, _ = metric.grade(*self._recorded)
+                ratios = {label: max(ratio, shared) for label, ratio in ratios.items()}
             elif self._fallback:
                 instead = self._fallback.result()
                 failure, sample = instead.failure, instead.failed_sample
-        errors = dict(self._errors)
-        return Accuracy(self.error, self._worst_row, self._samples, failure, errors, sample)
+                ratios = {k: max(v, self._fallback._ratios[k]) for k, v in ratios.items()}
+        score = self._score(ratios)
+        return Accuracy(
+            error=self.error,
+            worst_row_error=self._worst_row,
+            samples=self._samples,
+            failure=failure,
+            by_output=dict(self._errors),
+            failed_sample=sample,
+            ratio=math.inf if failure and score.worst <= 1 else score.worst,
+            bound=score.bound(),
+            typical=score.typical,
+            spread=score.spread,
+            hardest_sample=max(ratios, key=ratios.__getitem__, default=None),
+        )
 
     def _rules(self, name: str) -> tuple[Check, ...]:
         return self._criteria.rules.get(name, (DEFAULT,))
@@ -110,68 +143,77 @@ class Comparison:
             if name in paired:
                 parts, leeway = [(name, *paired[name])], _FIRM
             for label, want, part in parts:
-                error, why = self._compare(name, label, want, part, leeway)
-                if why and name in faults:
-                    error, why = min(error, 1.0), faults[name]
-                sound &= not why
-                yield name, label, error, why
+                error, grade = self._compare(name, label, want, part, leeway)
+                if grade.why and name in faults:
+                    error, grade = min(error, 1.0), Grade(grade.ratio, faults[name])
+                sound &= not grade.why
+                yield name, label, error, grade
             for function in self._criteria.functions.get(name, ()) if sound else ():
-                yield name, name, 0.0, function.fault(expected.outputs[name], got)
+                yield name, name, 0.0, function.grade(expected.outputs[name], got)
 
     def _compare(
         self, name: str, label: str, want: Array, got: Array | None, leeway: Leeway
-    ) -> tuple[float, str | None]:
+    ) -> tuple[float, Grade]:
         rules = self._rules(name)
         if got is None:
-            return math.inf, f"is missing where the reference has shape {list(want.shape)}"
+            return _broken(f"is missing where the reference has shape {list(want.shape)}")
         if got.shape != want.shape:
             if name in self._criteria.any_length and got.ndim == want.ndim:
-                return (0.0, None) if _is_finite(got, want) else (math.inf, "holds NaN or Inf")
+                return (0.0, _EXACT) if _is_finite(got, want) else _broken("holds NaN or Inf")
             shapes = f"{list(got.shape)} where the reference has shape {list(want.shape)}"
-            return math.inf, f"has shape {shapes}"
+            return _broken(f"has shape {shapes}")
         if not want.size:
-            return 0.0, None
+            return 0.0, _EXACT
         if why := measures.non_finite(want, got):
-            return math.inf, why
+            return _broken(why)
         found = [self._apply(rule, label, want, got, leeway) for rule in rules]
-        return max(error for error, _ in found), next((why for _, why in found if why), None)
+        return max(error for error, _ in found), _worst([grade for _, grade in found])
 
     def _apply(
         self, rule: Check, label: str, want: Array, got: Array, leeway: Leeway
-    ) -> tuple[float, str | None]:
+    ) -> tuple[float, Grade]:
         tolerance = self._criteria.tolerance
         if rule is RANDOM:
             spread = leeway.spread
             why = spread.exceeded(*measures.as_numbers(want, got), tolerance) if spread else None
-            return float(why is not None), why
+            return (1.0, Grade(math.inf, why)) if why else (0.0, _EXACT)
         if rule.kind == "equal" or (rule is DEFAULT and measures.is_exact(want)):
             return measures.unequal(want, got, leeway.tied, rule.limit or measures.AGREEMENT)
         if want.dtype.kind in "OUS":
-            return 0.0, None
+            return 0.0, _EXACT
         numbers = measures.as_numbers(want, got)
-        distance, why = measures.Distance(*numbers), None
+        distance, grade = measures.Distance(*numbers), _EXACT
         self._worst_row = max(self._worst_row, distance.worst_row)
         if rule.kind in ("default", "l2"):
-            why = self._closeness(label, distance, rule.limit or tolerance)
+            grade = self._closeness(label, distance, rule.limit or tolerance)
         elif rule.kind == "abs":
-            why = measures.too_far(*numbers, rule.limit or 0.0)
+            grade = measures.too_far(*numbers, rule.limit or 0.0)
         elif rule.kind == "cosine":
-            why = measures.turned_away(*numbers, rule.limit or 1.0)
+            grade = measures.turned_away(*numbers, rule.limit or 1.0)
         elif rule.kind == "top":
             least = rule.limit or measures.AGREEMENT
-            why = measures.other_top(want, got, rule.k or 1, least, tolerance)
-        return distance.error, why
+            grade = measures.other_top(want, got, rule.k or 1, least, tolerance)
+        return distance.error, grade._replace(noise=distance.noise())
 
-    def _closeness(self, label: str, distance: measures.Distance, tolerance: float) -> str | None:
-        if distance.error > tolerance:
-            return f"has a relative error of {distance.error:.2g}"
-        lost = None
+    def _closeness(self, label: str, distance: measures.Distance, tolerance: float) -> Grade:
+        whole = graded(distance.error, tolerance, f"has a relative error of {distance.error:.2g}")
+        if whole.why:
+            return whole
+        grades = [whole]
         for sums in distance.slices(tolerance):
-            lost = lost or sums.lost(tolerance)
+            grades.append(sums.grade(tolerance))
             if sums.power.size <= _LONGEST_POOLED:
                 key = label, tolerance, sums.axis, sums.power.size
                 self._pooled[key] = self._pooled[key] + sums if key in self._pooled else sums
-        return lost
+        return _worst(grades)
+
+
+def _worst(grades: list[Grade]) -> Grade:
+    return max(grades, key=lambda grade: grade.ratio)
+
+
+def _broken(why: str) -> tuple[float, Grade]:
+    return math.inf, Grade(math.inf, why)
 
 
 def _match_rows(
@@ -198,7 +240,7 @@ def _new_non_finite(expected: Expected, actual: Mapping[str, Any]) -> Iterator[_
     for name, reference in expected.outputs.items():
         for label, want, got in _parts(name, reference, actual.get(name)):
             if got is not None and not _is_finite(got, want):
-                yield name, label, math.inf, "holds NaN or Inf"
+                yield name, label, *_broken("holds NaN or Inf")
 
 
 def _is_finite(got: Array, want: Array | None = None) -> bool:

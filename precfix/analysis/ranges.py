@@ -37,6 +37,10 @@ class Range:
     overflowing: int = 0
     subnormal: int = 0
     non_finite: bool = False
+    negative: bool = False
+    # What it must hold for inputs that no sample shows. No headroom comes on top of that.
+    reach: float = 0.0
+    growth: float = 1.0  # the factor on its peak when the float inputs grow by the headroom
 
 
 Ranges = Mapping[str, Range]
@@ -66,6 +70,12 @@ def peak_of(values: Array) -> float:
         return 0.0
     peak = measures.peak(values)
     return peak if math.isfinite(peak) else peak_of(values[np.isfinite(values)])
+
+
+def without_sentinels(values: Array, window: tuple[float, float]) -> Array:
+    """The magnitudes, with 0 for those outside the window."""
+    sizes = np.abs(values)
+    return np.where((sizes <= window[0]) | (sizes >= window[1]), 0, sizes)
 
 
 def _median(values: Array) -> float:
@@ -118,11 +128,11 @@ class RangeRecorder:
             peak = peak_of(rows)
         found.size, found.seen = max(found.size, values.size), found.seen + values.size
         found.raw_peak = max(found.raw_peak, peak)
+        found.negative = found.negative or bool(rows.min() < 0)
         if peak > self._target.largest:
             found.overflowing += int(np.count_nonzero(np.abs(rows) > self._target.largest))
         if window := self._windows.get(name):
-            sizes = np.abs(rows)
-            rows = np.where((sizes <= window[0]) | (sizes >= window[1]), 0, sizes)
+            rows = without_sentinels(rows, window)
             peak = peak_of(rows)
         if peak:
             found.peak = max(found.peak, peak)

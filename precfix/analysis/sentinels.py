@@ -1,4 +1,4 @@
-"""Find the constants whose exact size does not matter: masks, loose bounds and epsilons."""
+"""Find the constants whose exact size cannot reach an output: masks, loose bounds and epsilons."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -7,18 +7,18 @@ from functools import cached_property
 import numpy as np
 
 from precfix.analysis import measures
-from precfix.graph.flow import BOUNDED, mask_carriers
-from precfix.graph.model import Model, Node
-from precfix.graph.rules import MOVEMENT, power_of
+from precfix.graph.flow import BOUNDED, flow_of
+from precfix.graph.model import SHAPE_READERS, Model, Node
+from precfix.graph.rules import MOVEMENT, PRODUCTS, power_of
 
 Use = tuple[str, int]  # a node and one of its operands
 
 SMALLEST_MASK = 8192.0
 # A mask is much larger than the scores that it hides, even after a factor such as 1/sqrt(d).
 _HUGE_MASK, _HUGE_MASK_SLACK = 2.0**22, 32.0
-# The constants of these are large, slow to scan and never masks.
-_WEIGHTED = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum"})
 _GUARDS = frozenset({"Add", "Sum", "Max", "Clip", "Where"})
+# A numerator and its norm lie within so many nodes of what both are made from.
+_NORM_DEPTH = 10
 
 
 @dataclass(frozen=True)
@@ -73,8 +73,62 @@ def find_sentinels(model: Model) -> Sentinels:
         if name in model.weights and model.is_float(name)
     ]
     bounds = tuple((node.name, index) for node, index in constants if node.kind in BOUNDED)
-    epsilons = tuple(filter(None, (_epsilon(model, node, index) for node, index in constants)))
+    epsilons = tuple(guard for guard in find_guards(model) if is_invisible(model, guard))
     return Sentinels(_mask_groups(model, constants), bounds, epsilons)
+
+
+def find_guards(model: Model) -> Iterator[Epsilon]:
+    """Each constant that keeps a divisor, or the operand of a Log, away from zero."""
+    for node in model.nodes.values():
+        for index, name in enumerate(node.inputs):
+            constant = name in model.weights and model.is_float(name)
+            if constant and (guard := _epsilon(model, node, index)):
+                yield guard
+
+
+def is_invisible(model: Model, guard: Epsilon) -> bool:
+    """Whether the guard only ever divides what it is the norm of, which is 0 wherever it acts.
+
+    Under a Log, or under any other numerator, the constant is itself the answer for silence.
+    """
+    node, guarded = model.nodes[guard.use[0]], set[str]()
+    for name in node.inputs:
+        guarded |= _sources(model, name, vanishing=False)
+    pending, seen = list(guard.chain), set(guard.chain)
+    while pending:
+        if (name := pending.pop()) in model.graph.outputs:
+            return False
+        for reader, slot in model.uses(name):
+            if reader.outputs[0] in seen or reader.kind in SHAPE_READERS:
+                continue
+            if reader.kind not in ("Mul", "Div"):
+                return False
+            if (other := reader.inputs[1 - slot]) in model.weights:  # a norm's gain
+                seen.add(reader.outputs[0])
+                pending.append(reader.outputs[0])
+            elif guarded.isdisjoint(_sources(model, other, vanishing=True)):
+                return False
+    return True
+
+
+def _sources(model: Model, tensor: str, *, vanishing: bool) -> set[str]:
+    """The computed tensors shortly before this one; if `vanishing`, those that it is 0 with."""
+    found, level = set[str](), {tensor}
+    for _ in range(_NORM_DEPTH):
+        found |= (level := level - model.weights.keys() - {""})
+        nodes = [model.producers[name] for name in level if name in model.producers]
+        level = {
+            name
+            for node in nodes
+            if not (vanishing and _has_offset(model, node))
+            for name in node.inputs
+        }
+    return found
+
+
+def _has_offset(model: Model, node: Node) -> bool:
+    constant = any(name in model.weights for name in node.inputs)
+    return node.kind in ("Exp", "Sigmoid", "Cos") or (node.kind in ("Add", "Sub") and constant)
 
 
 def divisor_operand(model: Model, node: Node) -> int | None:
@@ -89,12 +143,15 @@ def _mask_groups(model: Model, constants: list[tuple[Node, int]]) -> tuple[MaskG
     sizes: dict[str, float | None] = {}
     groups: list[MaskGroup] = []
     for node, index in constants:
-        if node.kind in BOUNDED or node.kind in _WEIGHTED:
+        if node.kind in BOUNDED or node.kind in PRODUCTS:  # weights are slow to scan, and no masks
             continue
         name = node.inputs[index]
         if name not in sizes:
-            sizes[name] = _mask_size(model, name)
-        if (size := sizes[name]) and (carriers := mask_carriers(model, node, index)):
+            sizes[name] = mask_value(model, name)
+        value = sizes[name] or 0.0
+        flow = flow_of(model, node, index, negative=value < 0) if value else None
+        if flow and not flow.ends:
+            size, carriers = abs(value), flow.carriers
             met = [group for group in groups if group.carriers & carriers]
             groups = [group for group in groups if group not in met]
             groups.append(
@@ -107,13 +164,13 @@ def _mask_groups(model: Model, constants: list[tuple[Node, int]]) -> tuple[MaskG
     return tuple(groups)
 
 
-def _mask_size(model: Model, name: str) -> float | None:
-    """The magnitude of a constant's large entries, if they are few in kind as a mask's are."""
+def mask_value(model: Model, name: str) -> float | None:
+    """The least of a constant's large entries, if they are few in kind as a mask's are."""
     values = model.weights[name].array()
     if not values.size or measures.peak(values) < SMALLEST_MASK:
         return None
-    sizes = np.unique(np.abs(values[np.abs(values) >= SMALLEST_MASK]))
-    return float(sizes[0]) if len(sizes) <= 3 else None
+    large = np.unique(values[np.abs(values) >= SMALLEST_MASK])
+    return float(min(large, key=abs)) if 0 < len(np.unique(np.abs(large))) <= 3 else None
 
 
 def _epsilon(model: Model, node: Node, index: int) -> Epsilon | None:

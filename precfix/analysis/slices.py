@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from precfix.analysis.score import Grade, graded
 from precfix.graph.weights import Array
 
 _LOOSENESS = 10.0
@@ -49,26 +50,26 @@ class Slices:
         sums = {name: value + getattr(other, name) for name, value in vars(self).items()}
         return Slices(**{**sums, "axis": self.axis})
 
-    def lost(self, tolerance: float) -> str | None:
-        """Describe the first slice that is wrong."""
+    def grade(self, tolerance: float) -> Grade:
+        """That of the slice which is nearest to what it is allowed, or furthest beyond."""
         if tolerance >= 0.5:
-            return None
+            return Grade(0.0)
         ordinary = self.power >= _ORDINARY_POWER * self.level
         bound = np.minimum(0.5, np.where(ordinary, _ORDINARY_LOOSENESS, _LOOSENESS) * tolerance)
-        excess = np.sqrt(self.wrong) - bound * np.sqrt(self.power)
         chance = _CHANCE_FLOOR * tolerance * math.sqrt(self.level)
-        suspects = np.flatnonzero(excess > min(math.sqrt(self.noise), chance))
-        lost = suspects[excess[suspects] > self._floors(suspects, chance)]
-        if not lost.size:
-            return None
-        wrong, power = float(self.wrong[lost[0]]), float(self.power[lost[0]])
+        floors = np.maximum(self._floors(chance), min(math.sqrt(self.noise), chance))
+        allowed = bound * np.sqrt(self.power) + floors
+        with np.errstate(all="ignore"):
+            worst = int(np.nan_to_num(np.sqrt(self.wrong) / allowed).argmax())
+        wrong, power = float(self.wrong[worst]), float(self.power[worst])
         error = f"a relative error of {math.sqrt(wrong / power):.2g}" if power else "0 expected"
-        return f"is wrong at index {lost[0]} of axis {self.axis}, with {error},"
+        why = f"is wrong at index {worst} of axis {self.axis}, with {error},"
+        return graded(math.sqrt(wrong), float(allowed[worst]), why)
 
-    def _floors(self, at: Array, chance: float) -> Array:
-        power, significant, nonzero = self.power[at], self.significant[at], self.nonzero[at]
-        noise, floors = math.sqrt(self.noise), np.full(at.size, chance)
-        gone = np.abs(self.wrong[at] - power) <= 0.02 * power
+    def _floors(self, chance: float) -> Array:
+        power, significant, nonzero = self.power, self.significant, self.nonzero
+        noise, floors = math.sqrt(self.noise), np.full(power.size, chance)
+        gone = np.abs(self.wrong - power) <= 0.02 * power
         # Many small values with a few peaks, as in the scores of a class that is seldom seen.
         floors[nonzero >= _ENOUGH_VALUES] = min(chance, max(noise, 2 * _SCORE_STEP))
         scores = (power > _SCORE_STEP**2) & (power <= significant)

@@ -6,16 +6,20 @@ import numbers
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from precfix.analysis.score import Grade, graded
 from precfix.errors import InputError, first_line
 from precfix.options.sources import Function
 from precfix.samples.script import load_function, name_of, users_code
 from precfix.samples.store import Shelf
+
+# A verdict with no figure is graded by enlarging the error, up to 2**this times, in so many steps.
+_MOST_DOUBLINGS, _HALVINGS = 4, 4
 
 
 class OutputFunction:
@@ -25,7 +29,16 @@ class OutputFunction:
         self._name, self._call = name_of(function), load_function(function)
         self._tolerance = tolerance
 
-    def fault(self, want: Any, got: Any) -> str | None:
+    def grade(self, want: Any, got: Any) -> Grade:
+        if isinstance(answer := self._ask(want, got), float):
+            why = f"has an error of {answer:.3g} by {self._name}"
+            return graded(abs(answer), self._tolerance, why)
+        if answer:
+            return Grade(math.inf, answer)
+        return _by_margin(lambda factor: not self._ask(want, enlarged(want, got, factor)))
+
+    def _ask(self, want: Any, got: Any) -> float | str | None:
+        """The error that the function gives, or else why it fails, if it does."""
         with users_code(f"The check {self._name}"):
             try:
                 answer = self._call(copy.deepcopy(want), copy.deepcopy(got))
@@ -38,9 +51,38 @@ class OutputFunction:
                 f"The check {self._name} returned {type(answer).__name__}. Make it return True or "
                 "False, or an error to hold against --tolerance."
             )
-        if abs(found := float(answer)) <= self._tolerance:
-            return None
-        return f"has an error of {found:.3g} by {self._name}"
+        return float(answer)
+
+
+def enlarged(want: Any, got: Any, factor: float) -> Any:
+    """`got` with its error `factor` times as large, but within the range of both's values."""
+    if isinstance(want, Mapping) and isinstance(got, Mapping):
+        return {key: enlarged(want.get(key), value, factor) for key, value in got.items()}
+    arrays = isinstance(want, np.ndarray) and isinstance(got, np.ndarray)
+    if not arrays or want.shape != got.shape or got.dtype.kind != "f" or not got.size:
+        return got
+    with np.errstate(all="ignore"):
+        error = np.nan_to_num(got.astype(np.float64) - want)
+        low, high = min(want.min(), got.min()), max(want.max(), got.max())
+        return np.asarray(np.clip(want + factor * error, low, high), got.dtype)
+
+
+def _by_margin(survives: Callable[[float], bool]) -> Grade:
+    """A passing check's ratio: 1 over the factor by which the error can grow before it fails."""
+
+    def passes(doublings: float) -> bool:
+        try:
+            return survives(2.0**doublings)
+        except InputError:  # the function need not take outputs that no model gave
+            return False
+
+    safe, unsafe = 0.0, float(_MOST_DOUBLINGS)
+    if passes(unsafe):
+        return Grade(2.0**-unsafe)
+    for _ in range(_HALVINGS):
+        middle = (safe + unsafe) / 2
+        safe, unsafe = (middle, unsafe) if passes(middle) else (safe, middle)
+    return Grade(2.0**-safe)
 
 
 class Recording(Mapping[str, Mapping[str, Any]]):
@@ -82,14 +124,20 @@ class TaskMetric:
         """Where even FP32 scores nothing, any model would pass."""
         return bool(expected) and 0 < abs(self.baseline(expected)) < math.inf
 
-    def fault(self, expected: Recording, actual: Recording) -> str | None:
+    def grade(self, expected: Recording, actual: Recording) -> Grade:
         baseline, score = self.baseline(expected), self._score(expected, actual)
-        if score >= baseline - self._drop * abs(baseline):
-            return None
-        return (
-            f"the metric {self._name} falls from {baseline:.4g} to {score:.4g} "
-            f"over {len(expected)} samples"
-        )
+        least = baseline - self._drop * abs(baseline)
+        if not score >= least:
+            why = f"the metric {self._name} falls from {baseline:.4g} to {score:.4g}"
+            return Grade(math.inf, f"{why} over {len(expected)} samples")
+
+        def survives(factor: float) -> bool:
+            worse = Recording()
+            for label in actual:
+                worse.add(label, enlarged(expected[label], actual[label], factor))
+            return self._score(expected, worse) >= least
+
+        return _by_margin(survives)
 
     def _score(self, expected: Recording, actual: Recording) -> float:
         with users_code(f"The metric {self._name}"):

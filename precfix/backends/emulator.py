@@ -38,9 +38,21 @@ def rounding_twin(model: Model) -> Model:
             yield make_node("Cast", [exact], rounded, to=model.dtype(name))
             yield make_node("Cast", [rounded], name, names.fresh(name), to=FLOAT)
 
-    widened = retype(replace(model, weights={}), NARROW, FLOAT)
+    widened = with_exact_activations(model)
+    return replace(widened, graph=widened.graph.expand(with_rounding))
+
+
+def with_exact_activations(model: Model) -> Model:
+    """An FP32 model that keeps only the rounding of the weights."""
     weights = {k: w.cast(FLOAT) if w.dtype in NARROW else w for k, w in model.weights.items()}
-    return replace(widened, graph=widened.graph.expand(with_rounding), weights=weights)
+    return replace(retype(replace(model, weights={}), NARROW, FLOAT), weights=weights)
+
+
+def with_exact_weights(model: Model) -> Model:
+    """A model for the emulator alone, which keeps only the rounding of the activations."""
+    narrow = {name: weight for name, weight in model.weights.items() if weight.dtype in NARROW}
+    exact = {name: replace(weight, types=()).cast(FLOAT) for name, weight in narrow.items()}
+    return replace(model, weights={**model.weights, **exact})
 
 
 def as_computed(subject: Subject) -> Model:

@@ -117,7 +117,7 @@ class Recipes:
         settings: dict[str, Any] = {"typing": typing}
         if typing == "weak":
             # Only classic TensorRT has weak typing, and its FP32 products are not rounded.
-            whole = replace(plan, target="fp32", split_products=(), narrow_products=())
+            whole = replace(plan, target="fp32", split_products=())
             model = convert(candidate.structure, whole)
             wide += [name for name, why in precisions.fixed.items() if why != "quantized"]
             wide += _wide_shifts(candidate, model, frozenset(wide))
@@ -129,7 +129,7 @@ class Recipes:
                 wide, required = [], []
             settings |= {"flags": sorted(flags), "precisions": {"float32": wide}, "obey": True}
         if plan.target == "dla":
-            moved = [placement.name for placement in plan.gpu_nodes]
+            moved = [layer.name for layer in plan.gpu_nodes]
             required += moved
             settings |= {"dla_core": self._options.dla_core, "gpu_nodes": sorted({*moved, *wide})}
         return model, settings | {"nodes": _results(model), "required": required}

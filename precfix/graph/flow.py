@@ -1,35 +1,57 @@
-"""Follow a large constant through the graph, to see whether it is a mask."""
+"""Follow a large constant through the graph, to see where its value ends up."""
+
+from dataclasses import dataclass
 
 from precfix.graph.model import SHAPE_READERS, Model, Node
 from precfix.graph.rules import COMPARISONS, MOVEMENT
 
 BOUNDED = COMPARISONS | {"Clip", "Min", "Max"}
-_CARRIERS = MOVEMENT | {"Add", "Sub", "Sum", "Neg", "Min", "Max", "Clip", "Cast", "Mul", "Div"}
+# These return one of the values that they were given.
+SELECTING = MOVEMENT | frozenset(
+    """Min Max Clip Cast ReduceMax ReduceMin MaxPool GlobalMaxPool TopK Relu Pad ScatterND
+    ScatterElements""".split()  # noqa: SIM905
+)
+_CARRIERS = SELECTING | {"Add", "Sub", "Sum", "Neg", "Mul", "Div", "LogSoftmax"}
 _ABSORBERS = (COMPARISONS | SHAPE_READERS).union(
-    {"Softmax", "LogSoftmax", "Sigmoid", "Tanh", "Exp", "Relu", "IsNaN", "IsInf"},
-    {"ArgMax", "ArgMin", "TopK", "ReduceMax", "ReduceMin", "MaxPool", "GlobalMaxPool"},
+    {"Softmax", "Sigmoid", "Tanh", "Exp", "IsNaN", "IsInf", "ArgMax", "ArgMin"}
 )
 _ATTENTION_MASK = 3
 
 
-def mask_carriers(model: Model, node: Node, index: int) -> frozenset[str] | None:
-    """The tensors that an operand passes through, if each path ends where its size is no matter."""
+@dataclass(frozen=True)
+class Flow:
+    """The tensors that can hold a constant, and the `ends` among them at which its size matters."""
+
+    carriers: frozenset[str]
+    ends: frozenset[str]
+
+
+def flow_of(model: Model, node: Node, index: int, *, negative: bool) -> Flow | None:
+    """Follow one operand of a node. None if that node does not pass it on."""
     if not _carries(model, node, index):
         return None
-    reached, pending = set(), list(node.outputs)
+    reached, ends = set[tuple[str, bool]](), set[str]()
+    pending = [(node.outputs[0], negative != _negates(model, node, index))]
     while pending:
-        if (name := pending.pop()) in reached:
+        if (state := pending.pop()) in reached:
             continue
-        reached.add(name)
-        if name in model.graph.outputs:
-            return None
+        reached.add(state)
+        name, below_zero = state
+        ends.update([name] if name in model.graph.outputs else [])
         for user, slot in model.uses(name):
-            if _absorbs(model, user, slot):
+            if _absorbs(model, user, slot) or (user.kind == "Relu" and below_zero):
                 continue
-            if not _carries(model, user, slot):
-                return None
-            pending.extend(user.outputs)
-    return frozenset(reached)
+            if _carries(model, user, slot):
+                pending.append((user.outputs[0], below_zero != _negates(model, user, slot)))
+            else:
+                ends.add(name)
+    return Flow(frozenset(name for name, _ in reached), frozenset(ends))
+
+
+def _negates(model: Model, node: Node, index: int) -> bool:
+    if node.kind in ("Mul", "Div"):
+        return (model.scalar(node.inputs[1 - index]) or 0) < 0
+    return node.kind == "Neg" or (node.kind == "Sub" and index == 1)
 
 
 def _absorbs(model: Model, node: Node, index: int) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from precfix.formats import FP16
-from precfix.graph.flow import BOUNDED, mask_carriers
+from precfix.graph.flow import BOUNDED, flow_of
 from precfix.graph.model import Model, Node
 from precfix.graph.rules import MOVEMENT
 from precfix.graph.weights import NARROW, Weight, type_name
@@ -14,6 +14,7 @@ from precfix.graph.weights import NARROW, Weight, type_name
 _MAGNITUDE_BITS = 0x7FFF
 _NAMES_SHOWN = 3
 _PASSIVE = MOVEMENT | {"Cast"}
+_CHOOSING = ("LogSoftmax", "TopK", "ReduceMax", "ReduceMin", "MaxPool", "GlobalMaxPool")
 _FACTORS = frozenset({"Mul", "Div", "MatMul", "Gemm", "Conv", "ConvTranspose"})
 _SINGULAR_AT_ZERO = frozenset({"Sqrt", "Reciprocal", "Log"})
 _FINDINGS = {
@@ -75,7 +76,14 @@ def _loss(model: Model, name: str, weight: Weight) -> str | None:
 
 
 def _is_mask(model: Model, name: str) -> bool:
-    return all(n.kind in BOUNDED or mask_carriers(model, n, i) for n, i in model.uses(name))
+    """Whether each use hides values: from a Softmax and its kin, or from a choice among them."""
+
+    def hides(node: Node, index: int) -> bool:
+        flow = flow_of(model, node, index, negative=True)
+        makers = {model.producers[tensor].kind for tensor in flow.carriers} if flow else set()
+        return flow is not None and (not flow.ends or not makers.isdisjoint(_CHOOSING))
+
+    return all(node.kind in BOUNDED or hides(node, index) for node, index in model.uses(name))
 
 
 def _needs_a_value(model: Model, node: Node, index: int) -> bool:

@@ -6,7 +6,7 @@ An operand or result that no equation names, and that is not declared free, has 
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from precfix.graph.model import Model, Node
@@ -14,6 +14,7 @@ from precfix.graph.model import Model, Node
 # Slot i >= 0 is operand i. Slot ~j is result j.
 OUT = ~0
 Equation = Mapping[int, float]  # the sum of coefficient * exponent is 0
+RELU_BEYOND = 20.0
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Rule:
     attributes: tuple[Attribute, ...] = ()
     # The function is constant, to FP32 precision, beyond this magnitude of its input.
     flat_beyond: float | None = None
+    # The function is flat to the left and has slope 1 to the right of `RELU_BEYOND`.
+    like_relu: bool = False
 
 
 def rule_for(model: Model, node: Node, *, scalable: bool = True) -> Rule:
@@ -47,7 +50,7 @@ def rule_for(model: Model, node: Node, *, scalable: bool = True) -> Rule:
     ]
     named = rule.free.union(*equations)
     equations += [{slot: 1.0} for slot in sorted(present - named)]
-    return Rule(tuple(equations), rule.free & present, rule.attributes, rule.flat_beyond)
+    return replace(rule, equations=tuple(equations), free=rule.free & present)
 
 
 def slots(node: Node) -> list[int]:
@@ -157,6 +160,11 @@ def _gate(flat_beyond: float) -> Callable[[Model, Node], Rule]:
     return lambda model, node: Rule(flat_beyond=flat_beyond)
 
 
+def _like_relu(model: Model, node: Node) -> Rule:
+    """f(x) = f(clip(x, -L, L)) + relu(x - L), of which only the first term must be unscaled."""
+    return Rule(_same(OUT, [0]), like_relu=True)
+
+
 def _control_flow(model: Model, node: Node) -> Rule:
     """A value keeps its exponent as it enters a body, goes round, and leaves."""
     returned, given = len(node.inputs), len(node.outputs)  # where the bodies' slots begin
@@ -185,6 +193,7 @@ _HOMOGENEOUS = MOVEMENT | frozenset(
     GlobalAveragePool GlobalLpPool MaxUnpool Col2Im""".split()  # noqa: SIM905
 )
 CONVS = frozenset({"Conv", "ConvTranspose"})
+PRODUCTS = CONVS | {"MatMul", "Gemm", "Einsum", "Attention"}
 NORMS = frozenset(
     {"LayerNormalization", "InstanceNormalization", "GroupNormalization", "RMSNormalization"}
 )
@@ -200,6 +209,7 @@ _RULES: dict[str, Callable[[Model, Node], Rule]] = {
     **dict.fromkeys(("Pow", "Sqrt", "Reciprocal", "ReduceSumSquare"), _power),
     **dict.fromkeys(NORMS, _norm),
     **dict.fromkeys(("If", "Loop", "Scan"), _control_flow),
+    **dict.fromkeys(("HardSwish", "Gelu", "Mish", "Elu", "Softplus"), _like_relu),
     "Resize": lambda model, node: Rule(
         _same(OUT, [0]) if not node.attribute("extrapolation_value") else ()
     ),

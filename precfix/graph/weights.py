@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -55,9 +55,9 @@ class _Source:
         return array_digest(self.array)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class _Computed:
-    compute: Callable[[], Array]
+    compute: Callable[[], Array] = field(compare=False)
     shape: tuple[int, ...]
     dtype: int
     digest: str
@@ -81,6 +81,11 @@ class Weight:
     @classmethod
     def of(cls, array: Array) -> Weight:
         return cls(_Source(np.asarray(array)))
+
+    @classmethod
+    def widened(cls, array: Array, digest: str) -> Weight:
+        """In FP32, on demand. Weights with one digest are equal."""
+        return cls(_Computed(lambda: array.astype(np.float32), array.shape, FLOAT, digest))
 
     @classmethod
     def stacked(cls, parts: Sequence[Weight]) -> Weight:

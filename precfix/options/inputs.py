@@ -33,7 +33,7 @@ def _deviations(value: Any) -> tuple[float, ...]:
 class InputOptions:
     inputs: Path | Iterable[Any] | None = option(
         None, "Real samples: .npz, .npy, Polygraphy's .json, ONNX test data or images, as a file, "
-        "a folder or a glob. Without samples, random inputs are used.",
+        "a folder or a glob. Without samples, inputs are made up.",
         sources.samples, "PATH", "Inputs", ALL, repeatable=True)
     load_inputs: tuple[sources.InputFile, ...] = option(
         (), "Raw or .npy values for each input, as trtexec takes them.",
@@ -45,10 +45,10 @@ class InputOptions:
         None, "Read only the first N samples.",
         values.whole(1), "N", "Inputs", ALL)
     input_range: tuple[float, float] | None = option(
-        None, "The range of random float inputs, 0:1 unless given.",
+        None, "The range of made-up float inputs. Unless given, the usual ranges are covered.",
         values.interval, "LOW:HIGH", "Inputs", ALL)
     seed: int = option(
-        0, "The seed of random inputs.",
+        0, "The seed of made-up inputs.",
         values.whole(0), "N", "Inputs", ALL)
     shapes: Shapes = _shapes("The shape of each dynamic input.")
     min_shapes: Shapes = _shapes("The least shapes that the engine must take.")

@@ -6,7 +6,7 @@ from typing import Any
 from precfix.options import values
 from precfix.options.spec import SEARCHING, option
 
-STRATEGIES = ("scale", "constants", "pin", "rewrite", "fallback")
+STRATEGIES = ("scale", "constants", "round", "pin", "rewrite", "fallback")
 
 
 def _nodes(help: str) -> Any:

@@ -21,10 +21,11 @@ from precfix.graph.model import (
 )
 from precfix.graph.normalize import RESULT_TYPE_ATTRIBUTES
 from precfix.graph.opset import FIRST_WITH_CLIP_INPUTS
+from precfix.graph.rules import RELU_BEYOND
 from precfix.graph.structure import Structure
 from precfix.graph.weights import DOUBLE, FLOAT, FLOATS, Weight
-from precfix.plan import ConstantEdit, Plan
-from precfix.repairs.digits import with_product_forms
+from precfix.plan import ConstantEdit, Plan, RoundedWeight
+from precfix.repairs.products import with_split_products
 from precfix.repairs.references import check_references
 from precfix.repairs.scaling import operand_exponents
 
@@ -52,10 +53,13 @@ class _Scope:
 
 def convert(structure: Structure, plan: Plan) -> Model:
     """The result keeps the names, order and types of the model's inputs and outputs."""
-    return with_product_forms(structure.model, _Converter(structure, plan).run(), plan)
+    typed = _Converter(structure, plan).run()
+    return with_split_products(structure.model, typed, plan.split_products)
 
 
-def edited(weight: Weight, edit: ConstantEdit) -> Weight:
+def edited(weight: Weight, edit: ConstantEdit | RoundedWeight) -> Weight:
+    if isinstance(edit, RoundedWeight):
+        return Weight.widened(edit.values, edit.sha256).scaled(-edit.exponent)
     values = weight.array()
     limit = values.dtype.type(edit.value)
     if edit.reason == "epsilon":
@@ -70,6 +74,11 @@ class _Converter:
         self._structure, self._model, self._plan = structure, structure.model, plan
         self._reads = operand_exponents(structure, plan)
         self._edits = {(edit.node, edit.input): edit for edit in plan.constants}
+        self._rounded = {
+            (each.node, each.input): each
+            for each in plan.rounded_weights
+            if each.node not in plan.pinned
+        }
         self._names = Names.beside(self._model)
         self._stored: dict[str, tuple[str, _Form]] = {}
         self._values: dict[str, Value] = {}
@@ -128,6 +137,10 @@ class _Converter:
         return typed and not node.domain and is_standard(node.op, "") and node.op != "BitCast"
 
     def _node(self, node: Node, scope: _Scope) -> None:
+        rule = self._structure.rules.get(node.name)
+        if rule and rule.like_relu and node.outputs[0] in self._plan.exponents:
+            self._scaled_activation(node, scope)
+            return
         if node.kind in SHAPE_READERS and node.inputs[0] in self._stored:
             inputs: tuple[str, ...] = (self._stored[node.inputs[0]][0],)
         else:
@@ -139,6 +152,31 @@ class _Converter:
             slot += len(body.outputs)
         made = replace(node, inputs=inputs, outputs=results[: len(node.outputs)], bodies=bodies)
         scope.nodes.append(self._with_attributes(made))
+
+    def _scaled_activation(self, node: Node, scope: _Scope) -> None:
+        """In FP32 the operator runs unscaled. Otherwise it takes a form that passes the scale."""
+        source, result = node.inputs[0], node.outputs[0]
+        if node.name in self._plan.pinned:
+            inputs = (self._read(source, _Form(FLOAT), scope),)
+            scope.nodes.append(replace(node, inputs=inputs, outputs=(self._define(node, 0, 0),)))
+            return
+        scaled, held = self._operand(node, 0, scope), self._define(node, 0)
+        form, value = self._stored[result][1], self._values[held]
+        if node.op == "HardSwish":
+            alpha = math.ldexp(1 / 6, form.exponent)
+            gate = self._emit("HardSigmoid", [scaled], "gate", value, scope, alpha=alpha)
+            scope.nodes.append(make_node("Mul", [scaled, gate], held, node.name))
+            return
+        unscaled = _Form(form.dtype, limit=RELU_BEYOND)
+        clipped = self._shift(scaled, form, unscaled, scope)
+        near = self._names.fresh(f"{result}/near_zero")
+        scope.nodes.append(replace(node, inputs=(clipped,), outputs=(near,)))
+        self._values[near] = value
+        near = self._shift(near, unscaled, form, scope)
+        edge = self._number(math.ldexp(RELU_BEYOND, -form.exponent), form.dtype)
+        beyond = self._emit("Sub", [scaled, edge], "shifted", value, scope)
+        beyond = self._emit("Relu", [beyond], "beyond", value, scope)
+        scope.nodes.append(make_node("Add", [near, beyond], held, self._names.fresh(node.name)))
 
     def _with_attributes(self, node: Node) -> Node:
         for name in RESULT_TYPE_ATTRIBUTES if node.attributes and not node.domain else ():
@@ -164,10 +202,11 @@ class _Converter:
         outputs = tuple(self._operand(owner, slot, scope) for slot in slots)
         return Graph(body.name, body.inputs, outputs, tuple(scope.nodes))
 
-    def _define(self, node: Node, index: int) -> str:
+    def _define(self, node: Node, index: int, exponent: int | None = None) -> str:
         if not (name := node.results[index]):
             return name
-        form = _Form(self._precision(node, ~index, name), self._plan.exponents.get(name, 0))
+        exponent = self._plan.exponents.get(name, 0) if exponent is None else exponent
+        form = _Form(self._precision(node, ~index, name), exponent)
         held = name
         said = self._interface.get(name)
         if said and (form != _Form(said.dtype) or self._holds_other_type(name)):
@@ -181,15 +220,16 @@ class _Converter:
             return name
         form = _Form(self._precision(node, slot, name), self._reads.get((node.name, slot), 0))
         if name in self._model.weights:
-            return self._constant(name, form, self._edits.get((node.name, slot)))
+            use = node.name, slot
+            return self._constant(name, form, self._edits.get(use) or self._rounded.get(use))
         rule = self._structure.rules.get(node.name)
         if rule and form.dtype != FLOAT and self._stored[name][1].exponent > form.exponent:
             form = replace(form, limit=rule.flat_beyond)
         return self._read(name, form, scope)
 
-    def _constant(self, name: str, form: _Form, edit: ConstantEdit | None) -> str:
+    def _constant(self, name: str, form: _Form, edit: ConstantEdit | RoundedWeight | None) -> str:
         """Each way in which a shared weight is used gets a copy of its own."""
-        key = name, form, edit and (edit.reason, edit.value)
+        key = name, form, (edit.reason, edit.value) if isinstance(edit, ConstantEdit) else edit
         if key not in self._weight_names:
             weight = self._model.weights[name]
             weight = edited(weight, edit) if edit else weight

@@ -1,14 +1,20 @@
-"""Which nodes would hold values too near the format's limit under a plan."""
+"""Which nodes would hold values too near either end of the format's range under a plan."""
 
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from precfix.analysis.floors import SPARE_DIGITS
 from precfix.analysis.ranges import SUMMING
 from precfix.analysis.reference import Observations
+from precfix.analysis.stress import overflow_gain
 from precfix.graph.model import Node
-from precfix.graph.rules import OUT
+from precfix.graph.rules import OUT, tensor_at
+from precfix.plan import Plan
 from precfix.repairs.scaling import Reads
+
+# A tensor that grows less than the first does not follow the inputs. The second is for squares.
+_GROWS, _MOST_GROWTH = 1.5, 16.0
 
 
 @dataclass(frozen=True)
@@ -36,14 +42,60 @@ def loads(seen: Observations, node: Node, headroom: float) -> Iterator[Load]:
     for slot in seen.structure.typed_slots(node):
         if (demand := seen.demands.get((node.name, slot))) and demand.peak:
             yield Load(slot, demand.peak, largest if demand.constant else largest / headroom)
+        if (found := seen.ranges.get(tensor_at(node, slot))) and found.reach:
+            yield Load(slot, found.reach, largest)
     result = seen.ranges.get(node.outputs[0])
     if result and result.accumulator:
+        further = result.reach / result.peak if result.peak else 0.0
         if node.kind in SUMMING:
-            yield Load(OUT, result.accumulator, largest, hidden=True, bound=True)
+            bound = result.accumulator * max(1.0, further / headroom)
+            yield Load(OUT, bound, largest, hidden=True, bound=True)
         elif node.kind == "ReduceL2":
-            yield Load(OUT, result.accumulator, largest / headroom, power=2, hidden=True)
+            room = max(headroom, further**2)
+            yield Load(OUT, result.accumulator, largest / room, power=2, hidden=True)
         else:  # a sum of exponentials is at most the axis's length, so it needs no headroom
             yield Load(OUT, result.accumulator, largest, hidden=True)
+
+
+def firm_ceilings(seen: Observations, node: Node) -> Iterator[tuple[int, int]]:
+    """Each slot's greatest exponent at which the small values that no sample shows survive.
+
+    Those are the floors under a Log or a divisor, and what inputs give that are smaller by the
+    headroom. For the latter, a scale must only not do more harm than plain conversion.
+    """
+    normal = seen.structure.target.smallest_normal
+    for slot in seen.structure.typed_slots(node):
+        name, demand = tensor_at(node, slot), seen.demands.get((node.name, slot))
+        if floor := seen.floors.get((node.name, slot)):
+            yield slot, math.floor(math.log2(floor / normal))
+        growth = seen.ranges[name].growth if name in seen.ranges else 1.0
+        if demand and demand.peak and 0 < demand.finest < math.inf and growth > _GROWS:
+            bits = math.floor(math.log2(demand.finest / min(growth, _MOST_GROWTH) / normal))
+            yield slot, max(0, bits + SPARE_DIGITS)
+
+
+def starved(seen: Observations, exponents: Mapping[str, int], reads: Reads) -> list[str]:
+    """The nodes that would lose such values unless they are pinned."""
+    nodes = map(seen.model.nodes.__getitem__, seen.structure.rules)
+    return [
+        node.name
+        for node in nodes
+        if any(_exponent(node, s, exponents, reads) > most for s, most in firm_ceilings(seen, node))
+    ]
+
+
+def _exponent(node: Node, slot: int, exponents: Mapping[str, int], reads: Reads) -> int:
+    return reads.get((node.name, slot), 0) if slot >= 0 else exponents.get(node.results[~slot], 0)
+
+
+def _is_clipped(
+    seen: Observations, node: Node, slot: int, exponents: Mapping[str, int], reads: Reads
+) -> bool:
+    """A gate's operand is clipped before it is scaled up."""
+    is_gate = seen.structure.rules[node.name].flat_beyond is not None
+    return is_gate and exponents.get(tensor_at(node, slot), 0) > _exponent(
+        node, slot, exponents, reads
+    )
 
 
 def crowded(
@@ -51,15 +103,32 @@ def crowded(
 ) -> dict[str, Load]:
     """The nodes that lack headroom unless they are pinned, each with its worst load."""
     found = {}
-    for name, rule in seen.structure.rules.items():
+    for name in seen.structure.rules:
         node, worst = seen.model.nodes[name], 0
         for load in loads(seen, node, headroom):
-            if load.slot < 0:
-                exponent = exponents.get(node.results[~load.slot], 0)
-            else:
-                exponent = reads.get((name, load.slot), 0)
-                if rule.flat_beyond and exponents.get(node.operands[load.slot], 0) > exponent:
-                    continue  # it is clipped before it is scaled up
-            if not load.bound and load.least_exponent - exponent > worst:
+            exponent = _exponent(node, load.slot, exponents, reads)
+            if load.bound or _is_clipped(seen, node, load.slot, exponents, reads):
+                continue
+            if load.least_exponent - exponent > worst:
                 found[name], worst = load, load.least_exponent - exponent
     return found
+
+
+def overflow_factor(seen: Observations, plan: Plan, reads: Reads, headroom: float) -> float | None:
+    """How many times larger the float inputs must be to overflow. None if nothing follows them."""
+    gains, exponents = [], plan.exponents
+    for node in map(seen.model.nodes.__getitem__, seen.structure.rules.keys() - plan.pinned):
+        for slot in seen.structure.typed_slots(node):
+            found = seen.ranges.get(tensor_at(node, slot))
+            if found and not _is_clipped(seen, node, slot, exponents, reads):
+                limit = math.ldexp(plan.format.largest, _exponent(node, slot, exponents, reads))
+                gains.append(overflow_gain(found, limit, headroom))
+    grows = any(found.growth > 1 for found in seen.ranges.values())
+    return min(gains, default=math.inf) if grows else None
+
+
+def strain(seen: Observations, name: str, exponents: Mapping[str, int]) -> int:
+    """By how many bits the sums inside a node's kernel may exceed the range; at least -2."""
+    node = seen.model.nodes[name]
+    hidden = (load.least_exponent for load in loads(seen, node, 1.0) if load.hidden)
+    return max(max(hidden, default=-99) - exponents.get(node.outputs[0], 0), -2)

@@ -1,43 +1,62 @@
-"""Turn exponents and a set of pins into a complete plan."""
+"""Turn exponents and a choice of layers into a complete plan."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 
 from precfix.analysis.reference import Observations
-from precfix.plan import Placement, Plan, Rescale, Scale
+from precfix.analysis.stress import reaching
+from precfix.plan import Layer, Plan, Rescale, Scale, grouped
 from precfix.repairs.constants import constant_edits
-from precfix.repairs.headroom import Load, crowded
+from precfix.repairs.headroom import Load, crowded, starved
 from precfix.repairs.scaling import Reads, node_exponents, operand_exponents
 from precfix.repairs.solver import Solution
 
 
 @dataclass(frozen=True)
 class Planner:
-    """Makes the plans that share one set of scales and differ in their pins."""
+    """Makes the plans that share one set of scales and differ in their layers."""
 
     seen: Observations
     base: Plan
     solution: Solution
     headroom: float
 
-    def plan(self, pins: Mapping[str, str]) -> Plan:
-        """`pins` gives each FP32 node's reason. Constants are rewritten to suit."""
-        placements = (Placement(name, pins[name]) for name in self.seen.model.nodes if name in pins)
-        plan = replace(self._scaled, fp32_nodes=tuple(placements))
-        return replace(plan, constants=constant_edits(self.seen, plan, self._reads))
+    def plan(self, layers: Mapping[str, Layer]) -> Plan:
+        """Constants are rewritten to suit the layers."""
+        groups = grouped(layers[name] for name in self.seen.model.nodes if name in layers)
+        plan = replace(self._scaled, layers=tuple(chain.from_iterable(groups.values())))
+        return replace(plan, constants=constant_edits(self.seen, plan, self.reads))
 
     @cached_property
     def crowded(self) -> Mapping[str, Load]:
         """The nodes that lack headroom at these scales."""
-        return crowded(self.seen, self.solution.exponents, self._reads, self.headroom)
+        return crowded(self.seen, self.solution.exponents, self.reads, self.headroom)
+
+    @cached_property
+    def unfit(self) -> Mapping[str, str]:
+        """The nodes whose values do not fit the format at these scales, each with the reason."""
+        small = starved(self.seen, self.solution.exponents, self.reads)
+        large = {k: "accumulator" if v.hidden else "overflow" for k, v in self.crowded.items()}
+        return dict.fromkeys(small, "underflow") | large
+
+    def covered_ranges(self, pinned: Collection[str]) -> dict[str, bool]:
+        """For each usual range of inputs that was run, whether no tensor overflows on it."""
+        seen, found = self.seen, {}
+        bare = {name: replace(each, reach=0.0) for name, each in seen.ranges.items()}
+        for label, peaks in seen.input_ranges.items():
+            wider = replace(seen, ranges=reaching(bare, peaks, 1.0))
+            tight = crowded(wider, self.solution.exponents, self.reads, 1.0)
+            found[label] = all(name in pinned for name in tight)
+        return found
 
     @cached_property
     def _scaled(self) -> Plan:
         return replace(self.base, scales=tuple(self._scales()), rescales=tuple(self._rescales()))
 
     @cached_property
-    def _reads(self) -> Reads:
+    def reads(self) -> Reads:
         return operand_exponents(self.seen.structure, self._scaled)
 
     def _scales(self) -> Iterator[Scale]:
@@ -54,6 +73,9 @@ class Planner:
             top = max(known, key=lambda name: ranges[name].peak)
             if ranges[top].peak > target.largest / self.headroom:
                 return f"overflow: {top} peaks at {ranges[top].peak:.3g}"
+            top = max(known, key=lambda name: ranges[name].reach)
+            if ranges[top].reach > target.largest:
+                return f"overflow: {top} may reach {ranges[top].reach:.3g} beyond the samples"
             top = max(known, key=lambda name: ranges[name].accumulator)
             if ranges[top].accumulator > target.largest / self.headroom:
                 return f"accumulator: sums inside {top} may reach {ranges[top].accumulator:.3g}"

@@ -8,7 +8,7 @@ cut into a short head and the rest, a = A + r and b = B + s, and the sum gets th
 The heads pass the rounding unchanged, and what the rests lose is small.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -65,17 +65,22 @@ def _tripled(weight: Weight, operand: int, axis: int) -> Weight:
     return weight.through(split, f"split {operand} along {axis}", tuple(shape))
 
 
-def head_of(steps: Steps, tensor: str, coarsener: Array) -> str:
+def _head_of(steps: Steps, tensor: str) -> str:
     """Adding and taking away 2**n times a number leaves 24 - n of its bits.
 
     Casts there and back would be simpler, but TensorRT-RTX drops them.
     """
-    large = steps.add("Mul", tensor, steps.constant("coarsener", coarsener))
+    large = steps.add("Mul", tensor, steps.constant("coarsener", _COARSENER))
     return steps.add("Sub", steps.add("Add", tensor, large), large)
 
 
-def with_split_products(model: Model, sums: Mapping[str, Sum]) -> Model:
-    """`sums` are those of the nodes to split, which are in FP32."""
+def with_split_products(original: Model, typed: Model, names: Collection[str]) -> Model:
+    """Split the named nodes of `typed`, which are in FP32."""
+    sums = {name: found for name in names if (found := sum_in(original, original.nodes[name]))}
+    return _split(_with_sums_apart(typed, sums), sums) if sums else typed
+
+
+def _split(model: Model, sums: Mapping[str, Sum]) -> Model:
     edit = Edit(model)
 
     def tripled(steps: Steps, index: int) -> str:
@@ -85,7 +90,7 @@ def with_split_products(model: Model, sums: Mapping[str, Sum]) -> Model:
             return steps.constant("kernel", _tripled(model.weights[tensor], index, axis))
         # The Concat comes first, so that the arithmetic is not fused into the Conv before it.
         joined = steps.add("Concat", tensor, tensor, tensor, axis=axis)
-        head = head_of(steps, joined, _COARSENER)
+        head = _head_of(steps, joined)
         is_rest = steps.constant("is_rest", _is_rest(index, found.terms, axis))
         return steps.add("Where", is_rest, steps.add("Sub", joined, head), head)
 
@@ -97,3 +102,33 @@ def with_split_products(model: Model, sums: Mapping[str, Sum]) -> Model:
         return [*steps.nodes, replace(node, inputs=inputs)]
 
     return edit.finish(replacement)
+
+
+def _with_sums_apart(model: Model, changed: Collection[str]) -> Model:
+    """Fused into the later of two Convs, their Add races with the earlier in TensorRT-RTX 1.4."""
+    edit = Edit(model)
+
+    def replacement(node: Node) -> list[Node] | None:
+        if not _adds_convs(model, node, changed):
+            return None
+        steps, (first, second) = Steps(edit, node), node.inputs
+        if not all(model.value(name).static_shape for name in node.inputs):
+            first = steps.add("Expand", first, steps.add("Shape", second))
+            second = steps.add("Expand", second, steps.add("Shape", first))
+        both = [steps.along("Unsqueeze", name, 0) for name in (first, second)]
+        stack = steps.add("Concat", *both, axis=0)
+        return steps.end("Identity", steps.along("ReduceSum", stack, 0, keepdims=0))
+
+    return edit.finish(replacement)
+
+
+def _adds_convs(model: Model, node: Node, changed: Collection[str]) -> bool:
+    """Whether the node adds a changed Conv's result to another's, and their shapes may be equal."""
+    makers = (model.producers.get(name) for name in node.inputs if node.kind == "Add")
+    convs = [maker.name for maker in makers if maker and maker.kind in CONVS]
+    if len(convs) != 2 or not any(name in changed for name in convs):
+        return False
+    first, second = (model.value(name).shape or () for name in node.inputs)
+    return len(first) == len(second) and all(
+        a == b or 1 not in (a, b) for a, b in zip(first, second, strict=True)
+    )

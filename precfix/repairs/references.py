@@ -4,14 +4,13 @@ from precfix.errors import InputError
 from precfix.graph.model import Model
 from precfix.graph.structure import Structure
 from precfix.plan import Plan
-from precfix.repairs.narrow import can_be_narrow
 from precfix.repairs.products import sum_in
 
 
 def check_references(structure: Structure, plan: Plan) -> None:
     """Refuse a plan that names what the model lacks, rather than silently skip a repair."""
     model = structure.model
-    named = [placement.name for placement in (*plan.fp32_nodes, *plan.gpu_nodes)]
+    named = [layer.name for layer in plan.layers] + [each.node for each in plan.rounded_weights]
     named += [rescale.node for rescale in plan.rescales] + [edit.node for edit in plan.constants]
     for name in named:
         if name not in model.nodes:
@@ -22,16 +21,15 @@ def check_references(structure: Structure, plan: Plan) -> None:
     for name in plan.split_products:
         if name not in plan.pinned or not sum_in(model, model.nodes[name]):
             raise InputError(
-                f"The plan splits the product '{name}', which is not a Conv, Gemm or MatMul of "
-                "`fp32_nodes` that can be split. Remove it from `split_products`."
+                f"The plan splits the product '{name}', which is not a Conv, Gemm or MatMul in "
+                "FP32 that can be split. Remove it from `split_products`."
             )
-    for name in plan.narrow_products:
-        suits = name in plan.pinned and can_be_narrow(model, model.nodes[name])
-        if not suits or plan.target != "fp16":
+    for rounded in plan.rounded_weights:
+        weight = model.weights.get(_float_operand(model, rounded.node, rounded.input))
+        if weight is None or weight.shape != rounded.values.shape:
             raise InputError(
-                f"The plan gives '{name}' FP16 operands. That needs the target fp16, and a Conv of "
-                "`fp32_nodes` with one group and constant weights. Remove it from "
-                "`narrow_products`."
+                f"The plan's rounded weights do not fit input {rounded.input} of '{rounded.node}'. "
+                "Undo the change to `rewrites`, or remove `rounded_weights`."
             )
     for edit in plan.constants:
         tensor = _float_operand(model, edit.node, edit.input)

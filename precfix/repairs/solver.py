@@ -13,12 +13,10 @@ from dataclasses import dataclass, field
 from precfix.analysis.reference import Observations
 from precfix.analysis.sentinels import Use
 from precfix.graph.model import Node
-from precfix.graph.rules import slots, tensor_at
+from precfix.graph.rules import OUT, PRODUCTS, slots, tensor_at
 from precfix.graph.weights import Array
-from precfix.repairs.headroom import loads
+from precfix.repairs.headroom import firm_ceilings, loads
 from precfix.repairs.linear import Expression, Program, combine
-
-HEAVY = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "Attention"})
 
 # Prices, in inserted Muls.
 _PIN, _HEAVY_PIN, _FORBIDDEN_PIN = 40.0, 400.0, 1e5
@@ -135,7 +133,9 @@ class _Stage:
                 self.program.require(combine(terms), 0, 0)
 
     def exits(self) -> Iterator[str]:
-        """Scaled tensors that must be scaled back, for an output or a node that takes no scale."""
+        """Tensors whose scale adds nodes: at an output, or at a node that takes none as it is."""
+        rules = self.seen.structure.rules
+        yield from (node.outputs[0] for node in self.nodes if rules[node.name].like_relu)
         model, fixed = self.seen.model, self.seen.structure.precisions.fixed
         for name in self.stored:
             if name in model.interface or any(n.name in fixed for n, _ in model.uses(name)):
@@ -144,6 +144,8 @@ class _Stage:
     def floors(self, node: Node) -> Iterator[tuple[Expression, int, bool]]:
         """Each exponent's least value, and whether that comes from a mere bound."""
         is_gate = self.seen.structure.rules[node.name].flat_beyond is not None
+        if self.seen.structure.rules[node.name].like_relu:  # small values stay unscaled inside it
+            yield self.at[node.name, OUT], 0, False
         for load in loads(self.seen, node, self.headroom):
             clipped = is_gate and load.slot == 0 and node.inputs[0] in self.stored
             if not clipped and load.least_exponent > -_MAX_EXPONENT:
@@ -151,6 +153,9 @@ class _Stage:
 
     def ceilings(self, node: Node) -> Iterator[tuple[Expression, int]]:
         return ((self.at[node.name, slot], most) for slot, most in _ceilings(self.seen, node))
+
+    def firm_ceilings(self, node: Node) -> Iterator[tuple[Expression, int]]:
+        return ((self.at[node.name, slot], most) for slot, most in firm_ceilings(self.seen, node))
 
     def allowed(self, ceiling: int, bits: int) -> int:
         return max(ceiling + bits, 0) if self.care.forgives else ceiling + bits
@@ -178,7 +183,7 @@ class _Layout(_Stage):
                 self.program.costs[variable] += 1 / _FIRST_SHIFT
         for node in self.nodes:
             if node.name not in pinned:
-                price = _HEAVY_PIN if node.kind in HEAVY else _PIN
+                price = _HEAVY_PIN if node.kind in PRODUCTS else _PIN
                 self._limit(node, _FORBIDDEN_PIN if node.name in unpinnable else price)
 
     def exponent(self) -> Expression:
@@ -201,6 +206,9 @@ class _Layout(_Stage):
                 self.program.at_least({**expression, relief: 1.0}, least, _PARTIAL_SUM_BIT)
             else:
                 program.require({**expression, relief: 1.0}, low=least)
+        for expression, most in self.firm_ceilings(node):
+            self.satisfied &= most >= 0
+            program.require({**expression, relief: -1.0}, high=most)
         for expression, ceiling in self.ceilings(node):
             self.satisfied &= self.allowed(ceiling, care.free) >= 0
             program.require({**expression, relief: -1.0}, high=self.allowed(ceiling, care.most))
@@ -260,6 +268,8 @@ class _Exponents(_Stage):
                 if not is_bound:
                     spare = least + _SPARE_BITS
                     self.program.at_least(expression, spare if least > 0 else min(spare, 0), 0.4)
+            for expression, most in self.firm_ceilings(node):
+                self.program.at_most(expression, most, 1e4)
             for expression, ceiling in self.ceilings(node):
                 self.program.at_most(expression, self.allowed(ceiling, 0), 0.5)
                 self.program.at_most(expression, self.allowed(ceiling, 3), 4.0)

@@ -10,6 +10,8 @@ from typing import Any
 from precfix import __version__
 
 FORMAT = 1
+# Properties that are written like fields.
+_DERIVED = ("passed", "fp32_nodes", "gpu_nodes")
 
 
 def to_json(result: object) -> str:
@@ -20,8 +22,9 @@ def to_json(result: object) -> str:
 
 def plain_data(value: Any) -> Any:
     if is_dataclass(value):
-        data = {field.name: plain_data(getattr(value, field.name)) for field in fields(value)}
-        return data | ({"passed": value.passed} if hasattr(value, "passed") else {})
+        names = [field.name for field in fields(value) if field.repr]
+        names += [name for name in _DERIVED if hasattr(value, name)]
+        return {name: plain_data(getattr(value, name)) for name in names}
     if isinstance(value, Mapping):
         return {str(key): plain_data(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -12,6 +12,7 @@ from precfix.results import (
     Diagnosis,
     DlaUse,
     Environment,
+    Evidence,
     Fault,
     Latency,
     Result,
@@ -19,7 +20,8 @@ from precfix.results import (
 )
 
 Line = tuple[str, str]
-_GRAVITY = ("overflow", "rounding", "underflow", "constant", "accumulator", "headroom")
+# What makes NaN comes first, and what has done no damage yet comes last.
+_GRAVITY = ("overflow", "constant", "underflow", "exactness", "rounding", "accumulator", "headroom")
 
 
 def count(number: int, noun: str) -> str:
@@ -44,7 +46,7 @@ def fault_text(fault: Fault) -> str:
 
 
 def summary(result: Result) -> list[Line]:
-    """Ten lines at most: what broke, what was done, what it costs, what was verified on what."""
+    """In a few lines: what broke, what was done, what it costs, what was verified on what."""
     lines = [("Verdict", verdict_text(result.verification))]
     if result.diagnosis:
         lines.append(("Broke", _broke(result, result.diagnosis)))
@@ -106,17 +108,20 @@ def _outcome(checked: Verification) -> str:
     figures = f"{error_text(checked.accuracy)}, tolerance {checked.tolerance:g}"
     if checked.checks:
         figures += " apart from " + "; ".join(f"{k}: {rule}" for k, rule in checked.checks.items())
-    if checked.verdict == "unproven" and not checked.random_inputs:
+    if checked.verdict != "unproven":
+        return f"PASSED ({where}): {figures}"
+    if checked.evidence:
+        return f"UNPROVEN ({where}): {figures}, but with too little margin for new inputs"
+    if checked.only_spread:
         return f"UNPROVEN ({where}): every output is random, so only its spread was compared"
-    if checked.verdict == "unproven":
-        return f"UNPROVEN ({where}): {figures}, but only on random inputs"
-    return f"PASSED ({where}): {figures}"
+    kind = "made-up" if checked.random_inputs else "all-zero"
+    return f"UNPROVEN ({where}): {figures}, but only on {kind} inputs"
 
 
 def verified_lines(checked: Verification, environment: Environment) -> Iterator[Line]:
     if checked.accuracy is None:
         return
-    kind = "random" if checked.random_inputs else "real"
+    kind = "made-up" if checked.random_inputs else "real"
     samples = count(checked.accuracy.samples - checked.derived, f"{kind} sample")
     if checked.derived:
         samples += f" and {checked.derived} derived from them"
@@ -126,19 +131,46 @@ def verified_lines(checked: Verification, environment: Environment) -> Iterator[
     if checked.backend == "tensorrt":
         where = f"{environment.gpu} with {environment.module} {environment.version}"
     row = checked.accuracy.worst_row_error
-    compared = checked.verdict != "unproven" or checked.random_inputs
+    compared = not checked.only_spread
     worst = f"; worst row {row:.1e}" if compared and math.isfinite(checked.accuracy.error) else ""
     yield "Verified", f"{samples} on {where}{worst}"
+    if checked.evidence:
+        yield "Evidence", _evidence(checked, checked.evidence)
+    if covered := _covered(checked):
+        yield "Covers", covered
     if checked.random_inputs:
-        yield "Unproven", f"{_growth(checked.overflow_factor)}Give real samples with --inputs."
+        yield "Unproven", "Give real samples with --inputs."
 
 
-def _growth(factor: float | None) -> str:
-    if factor is None:
-        return ""
-    if math.isinf(factor):
-        return "Float inputs 16 million times larger still do not overflow. "
-    return f"Inputs {factor:,.0f} times larger would overflow. "
+def _evidence(checked: Verification, evidence: Evidence) -> str:
+    basis = f"by {count(evidence.samples, 'distinct sample')}"
+    if not evidence.bound:  # no error at all, and so no margin to go by
+        odds = f"1 in {evidence.samples + 1}"
+        return f"no output differed, which {basis} leaves a new input a chance of {odds} to fail"
+    text = f"99 in 100 new inputs like these stay within {evidence.bound:.2g} of the limit, {basis}"
+    if evidence.bound > 1:
+        remedy = "more samples may prove it" if evidence.wants_samples else "some may fail"
+        return f"{text}; {remedy}"
+    if checked.headroom is None:  # no search
+        return text
+    return (
+        f"{text}; more samples {'may' if evidence.wants_samples else 'would not'} buy a faster plan"
+    )
+
+
+def _covered(checked: Verification) -> str | None:
+    """What cannot overflow, beyond the samples."""
+    if checked.verdict == "failed":
+        return None
+    if ranges := checked.input_ranges:
+        fit = ["0..1"] * checked.random_inputs + [label for label in ranges if ranges[label]]
+        others = ", ".join(label for label in ranges if not ranges[label])
+        text = f"no overflow on inputs in these ranges: {', '.join(fit) or 'none'}"
+        return f"{text}; not covered: {others}" if others else text
+    if checked.overflow_factor is None or not checked.headroom:
+        return None
+    gain = min(checked.overflow_factor, checked.headroom)
+    return f"no overflow on float inputs up to {gain:.3g} times as large as the samples"
 
 
 def _broke(result: Result, diagnosis: Diagnosis) -> str:
@@ -148,15 +180,32 @@ def _broke(result: Result, diagnosis: Diagnosis) -> str:
         ((t.accuracy, "engine") for t in measured), (diagnosis.plain, "emulated")
     )
     state = f"{label} gives {error_text(accuracy)} ({where})" if accuracy else label
-    if not diagnosis.faults:
-        return (
-            f"nothing: {state}"
-            if accuracy and accuracy.passed
-            else f"{state}; no single node is at fault"
-        )
-    first = min(diagnosis.faults, key=lambda fault: _GRAVITY.index(fault.cause))
-    others = len(diagnosis.faults) - 1
-    return f"{state}; {fault_text(first)}" + (f" and {others} more" if others else "")
+    if accuracy and accuracy.passed and not accuracy.holds:
+        state += ", which leaves new inputs too little margin"
+    if cause := cause_text(diagnosis):
+        return f"{state}; {cause}"
+    if accuracy and accuracy.holds:
+        return f"nothing: {state}"
+    if diagnosis.plain and diagnosis.plain.holds and accuracy and not accuracy.broken:
+        return f"{state}; rounding inside the kernels, which the emulator does not show"
+    return f"{state}; no single node is at fault"
+
+
+def cause_text(diagnosis: Diagnosis) -> str | None:
+    """Rounding is the cause if mending the ranges leaves most of plain conversion's error."""
+    faults, rounding, plain = diagnosis.faults, diagnosis.rounding, diagnosis.plain
+    if rounding and (not faults or (plain and plain.error <= 2 * rounding.error)):
+        share, named = rounding.weights_share, [f for f in faults if f.cause == "rounding"]
+        source = "weights" if share >= 0.5 else "activations"
+        place = "spread over many layers"
+        if named and (source == "activations" or named[0].op in ("Conv", "Gemm", "MatMul")):
+            place = f"most at {named[0].node} ({named[0].op})"
+        return f"rounding of {source} ({max(share, 1 - share):.0%} of the error), {place}"
+    if not faults:
+        return None
+    first = min(faults, key=lambda fault: _GRAVITY.index(fault.cause))
+    text = fault_text(first) + (f" and {len(faults) - 1} more" if faults[1:] else "")
+    return f"{text}: {first.detail}" if first.cause in ("headroom", "exactness") else text
 
 
 def _done(result: Result) -> str:
@@ -169,14 +218,14 @@ def _done(result: Result) -> str:
         steps.append(f"inserted {count(inserted, 'scaling node')}")
     if plan.constants:
         steps.append(f"rewrote {count(len(plan.constants), 'constant')}")
+    if rounded := {weight.node for weight in plan.rounded_weights} - plan.pinned:
+        steps.append(f"rounded the weights of {count(len(rounded), 'layer')} so that errors cancel")
     if plan.fp32_nodes:
         reasons = Counter(pin.reason for pin in plan.fp32_nodes)
         why = ", ".join(f"{number} {reason}" for reason, number in reasons.items())
         steps.append(f"kept {count(len(plan.fp32_nodes), 'node')} in FP32 ({why})")
         if plan.split_products:
             steps.append(f"split {count(len(plan.split_products), 'product')} against TF32")
-        if plan.narrow_products:
-            steps.append(f"gave {count(len(plan.narrow_products), 'FP32 Conv')} FP16 operands")
     else:
         steps.append("no FP32 node" + (" by choice" if result.fixed_nodes else ""))
     if result.fixed_nodes:

@@ -6,11 +6,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
-from rich.table import Table
+from rich.progress import BarColumn, RenderableColumn, TimeElapsedColumn
+from rich.progress import Progress as Bar
+from rich.table import Column, Table
 from rich.text import Text
 
-from precfix.progress import Progress
-from precfix.report.summary import Line, count, error_text, share_text
+from precfix.progress import Progress, Reason, Step
+from precfix.report.summary import Line, cause_text, count, error_text, share_text
 from precfix.results import Diagnosis
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -49,10 +51,12 @@ def print_diagnosis(diagnosis: Diagnosis, *, everything: bool) -> None:
     if plain := diagnosis.plain:
         state = f"passes with {error_text(plain)}" if plain.passed else f"fails: {plain.failure}"
         out.print(safe(f"Plain {label} (emulated) {state}."))
+    if diagnosis.rounding:
+        out.print(safe(f"Cause: {cause_text(diagnosis)}."))
     if not diagnosis.faults:
-        out.print(
-            "No node is at fault" + (" on random inputs." if diagnosis.random_inputs else ".")
-        )
+        if not diagnosis.rounding:
+            where = " on made-up inputs" if diagnosis.random_inputs else ""
+            out.print(f"No node is at fault{where}.")
         return
     shown = diagnosis.faults if everything else diagnosis.faults[:_MOST_FAULTS]
     table = Table("Node", "Operator", "Cause", "Peak", "Share", "What happens", box=None)
@@ -68,19 +72,32 @@ def print_diagnosis(diagnosis: Diagnosis, *, everything: bool) -> None:
 
 @contextmanager
 def progress_display(*, verbose: bool) -> Iterator[Progress]:
-    """A spinner on a terminal. In a log, one line for each kind of step, or all if `verbose`."""
+    """A bar on a terminal. In a log, one line for each kind of step, or all if `verbose`."""
     err = console(stderr=True)
     if err.is_terminal and not verbose:
-        with err.status("Starting") as status:
-            yield lambda message: status.update(safe(message))
+        text = RenderableColumn(table_column=Column(no_wrap=True, overflow="ellipsis", ratio=1))
+        columns = BarColumn(20), TimeElapsedColumn(), text
+        with Bar(*columns, console=Console(stderr=True), transient=True, expand=True) as bar:
+            task = bar.add_task("", total=None)
+
+            def show(message: str) -> None:
+                if not isinstance(message, Reason):
+                    text.renderable = safe(message)
+                if isinstance(message, Step):
+                    bar.update(task, completed=message.done, total=message.total)
+
+            yield show
         return
     last, printed = "", 0.0
 
     def log(message: str) -> None:
         nonlocal last, printed
+        if isinstance(message, Reason) and not verbose:
+            return
         kind = message if message.startswith("Building") else message.split(" ")[0]
         if verbose or kind != last or time.monotonic() - printed > _QUIET_SECONDS:
-            err.print(safe(message))
+            count = f"[{message.done + 1}/{message.total}] " if isinstance(message, Step) else ""
+            err.print(safe(count + message))
             printed = time.monotonic()
         last = kind
 

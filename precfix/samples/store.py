@@ -22,12 +22,15 @@ class Shelf:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._items: list[dict[str, Any]] = []
+        self._items: dict[int, dict[str, Any]] = {}
 
     def __len__(self) -> int:
         return len(self._items)
 
     def append(self, values: Mapping[str, Any]) -> None:
+        self.put(len(self), values)
+
+    def put(self, index: int, values: Mapping[str, Any]) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
         item = dict(values)
         for position, (name, value) in enumerate(values.items()):
@@ -36,11 +39,11 @@ class Shelf:
                 and value.dtype.kind in "biuf"
                 and value.dtype.isbuiltin == 1
             ):
-                item[name] = self._folder / f"{len(self._items)}-{position}.npy"
+                item[name] = self._folder / f"{index}-{position}.npy"
                 np.save(item[name], value)
             elif isinstance(value, np.ndarray | list):
                 item[name] = copy.deepcopy(value)  # a data loader may fill the same buffer again
-        self._items.append(item)
+        self._items[index] = item
 
     def get(self, index: int) -> dict[str, Any]:
         return {
@@ -60,6 +63,7 @@ class SampleSet:
         self.shapes: list[Shapes] = []
         self.digests: list[str] = []
         self.warnings: list[str] = []
+        self.anchors: set[int] = set()  # samples that have an extreme shape, or were cut to one
         self._shelf = Shelf(folder)
         self._repeats: Counter[str] = Counter()
         for label, sample in labelled:

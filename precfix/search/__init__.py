@@ -1,1 +1,1 @@
-"""Propose plans, read measurements, and choose. Nothing here knows TensorRT."""
+"""Propose plans, read measurements, and choose. `flow.py` has the steps; nothing knows TensorRT."""

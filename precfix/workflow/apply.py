@@ -8,6 +8,7 @@ from precfix.errors import InputError
 from precfix.graph.plugins import PluginStructure
 from precfix.options import Options
 from precfix.plan_file import StoredPlan
+from precfix.repairs.compensation import compensated_weights
 from precfix.repairs.headroom import crowded
 from precfix.repairs.rewrites import rewritten
 from precfix.repairs.scaling import operand_exponents
@@ -37,6 +38,8 @@ def apply(session: Session, stored: StoredPlan, plan_path: Path) -> Result:
     model = rewritten(session.structure.model, stored.plan.rewrites)
     candidate = Candidate(PluginStructure(model, session.structure.target), stored.plan)
     _ = candidate.model  # a plan that does not fit is refused before any long step
+    if stored.plan.rounded_weights and stored.model_sha256 != session.sha256:
+        candidate = _rounded_anew(session, candidate)
     profile = session.profile(sampled=checked)
     backend, builds = session.tensorrt(profile), 0
     if session.runs_engines and not backend.built(candidate):
@@ -65,6 +68,14 @@ def _check_model(session: Session, stored: StoredPlan, path: Path) -> None:
         )
     if not has_inputs(session.options):
         raise InputError("With --new-weights the plan must be verified again. Give --inputs.")
+
+
+def _rounded_anew(session: Session, candidate: Candidate) -> Candidate:
+    """The plan's rounded weights are those of the old model."""
+    structure, plan, indices = candidate.structure, candidate.plan, session.split.search
+    samples, reads = map(session.complete_samples.get, indices), operand_exponents(structure, plan)
+    weights = compensated_weights(structure, reads, samples, len(indices), session.progress)
+    return Candidate(structure, replace(plan, rounded_weights=weights))
 
 
 def _lacking_headroom(session: Session, candidate: Candidate) -> list[str]:

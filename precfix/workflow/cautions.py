@@ -1,9 +1,12 @@
 """Warnings on what a result leaves unproven."""
 
-from precfix.results import Accuracy
+from collections.abc import Iterator
+
+from precfix.repairs.dla_limits import Chip
+from precfix.results import DlaUse, Verification
 from precfix.search.budget import Budget
-from precfix.search.judge import has_room
-from precfix.search.problem import Proposal
+from precfix.search.flow import Search
+from precfix.search.problem import Problem, Proposal
 from precfix.workflow.session import Session
 
 
@@ -16,25 +19,61 @@ def unreached(session: Session) -> list[str]:
     ]
 
 
-def narrow_pass(accuracy: Accuracy, tolerance: float) -> list[str]:
-    # An error beyond the tolerance passes only where another rule decides.
-    if not accuracy.passed or has_room(accuracy, tolerance) or accuracy.error > tolerance:
-        return []
-    return [
-        f"The error is {accuracy.error / tolerance:.0%} of the tolerance, so other inputs may "
-        "exceed it. To leave room below your real limit, repair with a lower --tolerance."
-    ]
+def engine_cautions(search: Search, problem: Problem, winner: Proposal) -> Iterator[str]:
+    """Before any layer is blamed, TensorRT must be right in FP32."""
+    trial = search.engines.trial(problem.wide) if search.engines else None
+    if trial is None or (sound := trial.accuracy).passed:
+        return
+    if not sound.samples:
+        yield f"The FP32 engine is missing, so TensorRT itself is unchecked: {sound.failure}."
+    elif winner.plan.split_products and search.judge.holds(winner):
+        fault = "its kernels race" if sound.unstable else "it rounds FP32 products to TF32"
+        yield (
+            f"TensorRT itself is at fault: {fault}, so even its FP32 engine fails. The plan makes "
+            "up for that by splitting products, which costs time. Another TensorRT, or a looser "
+            "--tolerance, would give a faster engine."
+        )
+    else:
+        yield (
+            f"TensorRT itself is at fault: even its FP32 engine fails ({sound.failure}). "
+            "Try another TensorRT."
+        )
 
 
-def plan_cautions(session: Session, winner: Proposal, budget: Budget) -> list[str]:
-    cautions, options = unreached(session), session.options
-    if crowded := [name for name in winner.planner.crowded if name not in winner.pins]:
+def dla_cautions(use: DlaUse, emulated: Chip | None) -> Iterator[str]:
+    if emulated:
+        yield (
+            f"No DLA was used. The emulator applies saturation and {emulated.name.title()}'s "
+            "documented layer limits, and cannot see hardware faults. Repair on the board, or "
+            "with --host."
+        )
+    if not use.share:
+        who = "The engine has" if use.confirmed else "The builder would put"
+        yield f"{who} every layer on the GPU, so nothing runs on DLA. The report gives the reasons."
+
+
+def plan_cautions(
+    session: Session, winner: Proposal, checked: Verification, budget: Budget
+) -> list[str]:
+    cautions, options, pinned = unreached(session), session.options, winner.plan.pinned
+    if unfit := [name for name in winner.planner.unfit if name not in pinned]:
         cautions.append(
-            f"The options rule out a headroom of {options.headroom:g} at {len(crowded)} of the "
-            f"nodes, such as '{crowded[0]}'. Slightly larger inputs may overflow there."
+            f"The options rule out a headroom of {options.headroom:g} at {len(unfit)} of the "
+            f"nodes, such as '{unfit[0]}'. Slightly larger or smaller inputs may fail there."
+        )
+    elif checked.evidence and (gain := checked.overflow_factor) and gain < 0.95 * options.headroom:
+        cautions.append(
+            f"Inputs only {gain:.1f} times larger than the samples would overflow, and no scale "
+            "can prevent that for free. If such inputs occur, add some to the samples."
+        )
+    if inexact := [item for item in winner.planner.seen.exact.items() if item[0] not in pinned]:
+        cautions.append(
+            "The options keep '{}' out of FP32, although {}. Some inputs may fail.".format(
+                *inexact[0]
+            )
         )
     if "constants" not in options.strategies:
-        smallest, plan = session.structure.target.smallest, winner.candidate.plan
+        smallest, plan = session.structure.target.smallest, winner.plan
         for epsilon in session.sentinels.epsilons:
             node = session.structure.model.nodes[epsilon.use[0]]
             stored = epsilon.value / 2.0 ** plan.exponents.get(node.outputs[0], 0)

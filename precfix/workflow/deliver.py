@@ -19,12 +19,13 @@ from precfix.report.html import render
 from precfix.report.json_report import to_json
 from precfix.results import Result, Verification
 from precfix.samples.shapes import Profile
+from precfix.weights_file import WEIGHTS, write_weights
 from precfix.workflow.bindings import binding
 from precfix.workflow.handover import ENGINE, HANDOVER_FILES, MODEL, write_handover
 from precfix.workflow.session import Session
 
 PLAN, REPORT, PAGE = "plan.yaml", "report.json", "report.html"
-_OWNED = (MODEL, f"{MODEL}.data", PLAN, ENGINE, REPORT, PAGE, *HANDOVER_FILES)
+_OWNED = (MODEL, f"{MODEL}.data", PLAN, WEIGHTS, ENGINE, REPORT, PAGE, *HANDOVER_FILES)
 
 
 def check_output(folder: Path, inputs: Iterable[Path]) -> None:
@@ -72,17 +73,20 @@ def deliver(
     profile: Profile,
     keep: Path | None = None,
 ) -> Result:
-    """Build the engine if it is not built yet, and write everything. `keep` is left untouched."""
+    """Build the engine unless it exists, and write everything. The plan `keep` stays as it is."""
     session.emulator.release()
     engine, result = _engine(session, candidate, result, session.tensorrt(profile))
     folder = session.options.output
     kept = keep is not None and (folder / PLAN).exists() and (folder / PLAN).samefile(keep)
     session.progress(f"Writing {folder}")
-    with staged(folder, _written_earlier(folder) - {PLAN}) as stage:
+    with staged(folder, _written_earlier(folder) - ({PLAN, WEIGHTS} if kept else {PLAN})) as stage:
         paths = list(reversed(save(candidate.model, stage / MODEL)))
         if engine:
             paths.append(shutil.copyfile(engine, stage / ENGINE))
-        paths += [stage / name for name in (PLAN, REPORT, PAGE)[kept:]]
+        plan_files = (PLAN, WEIGHTS) if candidate.plan.rounded_weights else (PLAN,)
+        paths += [stage / name for name in (*(() if kept else plan_files), REPORT, PAGE)]
+        if stage / WEIGHTS in paths:
+            write_weights(stage / WEIGHTS, candidate.plan.rounded_weights)
         paths += write_handover(stage, candidate, result, profile, session.options)
         files, warnings = tuple(folder / path.name for path in paths), tuple(session.warnings)
         result = replace(result, files=files, warnings=warnings, seconds=session.seconds)

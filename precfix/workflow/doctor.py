@@ -20,7 +20,7 @@ from precfix.graph.load import normalized, read_model
 from precfix.graph.structure import Structure
 from precfix.machine import Environment
 from precfix.options import Options
-from precfix.plan import Placement, Plan
+from precfix.plan import Layer, Plan
 from precfix.progress import Progress, silent
 from precfix.samples.store import SampleSet
 from precfix.workflow.probes import Probe, dla_probes, gpu_probes
@@ -83,8 +83,8 @@ def _probes(found: Environment) -> Iterator[tuple[Device, Probe]]:
 def _subject(device: Device, item: Probe) -> Subject:
     """Weak typing would let the builder run a small layer in FP32; a given model asks for FP16."""
     structure = Structure(normalized(read_model(item.model()).model), FP16)
-    pins = tuple(Placement(name, "user") for name in item.fp32)
-    candidate = Candidate(structure, Plan("dla" if device == "dla" else "fp16", fp32_nodes=pins))
+    pins = tuple(Layer(name, "user") for name in item.fp32)
+    candidate = Candidate(structure, Plan("dla" if device == "dla" else "fp16", layers=pins))
     return candidate if device == "dla" or pins else Given(candidate.model)
 
 

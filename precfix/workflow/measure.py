@@ -3,7 +3,7 @@
 from precfix.backends.base import Backend, Subject
 from precfix.backends.tensorrt import TensorRTBackend
 from precfix.errors import BackendError
-from precfix.results import Accuracy, Latency, Verdict, Verification
+from precfix.results import Accuracy, Evidence, Latency, Verdict, Verification
 from precfix.samples.shapes import usual_sample
 from precfix.workflow.session import Session
 
@@ -12,7 +12,8 @@ def verified(
     session: Session, backend: str, accuracy: Accuracy, latency: Latency | None
 ) -> Verification:
     samples, checks = session.samples, session.reference.checks
-    passed: Verdict = "unproven" if samples.random or checks.only_spread else "passed"
+    count = 0 if samples.random or checks.only_spread else len(session.split.counted)
+    passed: Verdict = "passed" if count else "unproven"
     return Verification(
         verdict=passed if accuracy.passed else "failed",
         backend=backend,
@@ -22,6 +23,8 @@ def verified(
         latency=latency,
         derived=samples.derived,
         checks=checks.described,
+        only_spread=checks.only_spread,
+        evidence=Evidence(accuracy.bound, count) if count and accuracy.passed else None,
     )
 
 
@@ -30,7 +33,7 @@ def measure(session: Session, subject: Subject, engines: TensorRTBackend) -> Ver
     backend: Backend = engines if session.runs_engines else session.emulator
     judge, samples, options = session.judge(backend), session.samples, session.options
     session.progress("Checking on all samples")
-    accuracy = judge.check(subject, range(len(samples)), thorough=True)
+    accuracy = judge.check(subject, range(len(samples)))
     if not accuracy.samples:
         raise BackendError(f"The candidate cannot be checked: {accuracy.failure}.")
     latency = None

@@ -1,27 +1,44 @@
 """`repair` and `diagnose`."""
 
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
 
+from precfix.backends.tensorrt import TensorRTBackend
+from precfix.graph.patterns import check_patterns
 from precfix.repairs.dla_limits import Chip, chip_for
+from precfix.repairs.headroom import overflow_factor
+from precfix.repairs.placement import Placer
 from precfix.repairs.rewrites import FASTER, SAFER
-from precfix.results import Diagnosis, Result
+from precfix.results import Accuracy, Diagnosis, DlaUse, Result, Trial, Verification
 from precfix.samples.shapes import Profile, usual_sample
 from precfix.search.budget import Budget
-from precfix.search.contest import Contest
-from precfix.search.diagnose import diagnosis
-from precfix.search.dla import on_dla, on_emulated_dla
-from precfix.search.growth import overflow_factor
-from precfix.search.problem import Problem, check_patterns
-from precfix.search.profile import tensor_profiles
-from precfix.search.run import Outcome, on_emulator, on_engines
-from precfix.search.screen import Screen
-from precfix.search.trials import trials
-from precfix.workflow.cautions import narrow_pass, plan_cautions, unreached
+from precfix.search.evaluator import EngineEvaluator, Evaluator
+from precfix.search.flow import Search
+from precfix.search.problem import Problem, Proposal
+from precfix.workflow.cautions import dla_cautions, engine_cautions, plan_cautions, unreached
 from precfix.workflow.deliver import check_output, deliver, describe
+from precfix.workflow.diagnosis import diagnosis
 from precfix.workflow.measure import verified
 from precfix.workflow.prepare import at_fixed_shapes
+from precfix.workflow.profile import tensor_profiles
 from precfix.workflow.session import Session
 from precfix.workflow.variants import rewritten_problems
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    """`accuracy` is the winner's on all samples, of which `held_out` had no part in the search."""
+
+    problem: Problem
+    search: Search
+    winner: Proposal
+    accuracy: Accuracy
+    held_out: int
+
+    @property
+    def trial(self) -> Trial:
+        return self.search.judge.trials[self.winner.candidate.fingerprint]
 
 
 def repair(session: Session) -> Result:
@@ -32,38 +49,28 @@ def repair(session: Session) -> Result:
     profile = session.profile()
     chip = _chip(session, profile) if options.target == "dla" else None
     backend = session.tensorrt(profile)
-    runs_engines = session.runs_engines
-    problem = Problem(session.seen, options)
-    screen = _screen(session, budget)
-    contest = None
-    if runs_engines:
-        contest = Contest(session.judge(backend), backend, session.cache, budget, session.progress)
-    outcome = _search(session, problem, screen, contest, chip)
-    winner = outcome.winner
-    found = diagnosis(problem, session.sentinels, screen, winner, session.complete_samples)
-    session.warnings += [*outcome.warnings, *plan_cautions(session, winner, budget)]
-    session.warnings += narrow_pass(outcome.accuracy, session.reference.checks.tolerance)
-    judged_by = backend.name if contest else session.emulator.name
-    verification = replace(
-        verified(session, judged_by, outcome.accuracy, outcome.latency),
-        headroom=options.headroom,
-        held_out=0 if contest and contest.searched else screen.held_out,
-        minimal_on=winner.minimal_on if outcome.accuracy.passed else None,
-    )
-    if session.samples.random:
-        session.progress("Finding how much larger the inputs could be")
-        factor = overflow_factor(winner, session.complete_samples.get(0))
-        verification = replace(verification, overflow_factor=factor)
+    engines = backend if session.runs_engines else None
+    session.begin_search(hold_out=True)
+    outcome = _search(session, budget, chip, engines)
+    assert outcome  # the first build is always granted
+    if outcome.held_out and _is_refuted(outcome.trial.accuracy, outcome.accuracy):
+        why = outcome.accuracy.failure or "the held-out samples leave too little margin"
+        outcome.search.judge.explain(f"The search repeats on all samples, since {why}")
+        session.use_all_samples()
+        outcome = _search(session, budget, chip, engines) or outcome
+    problem, search, winner = outcome.problem, outcome.search, outcome.winner
+    found = diagnosis(session, problem, search, winner)
+    verification, dla = _verification(session, outcome), _dla_use(outcome)
+    session.warnings += engine_cautions(search, problem, winner)
+    session.warnings += dla_cautions(dla, chip if engines is None else None) if dla else ()
+    session.warnings += plan_cautions(session, winner, verification, budget)
     session.progress("Tracing the error for the report")
-    tensors = tensor_profiles(
-        problem, winner.candidate, session.emulator, session.complete_samples.get(0)
-    )
     result = replace(
         describe(session, winner.candidate, verification, profile),
         diagnosis=found,
-        candidates=tuple(trials(problem, screen, contest, winner)),
-        tensors=tuple(tensors),
-        dla=outcome.dla,
+        candidates=tuple(_trials(session, outcome)),
+        tensors=tuple(tensor_profiles(problem, winner.candidate, session.emulator)),
+        dla=dla,
         builds=budget.builds,
     )
     return deliver(session, winner.candidate, result, profile)
@@ -71,11 +78,19 @@ def repair(session: Session) -> Result:
 
 def diagnose(session: Session) -> Diagnosis:
     """Rounding faults show in no range, so this searches as `repair` does, on the emulator."""
-    problem = Problem(session.seen, session.options)
-    screen = _screen(session, Budget(seconds=session.options.time_budget))
-    repaired = screen.best(problem).proposal
-    found = diagnosis(problem, session.sentinels, screen, repaired, session.complete_samples)
+    options = session.options
+    session.begin_search(hold_out=False)
+    problem = Problem(session.seen, replace(options, strategies=("scale", "constants", "pin")))
+    emulator = _emulator(session, Budget(seconds=options.time_budget))
+    search = Search(emulator, session.split.search)
+    repaired = search.run([problem])
+    assert repaired
+    found = diagnosis(session, problem, search, repaired)
     return replace(found, warnings=(*session.warnings, *unreached(session)))
+
+
+def _is_refuted(searched: Accuracy, validated: Accuracy) -> bool:
+    return (searched.holds and not validated.holds) or (searched.passed and not validated.passed)
 
 
 def _chip(session: Session, profile: Profile) -> Chip:
@@ -83,19 +98,76 @@ def _chip(session: Session, profile: Profile) -> Chip:
     return chip_for(at_fixed_shapes(session.structure.model, profile), name)
 
 
+def _emulator(session: Session, budget: Budget) -> Evaluator:
+    judge = session.judge(session.emulator)
+    return Evaluator(judge, session.split.search, budget, session.progress)
+
+
 def _search(
-    session: Session, problem: Problem, screen: Screen, contest: Contest | None, chip: Chip | None
-) -> Outcome:
-    timed = usual_sample(session.samples, session.options)
-    if chip and contest:
-        return on_dla(problem, chip, screen, contest, timed)
+    session: Session, budget: Budget, chip: Chip | None, backend: TensorRTBackend | None
+) -> _Outcome | None:
+    """Search, and then check the winner on all samples. No budget applies to that check."""
+    problem, emulator = Problem(session.seen, session.options), _emulator(session, budget)
+    engines, stages = None, list[Sequence[str]]([SAFER])
+    if backend:
+        timed, stages = usual_sample(session.samples, session.options), [FASTER, SAFER]
+        engines = EngineEvaluator(emulator, session.judge(backend), backend, session.cache, timed)
     if chip:
-        return on_emulated_dla(problem, chip, screen)
-    if contest:
-        problems = [problem, *rewritten_problems(session, FASTER, SAFER)]
-        return on_engines(problems, screen, contest, timed)
-    return on_emulator(problem, rewritten_problems(session, SAFER), screen)
+        work, refused = problem.plain.cost.by_node, frozenset(chip.unsupported)
+        placer = Placer(problem.seen.model, chip, work, refused, lists_refused=not backend)
+        problem, stages = replace(problem, placer=placer), []
+    search = Search(emulator, session.split.search, engines, session.environment.forces_tf32)
+    if not (winner := search.run(chain([problem], rewritten_problems(session, *stages)))):
+        return None
+    session.progress(f"Checking on all samples: {winner}")
+    accuracy = search.judge.judge.check(winner.candidate, range(len(session.samples)))
+    return _Outcome(problem, search, winner, accuracy, len(session.split.validation))
 
 
-def _screen(session: Session, budget: Budget) -> Screen:
-    return Screen(session.judge(session.emulator), session.emulator, budget, session.progress)
+def _verification(session: Session, outcome: _Outcome) -> Verification:
+    trial, judge, planner = outcome.trial, outcome.search.judge, outcome.winner.planner
+    checked = verified(session, judge.name, outcome.accuracy, trial.latency)
+    plan = outcome.winner.plan
+    if checked.evidence:
+        # A trial that only the margin rejected would have less need of one with more samples.
+        cheaper = (t for t in judge.trials.values() if t.fp32_nodes < trial.fp32_nodes)
+        near = any(t.accuracy.passed and not t.accuracy.holds for t in (trial, *cheaper))
+        count = checked.evidence.samples - outcome.held_out
+        evidence = replace(checked.evidence, bound=trial.accuracy.bound, samples=count)
+        checked = replace(checked, evidence=replace(evidence, wants_samples=near))
+    if checked.verdict == "passed" and not trial.accuracy.holds:
+        checked = replace(checked, verdict="unproven")
+    return replace(
+        checked,
+        headroom=session.options.headroom,
+        held_out=outcome.held_out,
+        minimal_on=outcome.winner.minimal_on if outcome.accuracy.passed else None,
+        overflow_factor=overflow_factor(planner.seen, plan, planner.reads, planner.headroom),
+        input_ranges=planner.covered_ranges(plan.pinned),
+    )
+
+
+def _dla_use(outcome: _Outcome) -> DlaUse | None:
+    placer, plan, engines = outcome.winner.placer, outcome.winner.plan, outcome.search.engines
+    build = engines and engines.backend.built(outcome.winner.candidate)
+    on_gpu = build.on_gpu if build else None
+    confirmed = on_gpu is not None or plan.target != "dla"
+    return placer.as_built(plan, on_gpu).use(plan, confirmed=confirmed) if placer else None
+
+
+def _trials(session: Session, outcome: _Outcome) -> Iterator[Trial]:
+    """Every candidate, emulated ones first. The winner and plain conversion have all samples."""
+    search, plain, wide = outcome.search, outcome.problem.plain, outcome.problem.wide
+    search.emulator.measure([plain])
+    names = {baseline.candidate.fingerprint: baseline.label for baseline in (wide, plain)}
+    for evaluator in dict.fromkeys((search.emulator, search.judge)):
+        for key, trial in evaluator.trials.items():
+            accuracy = trial.accuracy
+            chosen = evaluator is search.judge and key == outcome.winner.candidate.fingerprint
+            if chosen:
+                accuracy = outcome.accuracy
+            elif key == plain.candidate.fingerprint and accuracy.samples:
+                accuracy = evaluator.judge.check(plain.candidate, range(len(session.samples)))
+            yield replace(
+                trial, label=names.get(key, trial.label), accuracy=accuracy, chosen=chosen
+            )

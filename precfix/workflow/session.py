@@ -9,14 +9,17 @@ from pathlib import Path
 
 import onnx
 
+from precfix.analysis.calibration import Calibration
 from precfix.analysis.checks import Checks
 from precfix.analysis.decisions import random_outputs
-from precfix.analysis.reference import Observations, Reference, record_reference
+from precfix.analysis.reference import Observations, Reference
 from precfix.analysis.sentinels import Sentinels, find_sentinels
 from precfix.backends.base import Backend
 from precfix.backends.emulator import Emulator
 from precfix.backends.environment import open_host, probe
 from precfix.backends.host import Host
+from precfix.backends.judge import Judge
+from precfix.backends.stability import repeats_for
 from precfix.backends.tensorrt import TensorRTBackend
 from precfix.cache import Cache, digest
 from precfix.errors import BackendError, InputError
@@ -31,9 +34,8 @@ from precfix.progress import Progress
 from precfix.samples.read import gather
 from precfix.samples.saved_outputs import SavedReference
 from precfix.samples.shapes import Profile, find_profile
+from precfix.samples.split import Split, split_samples
 from precfix.samples.store import SampleSet
-from precfix.search.judge import Judge
-from precfix.search.stability import repeats_for
 from precfix.workflow.bindings import check_fp16_interface, with_fp16_interface
 from precfix.workflow.capacity import affordable_builds, obstacle
 from precfix.workflow.plugins import with_plugin_results
@@ -52,7 +54,7 @@ class Session:
         cleanup: ExitStack,
     ) -> None:
         self.options, self.progress = options, progress
-        self.emulator = Emulator()
+        self.emulator, self._searches, self._holds_out = Emulator(), False, False
         self._started, self._scratch, self._cleanup = time.monotonic(), scratch, cleanup
         progress("Reading the model")
         stored = read_model(source)
@@ -80,8 +82,8 @@ class Session:
         self.warnings += samples.warnings
         if samples.random:
             self.warnings.append(
-                "No --inputs were given, so seeded random inputs were used. They prove little: "
-                "a model can pass on them and overflow on real data."
+                "No --inputs were given, so made-up inputs were used. They prove little: "
+                "a model can pass on them and fail on real data."
             )
         return samples
 
@@ -105,19 +107,42 @@ class Session:
     def sentinels(self) -> Sentinels:
         return find_sentinels(self.structure.model)
 
+    def begin_search(self, *, hold_out: bool) -> None:
+        """This must come before any range is taken. `hold_out` keeps samples for validation."""
+        self._searches, self._holds_out = True, hold_out
+
+    def use_all_samples(self) -> None:
+        """Give up the validation samples, and take the ranges again."""
+        self.split = self.split.merged()
+        seen = self.calibration.observe(self.structure, self.seen.sentinels)
+        self._recorded = self.reference, self._fitting_bindings(seen)
+
+    @cached_property
+    def split(self) -> Split:
+        split = split_samples(self.samples, hold_out=self._holds_out)
+        if not self.samples.random:
+            self.warnings += split.warnings()
+        return split
+
+    @property
+    def calibration(self) -> Calibration:
+        options, split = self.options, self.split
+        unknown = (self.samples.random and not options.input_range) or not split.counted
+        seed = options.seed if unknown and self._searches else None
+        samples = self.complete_samples
+        return Calibration(samples, split.search, options.headroom, seed, self.progress)
+
     @cached_property
     def _recorded(self) -> tuple[Reference, Observations]:
         options, model = self.options, self.structure.model
         checks = Checks(model, options)
         self.warnings += checks.warnings
         samples, saved = self.complete_samples, options.reference
-        reference, seen = record_reference(
+        reference = Reference(samples, self.split, checks, self._scratch / "reference")
+        seen = self.calibration.record(
             self.structure,
             self.sentinels if "constants" in options.strategies else Sentinels(),
-            samples,
-            checks,
-            self._scratch / "reference",
-            self.progress,
+            reference,
             SavedReference(model, saved, len(samples), checks.judged) if saved else None,
         )
         self.warnings += [
@@ -125,9 +150,12 @@ class Session:
             "Add samples on which it holds something."
             for name in reference.always_empty()
         ]
-        if options.io_dtype:
-            check_fp16_interface(seen, options.headroom)
-        return reference, seen
+        return reference, self._fitting_bindings(seen)
+
+    def _fitting_bindings(self, seen: Observations) -> Observations:
+        if self.options.io_dtype:
+            check_fp16_interface(seen, self.options.headroom)
+        return seen
 
     @property
     def reference(self) -> Reference:
@@ -147,7 +175,7 @@ class Session:
     def repeats(self) -> int:
         """How often an engine runs each sample."""
         steady = not random_outputs(self.structure.model)
-        return repeats_for(len(self.samples), self.options.target) if steady else 1
+        return repeats_for(len(self.split.search), self.options.target) if steady else 1
 
     def judge(self, backend: Backend) -> Judge:
         repeats = 1 if backend is self.emulator else self.repeats

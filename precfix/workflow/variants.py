@@ -1,15 +1,17 @@
 """The forms of a model that the search may choose from."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from precfix.analysis.ranges import SUMMING
-from precfix.analysis.reference import Observations, observe
+from precfix.analysis.reference import Observations
 from precfix.analysis.sentinels import Sentinels, find_sentinels
 from precfix.graph.model import Model
+from precfix.graph.patterns import matching
 from precfix.graph.plugins import PluginStructure
 from precfix.graph.structure import Structure
 from precfix.repairs.rewrites import applicable
-from precfix.search.problem import Problem, matching
+from precfix.search.problem import Problem
 from precfix.workflow.session import Session
 
 
@@ -32,10 +34,10 @@ def observations(session: Session, rewritten: Structure, known: Observations) ->
     model = rewritten.model
     sentinels = find_sentinels(model) if "constants" in session.options.strategies else Sentinels()
     if _has_same_ranges(known.model, model):
-        return Observations(rewritten, known.ranges, sentinels, known.probes)
+        return replace(known, structure=rewritten, sentinels=sentinels)
     before, after = known.sentinels.windows, sentinels.windows
     same = {n: seen for n, seen in known.ranges.items() if before.get(n) == after.get(n)}
-    return observe(rewritten, sentinels, session.complete_samples, session.progress, known=same)
+    return session.calibration.observe(rewritten, sentinels, known=same)
 
 
 def _has_same_ranges(original: Model, model: Model) -> bool:

@@ -11,6 +11,7 @@ import onnx
 
 from precfix.analysis.buffers import as_read, explain, impossible_values
 from precfix.backends.base import Given
+from precfix.backends.judge import compare
 from precfix.errors import BackendError, CandidateError, InputError
 from precfix.graph.load import read_model
 from precfix.graph.model import Sample
@@ -21,7 +22,6 @@ from precfix.graph.weights import numpy_type, type_name
 from precfix.results import Binding, Check, Verification
 from precfix.samples.saved_outputs import read_outputs
 from precfix.samples.shapes import usual_sample
-from precfix.search.judge import compare
 from precfix.workflow.bindings import binding
 from precfix.workflow.measure import measure, verified
 from precfix.workflow.session import Session
@@ -102,7 +102,7 @@ def _engine(session: Session, path: Path) -> tuple[Verification, dict[str, Bindi
     reference, everything = session.reference, range(len(samples))
     session.progress("Running the engine")
     run = partial(backend.run, engine, samples)
-    accuracy = compare(reference, reference.checks.comparison(), everything, run, session.repeats)
+    accuracy = compare(reference, reference.comparison(), everything, run, session.repeats)
     (latency,) = backend.time_engines([engine], samples.get(usual_sample(samples, session.options)))
     return replace(verified(session, backend.name, accuracy, latency), engine="measured"), bindings
 

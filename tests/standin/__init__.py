@@ -6,6 +6,7 @@ It shows that the worker makes the calls that each version has. It shows nothing
 import json
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -83,7 +84,9 @@ def twice_plugin(folder, extra=""):
 def candidate_for(example, fp32=(), gpu=(), **plan):
     structure = Structure(normalized(read_model(example.model()).model), FP16)
     wide, moved = (tuple(Placement(name, "user") for name in names) for names in (fp32, gpu))
-    return Candidate(structure, Plan(fp32_nodes=wide, gpu_nodes=moved, **plan))
+    return Candidate(
+        structure, Plan(layers=(*wide, *(replace(m, dtype="fp16") for m in moved)), **plan)
+    )
 
 
 class Rig:

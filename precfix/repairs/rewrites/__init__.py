@@ -8,9 +8,11 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 
 from precfix.errors import InputError
 from precfix.graph.model import Model
+from precfix.repairs.rewrites.affine import fold_affine
 from precfix.repairs.rewrites.batch_norm import fold_batch_norms
 from precfix.repairs.rewrites.channels import balance_channels
 from precfix.repairs.rewrites.deep_convs import transpose_deep_convs
+from precfix.repairs.rewrites.hard_swish import fuse_hard_swish
 from precfix.repairs.rewrites.heads import pack_heads, pack_positions
 from precfix.repairs.rewrites.masks import drop_empty_masks, multiply_masks
 from precfix.repairs.rewrites.norms import fuse_layer_norms, fuse_rms_norms
@@ -32,6 +34,8 @@ REWRITES: Mapping[str, Callable[[Model], Model]] = {
     "transpose-stems": transpose_stems,
     "transpose-deep-convs": transpose_deep_convs,
     "divide-sums": divide_sums,
+    "fuse-hard-swish": fuse_hard_swish,
+    "fold-affine": fold_affine,
     "balance-channels": balance_channels,
     "stable-forms": stable_forms,
     "fuse-layer-norms": fuse_layer_norms,
@@ -53,6 +57,8 @@ FASTER = (
 # These spare the narrow format a value that it would hold badly.
 SAFER = (
     "fold-batch-norms",
+    "fuse-hard-swish",
+    "fold-affine",
     "balance-channels",
     "stable-forms",
     "fuse-layer-norms",

@@ -33,7 +33,7 @@ def _fold(editor: Editor, conv: Node) -> dict[str, list[Node]]:
         shift += weights[conv.inputs[2]].array()
     last, scaled = conv, False
     while reader := editor.sole_reader(last.outputs[0], "BatchNormalization", "Mul", "Add"):
-        if (step := _affine(editor, reader, shape[0], len(shape))) is None:
+        if (step := affine_step(editor, reader, shape[0], len(shape))) is None:
             break
         scale, shift = scale * step[0], shift * step[0] + step[1]
         last, scaled = reader, scaled or reader.kind != "Add"
@@ -48,7 +48,7 @@ def _fold(editor: Editor, conv: Node) -> dict[str, list[Node]]:
     return {conv.name: [], last.name: [replace(conv, inputs=inputs, outputs=last.outputs[:1])]}
 
 
-def _affine(editor: Editor, node: Node, channels: int, rank: int) -> tuple[Array, Array] | None:
+def affine_step(editor: Editor, node: Node, channels: int, rank: int) -> tuple[Array, Array] | None:
     """The node as a scale and a shift for each channel, if it is no more than that."""
     if node.kind == "BatchNormalization":
         given = [editor.model.weights.get(name) for name in node.inputs[1:]]

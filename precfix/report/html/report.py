@@ -9,7 +9,7 @@ from precfix.report.html import figure, tables
 from precfix.report.html.candidate_chart import candidate_chart
 from precfix.report.html.page import fill
 from precfix.report.html.tensor_charts import error_chart, range_chart
-from precfix.report.summary import count, error_text, summary
+from precfix.report.summary import cause_text, count, error_text, summary
 from precfix.results import Result
 
 # These lines of the summary have a place of their own on the page.
@@ -30,6 +30,7 @@ def render(result: Result) -> str:
         lines=[line for line in lines if line[0] not in _SHOWN_ELSEWHERE],
         figures=list(_figures(result)),
         faults=tables.faults(result.diagnosis.faults if result.diagnosis else ()),
+        cause=result.diagnosis and cause_text(result.diagnosis),
         trace=_trace(result, tolerance) if result.tensors and tolerance else None,
         outputs=tables.outputs(checked.accuracy),
         candidates=tables.candidates(result.candidates),

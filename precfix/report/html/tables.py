@@ -97,6 +97,8 @@ def outputs(accuracy: Accuracy | None) -> Table:
 def candidates(trials: Sequence[Trial]) -> Table:
     def row(number: int, t: Trial) -> Row:
         state = t.accuracy.failure or "passed"
+        if t.accuracy.passed and not t.accuracy.holds and not t.chosen:
+            state = "too little margin for new inputs"
         cells = (
             str(number),
             t.label,
@@ -147,8 +149,10 @@ def _changes(result: Result) -> Iterator[tuple[str, str | tuple[str, ...], str]]
         yield "Kept in FP32", pin.name, pin.reason
     for name in plan.split_products:
         yield "Split, for more digits", name, "TensorRT rounds FP32 products to TF32"
-    for name in plan.narrow_products:
-        yield "Given FP16 operands", name, "they are as exact as TF32, and faster"
+    if rounded := [
+        w.node for w in plan.rounded_weights if w.input == 1 and w.node not in plan.pinned
+    ]:
+        yield "Weights rounded with compensation", tuple(rounded), "their rounding errors cancel"
     for moved in plan.gpu_nodes:
         yield "Runs on the GPU", moved.name, moved.reason
     for name, reason in result.fixed_nodes.items():

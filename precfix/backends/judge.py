@@ -4,20 +4,20 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from precfix import __version__
 from precfix.analysis.metrics import Comparison
 from precfix.analysis.reference import Reference
 from precfix.backends.base import Backend, Subject
+from precfix.backends.stability import Steadiness
 from precfix.cache import Cache, digest
 from precfix.errors import CandidateError
-from precfix.results import Accuracy
-from precfix.search.stability import Steadiness
+from precfix.results import BROKEN, Accuracy
 
-_RESUMABLE = 3
-# Shares of the tolerance. Within the second, there is room for inputs unlike any of the samples.
-ROOMY, COMFORTABLE = 0.8, 0.5
+# A check runs every sample, or ends once the candidate is broken, or once it cannot be accepted.
+Until = Literal["end", "broken", "rejected"]
+_RESUMABLE = 4
 
 
 def compare(
@@ -26,30 +26,26 @@ def compare(
     indices: Sequence[int],
     run: Callable[[Sequence[int]], Iterable[Mapping[str, Any]]],
     repeats: int,
-    *,
-    thorough: bool = True,
-    limit: float = math.inf,
+    until: Until = "end",
 ) -> Accuracy:
-    """Run each sample `repeats` times.
-
-    Unless `thorough`, stop at the first that fails, or whose error is beyond `limit`.
-    """
+    """Run each sample `repeats` times."""
     runs = [index for index in indices for _ in range(repeats)]
     steadiness = Steadiness(repeats, reference.checks.tolerance)
-    for index, actual in zip(runs, steadiness.watch(run(runs) if runs else ()), strict=True):
+    outputs = zip(runs, steadiness.watch(run(runs) if runs else ()), strict=True)
+    for done, (index, actual) in enumerate(outputs):
         comparison.add(reference.samples.labels[index], reference.expected(index), actual)
-        if not thorough and (comparison.failed or comparison.error > limit):
+        if until != "end" and comparison.worst > (BROKEN if until == "broken" else 1):
+            break
+        unseen = len(indices) - done // repeats - 1
+        if until == "rejected" and 0 < unseen < 16 and comparison.score.bound(unseen) > 1:
             break
     accuracy = comparison.result()
     accuracy = replace(accuracy, samples=-(-accuracy.samples // repeats))
     if steadiness.failure:
         return replace(accuracy, failure=steadiness.failure, unstable=True)
+    if accuracy.passed and accuracy.samples < len(indices):
+        return replace(accuracy, bound=comparison.score.bound(len(indices) - accuracy.samples))
     return accuracy
-
-
-def has_room(accuracy: Accuracy | None, tolerance: float, share: float = ROOMY) -> bool:
-    """An error that narrowly passes on the samples would narrowly fail on the next input."""
-    return accuracy is not None and accuracy.passed and accuracy.error <= share * tolerance
 
 
 def unmeasured(reason: object) -> Accuracy:
@@ -68,29 +64,31 @@ class Judge:
         self._passed: dict[str, tuple[frozenset[int], Comparison]] = {}
 
     def check(
-        self, candidate: Subject, indices: Sequence[int], *, thorough: bool, limit: float = math.inf
+        self, candidate: Subject, indices: Sequence[int], until: Until = "end", spread: float = 0.0
     ) -> Accuracy:
-        """A candidate that cannot be built or run fails. That is not cached, as it may not last."""
-        samples, checks = self.reference.samples, self.reference.checks
-        identity = self.backend.key(candidate)
-        inputs = [(samples.labels[index], samples.digests[index]) for index in indices]
-        how = thorough, str(limit), self._repeats
-        key = digest(__version__, self._model, identity, inputs, checks.key, *how)
+        """A candidate that cannot be built or run fails. That is not cached, as it may not last.
+
+        `spread` is the least that the bound reckons with.
+        """
+        reference, identity = self.reference, self.backend.key(candidate)
+        labels, digests = reference.samples.labels, reference.samples.digests
+        inputs = [(labels[i], digests[i], labels[i] in reference.uncounted) for i in indices]
+        how = reference.checks.key, until, spread, self._repeats
+        key = digest(__version__, self._model, identity, inputs, *how)
         if record := self._cache.get(key):
             return Accuracy(**record)
         done, comparison = self._passed.pop(identity, (None, None))
         if done is None or comparison is None or not done.issubset(indices):
-            done, comparison = frozenset(), checks.comparison()
+            done, comparison = frozenset(), reference.comparison()
+        comparison.least_spread = spread
         rest = [index for index in indices if index not in done]
-        run = partial(self.backend.outputs, candidate, samples)
+        run = partial(self.backend.outputs, candidate, reference.samples)
         try:
-            accuracy = compare(
-                self.reference, comparison, rest, run, self._repeats, thorough=thorough, limit=limit
-            )
+            accuracy = compare(reference, comparison, rest, run, self._repeats, until)
         except CandidateError as error:
             return unmeasured(error)
-        if accuracy.passed and not thorough:
+        if accuracy.holds and until != "end":
             self._passed = dict([*self._passed.items()][-_RESUMABLE:])
-            self._passed[identity] = done.union(rest[: accuracy.samples - len(done)]), comparison
+            self._passed[identity] = frozenset(indices), comparison
         self._cache.put(key, asdict(accuracy))
         return accuracy

@@ -1,0 +1,36 @@
+"""Find the nodes that a user names."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from precfix.errors import InputError
+from precfix.graph.model import Model
+from precfix.options import Options, nearest
+
+
+def matching(model: Model, patterns: Iterable[str]) -> set[str]:
+    """Nodes by name, glob or operator type."""
+    return {
+        node.name
+        for pattern in patterns
+        for node in model.nodes.values()
+        if pattern in (node.name, node.op) or fnmatchcase(node.name, pattern)
+    }
+
+
+def check_patterns(model: Model, options: Options) -> None:
+    for flag, patterns in (("--keep-fp32", options.keep_fp32), ("--keep-fp16", options.keep_fp16)):
+        for pattern in patterns:
+            if not matching(model, [pattern]):
+                known = sorted({node.op for node in model.nodes.values()})
+                close = nearest(pattern, [*known, *model.nodes])
+                hint = (
+                    close
+                    if close.startswith("Did")
+                    else "Give a node's name, a glob or an operator."
+                )
+                raise InputError(f"{flag} '{pattern}' matches no node. {hint}")
+    if both := matching(model, options.keep_fp32) & matching(model, options.keep_fp16):
+        raise InputError(
+            f"Both --keep-fp32 and --keep-fp16 match the node '{min(both)}'. Narrow one of them."
+        )

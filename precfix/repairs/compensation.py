@@ -1,0 +1,190 @@
+"""Round weights so that their errors cancel on inputs like the samples, as GPTQ does for integers.
+
+A product's error is e x, for rounding errors e and an input patch x, so its mean square is e H e'
+with H = E[x x']. The terms are rounded one at a time. After each, least squares under H moves its
+error into the terms that are still to come. That adds no node.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from precfix.analysis.trace import Tracer
+from precfix.graph.model import Model, Node, Sample
+from precfix.graph.plugins import without_plugins
+from precfix.graph.structure import Structure
+from precfix.graph.weights import Array, numpy_type
+from precfix.plan import RoundedWeight
+from precfix.progress import Progress, Step
+from precfix.repairs.scaling import Reads
+from precfix.weights_file import rounded_weight
+
+_PATCHES_A_SAMPLE = 1024
+# Terms make up for each other only within a block, so H takes memory linear in a layer's width.
+_BLOCK = 256
+# What is fitted to few patches cancels errors on the samples and nowhere else. So the mean takes
+# this many patches, and so does each term whose covariance with others is used.
+_FEWEST_PATCHES, _PATCHES_A_TERM = 5, 8
+_DAMPING = 0.01
+_BATCH = 32  # of terms whose errors are passed on together
+
+
+def compensated_weights(
+    structure: Structure, reads: Reads, samples: Iterable[Sample], count: int, progress: Progress
+) -> tuple[RoundedWeight, ...]:
+    """For each Conv, Gemm and MatMul with constant weights. `count` is the number of samples."""
+    model = structure.model
+    nodes = [model.nodes[name] for name in structure.rules]
+    moments = _Moments(model, [node for node in nodes if _has_weights(model, node)])
+    tracer = Tracer(without_plugins(model))
+    for done, sample in enumerate(samples if moments.patches else ()):
+        progress(Step("Measuring the inputs of each product", done, count))
+        tracer.run(sample, moments)
+    dtype, found = numpy_type(structure.target.onnx_type), list[RoundedWeight]()
+    for done, name in enumerate(moments.patches):
+        progress(Step("Rounding the weights", done, len(moments.patches)))
+        if moments.patches[name] >= _FEWEST_PATCHES:
+            found += _rounded(model, model.nodes[name], reads, list(moments.trusted(name)), dtype)
+    return tuple(found)
+
+
+def _has_weights(model: Model, node: Node) -> bool:
+    weight = model.weights.get(node.inputs[1]) if node.kind in ("Conv", "Gemm", "MatMul") else None
+    if weight is None or not weight.size or node.inputs[0] in model.weights:
+        return False
+    return node.kind == "Conv" or len(weight.shape) == 2
+
+
+def _has_bias(model: Model, node: Node) -> bool:
+    """Whether the node adds a constant of its own to each result."""
+    bias = model.weights.get(node.inputs[2]) if len(node.inputs) > 2 else None
+    shape = model.weights[node.inputs[1]].shape
+    results = shape[0 if node.kind == "Conv" or node.attribute("transB", 0) else 1]
+    return bias is not None and bias.size == results and bias.shape[-1:] == (results,)
+
+
+class _Moments:
+    """An observer for `Tracer`. Each block of H is indexed by group, term and term."""
+
+    def __init__(self, model: Model, nodes: Iterable[Node]) -> None:
+        self._model, self._rng = model, np.random.default_rng(0)
+        self.patches = {node.name: 0 for node in nodes}
+        self._blocks: dict[str, list[Array]] = {}
+
+    def trusted(self, name: str) -> Iterator[Array]:
+        """H with only those covariances that the number of distinct patches supports."""
+        width = max(1, self.patches[name] // _PATCHES_A_TERM)
+        for sums in self._blocks.pop(name):
+            moments = sums / sums[:, :1, :1]
+            means = moments[:, 1:, :1] * moments[:, :1, 1:]
+            part = np.arange(means.shape[1]) // width
+            yield np.where(part[:, None] == part, moments[:, 1:, 1:], means)
+
+    def __call__(
+        self, node: Node | None, names: tuple[str, ...], tensors: Mapping[str, Any]
+    ) -> None:
+        if node is None or node.name not in self.patches or not tensors[names[0]].size:
+            return
+        patches = self._patches(node, tensors[node.inputs[0]])
+        ones = np.ones_like(patches[..., :1])
+        if _has_bias(self._model, node):
+            patches = np.concatenate([ones, patches], axis=-1)
+        parts = np.split(patches, range(_BLOCK, patches.shape[-1], _BLOCK), axis=-1)
+        parts = [
+            np.concatenate([ones, part], axis=-1) for part in parts
+        ]  # which sums the terms too
+        with np.errstate(all="ignore"):
+            blocks = [(part.swapaxes(1, 2) @ part).astype(np.float64) for part in parts]
+        earlier = self._blocks.get(node.name, [np.zeros(())] * len(blocks))
+        self._blocks[node.name] = [a + b for a, b in zip(earlier, blocks, strict=True)]
+        # Padding repeats one patch many times, which is no more evidence than one.
+        self.patches[node.name] += len(np.unique(patches.sum(axis=(0, 2))))
+
+    def _patches(self, node: Node, values: Array) -> Array:
+        """Some of what the weights are multiplied with, indexed by group, patch and term."""
+        if node.kind != "Conv":
+            values = values.T if node.attribute("transA", 0) else values
+            rows = values.reshape(-1, values.shape[-1])
+            return rows[None, self._some(len(rows))]
+        kernel = self._model.weights[node.inputs[1]].shape[2:]
+        rank, groups = len(kernel), node.attribute("group", 1)
+        strides, gaps = (node.attribute(key, [1] * rank) for key in ("strides", "dilations"))
+        spans = [(size - 1) * gap + 1 for size, gap in zip(kernel, gaps, strict=True)]
+        same = node.attribute("auto_pad", b"").startswith(b"SAME")
+        pads = [span // 2 for span in spans] * 2 if same else node.attribute("pads", [0] * 2 * rank)
+        if any(pads):
+            values = np.pad(values, [(0, 0), (0, 0), *zip(pads[:rank], pads[rank:], strict=True)])
+        windows: Any = sliding_window_view(values, spans, tuple(range(2, 2 + rank)))
+        windows = windows[(..., *(slice(None, None, step) for step in (*strides, *gaps)))]
+        windows = np.moveaxis(windows, 1, 1 + rank)
+        places = windows.shape[: 1 + rank]
+        chosen: Array = windows[np.unravel_index(self._some(math.prod(places)), places)]
+        return chosen.reshape(len(chosen), groups, -1).swapaxes(0, 1)
+
+    def _some(self, count: int) -> Array:
+        return np.sort(self._rng.choice(count, min(count, _PATCHES_A_SAMPLE), replace=False))
+
+
+def _rounded(
+    model: Model, node: Node, reads: Reads, blocks: list[Array], dtype: np.dtype[Any]
+) -> Iterator[RoundedWeight]:
+    """The bias is the weight of a first term that is always 1."""
+    kernel, groups = model.weights[node.inputs[1]].array(), len(blocks[0])
+    by_result = node.kind == "Conv" or node.attribute("transB", 0)
+    rows = kernel.reshape(len(kernel), -1) if by_result else kernel.T
+    exponents = [reads.get((node.name, 1), 0)] * rows.shape[1]
+    if has_bias := _has_bias(model, node):
+        bias = model.weights[node.inputs[2]].array()
+        rows = np.concatenate([bias.reshape(-1, 1), rows], axis=1)
+        exponents.insert(0, reads.get((node.name, 2), 0))
+    terms = rows.reshape(groups, -1, rows.shape[1]).swapaxes(1, 2)  # by group, term and result
+    stored, scales = np.empty(terms.shape, dtype), np.ldexp(1.0, exponents)
+    for number, block in enumerate(blocks):
+        part = slice(number * _BLOCK, (number + 1) * _BLOCK)
+        units = scales[part, None]
+        stored[:, part] = _round_block(terms[:, part] / units, block * (units * units.T), dtype)
+    rows = stored.swapaxes(1, 2).reshape(len(rows), -1)
+    if has_bias:
+        yield rounded_weight(node.name, 2, exponents[0], rows[:, 0].reshape(bias.shape).copy())
+    rows = rows[:, int(has_bias) :]
+    values = (rows if by_result else rows.T).reshape(kernel.shape).copy()
+    yield rounded_weight(node.name, 1, exponents[-1], values)
+
+
+def _round_block(weights: Array, moments: Array, dtype: np.dtype[Any]) -> Array:
+    """`weights` are indexed by group, term and result. The costliest terms are rounded first."""
+    with np.errstate(all="ignore"):
+        nearest = weights.astype(dtype)
+    if not (np.isfinite(moments).all() and np.isfinite(nearest).all()):
+        return nearest
+    power, sizes = np.einsum("gii->gi", moments), np.square(weights).mean(axis=2)
+    cost = power * sizes
+    order = np.argsort(-cost, axis=1, kind="stable")
+    group = np.arange(len(weights))[:, None]
+    # A term that the samples leave near 0 may wake on other inputs. So it is damped as one of
+    # the usual cost, which keeps the change of its weights to the size of a rounding step.
+    usual = np.divide(cost.mean(axis=1, keepdims=True), sizes, np.ones_like(cost), where=sizes > 0)
+    damping = _DAMPING * (power + usual * _DAMPING)
+    moments = moments + np.eye(power.shape[1]) * np.where(damping > 0, damping, 1)[:, None]
+    moments = moments[group[..., None], order[..., None], order[:, None]]
+    spread = np.sqrt(np.einsum("gii->gi", moments))
+    inverse = np.linalg.inv(moments / spread[:, None] / spread[..., None])
+    passed = np.linalg.cholesky(inverse) / spread[..., None]
+    passed /= np.einsum("gii->gi", passed)[:, None]  # column j: what each term takes of j's error
+    values, errors = weights[group, order], np.zeros_like(weights)
+    alive = values != 0  # zeros stay, since sparse kernels rely on them
+    for start in range(0, values.shape[1], _BATCH):
+        batch = slice(start, start + _BATCH)
+        values[:, batch] -= passed[:, batch, :start] @ errors[:, :start]
+        for j in range(start, min(start + _BATCH, values.shape[1])):
+            wanted = values[:, j] - (passed[:, j, None, start:j] @ errors[:, start:j])[:, 0]
+            with np.errstate(over="ignore"):
+                values[:, j] = (wanted * alive[:, j]).astype(dtype)
+            errors[:, j] = wanted - values[:, j]
+    if not np.isfinite(values).all():
+        return nearest
+    nearest[group, order] = values
+    return nearest

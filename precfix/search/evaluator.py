@@ -1,0 +1,122 @@
+"""Measure proposals on the search samples: emulated, or as engines, which alone have a latency."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, replace
+
+from precfix.backends.base import EngineBackend
+from precfix.backends.judge import Judge, Until
+from precfix.cache import Cache, digest
+from precfix.progress import Progress, Reason, Step
+from precfix.results import Accuracy, Latency, Trial
+from precfix.search.budget import Budget
+from precfix.search.problem import Proposal
+
+
+class Evaluator:
+    """`trials` has what was measured, by the candidate's fingerprint. `indices` has hard samples first."""
+
+    def __init__(self, judge: Judge, indices: Sequence[int], budget: Budget, say: Progress) -> None:
+        self.judge, self.budget, self.progress, self.indices = judge, budget, say, list(indices)
+        self.name, self.trials = judge.backend.name, dict[str, Trial]()
+        self.expected = 1  # about how many trials the present step will have taken
+        self.least_spread = 0.0  # as in `Score`
+        self._best: Trial | None = None
+
+    def explain(self, reason: str) -> None:
+        self.progress(Reason(reason))
+
+    def trial(self, proposal: Proposal) -> Trial | None:
+        return self.trials.get(proposal.candidate.fingerprint)
+
+    def measure(self, proposals: Sequence[Proposal], until: Until = "broken") -> None:
+        for proposal in proposals:
+            if not self.trial(proposal):
+                self._announce(f"Emulating {proposal}")
+                self._record(proposal, self._check(proposal, until))
+
+    def accuracy(self, proposal: Proposal, until: Until = "broken") -> Accuracy | None:
+        """None if the budget refuses the build."""
+        self.measure([proposal], until)
+        return trial.accuracy if (trial := self.trial(proposal)) else None
+
+    def holds(self, proposal: Proposal) -> bool:
+        """Whether it has met the acceptance test. This measures nothing."""
+        return bool((trial := self.trial(proposal)) and trial.accuracy.holds)
+
+    def _check(self, proposal: Proposal, until: Until) -> Accuracy:
+        return self.judge.check(proposal.candidate, self.indices, until, self.least_spread)
+
+    def _announce(self, text: str) -> None:
+        best = f" (best so far: {self._best.label})" if self._best else ""
+        done = len(self.trials)
+        self.progress(Step(text + best, done, max(self.expected, done + 1)))
+
+    def _record(self, proposal: Proposal, accuracy: Accuracy) -> None:
+        cost, plain = proposal.cost, proposal.problem.plain.cost.estimate
+        counts = len(proposal.plan.fp32_nodes), cost.inserted
+        trial = Trial(
+            str(proposal), self.name, accuracy, *counts, cost.estimate / (plain or 1) or 1
+        )
+        self.trials[proposal.candidate.fingerprint] = trial
+        outcome = accuracy.failure or f"the next input's bound is {accuracy.bound:.2f} of the limit"
+        self.explain(f"{'Accepted' if accuracy.holds else 'Rejected'} {trial.label}: {outcome}")
+        if not accuracy.holds:  # the sample that was hardest will reject the next one soonest
+            labels = self.judge.reference.samples.labels
+            self.indices.sort(key=lambda index: labels[index] != accuracy.hardest_sample)
+        elif self._best is None or trial.estimated_cost <= self._best.estimated_cost:
+            self._best = trial
+
+
+class EngineEvaluator(Evaluator):
+    """It shares the samples and the budget of `base`. `timed` is the sample to time on."""
+
+    def __init__(
+        self, base: Evaluator, judge: Judge, backend: EngineBackend, cache: Cache, timed: int
+    ) -> None:
+        super().__init__(judge, base.indices, base.budget, base.progress)
+        self.backend, self._cache, self._timed = backend, cache, timed
+
+    def measure(self, proposals: Sequence[Proposal], until: Until = "broken") -> None:
+        """Build and check, side by side, as many as the budget allows. Earlier ones come first."""
+        new = {p.candidate.fingerprint: p for p in reversed(proposals) if not self.trial(p)}
+        waiting, width = [p for p in proposals if p in new.values()], self.backend.parallel_builds
+        pool = ThreadPoolExecutor(width)
+
+        def check(proposal: Proposal) -> Accuracy:
+            self._announce(f"Building and running an engine: {proposal}")
+            return self._check(proposal, until)
+
+        try:
+            for start in range(0, len(waiting), width):
+                batch = list(filter(self._is_granted, waiting[start : start + width]))
+                for proposal, accuracy in zip(batch, list(pool.map(check, batch)), strict=True):
+                    self._record(proposal, accuracy)
+                    if build := self.backend.built(proposal.candidate):
+                        self._amend(proposal, build_seconds=build.seconds, engine_bytes=build.bytes)
+        finally:  # after Ctrl-C, waiting would mean waiting for a build
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _is_granted(self, proposal: Proposal) -> bool:
+        return bool(self.backend.built(proposal.candidate)) or self.budget.grants_build()
+
+    def time(self, proposals: Sequence[Proposal]) -> None:
+        """Time the engines that ran, in one job, so that their times compare."""
+        ran = {p.candidate.fingerprint: p for p in proposals if self._has_run(p)}
+        samples, engines = self.judge.reference.samples, [p.candidate for p in ran.values()]
+        builds = [(self.backend.key(e), self.backend.build(e).seconds) for e in engines]
+        key = digest("latency", builds, samples.digests[self._timed])
+        if ran and (records := self._cache.get(key)) is None:
+            self.progress(f"Timing {len(ran)} engines")
+            records = [asdict(t) for t in self.backend.time(engines, samples, self._timed)]
+            self._cache.put(key, records)
+        self.trials = {key: replace(trial, latency=None) for key, trial in self.trials.items()}
+        for proposal, record in zip(ran.values(), records if ran else (), strict=True):
+            self._amend(proposal, latency=Latency(**record))
+
+    def _has_run(self, proposal: Proposal) -> bool:
+        return bool((trial := self.trial(proposal)) and trial.accuracy.samples)
+
+    def _amend(self, proposal: Proposal, **values: object) -> None:
+        key = proposal.candidate.fingerprint
+        self.trials[key] = replace(self.trials[key], **values)  # type: ignore[arg-type]

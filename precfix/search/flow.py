@@ -1,0 +1,208 @@
+"""The one search: start from what is free, rank the moves, promote, prune, and choose."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from precfix.errors import BackendError
+from precfix.repairs.headroom import strain
+from precfix.results import Trial
+from precfix.search.evaluator import EngineEvaluator, Evaluator
+from precfix.search.problem import Move, Problem, Proposal, to_fp32
+from precfix.search.promote import promote
+from precfix.search.ranking import Ranked, ranked_moves
+from precfix.search.starts import accuracy_of, most_promising, starts, with_rounded_weights
+
+# Free repairs and a few layers can make up for so much more error in a faster start.
+_WITHIN_REACH = 1.5
+
+
+class Search:
+    """Afterwards, `start` is the free repair that the result grew from, and `ranking` its moves.
+
+    `forces_tf32` says that the engines' FP32 products keep FP32's digits only if they are split.
+    """
+
+    def __init__(
+        self,
+        emulator: Evaluator,
+        indices: Sequence[int],
+        engines: EngineEvaluator | None = None,
+        forces_tf32: bool = False,
+    ) -> None:
+        self.emulator, self.engines, self.judge = emulator, engines, engines or emulator
+        self.indices, self._forces_tf32 = list(indices), forces_tf32
+        self.start: Proposal | None = None
+        self.ranking: list[Ranked] = []
+
+    def run(self, problems: Iterable[Problem]) -> Proposal | None:
+        """The first problem is the original model. None if the budget allows no measurement."""
+        pools: list[list[Proposal]] = []
+        for problem in problems:
+            pools.append(starts(problem, self.emulator))
+            best = most_promising(pools[-1], self.emulator)
+            if not self.engines and self.emulator.holds(best) and not best.plan.pinned:
+                break  # with no latency to go by, a rewrite is kept only if it saves FP32
+        if self.engines:
+            return self._on_engines(pools, self.engines)
+        return self._emulated([proposal for pool in pools for proposal in pool])
+
+    def _emulated(self, pool: list[Proposal]) -> Proposal:
+        """A broken start with less FP32 than the best may still be the cheaper one to mend."""
+        best, least = most_promising(pool, self.emulator), min(p.cost.fp32_work for p in pool)
+        cheapest = most_promising([p for p in pool if p.cost.fp32_work == least], self.emulator)
+        mended = [self._mend(start, self.emulator) for start in dict.fromkeys((cheapest, best))]
+        if holding := list(filter(self.emulator.holds, mended)):
+            return min(holding, key=lambda proposal: proposal.cost.fp32_work)
+        return _least_wrong(mended, self.emulator)
+
+    def _mend(self, start: Proposal, judge: Evaluator, *, free_only: bool = False) -> Proposal:
+        self.start = start
+        if judge.holds(start):
+            return promote(start, start.moves, judge, ranked=False)
+        rounded = with_rounded_weights(start, judge, self.indices)
+        if judge.holds(rounded) or free_only:
+            return promote(rounded, rounded.moves, judge) if judge.holds(rounded) else rounded
+        tried = [rounded]
+        for base, moves, ranked in self._remedies(rounded, judge):
+            if judge.accuracy(everything := base.making(moves)):
+                tried.append(everything)
+            if judge.holds(everything):
+                judge.explain(f"All {len(moves)} moves together hold, so the fewest are sought")
+                return self._without_idle_weights(
+                    start, promote(base, moves, judge, ranked=ranked), judge
+                )
+        return _least_wrong(tried, judge)
+
+    def _without_idle_weights(self, start: Proposal, found: Proposal, judge: Evaluator) -> Proposal:
+        if found.planner is start.planner or not accuracy_of(start, judge).broken:
+            return found
+        judge.measure([plainer := replace(found, planner=start.planner)], "rejected")
+        return promote(plainer, plainer.moves, judge) if judge.holds(plainer) else found
+
+    def _remedies(
+        self, start: Proposal, judge: Evaluator
+    ) -> Iterator[tuple[Proposal, list[Move], bool]]:
+        """Each kind of move, the cheapest first, with whether their order is informative."""
+        problem, accuracy = start.problem, accuracy_of(start, judge)
+        if start.placer and judge is self.engines and problem.allows("fallback"):
+            reason = "unstable on DLA" if accuracy.unstable else "wrong on DLA"
+            yield start, [*start.moves, *start.placer.fallbacks(start.plan, reason)], False
+        if not problem.allows("pin"):
+            return
+        judge.explain(f"Nothing free makes {start} hold, so its layers are ranked for FP32")
+        self.ranking = ranked_moves(start, self.emulator)
+        moves = [entry.move for entry in self.ranking]
+        emulated = self.emulator.accuracy(start)
+        grave = [entry.move for entry in self.ranking if entry.gain > 1]
+        sound = self.emulator.accuracy(start.making(grave)) if accuracy.broken else accuracy
+        judge.least_spread = sound.spread if sound and not sound.broken else 0.0
+        # Only the engine shows a fault inside a kernel, so sums near the limit are suspected first.
+        hidden = (
+            emulated is not None and not emulated.broken and (accuracy.broken or accuracy.unstable)
+        )
+        if hidden:
+            seen, exponents = start.planner.seen, start.plan.exponents
+            moves.sort(key=lambda move: -max(strain(seen, x.name, exponents) for x in move))
+            moves = [to_fp32((layer.name for layer in move), "kernel") for move in moves]
+        yield start, [*start.moves, *moves], not hidden
+        if judge is self.engines and self._forces_tf32:
+            judge.explain("This TensorRT rounds FP32 products to TF32, so they are split")
+            yield replace(start, split=True), [*start.moves, *moves], not hidden
+
+    def _on_engines(self, pools: list[list[Proposal]], engines: EngineEvaluator) -> Proposal | None:
+        """Fused kernels round less often than the emulator, so a near miss is built too."""
+        original, emulator = pools[0][0].problem, self.emulator
+        finalists = [most_promising(pool, emulator) for pool in pools]
+        self.start = most_promising(finalists, emulator)
+        finalists = [
+            p
+            for p in dict.fromkeys([self.start, *finalists])
+            if not accuracy_of(p, emulator).broken
+        ]
+        finalists = [self._mend(p, emulator) if emulator.holds(p) else p for p in finalists]
+        finalists = finalists or [self._emulated([p for pool in pools for p in pool])]
+        baselines = [original.wide, original.plain, *_on_gpu(finalists[0])]
+        engines.measure([finalists[0], *baselines, *finalists[1:]])
+        if not (finalists := list(filter(engines.trial, finalists))):
+            return _as_fp32(original, "unresolved") if engines.trial(original.wide) else None
+        if (wide := engines.trial(original.wide)) and not any(
+            t.accuracy.samples for t in engines.trials.values()
+        ):
+            raise BackendError(
+                f"TensorRT cannot run this model even in FP32: {wide.accuracy.failure}. Export it "
+                "with operators that this TensorRT supports, or use --backend emulator."
+            )
+        engines.time([*finalists, *baselines])
+        reach = _WITHIN_REACH * max(1, min(accuracy_of(p, engines).bound for p in finalists))
+        near = [
+            p
+            for p in finalists
+            if accuracy_of(p, engines).bound <= reach and not accuracy_of(p, engines).unstable
+        ]
+        if not engines.holds(start := _fastest(near or finalists, engines)):
+            if start.placer and (build := engines.backend.built(start.candidate)):
+                start = replace(start, placer=start.placer.as_built(start.plan, build.on_gpu))
+                engines.measure([start])
+            free_only = any(map(engines.holds, finalists))
+            finalists += (
+                [self._mend(start, engines, free_only=free_only)] if engines.trial(start) else []
+            )
+        holding = list(filter(engines.holds, finalists))
+        finalists += [faster for p in holding for faster in _for_speed(p, engines)]
+        engines.time([*finalists, *baselines])
+        return _choose(finalists, original, engines)
+
+
+def _on_gpu(proposal: Proposal) -> list[Proposal]:
+    """The baseline that tells a fault of DLA's from one of the plan's."""
+    planner = replace(proposal.planner, base=replace(proposal.planner.base, target="fp16"))
+    twin = replace(proposal, label="GPU FP16", planner=planner, placer=None)
+    return [twin] if proposal.placer else []
+
+
+def _for_speed(proposal: Proposal, engines: EngineEvaluator) -> Iterator[Proposal]:
+    """Moves that only an engine can judge: plugins out of FP32, and small segments off DLA."""
+    if plugins := [(layer,) for layer in proposal.requires if layer.reason == "plugin"]:
+        others = tuple(layer for layer in proposal.requires if layer.reason != "plugin")
+        yield promote(replace(proposal, requires=others), [*plugins, *proposal.moves], engines)
+    if proposal.placer and (islands := proposal.placer.islands(proposal.plan)):
+        engines.measure([merged := replace(proposal, moves=(islands, *proposal.moves))])
+        yield merged
+
+
+def _choose(finalists: list[Proposal], original: Problem, engines: EngineEvaluator) -> Proposal:
+    """The whole FP32 engine wins where nothing else holds, or where it is faster beyond noise."""
+    holding = list(filter(engines.holds, finalists))
+    best = _fastest(holding, engines) if holding else _least_wrong(finalists, engines)
+    wide, ours = engines.trial(original.wide), engines.trials[best.candidate.fingerprint]
+    if not wide or original.unpinnable or original.placer:
+        return best
+    if not holding:
+        better = _least_wrong([best, original.wide], engines) is not best and wide.accuracy.passed
+        return _as_fp32(original, "unresolved") if better else best
+    engines.explain(f"Chose {best}: no other that holds is faster beyond noise")
+    faster = wide.accuracy.holds and _is_slower(ours, wide)
+    return replace(_as_fp32(original, "speed"), minimal_on=engines.name) if faster else best
+
+
+def _as_fp32(problem: Problem, reason: str) -> Proposal:
+    kept = {name: why for name, why in problem.required.items() if why == "user"}
+    layers = (replace(x, reason=kept.get(x.name, reason)) for x in problem.wide.requires)
+    return replace(problem.wide, requires=tuple(layers))
+
+
+def _fastest(proposals: list[Proposal], engines: EngineEvaluator) -> Proposal:
+    """Within timing noise of the fastest, the least FP32 wins, and then the largest margin."""
+    trials = {p: engines.trials[p.candidate.fingerprint] for p in proposals}
+    timed = [trial for trial in trials.values() if trial.latency]
+    level = [p for p, t in trials.items() if not any(_is_slower(t, other) for other in timed)]
+    return most_promising(level, engines, by_margin=True)
+
+
+def _is_slower(trial: Trial, other: Trial) -> bool:
+    return not trial.latency or bool(other.latency and trial.latency.exceeds(other.latency))
+
+
+def _least_wrong(proposals: list[Proposal], judge: Evaluator) -> Proposal:
+    measured = {p: trial.accuracy for p in proposals if (trial := judge.trial(p))}
+    return min(measured, key=lambda p: (not (a := measured[p]).samples, not a.passed, a.bound))

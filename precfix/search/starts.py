@@ -1,0 +1,129 @@
+"""The repairs that cost no time: scales, and compensated rounding of the weights."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from precfix.analysis.reference import Observations
+from precfix.plan import Layer
+from precfix.repairs.compensation import compensated_weights
+from precfix.repairs.solver import CARES, Care, Solution, solve, underflows
+from precfix.results import Accuracy
+from precfix.search.evaluator import Evaluator
+from precfix.search.problem import Problem, Proposal, to_fp32
+
+# A later start must be this much more accurate than an earlier one, which changes less.
+_CLEARLY = 0.8
+# Scales for inputs beyond real samples may add this share to the estimated time.
+_FREE = 1.02
+# Weights that are rounded for fewer samples look better on those than on any others.
+_FEWEST_TO_ROUND = 3
+
+
+def starts(problem: Problem, emulator: Evaluator) -> list[Proposal]:
+    """Measure ever more careful scales, until some hold with no move that others could save."""
+    found: list[Proposal] = []
+    for proposal in _proposals(problem):
+        sound = [p for p in found if not accuracy_of(p, emulator).broken]
+        if any(p.cost.fp32_work < proposal.cost.fp32_work for p in sound):
+            continue
+        if found and not emulator.budget.grants_step():
+            break
+        emulator.measure([proposal])
+        found.append(proposal)
+        if emulator.holds(proposal) and not proposal.moves:
+            break
+    return found
+
+
+def most_promising(
+    proposals: list[Proposal], judge: Evaluator, *, by_margin: bool = False
+) -> Proposal:
+    """Of those that are not broken, with the least FP32 work, the first that is about the best.
+
+    Any that holds is good enough, unless the choice is `by_margin`. Where none does, rewrites are
+    preferred: they round less, which the rounding of the weights may still hide.
+    """
+
+    def standing(proposal: Proposal) -> tuple[bool, float, bool]:
+        accuracy = accuracy_of(proposal, judge)
+        return accuracy.broken, proposal.cost.fp32_work, not accuracy.holds
+
+    level = [p for p in proposals if standing(p) == min(map(standing, proposals))]
+    least = min(accuracy_of(p, judge).bound for p in level)
+    if not judge.holds(level[0]):
+        near = [p for p in level if accuracy_of(p, judge).bound <= 2 * least]
+        level = [p for p in near if len(p.plan.rewrites) == max(len(q.plan.rewrites) for q in near)]
+        least = min(accuracy_of(p, judge).bound for p in level)
+    return next(
+        p
+        for p in level
+        if (judge.holds(p) and not by_margin) or _CLEARLY * accuracy_of(p, judge).bound <= least
+    )
+
+
+def accuracy_of(proposal: Proposal, judge: Evaluator) -> Accuracy:
+    return judge.trials[proposal.candidate.fingerprint].accuracy
+
+
+def with_rounded_weights(start: Proposal, judge: Evaluator, indices: list[int]) -> Proposal:
+    """Keep compensated rounding where it measures better, or where a larger fault hides that."""
+    if (
+        not start.problem.allows("round")
+        or len(indices) < _FEWEST_TO_ROUND
+        or not judge.budget.grants_step()
+    ):
+        return start
+    judge.explain(f"{start} leaves too little margin, so its weights are rounded to cancel")
+    planner, samples = start.planner, map(judge.judge.reference.samples.get, indices)
+    structure, count = planner.seen.structure, len(indices)
+    weights = compensated_weights(structure, planner.reads, samples, count, judge.progress)
+    planner = replace(planner, base=replace(planner.base, rounded_weights=weights))
+    before, after = (
+        accuracy_of(start, judge),
+        judge.accuracy(new := replace(start, planner=planner)),
+    )
+    better = (
+        after and after.samples and (after.bound < before.bound or after.holds or before.broken)
+    )
+    return new if better else start
+
+
+def _proposals(problem: Problem) -> Iterator[Proposal]:
+    solutions: list[Solution] = []
+    for care in (*CARES, None) if problem.allows("scale") else (None,):
+        if care and solutions and not underflows(problem.seen, solutions[-1]):
+            continue
+        base = _scaled(problem, problem.seen, care)
+        if base.planner.solution not in solutions:
+            solutions.append(base.planner.solution)
+            yield from _covering(base, care) if care else ()
+            yield base
+
+
+def _covering(base: Proposal, care: Care) -> Iterator[Proposal]:
+    """Scales for the widest inputs beyond the samples that cost nothing, if `base` lacks them."""
+    problem, planner = base.problem, base.planner
+    for seen in problem.seen.widened(problem.options.headroom):
+        if replace(planner, seen=seen).unfit.keys() <= planner.unfit.keys():
+            return
+        wider = _scaled(problem, seen, care)
+        fits = wider.planner.unfit.keys() <= planner.unfit.keys()
+        cheap = bool(seen.input_ranges) or wider.cost.estimate <= _FREE * base.cost.estimate
+        if fits and cheap and wider.cost.fp32_work <= base.cost.fp32_work:
+            yield wider
+
+
+def _scaled(problem: Problem, seen: Observations, care: Care | None) -> Proposal:
+    """The solver's own pins are moves, since the samples can tell whether they are needed."""
+    solution, pinned = Solution(), frozenset(problem.required)
+    if care:
+        solution = solve(seen, care, problem.options.headroom, pinned, problem.unpinnable)
+    planner = problem.planner(seen, solution)
+    required = {k: why for k, why in planner.unfit.items() if k not in problem.unpinnable}
+    required |= problem.required
+    optional = solution.pins - problem.unpinnable - required.keys()
+    moves = (to_fp32([name], "underflow") for name in seen.structure.rules if name in optional)
+    label = f"{care.name} scales" if care and solution.exponents else "unscaled"
+    layers = tuple(Layer(name, why) for name, why in required.items())
+    label = " + ".join((*problem.rewrites, label))
+    return Proposal(label, problem, planner, layers, tuple(moves), placer=problem.placer)
