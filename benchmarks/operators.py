@@ -119,7 +119,8 @@ def judge(case: Case, parser: bool = False) -> Judgement:
         return Judgement(FAILED, str(result.verification.accuracy.failure))
     if (error := error_of(expected, actual, shapes_only=_is_random(case.model))) > TOLERANCE:
         return Judgement(WRONG, f"error {error:.3g}")
-    if result.plan.fp32_nodes and _plain_fp16_suffices(case, expected):
+    sampled = [layer for layer in result.plan.fp32_nodes if layer.reason != "exactness"]
+    if sampled and _plain_fp16_suffices(case, expected):
         return Judgement(NEEDLESS, str(result.plan.fp32_nodes))
     parsed = parser and tensorrt_refusal(case.model) is None
     if parsed and (refusal := tensorrt_refusal(repaired)):
@@ -160,7 +161,8 @@ def _plain_fp16_suffices(case: Case, expected: list[Any]) -> bool:
         actual = run(with_rounding(case.model, [TensorProto.FLOAT]), case.sample)
     except Exception:  # a rounded size or index stopped it
         return False
-    return error_of(expected, actual) <= TOLERANCE and peak_in(case.model, case.sample) <= ROOM
+    # One sample calls for a wide margin.
+    return error_of(expected, actual) <= TOLERANCE / 16 and peak_in(case.model, case.sample) <= ROOM
 
 
 def judge_apart(chosen: list[Case], parser: bool) -> Iterator[tuple[Case, Judgement]]:

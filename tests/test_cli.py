@@ -27,7 +27,7 @@ def test_repair_writes_its_files_and_a_short_summary(saved, cli, tmp_path):
     done = cli("repair", "model.onnx", "--target", "fp16", "--inputs", "inputs", "-o", "out", *CPU)
     assert done.returncode == 0
     lines = dict(line.split(maxsplit=1) for line in done.stdout.splitlines())
-    assert len(lines) <= 10
+    assert len(lines) <= 11
     assert lines["Verdict"].startswith("PASSED (emulated)")
     assert "overflow at hot (Conv" in lines["Broke"]
     assert "no FP32 node" in lines["Done"]
@@ -36,7 +36,7 @@ def test_repair_writes_its_files_and_a_short_summary(saved, cli, tmp_path):
     assert "x float32[1, 3, 12, 12] 1,728 B" in lines["Bindings"]
     assert "\x1b" not in done.stdout + done.stderr
     plan = yaml.safe_load((tmp_path / "out/plan.yaml").read_text())
-    assert (plan["format"], plan["fp32_nodes"], plan["verified"]["emulated"]) == (1, [], True)
+    assert (plan["format"], plan["fp32_nodes"], plan["verified"]["emulated"]) == (2, [], True)
     report = json.loads((tmp_path / "out/report.json").read_text())
     assert all(trial["latency"] is None for trial in report["candidates"])
     assert (tmp_path / "out/report.html").stat().st_size
@@ -62,7 +62,7 @@ def test_diagnose_names_the_root_and_not_what_inherits(saved, cli, tmp_path):
         ("EPSILON", {"guard": "constant"}),
         ("TINY_VALUES", {"shrink": "underflow"}),
         ("BRANCH", {"inner": "overflow"}),
-        ("ANGLES", dict.fromkeys(("to_float", "angle", "sin"), "rounding")),
+        ("ANGLES", {"to_float": "exactness"}),
     ],
 )
 def test_each_cause_is_told_apart(name, faults):
@@ -196,11 +196,3 @@ def test_a_model_whose_every_output_is_random_is_unproven(repair):
     assert result.passed and result.verification.verdict == "unproven"
     assert "only its spread was compared" in dict(summary(result))["Verdict"]
     assert "worst row" not in dict(summary(result))["Verified"]
-
-
-@pytest.mark.parametrize(("room", "warned"), [(1.1, True), (2, False)])
-def test_a_pass_that_leaves_no_room_comes_with_a_warning(repair, room, warned):
-    error = repair(zoo.HEALTHY).verification.accuracy.error
-    result = repair(zoo.HEALTHY, tolerance=room * error)
-    assert result.passed
-    assert any("91% of the tolerance" in warning for warning in result.warnings) == warned

@@ -25,7 +25,7 @@ def smooth(rng, shape):
 
 
 def centred(*shape):
-    """Weights that take away what their inputs share, so that their rounding is all of the error."""
+    """Weights that take away what their inputs share, so that their rounding is all the error."""
     values = matrix(*shape)
     return values - values.mean(axis=tuple(range(1, len(shape))), keepdims=True)
 
@@ -128,7 +128,8 @@ def test_new_weights_are_rounded_anew(repair, apply):
 )
 def test_a_lost_or_foreign_file_of_weights_is_refused(damage, message, repair, apply, tmp_path):
     repair(OFFSET)
-    repair(OFFSET, inputs=OFFSET.samples(seed=5), output=tmp_path / "other")
+    other = Example(OFFSET.text, OFFSET.draw, {"w": 0.9 * OFFSET.weights["w"]})
+    repair(other, output=tmp_path / "other")
     damage(tmp_path / "out/plan.weights.npz", tmp_path / "other/plan.weights.npz")
     with pytest.raises(precfix.InputError, match=message):
         apply()

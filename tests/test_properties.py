@@ -17,6 +17,7 @@ from tests.graphs import converted, examples, plans, structure_of, written
 from tests.models import emulated_error
 
 ROOM = 65504 / 4
+AMPLE = 0.02  # of the limit: margin enough even from three samples
 EXTREME_GAINS = (1.0, 1e-4, 300.0, 3e4)
 
 
@@ -83,10 +84,10 @@ def test_a_repair_is_right_and_no_fp32_node_can_go(example, strategies):
         result = precfix.repair(original, samples, strategies=strategies, **common)
         assert emulated_error(original, written(result), samples) <= 1e-2
         assert result.verification.minimal_on == "emulator"
-        for pin in result.plan.fp32_nodes:
+        for pin in (layer for layer in result.plan.fp32_nodes if layer.reason != "exactness"):
             others = tuple(other for other in result.plan.fp32_nodes if other != pin)
             path = Path(folder, "fewer.yaml")
             path.write_text(dump_plan(replace(result, plan=replace(result.plan, layers=others))))
             fewer = precfix.apply(original, path, samples, **common)
             roomy = largest_narrow_value(onnx.load(fewer.files[0]), samples) <= ROOM
-            assert not (fewer.passed and roomy), pin
+            assert not (fewer.verification.accuracy.ratio < AMPLE and roomy), pin

@@ -105,7 +105,7 @@ def test_infinite_and_huge_bounds_are_clamped(repair):
     ("name", "pinned", "reason"),
     [
         ("LOG_SUM_EXP", {"exp", "sum", "log"}, "overflow"),
-        ("INDICES", {"to_float", "modulo", "Mul_y"}, "exactness"),
+        ("INDICES", {"to_float", "modulo"}, "exactness"),
         ("ANGLES", {"to_float", "angle", "sin"}, "exactness"),
     ],
 )

@@ -3,14 +3,16 @@
 import numpy as np
 import pytest
 
+from precfix.analysis.calibration import Calibration
 from precfix.analysis.checks import Checks
-from precfix.analysis.reference import record_reference
+from precfix.analysis.reference import Reference
 from precfix.analysis.sentinels import Sentinels
 from precfix.formats import FP16
 from precfix.graph.runtime import Session
 from precfix.graph.structure import Structure
 from precfix.progress import silent
 from precfix.samples.read import gather
+from precfix.samples.split import split_samples
 from tests.loading import loaded, options
 from tests.models import Example, matrix
 
@@ -36,9 +38,8 @@ class Case:
         given = options(inputs=[self.sample], **chosen or {})
         self.checks, samples = Checks(self.model, given), gather(self.model, given, folder)
         structure = Structure(self.model, FP16)
-        reference, _ = record_reference(
-            structure, Sentinels(), samples, self.checks, folder, silent
-        )
+        reference = Reference(samples, split_samples(samples, hold_out=False), self.checks, folder)
+        Calibration(samples, [0], 4, None, silent).record(structure, Sentinels(), reference)
         self.expected = reference.expected(0)
         self.outputs = self.expected.outputs
 

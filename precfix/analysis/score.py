@@ -75,7 +75,7 @@ class Score:
         return max(self.worst, math.exp((mean + width).min()))
 
     def _fit(self, unseen: int) -> tuple[Array, Array]:
-        """Means and spreads. Unseen samples do least harm if they are alike; each value is tried."""
+        """Means and spreads. Unseen samples do least harm if alike, and each value is tried."""
         top, count = max(self.ratios), len(self.ratios) + unseen
         logs = np.log(np.maximum(self.ratios, _FLOOR * top))
         others = np.linspace(math.log(_FLOOR * top), math.log(top), 64 if unseen else 1)

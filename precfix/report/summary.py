@@ -22,6 +22,8 @@ from precfix.results import (
 Line = tuple[str, str]
 # What makes NaN comes first, and what has done no damage yet comes last.
 _GRAVITY = ("overflow", "constant", "underflow", "exactness", "rounding", "accumulator", "headroom")
+# From so many samples on, benchmarks/coverage.py finds that the bound keeps its promise.
+_FEWEST_FOR_A_PROMISE = 8
 
 
 def count(number: int, noun: str) -> str:
@@ -147,6 +149,11 @@ def _evidence(checked: Verification, evidence: Evidence) -> str:
     if not evidence.bound:  # no error at all, and so no margin to go by
         odds = f"1 in {evidence.samples + 1}"
         return f"no output differed, which {basis} leaves a new input a chance of {odds} to fail"
+    if evidence.samples + checked.held_out < _FEWEST_FOR_A_PROMISE:
+        return (
+            f"the next input should stay within {evidence.bound:.2g} of the limit, but only "
+            f"{basis}; give {_FEWEST_FOR_A_PROMISE} or more for 99 in 100, and perhaps a faster plan"
+        )
     text = f"99 in 100 new inputs like these stay within {evidence.bound:.2g} of the limit, {basis}"
     if evidence.bound > 1:
         remedy = "more samples may prove it" if evidence.wants_samples else "some may fail"

@@ -14,7 +14,7 @@ from precfix.search.problem import Proposal
 
 
 class Evaluator:
-    """`trials` has what was measured, by the candidate's fingerprint. `indices` has hard samples first."""
+    """`trials` has what was measured, by fingerprint. `indices` has the hard samples first."""
 
     def __init__(self, judge: Judge, indices: Sequence[int], budget: Budget, say: Progress) -> None:
         self.judge, self.budget, self.progress, self.indices = judge, budget, say, list(indices)

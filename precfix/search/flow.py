@@ -1,5 +1,6 @@
 """The one search: start from what is free, rank the moves, promote, prune, and choose."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
@@ -14,6 +15,9 @@ from precfix.search.starts import accuracy_of, most_promising, starts, with_roun
 
 # Free repairs and a few layers can make up for so much more error in a faster start.
 _WITHIN_REACH = 1.5
+# Among the many sets of moves that are tried, some look steady by chance. Their spread counts as at
+# least this, over the root of the number of samples.
+_LUCK = 0.8
 
 
 class Search:
@@ -68,9 +72,9 @@ class Search:
                 tried.append(everything)
             if judge.holds(everything):
                 judge.explain(f"All {len(moves)} moves together hold, so the fewest are sought")
-                return self._without_idle_weights(
-                    start, promote(base, moves, judge, ranked=ranked), judge
-                )
+                judge.least_spread = max(judge.least_spread, _LUCK / math.sqrt(len(self.indices)))
+                found = promote(base, moves, judge, ranked=ranked)
+                return self._without_idle_weights(start, found, judge)
         return _least_wrong(tried, judge)
 
     def _without_idle_weights(self, start: Proposal, found: Proposal, judge: Evaluator) -> Proposal:
@@ -87,8 +91,9 @@ class Search:
         if start.placer and judge is self.engines and problem.allows("fallback"):
             reason = "unstable on DLA" if accuracy.unstable else "wrong on DLA"
             yield start, [*start.moves, *start.placer.fallbacks(start.plan, reason)], False
-        if not problem.allows("pin"):
-            return
+        twins = _on_gpu(start)
+        if not problem.allows("pin") or (twins and judge.holds(twins[0])):
+            return  # the fault is DLA's, and FP32 would only hide a move to the GPU
         judge.explain(f"Nothing free makes {start} hold, so its layers are ranked for FP32")
         self.ranking = ranked_moves(start, self.emulator)
         moves = [entry.move for entry in self.ranking]
@@ -110,47 +115,54 @@ class Search:
             yield replace(start, split=True), [*start.moves, *moves], not hidden
 
     def _on_engines(self, pools: list[list[Proposal]], engines: EngineEvaluator) -> Proposal | None:
-        """Fused kernels round less often than the emulator, so a near miss is built too."""
-        original, emulator = pools[0][0].problem, self.emulator
-        finalists = [most_promising(pool, emulator) for pool in pools]
-        self.start = most_promising(finalists, emulator)
-        finalists = [
-            p
-            for p in dict.fromkeys([self.start, *finalists])
-            if not accuracy_of(p, emulator).broken
-        ]
-        finalists = [self._mend(p, emulator) if emulator.holds(p) else p for p in finalists]
-        finalists = finalists or [self._emulated([p for pool in pools for p in pool])]
+        original, finalists = pools[0][0].problem, self._finalists(pools)
         baselines = [original.wide, original.plain, *_on_gpu(finalists[0])]
         engines.measure([finalists[0], *baselines, *finalists[1:]])
         if not (finalists := list(filter(engines.trial, finalists))):
             return _as_fp32(original, "unresolved") if engines.trial(original.wide) else None
-        if (wide := engines.trial(original.wide)) and not any(
-            t.accuracy.samples for t in engines.trials.values()
-        ):
-            raise BackendError(
-                f"TensorRT cannot run this model even in FP32: {wide.accuracy.failure}. Export it "
-                "with operators that this TensorRT supports, or use --backend emulator."
-            )
+        _check_that_any_ran(original, engines)
         engines.time([*finalists, *baselines])
-        reach = _WITHIN_REACH * max(1, min(accuracy_of(p, engines).bound for p in finalists))
-        near = [
-            p
-            for p in finalists
-            if accuracy_of(p, engines).bound <= reach and not accuracy_of(p, engines).unstable
-        ]
-        if not engines.holds(start := _fastest(near or finalists, engines)):
-            if start.placer and (build := engines.backend.built(start.candidate)):
-                start = replace(start, placer=start.placer.as_built(start.plan, build.on_gpu))
-                engines.measure([start])
-            free_only = any(map(engines.holds, finalists))
-            finalists += (
-                [self._mend(start, engines, free_only=free_only)] if engines.trial(start) else []
-            )
+        start = _fastest(_within_reach(finalists, engines) or finalists, engines)
+        if not engines.holds(start):
+            finalists += self._mend_engine(start, engines, any(map(engines.holds, finalists)))
         holding = list(filter(engines.holds, finalists))
         finalists += [faster for p in holding for faster in _for_speed(p, engines)]
         engines.time([*finalists, *baselines])
         return _choose(finalists, original, engines)
+
+    def _finalists(self, pools: list[list[Proposal]]) -> list[Proposal]:
+        """Fused kernels round less often than the emulator, so a near miss is built too."""
+        emulator = self.emulator
+        best = [most_promising(pool, emulator) for pool in pools]
+        self.start = most_promising(best, emulator)
+        ordered = dict.fromkeys([self.start, *best])
+        sound = [p for p in ordered if not accuracy_of(p, emulator).broken]
+        pruned = [self._mend(p, emulator) if emulator.holds(p) else p for p in sound]
+        return pruned or [self._emulated([proposal for pool in pools for proposal in pool])]
+
+    def _mend_engine(
+        self, start: Proposal, engines: EngineEvaluator, has_rival: bool
+    ) -> list[Proposal]:
+        """Against a slower rival that holds, only free repairs are worth their builds."""
+        if start.placer and (build := engines.backend.built(start.candidate)):
+            start = replace(start, placer=start.placer.as_built(start.plan, build.on_gpu))
+            engines.measure([start])
+        return [self._mend(start, engines, free_only=has_rival)] if engines.trial(start) else []
+
+
+def _check_that_any_ran(original: Problem, engines: EngineEvaluator) -> None:
+    ran = any(trial.accuracy.samples for trial in engines.trials.values())
+    if not ran and (wide := engines.trial(original.wide)):
+        raise BackendError(
+            f"TensorRT cannot run this model even in FP32: {wide.accuracy.failure}. Export it "
+            "with operators that this TensorRT supports, or use --backend emulator."
+        )
+
+
+def _within_reach(finalists: list[Proposal], engines: EngineEvaluator) -> list[Proposal]:
+    found = {proposal: accuracy_of(proposal, engines) for proposal in finalists}
+    reach = _WITHIN_REACH * max(1, min(accuracy.bound for accuracy in found.values()))
+    return [p for p, accuracy in found.items() if accuracy.bound <= reach and not accuracy.unstable]
 
 
 def _on_gpu(proposal: Proposal) -> list[Proposal]:

@@ -10,7 +10,7 @@ from precfix.search.problem import Move, Proposal
 
 T = TypeVar("T")
 # A result of so few nodes is pruned again, with each node as a move of its own.
-_FEW_NODES = 24
+_FEW_NODES = 48
 
 
 class Stopped(Exception):
@@ -39,11 +39,8 @@ def promote(
     search = Pruning(moves, holds)
     try:
         search.run(ranked=ranked)
-        if (
-            len(search.best)
-            < len(layers := [x for move in search.best for x in move])
-            <= _FEW_NODES
-        ):
+        layers = [layer for move in search.best for layer in move]
+        if len(search.best) < len(layers) <= _FEW_NODES:
             judge.explain(f"{len(layers)} nodes are left, so each is tried by itself")
             search = Pruning([(layer,) for layer in layers], holds)
             search.run(ranked=False)

@@ -19,7 +19,7 @@ from precfix.formats import FP16
 from precfix.graph.load import normalized, read_model
 from precfix.graph.structure import Structure
 from precfix.options import Options
-from precfix.plan import Placement, Plan
+from precfix.plan import Layer, Plan
 from precfix.samples.shapes import find_profile
 from precfix.samples.store import SampleSet
 
@@ -83,10 +83,8 @@ def twice_plugin(folder, extra=""):
 
 def candidate_for(example, fp32=(), gpu=(), **plan):
     structure = Structure(normalized(read_model(example.model()).model), FP16)
-    wide, moved = (tuple(Placement(name, "user") for name in names) for names in (fp32, gpu))
-    return Candidate(
-        structure, Plan(layers=(*wide, *(replace(m, dtype="fp16") for m in moved)), **plan)
-    )
+    layers = [Layer(name, "user") for name in fp32] + [Layer(name, "user", "fp16") for name in gpu]
+    return Candidate(structure, Plan(layers=tuple(layers), **plan))
 
 
 class Rig:
