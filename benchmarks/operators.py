@@ -161,8 +161,8 @@ def _plain_fp16_suffices(case: Case, expected: list[Any]) -> bool:
         actual = run(with_rounding(case.model, [TensorProto.FLOAT]), case.sample)
     except Exception:  # a rounded size or index stopped it
         return False
-    # One sample calls for a wide margin.
-    return error_of(expected, actual) <= TOLERANCE / 16 and peak_in(case.model, case.sample) <= ROOM
+    # One sample calls for a wide margin, and an output of one value for the widest.
+    return error_of(expected, actual) <= TOLERANCE / 32 and peak_in(case.model, case.sample) <= ROOM
 
 
 def judge_apart(chosen: list[Case], parser: bool) -> Iterator[tuple[Case, Judgement]]:

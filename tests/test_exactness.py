@@ -130,7 +130,8 @@ def test_the_log_of_a_probability_is_right_for_confident_inputs(head, repair):
 @pytest.mark.parametrize("numerator", ["one", "z"])
 def test_an_epsilon_that_is_itself_the_answer_is_not_raised(numerator, repair):
     example = Example(
-        f"(float[32] x, float[32] z) => (float[32] y) {{ s = Add(x, eps)  y = Div({numerator}, s) }}",
+        "(float[32] x, float[32] z) => (float[32] y) "
+        f"{{ s = Add(x, eps)  y = Div({numerator}, s) }}",
         lambda rng: {"x": rng.uniform(1, 2, 32), "z": rng.uniform(1, 2, 32)},
         {"eps": 1e-9, "one": 1.0},
     )

@@ -46,7 +46,8 @@ GATE = "a = Add(x, three)  g = Clip(a, zero, six)"
         ),
         (
             "fold-affine",
-            "r = Relu(x)  a = Mul(c, r)  b = Add(a, three)  y = Conv<group=4, pads=[1,1,1,1]>(b, deep)",
+            "r = Relu(x)  a = Mul(c, r)  b = Add(a, three)"
+            "y = Conv<group=4, pads=[1,1,1,1]>(b, deep)",
             "Relu Add Conv",
         ),
         ("fold-affine", "r = Relu(x)  a = Mul(r, hole)  y = Conv(a, w)", "Relu Mul Conv"),

@@ -152,7 +152,7 @@ def _evidence(checked: Verification, evidence: Evidence) -> str:
     if evidence.samples + checked.held_out < _FEWEST_FOR_A_PROMISE:
         return (
             f"the next input should stay within {evidence.bound:.2g} of the limit, but only "
-            f"{basis}; give {_FEWEST_FOR_A_PROMISE} or more for 99 in 100, and perhaps a faster plan"
+            f"{basis}; give {_FEWEST_FOR_A_PROMISE} or more for 99 in 100, and maybe a faster plan"
         )
     text = f"99 in 100 new inputs like these stay within {evidence.bound:.2g} of the limit, {basis}"
     if evidence.bound > 1:

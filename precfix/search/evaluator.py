@@ -44,6 +44,12 @@ class Evaluator:
         """Whether it has met the acceptance test. This measures nothing."""
         return bool((trial := self.trial(proposal)) and trial.accuracy.holds)
 
+    def reckon_with(self, spread: float, safest: Proposal) -> None:
+        """Raise the least spread, unless not even the `safest` proposal would then hold."""
+        spread = max(spread, self.least_spread)
+        if self.judge.check(safest.candidate, self.indices, "rejected", spread).holds:
+            self.least_spread = spread
+
     def _check(self, proposal: Proposal, until: Until) -> Accuracy:
         return self.judge.check(proposal.candidate, self.indices, until, self.least_spread)
 

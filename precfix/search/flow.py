@@ -72,7 +72,8 @@ class Search:
                 tried.append(everything)
             if judge.holds(everything):
                 judge.explain(f"All {len(moves)} moves together hold, so the fewest are sought")
-                judge.least_spread = max(judge.least_spread, _LUCK / math.sqrt(len(self.indices)))
+                if ranked:  # the other faults are there or not, whatever the luck
+                    judge.reckon_with(_LUCK / math.sqrt(len(self.indices)), everything)
                 found = promote(base, moves, judge, ranked=ranked)
                 return self._without_idle_weights(start, found, judge)
         return _least_wrong(tried, judge)
