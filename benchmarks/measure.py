@@ -123,7 +123,7 @@ def side_by_side(folder: Path, files: dict[str, Path]) -> dict[str, Any]:
             accuracy = judge.check(subject, range(len(samples)))
             return {
                 "status": "ok" if accuracy.samples else "failed",
-                "error": accuracy.error if np.isfinite(accuracy.error) else None,
+                "error": None if accuracy.error == np.inf else accuracy.error,
                 "passed": accuracy.passed,
                 "failure": accuracy.failure,
                 "engine_bytes": build.bytes,

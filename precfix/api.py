@@ -40,7 +40,8 @@ def repair(
 ) -> Result:
     """Find the fastest plan that passes, and write it with its model, engine and report.
 
-    If nothing passes, the best candidate is written and the result's `passed` is False.
+    If nothing passes, the result's `passed` is False. The best candidate is still written, but
+    never in place of a result that passed.
     """
     chosen = gather_options("repair", config, {**options, "inputs": inputs})
     with open_session(_source(model), chosen, progress) as session:
@@ -88,9 +89,12 @@ def apply(
     progress: Progress = silent,
     **options: Any,
 ) -> Result:
-    """Rebuild the model and the engine from a plan file. With `inputs`, check them again."""
-    chosen = gather_options("apply", config, {**options, "inputs": inputs})
+    """Rebuild the model and the engine from a plan file. With `inputs`, check them again.
+
+    The check, the preprocessing and the state are the plan's, unless options give others.
+    """
     stored = read_plan(Path(plan))
+    chosen = gather_options("apply", config, {**options, "inputs": inputs}, stored.options)
     with open_session(_source(model), applying.options_for(stored, chosen), progress) as session:
         return applying.apply(session, stored, Path(plan))
 

@@ -29,7 +29,7 @@ def _default_folder() -> Path:
 class Cache:
     def __init__(self, folder: Path | None = None) -> None:
         folder = folder or _default_folder()
-        self.folder = folder.absolute() / "v1"
+        self.folder = folder.absolute() / "v2"
         self.engines = self.folder / "engines"
         self._records = self.folder / "records"
         try:
@@ -43,12 +43,14 @@ class Cache:
     def get(self, key: str) -> Any:
         """None for a record that is absent or damaged, which is then simply measured again."""
         try:
-            return json.loads((self._records / f"{key}.json").read_text())
+            seal, _, text = (self._records / key).read_text().partition("\n")
         except (OSError, ValueError):
             return None
+        return json.loads(text) if seal == digest(key, text) else None
 
     def put(self, key: str, record: Any) -> None:
-        write_atomically(self._records / f"{key}.json", json.dumps(record).encode())
+        text = json.dumps(record)
+        write_atomically(self._records / key, f"{digest(key, text)}\n{text}".encode())
 
     def trim(self) -> None:
         """Drop the engines that have gone unused longest, and files that killed runs left."""

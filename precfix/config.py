@@ -12,7 +12,10 @@ from precfix.yaml_file import Section, read_yaml
 
 
 def gather_options(
-    command: str, config: str | os.PathLike[str] | None, given: Mapping[str, Any]
+    command: str,
+    config: str | os.PathLike[str] | None,
+    given: Mapping[str, Any],
+    defaults: Mapping[str, Any] | None = None,
 ) -> Options:
     """Keywords win over the file. One file serves all commands, so its other keys are ignored."""
     stored = read_config(Path(config)) if config is not None else {}
@@ -21,7 +24,7 @@ def gather_options(
         if command not in SPECS[name].commands:
             raise InputError(f"{flag(name)} does not apply to {command}. Leave it out.")
         chosen[name] = value
-    return Options(**chosen)
+    return Options(**{**(defaults or {}), **chosen})
 
 
 def read_config(path: Path) -> dict[str, Any]:

@@ -23,6 +23,10 @@ class CandidateError(BackendError):
     """One candidate could not be built or run. The search goes on with the others."""
 
 
+class KilledError(CandidateError):
+    """A build or a run lacked memory or time, or was ended from outside. The plan may be sound."""
+
+
 def ending(status: int, memory_remedy: str) -> str:
     """How a process ended, from its exit status."""
     try:

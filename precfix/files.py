@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -59,16 +59,16 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
     """A temporary folder. Those that killed runs have left in `parent` are removed first."""
     prefix = ".precfix-scratch-"
     for leftover in Path(parent or tempfile.gettempdir()).glob(f"{prefix}*"):
-        with suppress(OSError), _locked(leftover, wait=False):
+        with suppress(OSError), locked(leftover, wait=False):
             if time.time() - leftover.stat().st_mtime > _UNLOCKED_SECONDS:
                 shutil.rmtree(leftover)
     made = tempfile.TemporaryDirectory(prefix=prefix, dir=parent, ignore_cleanup_errors=True)
-    with made as name, _locked(Path(name), wait=True):
+    with made as name, locked(Path(name), wait=True):
         yield Path(name)
 
 
 @contextmanager
-def _locked(folder: Path, *, wait: bool) -> Iterator[None]:
+def locked(folder: Path, *, wait: bool) -> Iterator[None]:
     """The system drops the lock however the process ends. Without `wait`, failure is an OSError."""
     if sys.platform == "win32":
         if not wait:
@@ -84,23 +84,3 @@ def _locked(folder: Path, *, wait: bool) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
-
-
-@contextmanager
-def staged(folder: Path, earlier: Iterable[str]) -> Iterator[Path]:
-    """Yield a folder to write in. Its files replace those in `folder` only once all are whole.
-
-    Files named in `earlier` that were not written again are removed, so that none is left stale.
-    """
-    folder.mkdir(parents=True, exist_ok=True)
-    with scratch_folder(folder) as stage:
-        yield stage
-        written = sorted(stage.iterdir())
-        for path in written:
-            with path.open("r+b") as stream:
-                os.fsync(stream.fileno())
-        with _locked(folder, wait=True):  # two runs must not interleave their files
-            for stale in set(earlier) - {path.name for path in written}:
-                (folder / stale).unlink(missing_ok=True)
-            for path in written:
-                path.replace(folder / path.name)

@@ -9,10 +9,12 @@ import yaml
 
 from precfix import __version__
 from precfix.formats import TARGET_FORMATS
-from precfix.options import nearest, values
+from precfix.options import Options, nearest, values
+from precfix.output_folder import WEIGHTS
 from precfix.plan import ConstantEdit, Layer, Plan, Rescale, RoundedWeight, Scale, grouped
-from precfix.results import DlaUse, Result
-from precfix.weights_file import WEIGHTS, read_weights, weights_hash
+from precfix.plan_options import format_1_options, read_options, written_options
+from precfix.results import Accuracy, DlaUse, Result
+from precfix.weights_file import read_weights, weights_hash
 from precfix.yaml_file import Section, read_yaml
 
 FORMAT = 2
@@ -22,14 +24,17 @@ _HEADER = """\
 # Nodes have the target's type and device, unless `layers` gives others. For short, a name
 # in `fp32_nodes` gets FP32, and one in `gpu_nodes` leaves DLA.
 """
-# What follows the plan itself is a record for people. It has no effect on `apply`.
+# What follows the plan itself is a record. `apply` reads only whether it has failed.
 _RECORDS = ("fixed_nodes", "dla", "inputs", "outputs", "environment", "verified")
 _SHORTHANDS = ("fp32_nodes", "gpu_nodes")
 _PLAN_LISTS = ("layers", *_SHORTHANDS, "split_products", "scales", "rescales", "constants")
-_SETTINGS = ("format", "model", "target", "io_dtype", "rewrites", "rounded_weights", "shapes")
+_SETTINGS = (
+    *("format", "model", "target", "io_dtype", "rewrites", "rounded_weights"),
+    *("shapes", "options"),
+)
 _KEYS = (*_SETTINGS, *_PLAN_LISTS, *_RECORDS)
 # These are written with their innermost lists and mappings on one line.
-_COMPACT = {*_PLAN_LISTS, "shapes", "fixed_nodes", "dla", "inputs", "outputs"}
+_COMPACT = {*_PLAN_LISTS, "shapes", "options", "fixed_nodes", "dla", "inputs", "outputs"}
 _LARGEST_EXPONENT = 126
 
 T = TypeVar("T")
@@ -37,15 +42,21 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class StoredPlan:
-    """`shapes` maps min, opt and max to the shapes of the dynamic inputs."""
+    """`shapes` maps min, opt and max to the shapes of the dynamic inputs.
+
+    `options` are those that it was checked with, apart from the user's `functions`.
+    """
 
     plan: Plan
     model_sha256: str
     graph_sha256: str
     shapes: Mapping[str, Mapping[str, tuple[int, ...]]]
+    options: Mapping[str, Any]
+    functions: Mapping[str, str]
+    failure: str | None
 
 
-def dump_plan(result: Result) -> str:
+def dump_plan(result: Result, options: Options) -> str:
     plan, checked = result.plan, result.verification
     verified = {
         "verdict": checked.verdict,
@@ -55,11 +66,9 @@ def dump_plan(result: Result) -> str:
         "samples": checked.accuracy and checked.accuracy.samples,
         "derived": checked.derived or None,
         "held_out": checked.held_out or None,
-        "error": checked.accuracy and float(f"{checked.accuracy.error:.3g}"),
-        "failure": checked.accuracy and checked.accuracy.failure,
+        "sequences": checked.sequences or None,
+        **(_figures(checked.accuracy) if checked.accuracy else {}),
         "bound": checked.evidence and float(f"{checked.evidence.bound:.3g}"),
-        "tolerance": checked.tolerance,
-        "checks": dict(checked.checks) or None,
         "headroom": checked.headroom,
         "minimal": _minimality(result),
         "latency_ms": checked.latency and float(f"{checked.latency.median_ms:.4g}"),
@@ -88,6 +97,7 @@ def dump_plan(result: Result) -> str:
         "rounded_weights": plan.rounded_weights
         and {"file": WEIGHTS, "sha256": weights_hash(plan.rounded_weights)},
         "shapes": result.shapes,
+        "options": written_options(options),
         "fixed_nodes": _by_reason(result.fixed_nodes),
         "dla": result.dla and _dla(result.dla),
         "inputs": [asdict(item) for item in result.inputs],
@@ -110,6 +120,15 @@ def dump_plan(result: Result) -> str:
                 width=100,
             )
     return text
+
+
+def _figures(accuracy: Accuracy) -> dict[str, Any]:
+    return {
+        "error": accuracy.error and float(f"{accuracy.error:.3g}"),
+        "metric": accuracy.metric and asdict(accuracy.metric),
+        "rule": accuracy.rule,
+        "failure": accuracy.failure,
+    }
 
 
 def _dla(use: DlaUse) -> dict[str, Any]:
@@ -181,9 +200,16 @@ def read_plan(path: Path) -> StoredPlan:
     _known_keys(bounds, ("min", "opt", "max"))
     shapes = {key: _field(bounds, key, values.shapes) for key in bounds if bounds[key]}
     model = _field(top, "model", _section)
-    return StoredPlan(
-        plan, _field(model, "sha256", _text), _field(model, "graph_sha256", _text, ""), shapes
-    )
+    hashes = _field(model, "sha256", _text), _field(model, "graph_sha256", _text, "")
+    options, functions = read_options(_field(top, "options", _section, Section(path, 1)))
+    record = _record(top)
+    failed = record.get("verdict") == "failed"
+    failure = str(record.get("failure") or "its check failed") if failed else None
+    return StoredPlan(plan, *hashes, shapes, options, functions, failure)
+
+
+def _record(top: Section) -> Section:
+    return found if isinstance(found := top.get("verified"), Section) else Section(top.path, 1)
 
 
 def _migrate_format_1(top: Section) -> None:
@@ -191,6 +217,7 @@ def _migrate_format_1(top: Section) -> None:
     narrow = _field(top, "narrow_products", _texts, tuple[str, ...]())
     top["fp32_nodes"] = [*narrow, *_field(top, "fp32_nodes", _list, list[Any]())]
     top.pop("narrow_products", None)
+    top["options"] = format_1_options(_record(top))
 
 
 def _layers(top: Section, default: Plan) -> tuple[Layer, ...]:

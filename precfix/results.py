@@ -22,18 +22,36 @@ _NOISE_SHARE, _NOISE_MS = 0.01, 0.002
 
 
 @dataclass(frozen=True)
+class OutputErrors:
+    """On how many samples one output fails, and its errors, if its values were compared."""
+
+    failed: int
+    median: float | None
+    worst: float | None
+
+
+@dataclass(frozen=True)
+class MetricScore:
+    """What the user's metric gives the FP32 model, and the candidate."""
+
+    name: str
+    reference: float
+    score: float
+
+
+@dataclass(frozen=True)
 class Accuracy:
     """`error` is the worst relative L2 error, or share of unequal integers, over all outputs.
 
-    It is infinite where an output holds a new NaN or Inf. A check stops once its outcome is
-    certain, unless the result is to be reported, so `samples` may be few.
+    It is infinite where an output holds a new NaN or Inf, and None where no values were compared.
+    A check stops once its outcome is certain, unless it is to be reported, so `samples` may be few.
 
-    `ratio` is the worst error over its limit, under whichever rule comes nearest to failing, and
+    `ratio` is the worst error over its limit, under the `rule` that comes nearest to failing, and
     `bound` is the ratio that 99 in 100 new inputs are expected to stay within. 1 is the limit.
     """
 
-    error: float
-    worst_row_error: float
+    error: float | None
+    worst_row_error: float | None
     samples: int
     failure: str | None = None
     by_output: Mapping[str, float] = field(default_factory=dict)
@@ -44,6 +62,10 @@ class Accuracy:
     typical: float = math.inf  # the geometric mean of the samples' ratios
     spread: float = 0.0  # the standard deviation of their logarithms
     hardest_sample: str | None = None
+    rule: str | None = None
+    outputs: Mapping[str, OutputErrors] = field(default_factory=dict)
+    metric: MetricScore | None = None
+    killed: bool = False  # its build or run was ended from outside, which says nothing of the plan
 
     @property
     def passed(self) -> bool:
@@ -69,6 +91,19 @@ class Evidence:
     bound: float
     samples: int
     wants_samples: bool = False
+
+
+@dataclass(frozen=True)
+class TaskHint:
+    """A task `check` that fits the outputs, and how the plan with no FP32 layer does under it.
+
+    `cost` is the chosen plan's time over that plan's: `measured` on engines, or else estimated.
+    """
+
+    check: str
+    accuracy: Accuracy
+    cost: float
+    measured: bool
 
 
 @dataclass(frozen=True)
@@ -215,6 +250,8 @@ class Verification:
     derived: int = 0  # samples that were made from real ones, to reach a shape
     checks: Mapping[str, str] = field(default_factory=dict)  # outputs with rules of their own
     only_spread: bool = False  # every output is random, so no value was compared
+    nothing_found: bool = False  # no sample has what a task check looks at
+    sequences: int = 0  # with --state, how many the samples form
     evidence: Evidence | None = None  # None where no real sample is any
     input_ranges: Mapping[str, bool] = field(default_factory=dict)  # without such: which fit
 
@@ -247,6 +284,7 @@ class Result:
     candidates: tuple[Trial, ...] = ()
     tensors: tuple[TensorProfile, ...] = ()
     dla: DlaUse | None = None
+    task_hint: TaskHint | None = None
     builds: int = 0
     seconds: float = 0.0
     warnings: tuple[str, ...] = ()

@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from precfix.errors import InputError, first_line
 from precfix.plan import RoundedWeight
 
-WEIGHTS = "plan.weights.npz"
 _TYPES = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16}
 
 

@@ -5,8 +5,8 @@ import pytest
 
 from benchmarks.coverage import measure
 from benchmarks.small_models import KINDS
-from precfix.analysis.checks import Checks
-from precfix.analysis.score import Score
+from precfix.checks.criteria import Checks
+from precfix.checks.score import Score
 from precfix.report.summary import summary
 from tests import zoo
 from tests.graphs import written

@@ -5,8 +5,8 @@ import pickle
 import numpy as np
 import pytest
 
-from precfix.analysis.checks import Checks
-from precfix.analysis.metrics import Comparison, Criteria, Expected
+from precfix.checks.comparison import Comparison, Criteria, Expected
+from precfix.checks.criteria import Checks
 from precfix.errors import InputError
 from precfix.options import Options, parse_option
 from precfix.samples.store import DERIVED

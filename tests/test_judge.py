@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from precfix.analysis.metrics import Comparison, Criteria, Expected
 from precfix.backends.judge import Judge
 from precfix.cache import Cache
+from precfix.checks.comparison import Comparison, Criteria, Expected
 
 
 def judge_of(errors, folder):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from precfix.analysis.calibration import Calibration
-from precfix.analysis.checks import Checks
 from precfix.analysis.reference import Reference
 from precfix.analysis.sentinels import Sentinels
+from precfix.checks.criteria import Checks
 from precfix.formats import FP16
 from precfix.graph.runtime import Session
 from precfix.graph.structure import Structure

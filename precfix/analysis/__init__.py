@@ -1,1 +1,1 @@
-"""What the full-precision model does on the samples, and how a candidate compares."""
+"""What the full-precision model does on the samples, and what follows from that."""

@@ -95,7 +95,7 @@ class Calibration:
             if _holds_nan(model, results):  # a trace finds where it begins
                 replace(self, indices=[index]).observe(structure, sentinels)
             keep(index, results)
-        finder = TieFinder(model, seen.ranges, reference.checks.tolerance)
+        finder = TieFinder(model, seen.ranges, seen.probes, reference.checks.tolerance)
         for index in range(len(samples)) if finder.needed else ():
             self.progress(Step("Looking for near-ties", index, len(samples)))
             reference.ties.put(index, finder.ties(samples.get(index), reference.outputs.get(index)))

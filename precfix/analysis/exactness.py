@@ -9,10 +9,10 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 
 import numpy as np
 
-from precfix.analysis.decisions import NMS
 from precfix.analysis.integers import integer_bounds
 from precfix.analysis.ranges import Ranges
 from precfix.analysis.sentinels import Sentinels, mask_value
+from precfix.checks.decisions import NMS
 from precfix.graph.flow import BOUNDED, SELECTING, flow_of
 from precfix.graph.model import SHAPE_READERS, Node
 from precfix.graph.rules import COMPARISONS, MOVEMENT, PRODUCTS

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from precfix.analysis import measures
 from precfix.analysis.sentinels import Sentinels, divisor_operand
+from precfix.checks import measures
 from precfix.formats import Format
 from precfix.graph.model import Model, Node
 from precfix.graph.runtime import RuntimeFailure, Session, fragment

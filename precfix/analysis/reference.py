@@ -1,18 +1,20 @@
 """What the full-precision model does on the samples: its outputs, and its tensors' ranges."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from precfix.analysis.checks import Checks
 from precfix.analysis.demands import Demands, find_demands
 from precfix.analysis.exactness import exact_nodes
 from precfix.analysis.floors import Floors, find_floors
-from precfix.analysis.metrics import Comparison, Expected
 from precfix.analysis.ranges import Ranges
 from precfix.analysis.sentinels import Sentinels
 from precfix.analysis.stress import at_gain, reaching
+from precfix.checks.comparison import Comparison, Expected
+from precfix.checks.criteria import Checks, examples_of
 from precfix.graph.model import Model, Sample
 from precfix.graph.structure import Structure
 from precfix.graph.weights import Array
@@ -73,16 +75,35 @@ class Observations:
         )
 
 
-class Reference:
-    """The right answer for each sample, kept on disk so that memory stays flat."""
+class Reference(Mapping[str, Mapping[str, Any]]):
+    """The right outputs, by the sample's label. They are kept on disk, so memory stays flat."""
 
     def __init__(self, samples: SampleSet, split: Split, checks: Checks, folder: Path) -> None:
         self.samples, self.checks = samples, checks
         self.outputs, self.ties = Shelf(folder / "outputs"), Shelf(folder / "ties")
-        self.uncounted = {k for i, k in enumerate(samples.labels) if i not in split.counted}
+        self.units = {samples.labels[index]: unit for index, unit in split.counted.items()}
+        self._indices = {label: index for index, label in enumerate(samples.labels)}
+
+    def __getitem__(self, label: str) -> Mapping[str, Any]:
+        return self.outputs.get(self._indices[label])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._indices)
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    @property
+    def examples(self) -> list[Mapping[str, Any]]:
+        return examples_of(self)
+
+    def under(self, checks: Checks) -> "Reference":
+        other = copy.copy(self)
+        other.checks = checks
+        return other
 
     def comparison(self) -> Comparison:
-        return self.checks.comparison(self.uncounted)
+        return self.checks.comparison(self.units)
 
     def always_empty(self) -> list[str]:
         """Outputs that hold no value on any sample, such as the boxes where nothing is detected."""

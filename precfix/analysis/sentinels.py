@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from precfix.analysis import measures
+from precfix.checks import measures
 from precfix.graph.flow import BOUNDED, flow_of
 from precfix.graph.model import SHAPE_READERS, Model, Node
 from precfix.graph.rules import MOVEMENT, PRODUCTS, power_of

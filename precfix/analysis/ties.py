@@ -6,16 +6,17 @@ or ranked. Whatever changes then is no fault of a candidate's.
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
 import numpy as np
 
-from precfix.analysis.decisions import COUNTING, NMS, deciding_nodes, random_outputs, selectors
-from precfix.analysis.measures import Spread, Tied, as_numbers, is_exact, norm
 from precfix.analysis.ranges import Ranges
-from precfix.analysis.rows import Outputs, Table
+from precfix.checks.comparison import Leeway
+from precfix.checks.decisions import COUNTING, NMS, deciding_nodes, random_outputs, selectors
+from precfix.checks.measures import Spread, Tied, as_numbers, is_exact, norm
+from precfix.checks.rows import Outputs, Table
 from precfix.graph.model import Model, Names, Node, Sample, make_node
 from precfix.graph.runtime import RuntimeFailure, Session
 from precfix.graph.weights import FLOAT, Array
@@ -25,20 +26,14 @@ _RUNS = 8
 _MOST_EXCUSED = 0.5
 # A few draws say nothing about the spread of fewer values.
 _ENOUGH_FOR_SPREAD = 64
+_ENOUGH_FOR_OFFSET = 4
 _GATHER_ELEMENTS_OPSET = 11
 
 
-@dataclass(frozen=True)
-class Leeway:
-    """What may change in one output on one sample."""
-
-    tied: Tied | None = None
-    table: Table | None = None
-    spread: Spread | None = None
-
-
 class TieFinder:
-    def __init__(self, model: Model, ranges: Ranges, tolerance: float) -> None:
+    def __init__(
+        self, model: Model, ranges: Ranges, probes: Mapping[str, Array], tolerance: float
+    ) -> None:
         self._model, self._tolerance = model, tolerance
         self._random, self._selectors = random_outputs(model), selectors(model)
         tensors = [name for name in model.graph.outputs if model.dtype(name)]
@@ -49,7 +44,7 @@ class TieFinder:
         self._outputs = tuple(name for name in tensors if name in varying)
         self._session = None
         if self._outputs:
-            noise = _Noise(model, ranges, tolerance)
+            noise = _Noise(model, ranges, probes, tolerance)
             graph = model.graph.expand(lambda n: noise.around(n) if n.name in deciding else [n])
             noisy = replace(model, graph=replace(graph, outputs=self._outputs))
             self._session = Session(noisy.pruned())
@@ -132,8 +127,10 @@ class TieFinder:
 
 
 class _Noise:
-    def __init__(self, model: Model, ranges: Ranges, tolerance: float) -> None:
-        self._model, self._ranges, self._tolerance = model, ranges, tolerance
+    def __init__(
+        self, model: Model, ranges: Ranges, probes: Mapping[str, Array], tolerance: float
+    ) -> None:
+        self._model, self._ranges, self._probes, self._tolerance = model, ranges, probes, tolerance
         self._names, self._seeds = Names.beside(model), count(1.0)
 
     def around(self, node: Node) -> Iterator[Node]:
@@ -141,12 +138,12 @@ class _Noise:
         floats = [n for n in node.inputs if n in self._ranges and self._model.dtype(n) == FLOAT]
         noisy = {}
         for name in floats[: 2 if node.kind == NMS else 1]:
-            typical = self._ranges[name].typical
+            typical, level = self._ranges[name].typical, self._level(name)
             # Boxes may be far apart, by class, so their size says nothing about their noise.
             additive = math.isfinite(typical) and not (node.kind == NMS and name == node.inputs[0])
             scaled, noisy[name] = self._names.fresh("scaled"), self._names.fresh("noisy")
-            yield from self._apply("Mul", name, scaled, 1.0, self._tolerance / 4)
-            size = self._tolerance / 2 * typical if additive else 0.0
+            yield from self._apply("Mul", name, scaled, 1.0, level / 4)
+            size = level / 2 * typical if additive else 0.0
             yield from self._apply("Add", scaled, noisy[name], 0.0, size)
         changed = replace(node, inputs=tuple(noisy.get(name, name) for name in node.inputs))
         if node.kind != "TopK" or self._model.opset < _GATHER_ELEMENTS_OPSET or not node.outputs[0]:
@@ -156,6 +153,14 @@ class _Noise:
         yield replace(changed, outputs=(self._names.fresh("unused"), indices))
         axis, name = node.attribute("axis", -1), self._names.fresh("picked")
         yield make_node("GatherElements", [node.inputs[0], indices], values, name, axis=axis)
+
+    def _level(self, name: str) -> float:
+        """The noise's relative size. An offset that all values share brings none nearer a tie."""
+        values = self._probes.get(name, np.zeros(0)).astype(np.float64)
+        values = values[np.isfinite(values)]
+        if values.size < _ENOUGH_FOR_OFFSET or not values.any():
+            return self._tolerance
+        return self._tolerance * min(1.0, 4 * float(values.std() / np.abs(values).mean()))
 
     def _apply(self, op: str, data: str, result: str, centre: float, size: float) -> Iterator[Node]:
         noise, low, high = self._names.fresh("noise"), centre - size, centre + size

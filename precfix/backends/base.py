@@ -74,7 +74,7 @@ class Backend(Protocol):
         """ "emulator" for a prediction, anything else for real engines."""
 
     def key(self, candidate: Subject) -> str:
-        """Equal keys promise equal results, on any later run too."""
+        """Equal keys promise equal results, on any later run too. It may raise CandidateError."""
 
     def outputs(
         self, candidate: Subject, samples: SampleSet, indices: Sequence[int]

@@ -11,8 +11,10 @@ from typing import IO, Any, cast
 
 from precfix.backends.host import WORKER
 from precfix.errors import BackendError
+from precfix.files import content_hash
 
-_GREETING = b"precfix-agent "
+_MARK = b"precfix-agent "
+_GARBLED = "something on the board prints into the connection"
 # All else that the board is told travels as data on standard input, where no shell reads it.
 _BOOTSTRAP = "import sys; s = sys.stdin.buffer; exec(s.read(int(s.readline())))"
 _SETTINGS = (
@@ -59,23 +61,31 @@ class Connection:
     def start(self) -> None:
         source = (WORKER / "agent.py").read_bytes()
         self._write(b"%d\n" % len(source), source, json.dumps(self._cache).encode(), b"\n")
-        while not (line := self._line()).startswith(_GREETING):
-            pass  # whatever the login shell prints
-        self.root = json.loads(line.removeprefix(_GREETING))
+        self.root = self._reply()["root"]
 
     def ask(
         self, request: Mapping[str, Any], payload: bytes = b"", into: Path | None = None
     ) -> Mapping[str, Any]:
         """Files that come with the reply are written to the folder `into`."""
         self._write(json.dumps(request).encode(), b"\n", payload)
-        reply: Mapping[str, Any] = json.loads(self._line())
-        for name, size in reply["files"] if into else ():
-            with (cast(Path, into) / Path(name).name).open("wb") as stream:
+        reply = self._reply()
+        for name, size, sha256 in reply["files"] if into else ():
+            with (path := cast(Path, into) / Path(name).name).open("wb") as stream:
                 while size:
                     if not (chunk := self._from.read(min(size, _CHUNK))):
                         raise self._failure()
                     size -= stream.write(chunk)
+            if content_hash(path) != sha256:
+                raise ConnectionLost(_GARBLED)
         return reply
+
+    def _reply(self) -> Mapping[str, Any]:
+        while not (line := self._line()).startswith(_MARK):
+            pass  # whatever the login scripts print
+        try:
+            return dict(json.loads(line.removeprefix(_MARK)))
+        except ValueError:
+            raise ConnectionLost(_GARBLED) from None
 
     def _write(self, *parts: bytes) -> None:
         try:
@@ -98,9 +108,9 @@ class Connection:
         said = lines[-1].strip().rstrip(".")[:300] if lines else "the connection closed"
         if status is None or status < 0 or status == _SSH_FAILED:
             return ConnectionLost(said)
-        if said.startswith(_GREETING.decode()):
+        if said.startswith(_MARK.decode()):
             return BackendError(
-                f"A file could not be read or written on {where}: {said[len(_GREETING) :]}. Check "
+                f"A file could not be read or written on {where}: {said[len(_MARK) :]}. Check "
                 "the space and the rights there, or choose another folder with --host-cache."
             )
         problem = "cannot be run" if status in _CANNOT_EXECUTE else "failed"

@@ -20,6 +20,7 @@ from precfix.graph.rules import MOVEMENT
 from precfix.graph.runtime import RuntimeFailure, Session
 from precfix.graph.weights import FLOAT, NARROW, Array, Weight
 from precfix.samples.store import SampleSet
+from precfix.samples.streams import Feedback
 
 # These return only values that they were given, which are rounded already.
 _EXACT = MOVEMENT | {"Relu", "Neg", "Abs", "Max", "Min", "MaxPool", "If", "Loop", "Scan"}
@@ -96,10 +97,11 @@ class Emulator:
     ) -> Iterator[Mapping[str, Any]]:
         try:
             session = Session(self.prepare(model), materialize=self.materialize)
+            feedback = Feedback(samples)
             for index in indices:
-                sample = dict(samples.get(index))
+                sample = {**samples.get(index), **feedback.state_for(index)}
                 for name in (name for name in model.graph.inputs if model.dtype(name) in NARROW):
                     sample[name] = Weight.of(sample[name]).cast(model.dtype(name)).array()
-                yield session.run(sample)
+                yield feedback.note(session.run(sample))
         except RuntimeFailure as error:
             raise CandidateError(f"it fails to run: {error}") from error

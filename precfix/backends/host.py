@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -12,10 +14,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from precfix.errors import BackendError, CandidateError, ending
-from precfix.files import write_atomically
+from precfix.errors import BackendError, CandidateError, KilledError, ending
+from precfix.files import content_hash, write_atomically
 
 WORKER = Path(__file__).parent / "worker"
+_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+_NO_MEMORY = re.compile(r"out.?of.?memory|MemoryError|bad_alloc", re.IGNORECASE)
 # Loaded as a package of its own, the worker brings in nothing of precfix or of what that needs.
 _START = """
 import importlib.util, runpy, sys
@@ -39,7 +43,7 @@ class Host(Protocol):
     name: str | None  # None for this machine
 
     def send(self, name: str, content: Callable[[], bytes]) -> str:
-        """Put an input in the inputs' folder unless it is there already, and return its path."""
+        """Put an input in the inputs' folder unless those bytes are there, and return its path."""
 
     def share(self, path: Path) -> str:
         """The path at which jobs can read a local file."""
@@ -47,8 +51,8 @@ class Host(Protocol):
     def product(self, name: str) -> str:
         """The path at which a job may keep something for later runs."""
 
-    def has(self, name: str) -> bool:
-        """Whether that product exists."""
+    def checksum(self, name: str) -> str | None:
+        """The SHA-256 of that product's bytes, if it exists."""
 
     def fetch(self, name: str) -> Path:
         """A local file with that product's bytes."""
@@ -83,12 +87,12 @@ class LocalHost:
     def product(self, name: str) -> str:
         return str(self._products / name)
 
-    def has(self, name: str) -> bool:
+    def checksum(self, name: str) -> str | None:
         try:
             os.utime(self._products / name)  # the cache drops what has gone unused longest
         except FileNotFoundError:
-            return False
-        return True
+            return None
+        return content_hash(self._products / name)
 
     def fetch(self, name: str) -> Path:
         return self._products / name
@@ -138,16 +142,17 @@ def _environment() -> dict[str, str]:
 def finished(folder: Path, status: int | None, timeout: float) -> Finished:
     """Read a job's result. `status` is the worker's exit status, or None if it ran out of time."""
     if status is None:
-        raise CandidateError(f"TensorRT did not finish in {timeout:g} s (see --build-timeout)")
+        raise KilledError(f"TensorRT did not finish in {timeout:g} s (see --build-timeout)")
     try:
         result = json.loads((folder / "result.json").read_text())
     except FileNotFoundError:
-        raise CandidateError(_crash(folder, status)) from None
+        kind = KilledError if -status in _FROM_OUTSIDE else CandidateError
+        raise kind(_crash(folder, status)) from None
     if "error" in result:
         reason = " ".join(result["error"].split())[:800]
         if result.get("lasting"):
             raise BackendError(f"{reason[:1].upper()}{reason[1:]}.")
-        raise CandidateError(reason)
+        raise (KilledError if _NO_MEMORY.search(reason) else CandidateError)(reason)
     return Finished(result, folder)
 
 

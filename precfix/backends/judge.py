@@ -1,19 +1,18 @@
 """Measure candidates against the reference, each only once."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, Literal
 
 from precfix import __version__
-from precfix.analysis.metrics import Comparison
 from precfix.analysis.reference import Reference
 from precfix.backends.base import Backend, Subject
 from precfix.backends.stability import Steadiness
 from precfix.cache import Cache, digest
-from precfix.errors import CandidateError
-from precfix.results import BROKEN, Accuracy
+from precfix.checks.comparison import Comparison
+from precfix.errors import CandidateError, KilledError
+from precfix.results import BROKEN, Accuracy, MetricScore, OutputErrors
 
 # A check runs every sample, or ends once the candidate is broken, or once it cannot be accepted.
 Until = Literal["end", "broken", "rejected"]
@@ -40,7 +39,6 @@ def compare(
         if until == "rejected" and 0 < unseen < 16 and comparison.score.bound(unseen) > 1:
             break
     accuracy = comparison.result()
-    accuracy = replace(accuracy, samples=-(-accuracy.samples // repeats))
     if steadiness.failure:
         return replace(accuracy, failure=steadiness.failure, unstable=True)
     if accuracy.passed and accuracy.samples < len(indices):
@@ -48,8 +46,10 @@ def compare(
     return accuracy
 
 
-def unmeasured(reason: object) -> Accuracy:
-    return Accuracy(math.inf, math.inf, 0, str(reason))
+def _restored(record: dict[str, Any]) -> Accuracy:
+    outputs = {name: OutputErrors(**each) for name, each in record["outputs"].items()}
+    metric = record["metric"] and MetricScore(**record["metric"])
+    return Accuracy(**record | {"outputs": outputs, "metric": metric})
 
 
 class Judge:
@@ -68,25 +68,30 @@ class Judge:
     ) -> Accuracy:
         """A candidate that cannot be built or run fails. That is not cached, as it may not last.
 
-        `spread` is the least that the bound reckons with.
+        A step brings its whole sequence. `spread` is the least that the bound reckons with.
         """
+        try:
+            return self._check(candidate, self.reference.samples.whole(indices), until, spread)
+        except CandidateError as error:
+            return Accuracy(None, None, 0, str(error), killed=isinstance(error, KilledError))
+
+    def _check(
+        self, candidate: Subject, indices: Sequence[int], until: Until, spread: float
+    ) -> Accuracy:
         reference, identity = self.reference, self.backend.key(candidate)
         labels, digests = reference.samples.labels, reference.samples.digests
-        inputs = [(labels[i], digests[i], labels[i] in reference.uncounted) for i in indices]
-        how = reference.checks.key, until, spread, self._repeats
+        inputs = [(labels[i], digests[i], reference.units.get(labels[i])) for i in indices]
+        how = reference.checks.key, until, spread, self._repeats, reference.samples.state
         key = digest(__version__, self._model, identity, inputs, *how)
         if record := self._cache.get(key):
-            return Accuracy(**record)
+            return _restored(record)
         done, comparison = self._passed.pop(identity, (None, None))
         if done is None or comparison is None or not done.issubset(indices):
             done, comparison = frozenset(), reference.comparison()
         comparison.least_spread = spread
         rest = [index for index in indices if index not in done]
         run = partial(self.backend.outputs, candidate, reference.samples)
-        try:
-            accuracy = compare(reference, comparison, rest, run, self._repeats, until)
-        except CandidateError as error:
-            return unmeasured(error)
+        accuracy = compare(reference, comparison, rest, run, self._repeats, until)
         if accuracy.holds and until != "end":
             self._passed = dict([*self._passed.items()][-_RESUMABLE:])
             self._passed[identity] = frozenset(indices), comparison

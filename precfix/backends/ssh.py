@@ -1,5 +1,6 @@
 """A host that is reached through the user's own ssh. It needs no precfix install."""
 
+import hashlib
 import posixpath
 import tempfile
 import threading
@@ -46,11 +47,15 @@ class SshHost:
 
     def product(self, name: str) -> str:
         if not self._root:
-            self.has(name)  # the greeting tells the folder
+            self.checksum("none")  # the greeting tells the folder
         return posixpath.join(self._root, "products", name)
 
-    def has(self, name: str) -> bool:
-        return bool(self._ask({"verb": "has", "path": f"products/{name}"})["found"])
+    def checksum(self, name: str) -> str | None:
+        return self._checksum(f"products/{name}")
+
+    def _checksum(self, path: str) -> str | None:
+        found: str | None = self._ask({"verb": "has", "path": path})["sha256"]
+        return found
 
     def fetch(self, name: str) -> Path:
         with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
@@ -87,9 +92,10 @@ class SshHost:
 
     def _put(self, path: str, content: Callable[[], bytes]) -> str:
         with self._sending:
-            if path not in self._present and not self._ask({"verb": "has", "path": path})["found"]:
+            if path not in self._present:
                 data = content()
-                self._ask({"verb": "put", "path": path, "size": len(data)}, data)
+                if self._checksum(path) != hashlib.sha256(data).hexdigest():
+                    self._ask({"verb": "put", "path": path, "size": len(data)}, data)
             self._present.add(path)
         return posixpath.join(self._root, path)
 

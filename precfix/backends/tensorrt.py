@@ -2,9 +2,12 @@
 
 import io
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 import ml_dtypes
@@ -12,10 +15,10 @@ import numpy as np
 import onnx
 
 from precfix.backends.base import Build, Candidate, Subject
-from precfix.backends.host import Host
+from precfix.backends.host import Finished, Host
 from precfix.backends.recipe import Recipe, Recipes, check_options, int32_bindings
 from precfix.cache import Cache, digest
-from precfix.errors import CandidateError, InputError
+from precfix.errors import BackendError, CandidateError, InputError, KilledError
 from precfix.files import content_hash
 from precfix.graph.export import external, raw_bytes, to_proto
 from precfix.graph.model import Model, Sample
@@ -24,9 +27,10 @@ from precfix.options import Options
 from precfix.results import Environment, Latency
 from precfix.samples.shapes import Profile
 from precfix.samples.store import SampleSet
+from precfix.samples.streams import Feedback
 
-# Outputs wait on disk until they are compared, so a job takes only so many samples.
-_SAMPLES_A_JOB = 32
+# Outputs wait on disk until they are compared, and a check may end early. So jobs start small.
+_FIRST_JOB, _JOB_BYTES = 32, 2**27
 # The fewest that any release is documented to hold on one core.
 _LOADABLES_AT_ONCE = 4
 _TYPE_NAMES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16"}
@@ -49,6 +53,7 @@ class TensorRTBackend:
         self._host, self._cache, self._timeout = host, cache, options.build_timeout
         self._environment, self._options = environment, options
         self._recipes = Recipes(environment, profile, options)
+        self._records: dict[str, Mapping[str, Any]] = {}  # of the engines found to be whole
 
     @cached_property
     def _common(self) -> dict[str, Any]:
@@ -61,19 +66,50 @@ class TensorRTBackend:
             "cuda_graph": not self._environment.dla_cores,
         }
 
+    @cached_property
+    def _plugins(self) -> list[str]:
+        return [content_hash(path) for path in self._options.plugin]
+
     def key(self, candidate: Subject) -> str:
-        return self._recipes.of(candidate).key
+        """Each build picks its own kernels, so a verdict belongs to the engine's bytes."""
+        return digest(self._environment.identity, self._engine(candidate), self._plugins)
 
     def engine_file(self, candidate: Subject) -> Path:
-        return self._host.fetch(self._engine(candidate))
+        path = self._host.fetch(name := self._engine(candidate))
+        if f"{content_hash(path)}.engine" != name:
+            raise BackendError(
+                "The engine has changed in the cache since it was checked. Run the command again."
+            )
+        return path
 
     def _engine(self, candidate: Subject) -> str:
-        return f"{self.key(candidate)}.engine"
+        return f"{self._record(candidate)['sha256']}.engine"
+
+    def _record(self, candidate: Subject) -> Mapping[str, Any]:
+        self.build(candidate)
+        return self._records[self._recipes.of(candidate).key]
 
     def built(self, candidate: Subject) -> Build | None:
-        record = build_record(self._cache, self._recipes.of(candidate))
-        exists = record and self._host.has(self._engine(candidate))
-        return self._summary(candidate, record) if exists else None
+        recipe = self._recipes.of(candidate)
+        if recipe.key not in self._records:
+            record = build_record(self._cache, recipe)
+            if not record or self._host.checksum(f"{record['sha256']}.engine") != record["sha256"]:
+                return None
+            self._records[recipe.key] = record
+        return self._summary(candidate, self._records[recipe.key])
+
+    @contextmanager
+    def _job(self, job: Mapping[str, Any]) -> Iterator[Finished]:
+        """A job that was killed gets a second try, unless it had used up its time."""
+        with ExitStack() as stack:
+            started = monotonic()
+            try:
+                done = stack.enter_context(self._host.run({**self._common, **job}, self._timeout))
+            except KilledError:
+                if monotonic() - started >= self._timeout:
+                    raise
+                done = stack.enter_context(self._host.run({**self._common, **job}, self._timeout))
+            yield done
 
     def build(self, candidate: Subject) -> Build:
         if found := self.built(candidate):
@@ -84,15 +120,15 @@ class TensorRTBackend:
                 f"{environment.release} finds no DLA here. Use --host with a Jetson that has one"
             )
         job = {
-            **self._common,
             "kind": "build",
             "recipe": recipe.settings,
             "model": self._send_model(recipe.model, recipe.fingerprint),
-            "engine": self._host.product(self._engine(candidate)),
+            "products": self._host.product(""),
             "timing_cache": self._host.product(f"{digest(environment.identity)}.timing"),
         }
-        with self._host.run(job, self._timeout) as done:
+        with self._job(job) as done:
             self._cache.put(digest("build", recipe.key), done.result)
+            self._records[recipe.key] = done.result
             return self._summary(candidate, done.result)
 
     def layers(self, candidate: Subject) -> list[dict[str, Any]]:
@@ -100,8 +136,7 @@ class TensorRTBackend:
 
         They are read back only where the builder had a choice: under weak typing, and for DLA.
         """
-        self.build(candidate)
-        return list(build_record(self._cache, self._recipes.of(candidate)).get("layers", ()))
+        return list(self._record(candidate).get("layers", ()))
 
     def _summary(self, candidate: Subject, record: Mapping[str, Any]) -> Build:
         recipe = self._recipes.of(candidate)
@@ -116,23 +151,34 @@ class TensorRTBackend:
     def outputs(
         self, candidate: Subject, samples: SampleSet, indices: Sequence[int]
     ) -> Iterator[Mapping[str, Any]]:
-        self.build(candidate)
         return self.run(self._host.product(self._engine(candidate)), samples, indices)
 
     def run(
         self, engine: str, samples: SampleSet, indices: Sequence[int]
     ) -> Iterator[Mapping[str, Any]]:
         """`engine` is a path on the host."""
-        for start in range(0, len(indices), _SAMPLES_A_JOB):
-            batch = [self._send_sample(samples.get(i)) for i in indices[start:][:_SAMPLES_A_JOB]]
-            job = {**self._common, "kind": "run", "engine": engine, "samples": batch}
-            with self._host.run(job, self._timeout) as done:
+        feedback, size = Feedback(samples), _FIRST_JOB
+        while batch := indices[:size]:
+            first = {**samples.get(batch[0]), **feedback.state_for(batch[0])}
+            steps = [("start", self._send_sample(first))]
+            for earlier, index in pairwise(batch):
+                if index == earlier:
+                    steps.append(("again", steps[-1][1]))
+                else:
+                    step = "next" if samples.follows(index, earlier) else "start"
+                    steps.append((step, self._send_sample(samples.get(index))))
+            job = {"kind": "run", "engine": engine, "samples": steps, "state": samples.state}
+            with self._job(job) as done:
                 types = {binding["name"]: binding["type"] for binding in done.result["bindings"]}
-                for index in range(len(batch)):
-                    yield {
-                        name: _load_output(done.folder / f"{index}-{position}.npy", types[name])
+                for place, index in enumerate(batch):
+                    feedback.state_for(index)
+                    outputs = {
+                        name: _load_output(done.folder / f"{place}-{position}.npy", types[name])
                         for position, name in enumerate(done.result["outputs"])
                     }
+                    yield feedback.note(outputs)
+            each = sum(values.nbytes for values in (*first.values(), *outputs.values()))
+            indices, size = indices[size:], max(_FIRST_JOB, min(8 * size, _JOB_BYTES // (each + 1)))
 
     def adopt(self, path: Path) -> str:
         """Copy a user's engine to the host, and return the path that `run` takes."""
@@ -144,8 +190,7 @@ class TensorRTBackend:
 
     def bindings(self, engine: str) -> list[dict[str, Any]]:
         """Each has `name`, `is_input`, a NumPy `type` name, and a `shape` with -1 where dynamic."""
-        job = {**self._common, "kind": "run", "engine": engine, "samples": []}
-        with self._host.run(job, self._timeout) as done:
+        with self._job({"kind": "run", "engine": engine, "samples": []}) as done:
             found = done.result["bindings"]
         return [
             item | {"type": _TYPE_NAMES.get(item["type"], item["type"].lower())} for item in found
@@ -170,8 +215,8 @@ class TensorRTBackend:
         return self._time(engines, sample, cuda_graph=self._common["cuda_graph"])
 
     def _time(self, engines: Sequence[str], sample: Sample, *, cuda_graph: bool) -> list[Latency]:
-        job = {**self._common, "kind": "time", "engines": engines, "cuda_graph": cuda_graph}
-        with self._host.run(job | {"sample": self._send_sample(sample)}, self._timeout) as done:
+        job = {"kind": "time", "engines": engines, "cuda_graph": cuda_graph}
+        with self._job(job | {"sample": self._send_sample(sample)}) as done:
             quartiles = [np.percentile(r, [25, 50, 75]) for r in done.result["milliseconds"]]
             graph = done.result["cuda_graph"]
         return [Latency(float(mid), float(high - low), graph) for low, mid, high in quartiles]

@@ -45,7 +45,8 @@ def paths_in(value: object) -> Iterator[Path]:
 class Outcome:
     """`exit_status` is that of the same `precfix repair`. "error" means that there is no verdict.
 
-    `error` is None where it is infinite. `estimated_cost` is given only where `latency_ms` is not.
+    `error` is None where it is infinite or was not measured. `estimated_cost` is given only where
+    `latency_ms` is not.
     """
 
     status: Status

@@ -27,6 +27,7 @@ from precfix.batch.settings import (
 )
 from precfix.cache import digest
 from precfix.options import Options, nearest
+from precfix.output_folder import NAMES
 from precfix.yaml_file import Section, read_yaml
 
 FILE_KEYS = ("output", "defaults", "matrix", "jobs")
@@ -190,8 +191,13 @@ def _check_apart(checker: Checker, found: list[tuple[Section, Job]], folder: Pat
     reserved = {str(folder / name).lower() for name in (JSON, JUNIT, INDEX)}
     names: dict[str, int] = {}
     folders: dict[str, str] = {}
+    models = {str(job.model.resolve()).lower(): job.name for _, job in found}
     for section, job in found:
         name, where = job.name.lower(), str(job.folder).lower()
+        replaced = (models.get(os.path.join(where, file)) for file in NAMES)
+        if owner := next(filter(None, replaced), None):
+            problem = f"The job '{job.name}' would replace the model of '{owner}' in {job.folder}."
+            checker.note(section, "name", f"{problem} Choose another `name` or `output`.")
         if name in names:
             problem = f"A job on line {names[name]} is called '{job.name}' too."
             checker.note(section, "name", f"{problem} Give each a `name`, and repeat no value.")

@@ -82,7 +82,8 @@ def _repair(job: Job) -> Outcome:
     try:
         from precfix.api import repair  # slow to import, and a skipped job does without
 
-        outcome = _outcome(repair(job.model, output=job.folder, progress=log, **job.options))
+        result = repair(job.model, output=job.folder, progress=log, **job.options)
+        outcome = _outcome(result, job.folder)
     except PrecfixError as error:
         outcome = Outcome.of_error(str(error), error.exit_status)
     except Exception as error:
@@ -93,21 +94,21 @@ def _repair(job: Job) -> Outcome:
     return replace(outcome, seconds=time.monotonic() - started)
 
 
-def _outcome(result: Result) -> Outcome:
+def _outcome(result: Result, folder: Path) -> Outcome:
     checked, lines = result.verification, dict(summary(result))
     status: Status = "passed" if checked.verdict == "passed" else "unproven"
-    error = checked.accuracy.error if checked.accuracy else math.inf
+    error = checked.accuracy.error if checked.accuracy else None
     cost = next((trial.estimated_cost for trial in result.candidates if trial.chosen), None)
     return Outcome(
         status=status if result.passed else "failed",
         exit_status=0 if result.passed else 1,
         message=lines["Verdict"],
         backend=checked.backend,
-        error=error if math.isfinite(error) else None,
+        error=None if error == math.inf else error,
         latency_ms=checked.latency.median_ms if checked.latency else None,
         estimated_cost=None if checked.latency else cost,
         fp32_nodes=len(result.plan.fp32_nodes),
         summary=tuple(f"{label:<9}{text}" for label, text in lines.items() if label != "Wrote"),
         warnings=result.warnings,
-        files=tuple(path.name for path in result.files),
+        files=tuple(path.relative_to(folder).as_posix() for path in result.files),
     )

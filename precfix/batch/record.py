@@ -88,7 +88,7 @@ def _path_content(path: Path) -> object:
 
 def _weight_files(model: Path) -> list[Path]:
     try:
-        return external_files(onnx.ModelProto.FromString(model.read_bytes()), model.parent)
+        return external_files(onnx.ModelProto.FromString(model.read_bytes()), model)
     except (OSError, DecodeError, InputError):
         return []  # the repair says what is wrong with the model
 

@@ -87,7 +87,7 @@ def index(result: BatchResult) -> str:
 
 def _links(job: JobResult, folder: Path) -> dict[str, str]:
     """After an error the folder may hold an earlier run's report, which gets no link."""
-    names = [name for name in _LINKED if name in job.outcome.files]
+    names = [name for name in sorted(job.outcome.files, reverse=True) if name.endswith(_LINKED)]
     if os.path.exists(job.folder / LOG):
         names.append(LOG)
     relative = Path(os.path.relpath(job.folder, folder))

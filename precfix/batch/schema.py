@@ -84,6 +84,8 @@ def _values() -> Iterator[tuple[str, Schema]]:
             types = ["number", "string"]
         elif spec.repeatable and "array" not in types:
             types = [*types, "array"]
+        elif ":" in spec.metavar and "array" in types and "object" not in types:
+            types = [*types, "object"]
         value: Schema = {"description": spec.help}
         if types == ["string"] and "|" in spec.metavar and spec.metavar.islower():
             value["enum"] = [*spec.metavar.split("|"), None]

@@ -1,7 +1,26 @@
 """The command line: a thin layer over `precfix.api`."""
 
+import io
+import sys
+from typing import Any
+
 from precfix.cli.commands import app
 
 
+class _Unread(io.FileIO):
+    """A reader that has left, as `head` does, changes neither the work nor the exit status."""
+
+    def write(self, data: Any, /) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            return len(data)
+
+
 def main() -> None:
+    for name in ("stdout", "stderr"):
+        if stream := getattr(sys, name):
+            raw = io.BufferedWriter(_Unread(stream.fileno(), "w", closefd=False))
+            text = io.TextIOWrapper(raw, stream.encoding, "backslashreplace", line_buffering=True)
+            setattr(sys, name, text)
     app(prog_name="precfix")

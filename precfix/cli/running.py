@@ -1,7 +1,6 @@
 """Run an API call for a command: show progress, and turn errors into messages and statuses."""
 
 import signal
-import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -51,7 +50,7 @@ def execute(
         for warning in getattr(result, "warnings", ()):
             print_notice("warning", warning)
     if as_json:
-        sys.stdout.write(to_json(result))
+        print(to_json(result), end="")
     elif not quiet:
         show(result)
     return result

@@ -45,18 +45,18 @@ class ModelFile:
 def read_model(source: Path | onnx.ModelProto) -> ModelFile:
     """Read a model and keep its types as they are."""
     if isinstance(source, Path):
-        name, folder, data = source.name, source.parent, _read_bytes(source)
+        name, file, data = source.name, source, _read_bytes(source)
     else:
-        name, folder, data = "model.onnx", None, _serialized(source)
+        name, file, data = "model.onnx", None, _serialized(source)
     digest = hashlib.sha256(data)
-    proto = _decode(data, str(source) if folder else "The model")
+    proto = _decode(data, str(source) if file else "The model")
     del data
     check_expansion(proto)
     if proto.functions:
         proto = inlined(proto)
     check_names(proto)
-    stored = external_files(proto, folder)
-    model = from_proto(proto, folder).pruned()
+    stored = external_files(proto, file)
+    model = from_proto(proto, file).pruned()
     del proto
     claimed = _checked(model, name)
     model = corrected(claimed)

@@ -37,10 +37,10 @@ def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
 
 
 def from_proto(
-    proto: onnx.ModelProto, folder: Path | None = None, held: Mapping[str, Weight] | None = None
+    proto: onnx.ModelProto, source: Path | None = None, held: Mapping[str, Weight] | None = None
 ) -> Model:
     """`held` gives the weights that `proto`, a skeleton, lists only as inputs."""
-    reader = _Reader(proto.graph, folder, held or {})
+    reader = _Reader(proto.graph, source, held or {})
     graph = reader.graph(proto.graph, ChainMap(), 0)
     header = onnx.ModelProto(
         ir_version=max(proto.ir_version, 4),  # before 4, each weight must also be an input
@@ -63,11 +63,11 @@ def from_proto(
 
 class _Reader:
     def __init__(
-        self, root: onnx.GraphProto, folder: Path | None, held: Mapping[str, Weight]
+        self, root: onnx.GraphProto, source: Path | None, held: Mapping[str, Weight]
     ) -> None:
         self.weights = dict(held)
         self.values: dict[str, Value] = {}
-        self._tensors = TensorReader(folder)
+        self._tensors = TensorReader(source)
         self._seen_tensors: set[str] = set()
         self._seen_nodes: set[str] = set()
         self._tensor_names = Names(name for graph in graphs(root) for name in _defined(graph))

@@ -23,10 +23,10 @@ _CONSTANT_TYPES = {
 
 
 class TensorReader:
-    """Reads the tensors of one model. `folder` is where its external data may lie."""
+    """Reads the tensors of one model. `source` is its file, which locates external data."""
 
-    def __init__(self, folder: Path | None) -> None:
-        self._folder = folder
+    def __init__(self, source: Path | None) -> None:
+        self._source = source
         self._files: dict[Path, Array] = {}
         self._mapped = 0
         self._sparse_bytes = 0
@@ -92,7 +92,7 @@ class TensorReader:
         return copy
 
     def _external(self, tensor: TensorProto) -> Array:
-        path = _external_file(tensor, self._folder)
+        path = _external_file(tensor, self._source)
         entries = {entry.key: entry.value for entry in tensor.external_data}
         offset, dtype = int(entries.get("offset", 0)), numpy_type(tensor.data_type)
         stored, count = self._bytes(path), math.prod(tensor.dims)
@@ -123,7 +123,7 @@ class TensorReader:
         return self._files[path]
 
 
-def external_files(proto: onnx.ModelProto, folder: Path | None) -> list[Path]:
+def external_files(proto: onnx.ModelProto, source: Path | None) -> list[Path]:
     """Every file that any tensor of the model is stored in, wherever that tensor appears."""
     nodes = [*proto.graph.node, *(node for function in proto.functions for node in function.node)]
     attributes = [attribute for node in all_nodes(nodes) for attribute in node.attribute]
@@ -132,20 +132,24 @@ def external_files(proto: onnx.ModelProto, folder: Path | None) -> list[Path]:
         tensors += graph.initializer
         tensors += (part for s in graph.sparse_initializer for part in (s.values, s.indices))
     stored = {_location(t): t for t in tensors if t.data_location == TensorProto.EXTERNAL}
-    return sorted({_external_file(tensor, folder) for tensor in stored.values()})
+    return sorted({_external_file(tensor, source) for tensor in stored.values()})
 
 
-def _external_file(tensor: TensorProto, folder: Path | None) -> Path:
-    """Find the file that holds a tensor's bytes. It may not lie outside the model's folder."""
+def _external_file(tensor: TensorProto, source: Path | None) -> Path:
+    """Find the file that holds a tensor's bytes.
+
+    It must lie in the model's folder, or beside the file that the model is a link to. The Hugging
+    Face cache keeps both as links into one folder of blobs.
+    """
     location = _location(tensor)
-    if folder is None:
+    if source is None:
         raise InputError(
             f"The weight '{tensor.name}' is stored in '{location}', which a ModelProto cannot "
             "locate. Pass the model's path instead."
         )
     try:
-        path = (folder / location).resolve()
-        inside = path.is_relative_to(folder.resolve())
+        path, folder = (source.parent / location).resolve(), source.parent.resolve()
+        inside = path.is_relative_to(folder) or path.parent == source.resolve().parent
         present = inside and path.is_file()
     except (OSError, RuntimeError, TypeError, ValueError) as error:
         raise _damaged(tensor.name, f"{location!r} is no usable path") from error

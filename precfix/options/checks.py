@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,18 +10,27 @@ from precfix.options import sources, values
 from precfix.options.spec import ALL, SEARCHING, option
 
 _RULES = (
-    "a rule such as l2:0.02, abs:0.5, cosine:0.999, top5, equal:0.95, finite, ignore or "
-    "mine.py:check, after OUTPUT= if it is for one output"
+    "a rule such as l2:0.02, abs:0.5, cosine:0.999, top5, iou, ctc, boxes, equal:0.95, finite, "
+    "ignore or mine.py:check, after OUTPUT= if it is for one output"
 )
+_SHARE = values.number(above=0, most=1)
 _LIMITS = {
     "l2": values.number(above=0),
     "abs": values.number(least=0),
-    "cosine": values.number(above=0, most=1),
-    "top": values.number(above=0, most=1),
-    "equal": values.number(above=0, most=1),
+    **dict.fromkeys(("cosine", "equal", "top", "iou", "ctc", "boxes"), _SHARE),
+}
+# What a task check takes after an @.
+_SETTINGS: dict[str, tuple[str, Callable[[Any], float]]] = {
+    "top": ("axis", values.whole(-32)),
+    "iou": ("threshold", values.number()),
+    "ctc": ("blank", values.whole(-1)),
+    "boxes": ("least score", _SHARE),
 }
 _NEED_A_LIMIT = ("abs", "cosine")
-_TOP = re.compile(r"top[-:]?([1-9]\d{0,8})(?=:|$)", re.ASCII)
+_RULE = re.compile(
+    r"(?:top[-:]?(?P<k>[1-9]\d{0,8})|(?P<kind>[a-z][a-z2]*))(?::(?P<limit>[^@]*))?(?:@(?P<at>.*))?",
+    re.ASCII,
+)
 
 
 @dataclass(frozen=True)
@@ -33,10 +42,12 @@ class Check:
     limit: float | None = None
     k: int | None = None
     function: sources.Function | None = None
+    at: float | None = None  # a task check's setting
 
     def __str__(self) -> str:
         rule = getattr(self.function, "__name__", self.function) or f"{self.kind}{self.k or ''}"
-        return str(rule) if self.limit is None else f"{rule}:{self.limit:g}"
+        marked = zip(":@", (self.limit, self.at), strict=True)
+        return str(rule) + "".join(f"{mark}{n:.15g}" for mark, n in marked if n is not None)
 
 
 def checks(value: Any) -> tuple[Check, ...]:
@@ -65,17 +76,27 @@ def _checks(value: Any) -> Iterator[Check]:
 def _rule(text: str) -> Check:
     if ".py" in text:
         return Check("function", function=sources.function("check")(text))
-    top = _TOP.match(text := text.lower())
-    kind, colon, limit = (f"top{text[top.end() :]}" if top else text).partition(":")
-    k = int(top[1]) if top else None
-    if kind in ("finite", "ignore") and not colon:
-        return Check(kind)
-    if kind not in _LIMITS or (kind == "top" and not top) or (kind in _NEED_A_LIMIT and not colon):
+    if not (found := _RULE.fullmatch(text.lower())):
         raise ValueError(_RULES)
+    kind, limit, at = found["kind"] or "top", found["limit"], found["at"]
+    if kind in ("finite", "ignore") and limit is None and at is None:
+        return Check(kind)
+    incomplete = found["kind"] == "top" or (kind in _NEED_A_LIMIT and limit is None)
+    if kind not in _LIMITS or incomplete or (at is not None and kind not in _SETTINGS):
+        raise ValueError(_RULES)
+    return Check(
+        kind,
+        limit=None if limit is None else _part(limit, kind, "limit", _LIMITS[kind]),
+        k=int(found["k"]) if found["k"] else None,
+        at=None if at is None else _part(at, kind, *_SETTINGS[kind]),
+    )
+
+
+def _part(text: str, kind: str, role: str, parse: Callable[[Any], float]) -> float:
     try:
-        return Check(kind, limit=_LIMITS[kind](limit) if colon else None, k=k)
+        return parse(text)
     except ValueError as error:
-        raise ValueError(f"{error} as the limit of {kind}") from error
+        raise ValueError(f"{error} as the {role} of {kind}") from error
 
 
 # fmt: off
@@ -85,8 +106,8 @@ class CheckOptions:
         1e-2, "The largest relative L2 error of any output on any sample.",
         values.number(above=0), "ERROR", "Check", ALL)
     check: tuple[Check, ...] = option(
-        (), "Another rule for some outputs: l2:ERROR, abs:ERROR, cosine:LEAST, top5, equal:SHARE, "
-        "finite, ignore, or FILE.py:NAME.",
+        (), "Another rule for some outputs. For a task: top1, top5, iou, ctc or boxes. Or l2:ERROR, "
+        "abs:ERROR, cosine:LEAST, equal:SHARE, finite, ignore, or FILE.py:NAME.",
         checks, "[OUTPUT=]RULE", "Check", ALL, repeatable=True)
     metric: sources.Function | None = option(
         None, "A function that scores all samples at once, such as mAP. Higher is better.",

@@ -28,6 +28,13 @@ def _deviations(value: Any) -> tuple[float, ...]:
     return found
 
 
+def _state(value: Any) -> tuple[str, ...]:
+    pairs = [f"{k}:{v}" for k, v in value.items()] if isinstance(value, Mapping) else value
+    if not all(":" in pair for pair in values.names(pairs)):
+        raise ValueError("an output and the input that it feeds, such as next_state:state")
+    return values.names(pairs)
+
+
 # fmt: off
 @dataclass(frozen=True)
 class InputOptions:
@@ -41,6 +48,9 @@ class InputOptions:
     data_loader_script: sources.Function | None = option(
         None, "A function that yields samples, as Polygraphy takes it: load_data unless named.",
         sources.function("load_data"), "FILE.py[:NAME]", "Inputs", ALL)
+    state: tuple[str, ...] = option(
+        (), "Feed an output back as an input. Each folder's samples then form a sequence.",
+        _state, "OUTPUT:INPUT", "Inputs", ALL, repeatable=True)
     max_samples: int | None = option(
         None, "Read only the first N samples.",
         values.whole(1), "N", "Inputs", ALL)

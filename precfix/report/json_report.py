@@ -15,9 +15,9 @@ _DERIVED = ("passed", "fp32_nodes", "gpu_nodes")
 
 
 def to_json(result: object) -> str:
-    """JSON has no infinity, so an infinite figure is written as null."""
+    """JSON has no infinity, so an infinite figure is null, like one that was not measured."""
     document = {"format": FORMAT, "precfix": __version__, **plain_data(result)}
-    return json.dumps(document, indent=2, ensure_ascii=False, allow_nan=False) + "\n"
+    return json.dumps(document, indent=2, allow_nan=False) + "\n"
 
 
 def plain_data(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """The closing summary, as labelled lines of plain text."""
 
 import math
+import shlex
 from collections import Counter
 from collections.abc import Iterator
 
@@ -16,6 +17,7 @@ from precfix.results import (
     Fault,
     Latency,
     Result,
+    TaskHint,
     Verification,
 )
 
@@ -31,7 +33,10 @@ def count(number: int, noun: str) -> str:
 
 
 def error_text(accuracy: Accuracy) -> str:
-    if math.isfinite(accuracy.error):
+    if accuracy.error is None and accuracy.samples:
+        metric = accuracy.metric
+        return f"a score of {metric.score:.4g}" if metric else "no value that was compared"
+    if accuracy.error is not None and math.isfinite(accuracy.error):
         return f"error {accuracy.error:.1e}"
     return "NaN or Inf" if "NaN" in (accuracy.failure or "") else "no usable output"
 
@@ -57,6 +62,8 @@ def summary(result: Result) -> list[Line]:
         lines.append(("DLA", _dla(result.dla)))
     if cost := _cost(result):
         lines.append(("Cost", cost))
+    if result.task_hint:
+        lines.append(("Task", _task(result.task_hint)))
     lines.extend(verified_lines(result.verification, result.environment))
     lines.append(("Bindings", f"{_bindings(result.inputs)} -> {_bindings(result.outputs)}"))
     lines.append(("Engine", _engine(result)))
@@ -80,7 +87,29 @@ def check_summary(check: Check) -> list[Line]:
         lines.append(("Cost", _latency_text(checked.latency)))
     lines.extend(verified_lines(checked, check.environment))
     lines += [("Input", binding_text(binding)) for binding in check.inputs]
-    return lines + [("Output", binding_text(binding)) for binding in check.outputs]
+    outputs = (binding_text(each) + _errors(checked, each.name) for each in check.outputs)
+    return lines + [("Output", text) for text in outputs]
+
+
+def _errors(checked: Verification, output: str) -> str:
+    if not checked.accuracy or not (found := checked.accuracy.outputs.get(output)):
+        return ""
+    text = f": fails on {found.failed} of {count(checked.accuracy.samples, 'sample')}"
+    if found.median is None or found.worst is None:
+        return text
+    return f"{text}; median error {found.median:.1e}, worst {found.worst:.1e}"
+
+
+def _task(hint: TaskHint) -> str:
+    found, kind = hint.accuracy, "" if hint.measured else "an estimated "
+    state = "passes" if found.holds else "passes, but with too little margin"
+    outcome = (
+        f"{state} ({found.ratio:.2g} of its limit)" if found.passed else f"fails: {found.failure}"
+    )
+    return (
+        f"the default check costs {kind}{hint.cost:.2f}x the time. The outputs fit --check "
+        f"{shlex.quote(hint.check)}, under which the plan with no layer promoted to FP32 {outcome}"
+    )
 
 
 def _latency_text(latency: Latency) -> str:
@@ -107,15 +136,19 @@ def _outcome(checked: Verification) -> str:
     where = "on the engine" if checked.backend == "tensorrt" else "emulated"
     if checked.verdict == "failed":
         return f"FAILED ({where}): {checked.accuracy.failure}"
-    figures = f"{error_text(checked.accuracy)}, tolerance {checked.tolerance:g}"
+    figures = error_text(checked.accuracy)
     if checked.checks:
-        figures += " apart from " + "; ".join(f"{k}: {rule}" for k, rule in checked.checks.items())
+        figures += ", under " + "; ".join(f"{k}: {rule}" for k, rule in checked.checks.items())
+    else:
+        figures += f", tolerance {checked.tolerance:g}"
     if checked.verdict != "unproven":
         return f"PASSED ({where}): {figures}"
     if checked.evidence:
         return f"UNPROVEN ({where}): {figures}, but with too little margin for new inputs"
     if checked.only_spread:
         return f"UNPROVEN ({where}): every output is random, so only its spread was compared"
+    if checked.nothing_found and not checked.random_inputs:
+        return f"UNPROVEN ({where}): no sample has anything for the task check to look at"
     kind = "made-up" if checked.random_inputs else "all-zero"
     return f"UNPROVEN ({where}): {figures}, but only on {kind} inputs"
 
@@ -125,6 +158,8 @@ def verified_lines(checked: Verification, environment: Environment) -> Iterator[
         return
     kind = "made-up" if checked.random_inputs else "real"
     samples = count(checked.accuracy.samples - checked.derived, f"{kind} sample")
+    if checked.sequences:
+        samples += f" in {count(checked.sequences, 'sequence')} with the state fed back"
     if checked.derived:
         samples += f" and {checked.derived} derived from them"
     if checked.held_out:
@@ -133,9 +168,16 @@ def verified_lines(checked: Verification, environment: Environment) -> Iterator[
     if checked.backend == "tensorrt":
         where = f"{environment.gpu} with {environment.module} {environment.version}"
     row = checked.accuracy.worst_row_error
-    compared = not checked.only_spread
-    worst = f"; worst row {row:.1e}" if compared and math.isfinite(checked.accuracy.error) else ""
-    yield "Verified", f"{samples} on {where}{worst}"
+    compared = row is not None and checked.accuracy.error != math.inf
+    yield "Verified", f"{samples} on {where}" + (f"; worst row {row:.1e}" if compared else "")
+    if metric := checked.accuracy.metric:
+        yield (
+            "Metric",
+            f"{metric.name} scores {metric.score:.4g}, and {metric.reference:.4g} in FP32",
+        )
+    if rule := checked.accuracy.rule:
+        ratio = checked.accuracy.ratio
+        yield "Rule", f"{rule} decided" + (f", at {ratio:.2g} of its limit" * math.isfinite(ratio))
     if checked.evidence:
         yield "Evidence", _evidence(checked, checked.evidence)
     if covered := _covered(checked):
@@ -145,10 +187,11 @@ def verified_lines(checked: Verification, environment: Environment) -> Iterator[
 
 
 def _evidence(checked: Verification, evidence: Evidence) -> str:
-    basis = f"by {count(evidence.samples, 'distinct sample')}"
+    unit = "stream part" if checked.sequences else "distinct sample"
+    basis = f"by {count(evidence.samples, unit)}"
     if not evidence.bound:  # no error at all, and so no margin to go by
         odds = f"1 in {evidence.samples + 1}"
-        return f"no output differed, which {basis} leaves a new input a chance of {odds} to fail"
+        return f"no output differed in what is checked, which {basis} leaves a new input a chance of {odds} to fail"
     if evidence.samples + checked.held_out < _FEWEST_FOR_A_PROMISE:
         return (
             f"the next input should stay within {evidence.bound:.2g} of the limit, but only "
@@ -201,7 +244,7 @@ def _broke(result: Result, diagnosis: Diagnosis) -> str:
 def cause_text(diagnosis: Diagnosis) -> str | None:
     """Rounding is the cause if mending the ranges leaves most of plain conversion's error."""
     faults, rounding, plain = diagnosis.faults, diagnosis.rounding, diagnosis.plain
-    if rounding and (not faults or (plain and plain.error <= 2 * rounding.error)):
+    if rounding and (not faults or (plain and (plain.error or math.inf) <= 2 * rounding.error)):
         share, named = rounding.weights_share, [f for f in faults if f.cause == "rounding"]
         source = "weights" if share >= 0.5 else "activations"
         place = "spread over many layers"

@@ -3,22 +3,24 @@
 import glob
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 from pathlib import Path
 
 from precfix.errors import InputError
 from precfix.graph.model import Model
 from precfix.options import Options
+from precfix.output_folder import NAMES, holds_result, is_same
 from precfix.samples.check import as_array, check_names, only_input
 from precfix.samples.exchange import read_json, read_test_data
 from precfix.samples.numpy_files import open_npy, open_npz
+from precfix.samples.pictures import IMAGES, Contents, kind
 from precfix.samples.raw import read_raw
 from precfix.samples.stacks import InMemory, Labelled, Stack, unstacked
 
 ARRAYS = (".npz", ".npy")
-_IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".ppm", ".pgm", ".tif", ".tiff")
 _RAW = (".bin", ".raw", ".dat")
 _PICKLES = (".pkl", ".pickle", ".pt", ".pth")
 _FORMS = "Give .npz, .npy, Polygraphy's .json, ONNX test data or images."
@@ -47,13 +49,27 @@ def matches(path: Path) -> list[Path]:
 
 @dataclass(frozen=True)
 class Reader:
-    """Each method yields samples whose types are yet to be checked."""
+    """Each method yields samples whose types are yet to be checked.
+
+    A sample must hold the inputs of `model`, and may hold the `optional` ones too.
+    """
 
     model: Model
     options: Options
+    optional: tuple[str, ...] = ()
+    warnings: list[str] = field(default_factory=list)
+
+    def taking(self, names: Collection[str]) -> Model:
+        """The model with those optional inputs that are among `names`."""
+        if not (more := [name for name in self.optional if name in names]):
+            return self.model
+        inputs = tuple(n for n in self.model.interface if n in (*self.model.graph.inputs, *more))
+        return replace(self.model, graph=replace(self.model.graph, inputs=inputs))
 
     def paths(self, given: Sequence[Path]) -> Labelled:
-        paths = [found for path in given for found in matches(path)]
+        paths = [p for path in given for p in matches(path) if p == path or not self._is_own(p)]
+        if not paths:
+            raise InputError(f"{given[0]} matches only results of precfix. {_FORMS}")
         root = Path(os.path.commonpath([os.path.abspath(path) for path in paths]))
         root = root if root.is_dir() else root.parent
         files = [path for path in paths if not path.is_dir()]
@@ -61,12 +77,38 @@ class Reader:
             raise _unknown(strange[0])
         yield from self._files(files, root, alone=len(paths) == 1)
         for folder in filter(Path.is_dir, paths):
-            empty = True
+            contents = Contents.of(
+                folder, list(self._below(folder, set())), (*ARRAYS, *_RAW, ".pb")
+            )
+            warnings, empty = list(contents.warnings(self.options)), True
+            self.warnings.extend(warnings)
+            if contents.means_pictures(self.options):
+                yield from self._files(contents.pictures, root, alone=False)
+                continue
             for sample in self._folder(folder, root, 0):
                 empty = False
                 yield sample
             if empty:
-                raise InputError(f"{folder} holds no samples. {_FORMS}")
+                raise InputError(" ".join([f"{folder} holds no samples.", *warnings, _FORMS]))
+
+    def _is_own(self, path: Path) -> bool:
+        """Whether this is a result or the cache of precfix, or lies in one."""
+        if not path.is_dir():
+            return path.name in NAMES and holds_result(path.parent)
+        named = filter(None, (self.options.output, self.options.cache))
+        return holds_result(path) or any(is_same(path, folder) for folder in named)
+
+    def _entries(self, folder: Path) -> list[Path]:
+        return [path for path in entries(folder) if not self._is_own(path)]
+
+    def _below(self, folder: Path, visited: set[Path]) -> Iterator[Path]:
+        """Every file at any depth, each folder's own first. Links may form a circle."""
+        visited.add(folder.resolve())
+        inside = self._entries(folder)
+        yield from (path for path in inside if not path.is_dir())
+        for inner in inside:
+            if inner.is_dir() and inner.resolve() not in visited:
+                yield from self._below(inner, visited)
 
     def columns(self, files: Mapping[str, Sequence[Path]]) -> Labelled:
         """The nth sample is made of each input's nth file. A single file serves all samples."""
@@ -77,15 +119,16 @@ class Reader:
                 f"The input '{short[0]}' has {len(files[short[0]])} files where another has "
                 f"{count}. Give each input the same number, or one file for all samples."
             )
+        root = Path(os.path.commonpath([os.path.abspath(path.parent) for path in longest]))
         for index, first in enumerate(longest):
             row = {name: column[index % len(column)] for name, column in files.items()}
-            yield from self._named(first.name, row, alone=count == 1)
+            yield from self._named(_label(first, root), row, alone=count == 1)
 
     def stack(self, name: str, path: Path, files: ExitStack) -> Stack:
         """One input's values, from an .npy file or a raw one."""
         if kind(path) == ".npy":
             return open_npy(path, files)
-        if kind(path) in (".npz", ".json", *_IMAGES, *_PICKLES):
+        if kind(path) in (".npz", ".json", *IMAGES, *_PICKLES):
             raise InputError(
                 f"{path} is neither raw nor .npy, so it cannot be given for '{name}' alone. "
                 "Give it with --inputs."
@@ -93,21 +136,29 @@ class Reader:
         return InMemory(read_raw(self.model, self.options, name, path))
 
     def _folder(self, folder: Path, root: Path, depth: int) -> Labelled:
-        """Only the likeliest kind is read, so that labels and previews can lie beside samples."""
-        inside = entries(folder)
+        """Only the likeliest kind is read, so that labels can lie beside samples."""
+        inside = self._entries(folder)
         folders = [path for path in inside if path.is_dir()]
         files = [path for path in inside if path.is_file()]
         if sets := [path for path in folders if path.name.startswith("test_data_set_")]:
             folders, files = sets, []
         if tensors := [path for path in files if path.match("input_*.pb")]:
-            yield _label(folder, root), read_test_data(self.model, tensors)
+            yield _label(folder, root), read_test_data(self._for_files(tensors), tensors)
             return
-        for kinds in (ARRAYS, _IMAGES, _RAW):
+        for kinds in (ARRAYS, _RAW):
             if chosen := [path for path in files if kind(path) in kinds]:
+                below = (path for inner in folders for path in self._below(inner, set()))
+                if unread := next((path for path in below if kind(path) in kinds), None):
+                    self.warnings.append(
+                        f"{folder} holds samples itself, so those in its folders were not read, "
+                        f"such as {unread}. Give their folders with --inputs too."
+                    )
                 yield from self._files(chosen, root, alone=len(chosen) == 1 and not depth)
                 return
         if len(self.model.graph.inputs) > 1 and (by_input := self._by_input(folders)):
-            yield from self.columns({name: column(path) for name, path in by_input.items()})
+            place = "" if depth == 0 and is_same(folder, root) else f"{_label(folder, root)}/"
+            rows = self.columns({name: column(path) for name, path in by_input.items()})
+            yield from ((place + label, sample) for label, sample in rows)
             return
         empty = True
         for inner in folders if depth < _DEEPEST else ():
@@ -118,33 +169,40 @@ class Reader:
             yield from self._files([p for p in files if kind(p) == ".json"], root, alone=False)
 
     def _files(self, files: Sequence[Path], root: Path, *, alone: bool) -> Labelled:
-        if images := {_label(path, root): path for path in files if kind(path) in _IMAGES}:
+        pictures = (path for path in files if kind(path) in IMAGES)
+        # With state, no batch may span two sequences.
+        for _, group in groupby(pictures, lambda path: self.optional and path.parent):
             from precfix.samples.images import read_images
 
+            images = {_label(path, root): path for path in group}
             yield from read_images(self.model, self.options, images)
         single = [path for path in files if kind(path) in (".npy", *_RAW)]
         if named := self._by_input(single):
             label = _label(single[0].parent, root)
             yield from self._named(label, named, alone=len(named) == len(files))
         for path in files:
-            if kind(path) not in _IMAGES and not (named and path in single):
+            if kind(path) not in IMAGES and not (named and path in single):
                 yield from self._file(path, _label(path, root), alone=alone)
+
+    def _for_files(self, files: Sequence[Path]) -> Model:
+        return self.taking(self.optional if len(files) > len(self.model.graph.inputs) else ())
 
     def _by_input(self, paths: Sequence[Path]) -> dict[str, Path] | None:
         """The paths that are named after the inputs, if each input has just one."""
         found = {
             name: [p for p in paths if _plain(p.name if p.is_dir() else p.stem) == _plain(name)]
-            for name in self.model.graph.inputs
+            for name in (*self.model.graph.inputs, *self.optional)
         }
+        found = {name: each for name, each in found.items() if each or name not in self.optional}
         if any(len(named) != 1 for named in found.values()) or len(found) == 1 < len(paths):
             return None
         return {name: named[0] for name, named in found.items()}
 
     def _named(self, label: str, paths: Mapping[str, Path], *, alone: bool) -> Labelled:
-        check_names(self.model, label, paths)
+        check_names(model := self.taking(paths), label, paths)
         with ExitStack() as files:
             stacks = {name: self.stack(name, path, files) for name, path in paths.items()}
-            yield from unstacked(self.model, self.options, label, stacks, alone=alone)
+            yield from unstacked(model, self.options, label, stacks, alone=alone)
 
     def _file(self, path: Path, label: str, *, alone: bool) -> Labelled:
         if kind(path) == ".json":
@@ -157,7 +215,7 @@ class Reader:
                 stacks: Mapping[str, Stack] = open_npz(path, files)
                 if list(stacks) == ["arr_0"]:  # numpy.savez names an array so if it has no name
                     stacks = {only_input(self.model, str(path)): stacks["arr_0"]}
-                yield from unstacked(self.model, self.options, label, stacks, alone=alone)
+                yield from unstacked(self.taking(stacks), self.options, label, stacks, alone=alone)
         else:
             yield from self._named(label, {only_input(self.model, str(path)): path}, alone=alone)
 
@@ -170,9 +228,10 @@ class Reader:
                 f"Sample {label} is a {type(sample).__name__}. "
                 "Give each sample as a dictionary from input names to arrays."
             )
-        if sample.keys() == set(self.model.graph.inputs) and all(map(self.model.dtype, sample)):
+        model = self.taking(sample)
+        if sample.keys() == set(model.graph.inputs) and all(map(model.dtype, sample)):
             stacks = {name: InMemory(as_array(label, name, item)) for name, item in sample.items()}
-            yield from unstacked(self.model, self.options, label, stacks, alone=alone)
+            yield from unstacked(model, self.options, label, stacks, alone=alone)
         else:
             yield label, sample
 
@@ -185,12 +244,14 @@ def column(path: Path) -> list[Path]:
     return found
 
 
-def kind(path: Path) -> str:
-    return path.suffix.lower()
+def without_inputs(model: Model, names: Collection[str]) -> Model:
+    """A model for readers alone, which asks for fewer inputs."""
+    rest = tuple(name for name in model.graph.inputs if name not in names)
+    return replace(model, graph=replace(model.graph, inputs=rest))
 
 
 def _is_sample(path: Path) -> bool:
-    return path.is_file() and kind(path) in (*ARRAYS, *_IMAGES, *_RAW, ".json", ".pb")
+    return path.is_file() and kind(path) in (*ARRAYS, *IMAGES, *_RAW, ".json", ".pb")
 
 
 def _plain(name: str) -> str:

@@ -7,7 +7,7 @@ from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 
 from precfix.errors import InputError, first_line
 from precfix.graph.model import Model, Shape
@@ -18,6 +18,7 @@ from precfix.samples.shapes import show
 from precfix.samples.stacks import Labelled
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_TIFF_BITS = 258  # the tag BitsPerSample
 _LETTERBOX_GREY = 114  # as the YOLO family pads
 
 
@@ -110,8 +111,10 @@ def _pixels(path: Path, frame: _Frame, options: Options) -> Array:
             warnings.simplefilter("ignore")
             warnings.simplefilter("error", Image.DecompressionBombWarning)
             with Image.open(path) as stored:
-                if stored.mode.startswith(("I", "F")):
+                if _is_deep(stored):
                     raise ValueError("it has more than 8 bits in a channel")
+                if getattr(stored, "n_frames", 1) > 1 and stored.format != "MPO":
+                    raise ValueError("it holds several pictures")
                 image = (ImageOps.exif_transpose(stored) or stored).convert(_MODES[frame.channels])
             image = _resized(image, frame.size, options.image_fit) if frame.size else image
     except Exception as error:  # each of Pillow's decoders has errors of its own
@@ -123,6 +126,16 @@ def _pixels(path: Path, frame: _Frame, options: Options) -> Array:
     if options.image_order == "bgr" and frame.channels > 1:
         return pixels[..., [2, 1, 0, 3][: frame.channels]]
     return pixels
+
+
+def _is_deep(stored: ImageFile.ImageFile) -> bool:
+    """Pillow cuts colour to 8 bits as it decodes, so only its decoder's settings tell."""
+    settings = stored.tile[0][3] if stored.tile else ()
+    first, *others = settings if isinstance(settings, tuple) and settings else (settings,)
+    if stored.format == "PPM" and others and others[0] > 255:  # the largest value
+        return True
+    bits = getattr(stored, "tag_v2", {}).get(_TIFF_BITS, (8,))
+    return stored.mode.startswith(("I", "F")) or max(bits) > 8 or str(first).endswith(";16B")
 
 
 def _resized(image: Image.Image, size: tuple[int, int], fit: str) -> Image.Image:

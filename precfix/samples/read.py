@@ -12,12 +12,13 @@ from precfix.graph.model import Model, Sample
 from precfix.options import Options, nearest
 from precfix.samples.check import checked, fitted_shape
 from precfix.samples.derived import add_derived
-from precfix.samples.folders import Reader, column
+from precfix.samples.folders import Reader, column, without_inputs
 from precfix.samples.limits import MAX_SAMPLES
 from precfix.samples.script import load_function, name_of, users_code
 from precfix.samples.shapes import check_flags
 from precfix.samples.stacks import Labelled
 from precfix.samples.store import SampleSet
+from precfix.samples.streams import add_sequences, state_pairs
 from precfix.samples.synthetic import random_samples
 
 _END = object()
@@ -35,23 +36,31 @@ def has_inputs(options: Options) -> bool:
 def gather(model: Model, options: Options, folder: Path) -> SampleSet:
     """Read each sample once, check it, and keep it in `folder`."""
     check_flags(model, options)
-    if not has_inputs(options):
-        return SampleSet(random_samples(model, options), folder, random=bool(model.graph.inputs))
-    samples = SampleSet(islice(_real_samples(model, options), options.max_samples), folder)
+    state, real = state_pairs(model, options), has_inputs(options)
+    reader = Reader(without_inputs(model, state.values()), options, tuple(state.values()))
+    labelled = _real_samples(reader) if real else random_samples(reader.model, options)
+    samples = SampleSet((), folder, random=not real and bool(model.graph.inputs), state=state)
+    labelled = islice(labelled, options.max_samples if real else None)
+    if state:
+        add_sequences(samples, labelled, model, options)
+    for label, sample in labelled:
+        samples.append(label, sample)
     if not len(samples):
         raise InputError("The inputs hold no sample. Give at least one.")
-    add_derived(model, options, samples)
+    samples.warnings += reader.warnings
+    if real:
+        add_derived(model, options, samples)
     return samples
 
 
-def _real_samples(model: Model, options: Options) -> Iterator[tuple[str, Sample]]:
+def _real_samples(reader: Reader) -> Iterator[tuple[str, Sample]]:
     with _readable():
-        for index, (label, sample) in enumerate(_from_all_sources(model, options)):
+        for index, (label, sample) in enumerate(_from_all_sources(reader)):
             if index == MAX_SAMPLES:
                 raise InputError(
                     f"The inputs hold over {MAX_SAMPLES:,} samples. Take fewer with --max-samples."
                 )
-            yield label, checked(model, label, sample)
+            yield label, checked(reader.taking(sample), label, sample)
 
 
 @contextmanager
@@ -65,7 +74,8 @@ def _readable() -> Iterator[None]:
         ) from error
 
 
-def _from_all_sources(model: Model, options: Options) -> Labelled:
+def _from_all_sources(reader: Reader) -> Labelled:
+    model, options = reader.taking(reader.optional), reader.options
     columns: dict[str, list[Path]] = {}
     for file in (file for file in options.load_inputs if file.name):
         if file.name not in model.graph.inputs:
@@ -75,16 +85,13 @@ def _from_all_sources(model: Model, options: Options) -> Labelled:
             )
         columns.setdefault(file.name, []).extend(column(file.path))
     unnamed = [file.path for file in options.load_inputs if not file.name]
-    reader = Reader(model, options)
-    complete = columns.keys() == set(model.graph.inputs)
+    complete = columns.keys() >= set(reader.model.graph.inputs)
     if columns and (complete or not (unnamed or has_inputs(replace(options, load_inputs=())))):
         yield from reader.columns(columns)
         columns = {}
     shared = {name: _shared_value(reader, name, files) for name, files in columns.items()}
-    if shared:
-        rest = tuple(name for name in model.graph.inputs if name not in shared)
-        reader = Reader(replace(model, graph=replace(model.graph, inputs=rest)), options)
-    for label, sample in _whole_samples(reader, unnamed):
+    rest = replace(reader, model=without_inputs(reader.model, shared))
+    for label, sample in _whole_samples(rest, unnamed):
         yield label, {**sample, **shared}
 
 
@@ -133,4 +140,8 @@ def _from_memory(reader: Reader, source: Iterable[Any], what: str) -> Labelled:
             sample = next(items, _END)
         if sample is _END:
             return
-        yield from reader.arrays(str(index), sample, alone=False)
+        if reader.optional and not (isinstance(sample, Mapping) or hasattr(sample, "shape")):
+            steps = _from_memory(reader, sample, what)  # a whole sequence
+            yield from ((f"{index}/{label}", step) for label, step in steps)
+        else:
+            yield from reader.arrays(str(index), sample, alone=False)

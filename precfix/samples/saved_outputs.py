@@ -10,9 +10,10 @@ import numpy as np
 from precfix.errors import InputError
 from precfix.graph.model import Model
 from precfix.graph.weights import Array, type_name
-from precfix.samples.folders import ARRAYS, entries, kind
+from precfix.samples.folders import ARRAYS, entries
 from precfix.samples.limits import check_size
 from precfix.samples.numpy_files import open_npy, open_npz
+from precfix.samples.pictures import kind
 from precfix.samples.shapes import fits, show
 
 

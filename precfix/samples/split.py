@@ -1,7 +1,8 @@
 """Decide which samples are evidence of new inputs, and set some of those aside."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
@@ -10,21 +11,26 @@ from precfix.graph.weights import array_digest
 from precfix.samples.store import DERIVED, SampleSet
 
 _ONE_IN = 4
+_FEWEST_UNITS = 8
 
 
 @dataclass(frozen=True)
 class Split:
     """Indices of samples. `search` sets the ranges and every choice; `validation` only judges.
 
-    `counted` are the distinct real samples that are not all zeros. `copies` and `blank` are the
-    other real ones.
+    `counted` are the distinct real samples that are not all zeros, each with the number of the
+    piece of evidence that it is part of. `copies` and `blank` are the other real ones.
     """
 
     search: tuple[int, ...]
     validation: tuple[int, ...]
-    counted: frozenset[int]
+    counted: Mapping[int, int]
     copies: int = 0
     blank: int = 0
+
+    def evidence(self, indices: Iterable[int]) -> int:
+        """How many pieces of evidence these samples are."""
+        return len({self.counted[index] for index in indices if index in self.counted})
 
     def warnings(self) -> Iterator[str]:
         if self.copies:
@@ -40,28 +46,42 @@ class Split:
 
 
 def split_samples(samples: SampleSet, *, hold_out: bool) -> Split:
-    """Every fourth counted sample is held out, unless it stands for an extreme shape."""
-    first: dict[str, int] = {}
-    for index, digest in enumerate(samples.digests):
-        first.setdefault(digest, index)
+    """Every fourth counted sequence is held out, unless it stands for an extreme shape."""
+    first: dict[tuple[str, ...], list[int]] = {}
+    for steps in samples.sequences:
+        first.setdefault(tuple(samples.digests[step] for step in steps), steps)
     distinct = list(first.values())
-    real = [index for index in distinct if not samples.labels[index].startswith(DERIVED)]
-    blank = _blank(samples, real)
-    counted = [index for index in real if index not in blank]
-    free = [index for index in counted if index not in samples.anchors]
+    real = [steps for steps in distinct if not samples.labels[steps[0]].startswith(DERIVED)]
+    zeros = _blank(samples, [step for steps in real for step in steps])
+    counted = [steps for steps in real if not zeros.issuperset(steps)]
+    free = [steps for steps in counted if samples.anchors.isdisjoint(steps)]
     wanted = min(len(counted) // _ONE_IN, len(free)) if hold_out and not samples.random else 0
-    validation = [free[(step + 1) * len(free) // wanted - 1] for step in range(wanted)]
-    held, evidence = set(validation), frozenset(counted)
-    search = sorted((i for i in distinct if i not in held), key=lambda i: i not in evidence)
-    copies = len(samples) - len(distinct)
-    return Split(tuple(search), tuple(validation), evidence, copies, len(blank))
+    validation = [i for n in range(wanted) for i in free[(n + 1) * len(free) // wanted - 1]]
+    held, units, everything = set(validation), _units(counted), [*chain(*distinct)]
+    search = sorted((i for i in everything if i not in held), key=lambda i: i not in units)
+    copies, blank = len(samples) - len(everything), sum(map(len, real)) - len(units)
+    return Split(tuple(search), tuple(validation), units, copies, blank)
+
+
+def _units(sequences: list[list[int]]) -> dict[int, int]:
+    """Steps depend on each other, so a sequence counts once. Few are cut into stretches.
+
+    Where the error drifts, the stretches differ, and that makes the bound ask for more margin.
+    """
+    parts = -(-_FEWEST_UNITS // max(1, len(sequences)))
+    return {
+        step: steps[0] + place * min(parts, len(steps)) // len(steps)
+        for steps in sequences
+        for place, step in enumerate(steps)
+    }
 
 
 def _blank(samples: SampleSet, indices: list[int]) -> set[int]:
     """Samples of zeros, apart from settings such as a mask of ones that all samples share."""
     zeros, settings = set(), set()
     for index in indices:
-        arrays = _arrays(samples.get(index))
+        given = {k: v for k, v in samples.get(index).items() if k not in samples.state.values()}
+        arrays = _arrays(given)
         others = {name: values for name, values in arrays.items() if values.any()}
         settings.add(tuple(array_digest(v) for v in arrays.values() if v.dtype.kind in "biu"))
         if len(others) < len(arrays) and all(map(_is_setting, others.values())):

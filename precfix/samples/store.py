@@ -53,12 +53,23 @@ class Shelf:
 
 
 class SampleSet:
-    """Checked samples, each with a label of its own. `random` says that precfix made them up."""
+    """Checked samples, each with a label of its own. `random` says that precfix made them up.
+
+    They form `sequences`, in which each output in `state` feeds an input of the next step. Such
+    samples hold the state of the FP32 model. A plain sample is a sequence of one.
+    """
 
     def __init__(
-        self, labelled: Iterable[tuple[str, Sample]], folder: Path, *, random: bool = False
+        self,
+        labelled: Iterable[tuple[str, Sample]],
+        folder: Path,
+        *,
+        random: bool = False,
+        state: Mapping[str, str] | None = None,
     ) -> None:
-        self.random = random
+        self.random, self.state = random, state or {}
+        self.sequences: list[list[int]] = []
+        self._sequence_of: list[int] = []
         self.labels: list[str] = []
         self.shapes: list[Shapes] = []
         self.digests: list[str] = []
@@ -74,7 +85,20 @@ class SampleSet:
         """How many of the samples were made from others, to reach a shape."""
         return sum(label.startswith(DERIVED) for label in self.labels)
 
-    def append(self, label: str, sample: Sample) -> None:
+    def follows(self, index: int, earlier: int) -> bool:
+        """Whether that is the next step of the same sequence."""
+        return 0 <= earlier == index - 1 and self._sequence_of[index] == self._sequence_of[earlier]
+
+    def whole(self, indices: Iterable[int]) -> list[int]:
+        """Every step of the sequences that these samples belong to."""
+        chosen = dict.fromkeys(self._sequence_of[index] for index in indices)
+        return [step for sequence in chosen for step in self.sequences[sequence]]
+
+    def append(self, label: str, sample: Sample, continues: bool = False) -> None:
+        if not continues:
+            self.sequences.append([])
+        self.sequences[-1].append(len(self))
+        self._sequence_of.append(len(self.sequences) - 1)
         # A file's name may hold bytes that no report can be written with.
         label = label.encode(errors="backslashreplace").decode()
         while self._repeats[label]:

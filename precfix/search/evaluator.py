@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 from precfix.backends.base import EngineBackend
 from precfix.backends.judge import Judge, Until
 from precfix.cache import Cache, digest
+from precfix.errors import BackendError
 from precfix.progress import Progress, Reason, Step
 from precfix.results import Accuracy, Latency, Trial
 from precfix.search.budget import Budget
@@ -36,9 +37,15 @@ class Evaluator:
                 self._record(proposal, self._check(proposal, until))
 
     def accuracy(self, proposal: Proposal, until: Until = "broken") -> Accuracy | None:
-        """None if the budget refuses the build."""
+        """None if the budget refuses the build. The search goes by this, so it must be known."""
         self.measure([proposal], until)
-        return trial.accuracy if (trial := self.trial(proposal)) else None
+        if (trial := self.trial(proposal)) and trial.accuracy.killed:
+            raise BackendError(
+                f"The search needs an engine that could not be made ({proposal}): "
+                f"{trial.accuracy.failure}. Give it more memory or time, as with "
+                "--parallel-builds 1, and run the same command again; finished work is kept."
+            )
+        return trial.accuracy if trial else None
 
     def holds(self, proposal: Proposal) -> bool:
         """Whether it has met the acceptance test. This measures nothing."""
@@ -110,8 +117,7 @@ class EngineEvaluator(Evaluator):
         """Time the engines that ran, in one job, so that their times compare."""
         ran = {p.candidate.fingerprint: p for p in proposals if self._has_run(p)}
         samples, engines = self.judge.reference.samples, [p.candidate for p in ran.values()]
-        builds = [(self.backend.key(e), self.backend.build(e).seconds) for e in engines]
-        key = digest("latency", builds, samples.digests[self._timed])
+        key = digest("latency", [*map(self.backend.key, engines)], samples.digests[self._timed])
         if ran and (records := self._cache.get(key)) is None:
             self.progress(f"Timing {len(ran)} engines")
             records = [asdict(t) for t in self.backend.time(engines, samples, self._timed)]

@@ -23,6 +23,8 @@ _LUCK = 0.8
 class Search:
     """Afterwards, `start` is the free repair that the result grew from, and `ranking` its moves.
 
+    `free` is that start with any rounded weights: the best that was had with no move.
+
     `forces_tf32` says that the engines' FP32 products keep FP32's digits only if they are split.
     """
 
@@ -36,6 +38,7 @@ class Search:
         self.emulator, self.engines, self.judge = emulator, engines, engines or emulator
         self.indices, self._forces_tf32 = list(indices), forces_tf32
         self.start: Proposal | None = None
+        self.free: Proposal | None = None
         self.ranking: list[Ranked] = []
 
     def run(self, problems: Iterable[Problem]) -> Proposal | None:
@@ -61,9 +64,9 @@ class Search:
 
     def _mend(self, start: Proposal, judge: Evaluator, *, free_only: bool = False) -> Proposal:
         self.start = start
-        if judge.holds(start):
+        if judge.accuracy(start) and judge.holds(start):
             return promote(start, start.moves, judge, ranked=False)
-        rounded = with_rounded_weights(start, judge, self.indices)
+        self.free = rounded = with_rounded_weights(start, judge, self.indices)
         if judge.holds(rounded) or free_only:
             return promote(rounded, rounded.moves, judge) if judge.holds(rounded) else rounded
         tried = [rounded]
@@ -128,7 +131,7 @@ class Search:
             finalists += self._mend_engine(start, engines, any(map(engines.holds, finalists)))
         holding = list(filter(engines.holds, finalists))
         finalists += [faster for p in holding for faster in _for_speed(p, engines)]
-        engines.time([*finalists, *baselines])
+        engines.time([*finalists, *baselines, *filter(None, [self.free])])
         return _choose(finalists, original, engines)
 
     def _finalists(self, pools: list[list[Proposal]]) -> list[Proposal]:
@@ -153,9 +156,9 @@ class Search:
 
 def _check_that_any_ran(original: Problem, engines: EngineEvaluator) -> None:
     ran = any(trial.accuracy.samples for trial in engines.trials.values())
-    if not ran and (wide := engines.trial(original.wide)):
+    if not ran and engines.trial(original.wide) and (wide := engines.accuracy(original.wide)):
         raise BackendError(
-            f"TensorRT cannot run this model even in FP32: {wide.accuracy.failure}. Export it "
+            f"TensorRT cannot run this model even in FP32: {wide.failure}. Export it "
             "with operators that this TensorRT supports, or use --backend emulator."
         )
 

@@ -7,7 +7,9 @@ from precfix.backends.base import Candidate
 from precfix.errors import InputError
 from precfix.graph.plugins import PluginStructure
 from precfix.options import Options
+from precfix.output_folder import check_output
 from precfix.plan_file import StoredPlan
+from precfix.plan_options import require_functions
 from precfix.repairs.compensation import compensated_weights
 from precfix.repairs.headroom import crowded
 from precfix.repairs.rewrites import rewritten
@@ -15,7 +17,7 @@ from precfix.repairs.scaling import operand_exponents
 from precfix.results import Result, Verification
 from precfix.samples.read import has_inputs
 from precfix.samples.shapes import check_flags
-from precfix.workflow.deliver import check_output, deliver, describe
+from precfix.workflow.deliver import deliver, describe
 from precfix.workflow.measure import measure
 from precfix.workflow.session import Session
 from precfix.workflow.variants import observations
@@ -33,7 +35,16 @@ def options_for(stored: StoredPlan, options: Options) -> Options:
 def apply(session: Session, stored: StoredPlan, plan_path: Path) -> Result:
     options, checked = session.options, has_inputs(session.options)
     _check_model(session, stored, plan_path)
-    check_output(options.output, session.files)
+    check_output(options.output, session.files, plan_path)
+    if checked:
+        require_functions(stored.functions, options)
+    if stored.failure and not checked:
+        raise InputError(
+            f"{plan_path} records a failure: {stored.failure}. Repair the model again, or give "
+            "--inputs to check the plan anew."
+        )
+    if stored.failure:
+        session.warnings.append(f"{plan_path} records a failure: {stored.failure}.")
     check_flags(session.structure.model, options)
     model = rewritten(session.structure.model, stored.plan.rewrites)
     candidate = Candidate(PluginStructure(model, session.structure.target), stored.plan)

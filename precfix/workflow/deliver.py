@@ -1,8 +1,6 @@
 """Write a result's files."""
 
-import json
 import shutil
-from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,35 +9,30 @@ from onnx import TensorProto
 from precfix.backends.base import Candidate
 from precfix.backends.recipe import int32_bindings
 from precfix.backends.tensorrt import TensorRTBackend
-from precfix.errors import CandidateError, InputError
-from precfix.files import staged
+from precfix.errors import BackendError, CandidateError, KilledError
 from precfix.graph.export import save
+from precfix.output_folder import (
+    ENGINE,
+    MODEL,
+    PAGE,
+    PLAN,
+    REPORT,
+    WEIGHTS,
+    changed_files,
+    destination,
+    place_for_changed,
+    replacing,
+    spared,
+)
 from precfix.plan_file import dump_plan
 from precfix.report.html import render
 from precfix.report.json_report import to_json
 from precfix.results import Result, Verification
 from precfix.samples.shapes import Profile
-from precfix.weights_file import WEIGHTS, write_weights
+from precfix.weights_file import write_weights
 from precfix.workflow.bindings import binding
-from precfix.workflow.handover import ENGINE, HANDOVER_FILES, MODEL, write_handover
+from precfix.workflow.handover import write_handover
 from precfix.workflow.session import Session
-
-PLAN, REPORT, PAGE = "plan.yaml", "report.json", "report.html"
-_OWNED = (MODEL, f"{MODEL}.data", PLAN, WEIGHTS, ENGINE, REPORT, PAGE, *HANDOVER_FILES)
-
-
-def check_output(folder: Path, inputs: Iterable[Path]) -> None:
-    """Refuse, before any work, a folder in which the results would replace the model."""
-    blocker = next((p for p in (folder, *folder.parents) if p.exists()), None)
-    if blocker and not blocker.is_dir():
-        raise InputError(
-            f"{blocker} is a file, so results cannot go there. Choose another --output."
-        )
-    for source in inputs:
-        if any((folder / name).exists() and (folder / name).samefile(source) for name in _OWNED):
-            raise InputError(
-                f"Writing to {folder} would overwrite the input {source}. Choose another --output."
-            )
 
 
 def describe(
@@ -76,10 +69,19 @@ def deliver(
     """Build the engine unless it exists, and write everything. The plan `keep` stays as it is."""
     session.emulator.release()
     engine, result = _engine(session, candidate, result, session.tensorrt(profile))
-    folder = session.options.output
-    kept = keep is not None and (folder / PLAN).exists() and (folder / PLAN).samefile(keep)
+    folder = destination(session.options.output, result.passed)
+    kept = spared(folder, keep)
+    if folder != session.options.output:
+        session.warnings.append(
+            f"The earlier result in {session.options.output} stays. This one is in {folder}."
+        )
+    if changed := changed_files(folder, kept):
+        session.warnings.append(
+            f"Moved to {place_for_changed(folder)}, as they may hold your own work: "
+            f"{', '.join(changed)}."
+        )
     session.progress(f"Writing {folder}")
-    with staged(folder, _written_earlier(folder) - ({PLAN, WEIGHTS} if kept else {PLAN})) as stage:
+    with replacing(folder, kept) as stage:
         paths = list(reversed(save(candidate.model, stage / MODEL)))
         if engine:
             paths.append(shutil.copyfile(engine, stage / ENGINE))
@@ -90,20 +92,11 @@ def deliver(
         paths += write_handover(stage, candidate, result, profile, session.options)
         files, warnings = tuple(folder / path.name for path in paths), tuple(session.warnings)
         result = replace(result, files=files, warnings=warnings, seconds=session.seconds)
-        if not kept:
-            (stage / PLAN).write_text(dump_plan(result), encoding="utf-8")
-        (stage / REPORT).write_text(to_json(result), encoding="utf-8")
-        (stage / PAGE).write_text(render(result), encoding="utf-8")
+        texts = {REPORT: to_json(result), PAGE: render(result)}
+        texts |= {} if kept else {PLAN: dump_plan(result, session.options)}
+        for name, text in texts.items():
+            (stage / name).write_text(text, encoding="utf-8", errors="backslashreplace")
     return result
-
-
-def _written_earlier(folder: Path) -> set[str]:
-    """Only what the last report lists is precfix's to remove. A like name may be the user's."""
-    try:
-        listed = json.loads((folder / REPORT).read_text(encoding="utf-8"))["files"]
-        return {Path(name).name for name in listed}.intersection(_OWNED)
-    except (OSError, ValueError, KeyError, TypeError):
-        return set()
 
 
 def _engine(
@@ -120,6 +113,8 @@ def _engine(
         try:
             backend.build(candidate)
         except CandidateError as error:
+            if isinstance(error, KilledError):  # an earlier engine must not give way to none
+                raise BackendError(f"The engine was not built: {error}. Try again.") from error
             session.warnings.append(f"No engine was written: {error}.")
             return None, result
         builds += 1

@@ -48,7 +48,9 @@ def _rounding(search: Search) -> Rounding | None:
     """Round only the weights, and then only the activations, on a few samples."""
     start, emulator = search.start, search.emulator
     trial = start and emulator.trial(start)
-    if not start or not trial or trial.accuracy.holds or not math.isfinite(trial.accuracy.error):
+    if not start or not trial or trial.accuracy.holds:
+        return None
+    if (error := trial.accuracy.error) is None or not math.isfinite(error):
         return None
     if not {layer.name for layer in start.requires}.issuperset(start.planner.unfit):
         return None  # the options have ruled out a repair of the ranges
@@ -57,7 +59,7 @@ def _rounding(search: Search) -> Rounding | None:
         for alone in (with_exact_activations, with_exact_weights)
     )
     share = math.sin(math.atan2(weights, activations)) ** 2
-    return Rounding(trial.accuracy.error, share)
+    return Rounding(error, share)
 
 
 def _measured_faults(search: Search, repaired: Proposal) -> Iterator[Fault]:

@@ -21,14 +21,10 @@ from precfix.cache import Cache
 from precfix.graph.export import save
 from precfix.machine import Environment
 from precfix.options import Options
+from precfix.output_folder import DEEPSTREAM, ENGINE, MODEL, SCALED, SCRIPT, TRTEXEC
 from precfix.results import Result
 from precfix.samples.shapes import Profile
 
-SCALED, SCRIPT = "model.fp32.onnx", "build_engine.py"
-TRTEXEC, DEEPSTREAM = "trtexec.sh", "deepstream.txt"
-HANDOVER_FILES = (SCALED, f"{SCALED}.data", SCRIPT, TRTEXEC, DEEPSTREAM)
-
-MODEL, ENGINE = "model.onnx", "model.engine"
 # The script is the worker's own code, so it cannot build otherwise than precfix does.
 _SCRIPT_MODULES = ("trt", "layers", "network", "trtexec", "standalone")
 _TENSORRT_TYPES = {"FLOAT16": "HALF", "BFLOAT16": "BF16", "DOUBLE": "FLOAT"}

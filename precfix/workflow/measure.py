@@ -12,7 +12,8 @@ def verified(
     session: Session, backend: str, accuracy: Accuracy, latency: Latency | None
 ) -> Verification:
     samples, checks = session.samples, session.reference.checks
-    count = 0 if samples.random or checks.only_spread else len(session.split.counted)
+    blind = samples.random or checks.only_spread or checks.unexercised
+    count = 0 if blind else session.split.evidence(range(len(samples)))
     passed: Verdict = "passed" if count else "unproven"
     return Verification(
         verdict=passed if accuracy.passed else "failed",
@@ -24,6 +25,8 @@ def verified(
         derived=samples.derived,
         checks=checks.described,
         only_spread=checks.only_spread,
+        nothing_found=bool(checks.unexercised),
+        sequences=len(samples.sequences) - samples.derived if samples.state else 0,
         evidence=Evidence(accuracy.bound, count) if count and accuracy.passed else None,
     )
 

@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from itertools import chain
 
 from precfix.backends.tensorrt import TensorRTBackend
+from precfix.errors import BackendError
 from precfix.graph.patterns import check_patterns
+from precfix.output_folder import check_output
 from precfix.repairs.dla_limits import Chip, chip_for
 from precfix.repairs.headroom import overflow_factor
 from precfix.repairs.placement import Placer
@@ -17,12 +19,13 @@ from precfix.search.evaluator import EngineEvaluator, Evaluator
 from precfix.search.flow import Search
 from precfix.search.problem import Problem, Proposal
 from precfix.workflow.cautions import dla_cautions, engine_cautions, plan_cautions, unreached
-from precfix.workflow.deliver import check_output, deliver, describe
+from precfix.workflow.deliver import deliver, describe
 from precfix.workflow.diagnosis import diagnosis
 from precfix.workflow.measure import verified
 from precfix.workflow.prepare import at_fixed_shapes
 from precfix.workflow.profile import tensor_profiles
 from precfix.workflow.session import Session
+from precfix.workflow.task_hint import task_hint
 from precfix.workflow.variants import rewritten_problems
 
 
@@ -59,6 +62,8 @@ def repair(session: Session) -> Result:
         session.use_all_samples()
         outcome = _search(session, budget, chip, engines) or outcome
     problem, search, winner = outcome.problem, outcome.search, outcome.winner
+    if not outcome.accuracy.samples and outcome.trial.accuracy.samples:
+        raise BackendError(f"The plan could not be checked to the end: {outcome.accuracy.failure}.")
     found = diagnosis(session, problem, search, winner)
     verification, dla = _verification(session, outcome), _dla_use(outcome)
     session.warnings += engine_cautions(search, problem, winner)
@@ -71,6 +76,7 @@ def repair(session: Session) -> Result:
         candidates=tuple(_trials(session, outcome)),
         tensors=tuple(tensor_profiles(problem, winner.candidate, session.emulator)),
         dla=dla,
+        task_hint=task_hint(session, search, winner),
         builds=budget.builds,
     )
     return deliver(session, winner.candidate, result, profile)
@@ -132,7 +138,7 @@ def _verification(session: Session, outcome: _Outcome) -> Verification:
         # A trial that only the margin rejected would have less need of one with more samples.
         cheaper = (t for t in judge.trials.values() if t.fp32_nodes < trial.fp32_nodes)
         near = any(t.accuracy.passed and not t.accuracy.holds for t in (trial, *cheaper))
-        count = checked.evidence.samples - outcome.held_out
+        count = session.split.evidence(outcome.search.indices)
         evidence = replace(checked.evidence, bound=trial.accuracy.bound, samples=count)
         checked = replace(checked, evidence=replace(evidence, wants_samples=near))
     if checked.verdict == "passed" and not trial.accuracy.holds:

@@ -1,5 +1,6 @@
 """What every command needs: the model, the samples, the reference and the back ends."""
 
+import shlex
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,8 +11,6 @@ from pathlib import Path
 import onnx
 
 from precfix.analysis.calibration import Calibration
-from precfix.analysis.checks import Checks
-from precfix.analysis.decisions import random_outputs
 from precfix.analysis.reference import Observations, Reference
 from precfix.analysis.sentinels import Sentinels, find_sentinels
 from precfix.backends.base import Backend
@@ -22,10 +21,13 @@ from precfix.backends.judge import Judge
 from precfix.backends.stability import repeats_for
 from precfix.backends.tensorrt import TensorRTBackend
 from precfix.cache import Cache, digest
+from precfix.checks.criteria import Checks
+from precfix.checks.decisions import random_outputs
 from precfix.errors import BackendError, InputError
 from precfix.files import reported_file_errors, scratch_folder
 from precfix.formats import TARGET_FORMATS
 from precfix.graph.load import read_model
+from precfix.graph.model import Model
 from precfix.graph.plugins import PluginStructure, plugin_nodes
 from precfix.graph.weights import array_digest
 from precfix.machine import Environment
@@ -36,6 +38,7 @@ from precfix.samples.saved_outputs import SavedReference
 from precfix.samples.shapes import Profile, find_profile
 from precfix.samples.split import Split, split_samples
 from precfix.samples.store import SampleSet
+from precfix.samples.streams import likely_state, state_pairs
 from precfix.workflow.bindings import check_fp16_interface, with_fp16_interface
 from precfix.workflow.capacity import affordable_builds, obstacle
 from precfix.workflow.plugins import with_plugin_results
@@ -135,8 +138,7 @@ class Session:
     @cached_property
     def _recorded(self) -> tuple[Reference, Observations]:
         options, model = self.options, self.structure.model
-        checks = Checks(model, options)
-        self.warnings += checks.warnings
+        checks = Checks(model, options, state_pairs(self._declared, options))
         samples, saved = self.complete_samples, options.reference
         reference = Reference(samples, self.split, checks, self._scratch / "reference")
         seen = self.calibration.record(
@@ -145,6 +147,9 @@ class Session:
             reference,
             SavedReference(model, saved, len(samples), checks.judged) if saved else None,
         )
+        self.warnings += checks.fit(reference).warnings()
+        if not options.state:
+            self.warnings += _unfed_state(model, reference)
         self.warnings += [
             f"Output '{name}' is empty on every sample, so nothing about it is verified. "
             "Add samples on which it holds something."
@@ -166,7 +171,7 @@ class Session:
         return self._recorded[1]
 
     @cached_property
-    def _reference_id(self) -> str:
+    def reference_id(self) -> str:
         saved = self.reference.outputs
         indices = range(len(saved)) if self.options.reference else ()
         return digest(self.sha256, [[*map(array_digest, saved.get(i).values())] for i in indices])
@@ -179,7 +184,7 @@ class Session:
 
     def judge(self, backend: Backend) -> Judge:
         repeats = 1 if backend is self.emulator else self.repeats
-        return Judge(backend, self.reference, self.cache, self._reference_id, repeats)
+        return Judge(backend, self.reference, self.cache, self.reference_id, repeats)
 
     @cached_property
     def host(self) -> Host:
@@ -195,7 +200,13 @@ class Session:
         self.progress("Looking for TensorRT and a GPU")
         found = probe(self.host)
         if lacking := obstacle(found, self.options.target):
-            return replace(found, builds=False, runs=False, obstacle=lacking)
+            found = replace(found, builds=False, runs=False, obstacle=lacking)
+        usable = found.builds if self.options.backend == "emulator" else found.runs
+        if self.options.host and not usable:
+            raise BackendError(
+                f"{self.options.host} cannot serve: {found.obstacle}. `precfix doctor --host "
+                f"{self.options.host}` says more. For a prediction on the CPU, leave --host out."
+            )
         return found
 
     @cached_property
@@ -207,7 +218,7 @@ class Session:
                 f"TensorRT cannot run engines: {found.obstacle}. "
                 "Use --backend emulator for a prediction on the CPU."
             )
-        if wanted == "auto" and (found.gpu_present or self.options.host) and not found.runs:
+        if wanted == "auto" and found.gpu_present and not found.runs:
             self.warnings.append(f"The emulator was used: {found.obstacle}.")
         return found.runs and wanted != "emulator"
 
@@ -220,6 +231,16 @@ class Session:
         )
         return TensorRTBackend(
             self.host, self.environment, self.cache, profile, self.options, at_once
+        )
+
+
+def _unfed_state(model: Model, reference: Reference) -> Iterator[str]:
+    if pairs := likely_state(model, reference.samples.get(0), reference.outputs.get(0)):
+        flags = shlex.quote(",".join(f"{output}:{name}" for output, name in pairs.items()))
+        yield (
+            f"The output '{next(iter(pairs))}' looks like the next value of an input, but only "
+            "single steps were checked, and errors can add up over a stream. If it is fed back, "
+            f"give --state {flags} and samples in order."
         )
 
 

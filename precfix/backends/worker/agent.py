@@ -1,10 +1,12 @@
 """Serve one client over standard input and output: keep its files, and run its jobs.
 
 The client sends this file's text to a bare Python, so it uses the standard library alone. Each
-message is a line of JSON, and then as many bytes as the line announces.
+message is a line of JSON, and then as many bytes as the line announces. A login script may print
+at any time, so each of the agent's lines is marked, and each file comes with its hash.
 """
 
 import fcntl
+import hashlib
 import json
 import os
 import select
@@ -15,7 +17,7 @@ import time
 import uuid
 from typing import IO, Any, Dict, List, Optional, Tuple
 
-GREETING = "precfix-agent "
+MARK = "precfix-agent "
 _CHUNK = 1 << 20
 _POLL_SECONDS = 0.02
 _MOST_BYTES = 4 << 30
@@ -34,14 +36,13 @@ def copy_bytes(source: IO[bytes], sink: IO[bytes], size: int) -> None:
 
 class Agent:
     def __init__(self, root: str) -> None:
-        self._root = os.path.join(os.path.abspath(os.path.expanduser(root)), "v1", "board")
+        self._root = os.path.join(os.path.abspath(os.path.expanduser(root)), "v2", "board")
         self._in, self._out = sys.stdin.buffer, sys.stdout.buffer
 
     def serve(self) -> None:
         for part in ("inputs", "products", "jobs"):
             os.makedirs(self._path(part), exist_ok=True)
-        self._out.write(f"\n{GREETING}{json.dumps(self._root)}\n".encode())
-        self._out.flush()
+        self._reply({"root": self._root}, [])
         verbs = {"has": self._has, "put": self._put, "get": self._get, "run": self._run}
         verbs.update(forget=self._forget, trim=self._trim)
         for line in self._in:
@@ -53,9 +54,9 @@ class Agent:
         return os.path.join(self._root, *parts)
 
     def _reply(self, reply: Dict[str, Any], paths: List[str]) -> None:
-        files = [(os.path.basename(path), os.path.getsize(path)) for path in paths]
-        self._out.write(json.dumps(dict(reply, files=files)).encode() + b"\n")
-        for path, (_, size) in zip(paths, files):
+        files = [(os.path.basename(path), os.path.getsize(path), _sha256(path)) for path in paths]
+        self._out.write(f"\n{MARK}{json.dumps(dict(reply, files=files))}\n".encode())
+        for path, (_, size, _) in zip(paths, files):
             with open(path, "rb") as stream:
                 copy_bytes(stream, self._out, size)
         self._out.flush()
@@ -64,8 +65,8 @@ class Agent:
         try:
             os.utime(self._path(request["path"]))  # what has gone unused longest is dropped
         except FileNotFoundError:
-            return {"found": False}, []
-        return {"found": True}, []
+            return {"sha256": None}, []
+        return {"sha256": _sha256(self._path(request["path"]))}, []
 
     def _put(self, request: Dict[str, Any]) -> Tuple[Dict[str, Any], List[str]]:
         path = self._path(request["path"])
@@ -146,6 +147,14 @@ class Agent:
         return {}, []
 
 
+def _sha256(path: str) -> str:
+    found = hashlib.sha256()
+    with open(path, "rb") as stream:
+        for chunk in iter(lambda: stream.read(_CHUNK), b""):
+            found.update(chunk)
+    return found.hexdigest()
+
+
 def _try_lock(stream: IO[bytes]) -> bool:
     try:
         fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -160,4 +169,4 @@ if __name__ == "__main__":
     except (EOFError, BrokenPipeError):
         os._exit(0)
     except OSError as error:
-        sys.exit(f"{GREETING}{error}")
+        sys.exit(f"{MARK}{error}")

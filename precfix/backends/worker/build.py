@@ -1,5 +1,7 @@
-"""Build an engine from an ONNX file."""
+"""Build an engine from an ONNX file, and keep it under the hash of its bytes."""
 
+import hashlib
+import os
 import time
 from typing import Any, Dict
 
@@ -7,7 +9,7 @@ from . import inspector
 from .engine import deserialize
 from .lock import hold_gpu
 from .network import Setup
-from .trt import TensorRT, publish, read_optional
+from .trt import TensorRT, publish, recall, remember
 
 
 def build(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
@@ -18,7 +20,7 @@ def build(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
     setup = Setup(trt, job["model"], job["recipe"])
     if setup.map:
         inspector.prepare(trt, setup, setup.map)
-    cache = setup.config.create_timing_cache(read_optional(job.get("timing_cache")))
+    cache = setup.config.create_timing_cache(recall(job.get("timing_cache")))
     if cache is not None:
         setup.config.set_timing_cache(cache, False)
     engine = setup.build()
@@ -26,7 +28,8 @@ def build(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
     if setup.map:
         _runtime, loaded = deserialize(trt, engine, job["recipe"].get("dla_core"))
         result.update(inspector.read_back(trt, setup, setup.map, loaded))
-    publish(job["engine"], engine)
+    result["sha256"] = hashlib.sha256(engine).hexdigest()
+    publish(os.path.join(job["products"], f"{result['sha256']}.engine"), engine)
     if cache is not None and job.get("timing_cache"):
-        publish(job["timing_cache"], cache.serialize())
+        remember(job["timing_cache"], cache.serialize())
     return result

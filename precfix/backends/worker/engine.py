@@ -5,7 +5,7 @@ from typing import Any, Dict, List, Optional, Tuple
 import numpy as np
 
 from .cuda import Device, as_graph
-from .trt import TensorRT, WorkerError, publish, read_optional
+from .trt import TensorRT, WorkerError, recall, remember
 
 # BF16 has no NumPy type, so it travels as its bits.
 _TYPES = {
@@ -73,7 +73,7 @@ class Engine:
         eager = self._trt.api.DynamicShapesKernelSpecializationStrategy.EAGER
         self._config.dynamic_shapes_kernel_specialization_strategy = eager
         self._kernels = self._config.create_runtime_cache()
-        stored = read_optional(self._kernel_path)
+        stored = recall(self._kernel_path)
         if stored:
             self._kernels.deserialize(stored)
         self._config.set_runtime_cache(self._kernels)
@@ -81,7 +81,7 @@ class Engine:
 
     def save_kernels(self) -> None:
         if self._kernels is not None and self._kernel_path:
-            publish(self._kernel_path, self._kernels.serialize())
+            remember(self._kernel_path, self._kernels.serialize())
 
     @property
     def has_fixed_outputs(self) -> bool:

@@ -31,15 +31,21 @@ def _sample(files: Dict[str, str]) -> Dict[str, Any]:
 def run(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
     """Output j of sample i is written to `i-j.npy`.
 
-    A sample that comes again is replayed as a CUDA graph. Its kernels then follow each other with
-    no gap, which shows races between them that single launches can miss.
+    Each sample's step is `start`, `next` or `again`. The `next` of a sequence gets the state from
+    the outputs before. One that comes `again` is replayed as a CUDA graph. Its kernels then follow
+    each other with no gap, which shows races between them that single launches can miss.
     """
     hold_gpu(alone=False)  # loading an engine disturbs a timing as much as running one
     trt, device = TensorRT(job["module"], job["plugins"]), open_device(job.get("cuda"))
     engine = _load(trt, device, job["engine"], job["dla_core"])
-    for index, files in enumerate(job["samples"]):
-        again = index and files == job["samples"][index - 1]
-        outputs = engine.infer(_sample(files), replayed=bool(again and job.get("cuda_graph")))
+    state: Dict[str, Any] = {}
+    outputs: Dict[str, Any] = {}
+    for index, (step, files) in enumerate(job["samples"]):
+        if step != "again":
+            fed = job["state"] if step == "next" else {}
+            state = {name: outputs[output] for output, name in fed.items()}
+        replayed = bool(step == "again" and job.get("cuda_graph"))
+        outputs = engine.infer(dict(_sample(files), **state), replayed=replayed)
         for position, name in enumerate(engine.outputs):
             np.save(os.path.join(folder, f"{index}-{position}.npy"), outputs[name])
     engine.save_kernels()

@@ -1,6 +1,7 @@
 """Load TensorRT, in whichever flavour is installed, and collect what it logs."""
 
 import ctypes
+import hashlib
 import importlib
 import os
 import uuid
@@ -93,6 +94,16 @@ def read_optional(path: Optional[str]) -> bytes:
         return b""
     with open(path, "rb") as stream:
         return stream.read()
+
+
+def recall(path: Optional[str]) -> bytes:
+    """What `remember` wrote, or nothing if the file is absent or damaged."""
+    stored = read_optional(path)
+    return stored[32:] if stored[:32] == hashlib.sha256(stored[32:]).digest() else b""
+
+
+def remember(path: str, data: Any) -> None:
+    publish(path, hashlib.sha256(data).digest() + bytes(data))
 
 
 def publish(path: str, data: Any) -> None:

@@ -27,7 +27,7 @@ def candidate_chart(trials: Sequence[Trial], tolerance: float) -> Markup:
     timed = [entry for entry in numbered if entry[1].latency]
     untimed = [entry for entry in numbered if not entry[1].latency]
     groups = [group for group in (timed, untimed) if group]
-    errors = [t.accuracy.error for t in trials if 0 < t.accuracy.error < math.inf]
+    errors = [error for error in map(_error, trials) if 0 < error < math.inf]
     levels = [_level(error, _LOWEST, _HIGHEST) for error in (*errors, tolerance)]
     low, high = math.floor(min(levels) - 0.3), math.ceil(max(levels) + 0.3)
     step = (high - low) / 6
@@ -35,7 +35,7 @@ def candidate_chart(trials: Sequence[Trial], tolerance: float) -> Markup:
     # Errors that a logarithm cannot show get a row each, below and above the rest.
     if any(trial.accuracy.error == 0 for trial in trials):
         ticks[low - step] = "0"
-    if not all(math.isfinite(trial.accuracy.error) for trial in trials):
+    if not all(math.isfinite(_error(trial)) for trial in trials):
         ticks[high + step] = "no value"
     bottom, top = min(low, *ticks) - step / 2, max(high, *ticks) + step / 2
 
@@ -60,9 +60,13 @@ def candidate_chart(trials: Sequence[Trial], tolerance: float) -> Markup:
                 emulated = all(trial.backend == "emulator" for _, trial in group)
                 axes.set_title("Emulated" if emulated else "Not timed")
                 axes.set_xlabel("estimated cost, relative to plain conversion")
-            _points(axes, group, [height(trial.accuracy.error) for _, trial in group])
+            _points(axes, group, [height(_error(trial)) for _, trial in group])
 
     return ink.svg("candidates", 238, draw)
+
+
+def _error(trial: Trial) -> float:
+    return math.inf if trial.accuracy.error is None else trial.accuracy.error
 
 
 def _level(error: float, low: float, high: float) -> float:

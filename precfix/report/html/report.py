@@ -64,8 +64,11 @@ def _figures(result: Result) -> Iterator[tuple[str, str]]:
     checked, plan = result.verification, result.plan
     if accuracy := checked.accuracy:
         where = "emulated" if checked.backend == "emulator" else "on the engine"
-        kind = "error" if math.isfinite(accuracy.error) else "result"
-        yield error_text(accuracy).removeprefix("error "), f"{kind}, {where}"
+        if accuracy.error is not None:
+            kind = "error" if math.isfinite(accuracy.error) else "result"
+            yield error_text(accuracy).removeprefix("error "), f"{kind}, {where}"
+        if metric := accuracy.metric:
+            yield f"{metric.score:.4g}", f"{metric.name}, against {metric.reference:.4g} in FP32"
     if checked.latency:
         yield f"{checked.latency.median_ms:.3f} ms", "median latency"
     elif chosen := next((trial for trial in result.candidates if trial.chosen), None):

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
+from itertools import starmap
 
 from precfix.report.summary import count, error_text, share_text
-from precfix.results import Accuracy, DlaUse, Fault, Result, TensorProfile, Trial
+from precfix.results import Accuracy, DlaUse, Fault, OutputErrors, Result, TensorProfile, Trial
 
 _WIDEST_NAMES = 56
 _MOST_STEPS = 8
@@ -90,8 +91,12 @@ def error_steps(profiles: Sequence[TensorProfile], onset: int | None) -> Table:
 
 
 def outputs(accuracy: Accuracy | None) -> Table:
-    errors = accuracy.by_output.items() if accuracy else ()
-    return table("Output@|Worst error#", (Row((name, f"{error:.1e}")) for name, error in errors))
+    def row(name: str, found: OutputErrors) -> Row:
+        errors = ("" if error is None else f"{error:.1e}" for error in (found.median, found.worst))
+        return Row((name, str(found.failed), *errors), "bad" if found.failed else "")
+
+    rows = starmap(row, accuracy.outputs.items() if accuracy else ())
+    return table("Output@|Failing samples#|Median error#|Worst error#", rows)
 
 
 def candidates(trials: Sequence[Trial]) -> Table:

@@ -12,14 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from precfix.analysis.score import Grade, graded
+from precfix.checks.score import Grade, graded
 from precfix.errors import InputError, first_line
 from precfix.options.sources import Function
+from precfix.results import MetricScore
 from precfix.samples.script import load_function, name_of, users_code
 from precfix.samples.store import Shelf
 
 # A verdict with no figure is graded by enlarging the error, up to 2**this times, in so many steps.
 _MOST_DOUBLINGS, _HALVINGS = 4, 4
+# Spoilt outputs can score better by luck, but not so many times in a row.
+_SPOILINGS = 8
 
 
 class OutputFunction:
@@ -32,10 +35,23 @@ class OutputFunction:
     def grade(self, want: Any, got: Any) -> Grade:
         if isinstance(answer := self._ask(want, got), float):
             why = f"has an error of {answer:.3g} by {self._name}"
-            return graded(abs(answer), self._tolerance, why)
+            return graded(abs(answer), self._tolerance, why, self._name)
         if answer:
-            return Grade(math.inf, answer)
-        return _by_margin(lambda factor: not self._ask(want, enlarged(want, got, factor)))
+            return Grade(math.inf, answer, self._name)
+        ratio = _by_margin(lambda factor: not self._ask(want, enlarged(want, got, factor)))
+        return Grade(ratio, None, self._name)
+
+    def check_reference(self, output: str, sample: str, want: Any) -> None:
+        """Refuse a function that no model could satisfy."""
+        answer = self._ask(want, want)
+        if isinstance(answer, float) and not abs(answer) <= self._tolerance:
+            answer = f"gets an error of {answer:.3g} from {self._name}"
+        if isinstance(answer, str):
+            raise InputError(
+                f"The FP32 model's own '{output}' {answer} on sample {sample}, when held against "
+                "itself. Make the check return True, or an error of 0, for equal outputs; a "
+                "score that is higher for better outputs belongs in --metric."
+            )
 
     def _ask(self, want: Any, got: Any) -> float | str | None:
         """The error that the function gives, or else why it fails, if it does."""
@@ -67,7 +83,7 @@ def enlarged(want: Any, got: Any, factor: float) -> Any:
         return np.asarray(np.clip(want + factor * error, low, high), got.dtype)
 
 
-def _by_margin(survives: Callable[[float], bool]) -> Grade:
+def _by_margin(survives: Callable[[float], bool]) -> float:
     """A passing check's ratio: 1 over the factor by which the error can grow before it fails."""
 
     def passes(doublings: float) -> bool:
@@ -78,11 +94,11 @@ def _by_margin(survives: Callable[[float], bool]) -> Grade:
 
     safe, unsafe = 0.0, float(_MOST_DOUBLINGS)
     if passes(unsafe):
-        return Grade(2.0**-unsafe)
+        return float(2.0**-unsafe)
     for _ in range(_HALVINGS):
         middle = (safe + unsafe) / 2
         safe, unsafe = (middle, unsafe) if passes(middle) else (safe, middle)
-    return Grade(2.0**-safe)
+    return float(2.0**-safe)
 
 
 class Recording(Mapping[str, Mapping[str, Any]]):
@@ -124,12 +140,31 @@ class TaskMetric:
         """Where even FP32 scores nothing, any model would pass."""
         return bool(expected) and 0 < abs(self.baseline(expected)) < math.inf
 
-    def grade(self, expected: Recording, actual: Recording) -> Grade:
+    def check_direction(self, expected: Recording) -> None:
+        """Refuse a loss, under which the worst model would do best."""
+        rng, baseline = np.random.default_rng(0), self.baseline(expected)
+        for _ in range(_SPOILINGS):
+            spoilt = Recording()
+            for label, outputs in expected.items():
+                spoilt.add(label, {k: _spoilt(v, rng) for k, v in outputs.items()})
+            try:
+                if not (score := self._score(expected, spoilt)) > baseline:
+                    return
+            except InputError:  # the function need not take outputs that no model gave
+                return
+        raise InputError(
+            f"The metric {self._name} rises from {baseline:.4g} to {score:.4g} when the outputs "
+            "are spoilt, so it is a loss. Make it return a score that is higher for better "
+            "outputs, such as 1 - loss."
+        )
+
+    def grade(self, expected: Recording, actual: Recording) -> tuple[Grade, MetricScore]:
         baseline, score = self.baseline(expected), self._score(expected, actual)
+        scores = MetricScore(self._name, baseline, score)
         least = baseline - self._drop * abs(baseline)
         if not score >= least:
             why = f"the metric {self._name} falls from {baseline:.4g} to {score:.4g}"
-            return Grade(math.inf, f"{why} over {len(expected)} samples")
+            return Grade(math.inf, f"{why} over {len(expected)} samples", self._name), scores
 
         def survives(factor: float) -> bool:
             worse = Recording()
@@ -137,7 +172,7 @@ class TaskMetric:
                 worse.add(label, enlarged(expected[label], actual[label], factor))
             return self._score(expected, worse) >= least
 
-        return _by_margin(survives)
+        return Grade(_by_margin(survives), None, self._name), scores
 
     def _score(self, expected: Recording, actual: Recording) -> float:
         with users_code(f"The metric {self._name}"):
@@ -148,6 +183,16 @@ class TaskMetric:
                 "Make it return one number, which is higher for better outputs."
             )
         return float(score)
+
+
+def _spoilt(values: Any, rng: np.random.Generator) -> Any:
+    """An output whose values have changed places, and whose floats have shrunk."""
+    if not isinstance(values, np.ndarray) or values.dtype.kind not in "biuf":
+        return values
+    mixed = rng.permutation(values.reshape(-1)).reshape(values.shape)
+    return (
+        np.asarray(mixed * rng.uniform(0, 0.5), values.dtype) if values.dtype.kind == "f" else mixed
+    )
 
 
 def _plain(answer: Any) -> Any:

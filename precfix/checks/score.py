@@ -19,20 +19,21 @@ _FLOOR = 1 / 16
 
 
 class Grade(NamedTuple):
-    """`ratio` is an error over its limit. Beyond 1 the rule fails, and `why` says how.
+    """`ratio` is an error over its limit. Beyond 1 the `rule` fails, and `why` says how.
 
     `noise` is by how much chance alone moves the ratio's logarithm: much, if few values make it.
     """
 
     ratio: float
     why: str | None = None
+    rule: str = ""
     noise: float = 0.0
 
 
-def graded(error: float, limit: float, why: str) -> Grade:
+def graded(error: float, limit: float, why: str, rule: str) -> Grade:
     if error <= limit:
-        return Grade(error / limit if limit else 0.0)
-    return Grade(error / limit if limit and error > limit else math.inf, why)
+        return Grade(error / limit if limit else 0.0, None, rule)
+    return Grade(error / limit if limit and error > limit else math.inf, why, rule)
 
 
 @dataclass(frozen=True)

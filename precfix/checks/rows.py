@@ -13,7 +13,7 @@ from scipy.optimize import linear_sum_assignment
 from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 
-from precfix.analysis.measures import AGREEMENT, is_exact
+from precfix.checks.measures import AGREEMENT, is_exact
 from precfix.graph.weights import Array
 
 Outputs = Mapping[str, Array]

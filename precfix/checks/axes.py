@@ -1,0 +1,40 @@
+"""Tell from a model's graph where an output has its classes, and where its time."""
+
+from precfix.graph.model import Model
+
+_SOFTMAX_AXIS_OPSET = 13
+_CHANNELS_FIRST = {"Conv", "ConvTranspose", "BatchNormalization", "DepthToSpace"}
+# These change values or sizes, but leave each axis where it is.
+_KEEP_AXES = {
+    *("Add", "Sub", "Mul", "Div", "Neg", "Exp", "Log", "Clip", "Relu", "Sigmoid", "Tanh"),
+    *("Cast", "Identity", "Resize", "Upsample", "Slice", "Pad", "Concat", "MaxPool", "AveragePool"),
+}
+_MOST_CHANNELS_LAST = 4
+
+
+def channel_axis(model: Model, name: str, shape: tuple[int, ...]) -> int:
+    """That of the Softmax or the Conv that makes the output; else 1 for NCHW; else the last."""
+    rank = len(shape)
+    order, node = list(range(rank)), model.producers.get(name)  # where each axis of `node` ends
+    while node is not None and rank > 1:
+        if node.kind in ("Softmax", "LogSoftmax"):
+            return order[node.attribute("axis", -1 if model.opset >= _SOFTMAX_AXIS_OPSET else 1)]
+        if node.kind in _CHANNELS_FIRST or node.kind in ("MatMul", "Gemm"):
+            return order[1 if node.kind in _CHANNELS_FIRST else -1]
+        if node.kind == "Transpose":
+            moved = node.attribute("perm") or range(rank)[::-1]
+            order = [order[list(moved).index(axis)] for axis in range(rank)]
+        elif node.kind not in _KEEP_AXES:
+            break
+        same_rank = (n for n in node.inputs if len(model.value(n).shape or order) == rank)
+        node = next((model.producers[n] for n in same_rank if n in model.producers), None)
+    return 1 if rank >= 4 and shape[-1] > _MOST_CHANNELS_LAST else rank - 1
+
+
+def has_time_first(model: Model, name: str, shape: tuple[int, ...]) -> bool:
+    """Whether an output is [time, batch, class], as PyTorch's CTC loss has it."""
+    if len(shape) != 3 or shape[0] == 1:
+        return False
+    given = next(iter(model.graph.inputs), "")
+    batch, declared = (model.value(given).shape or (None,))[0], model.value(name).shape or shape
+    return shape[1] == 1 or (batch is not None and declared[0] != batch == declared[1])

@@ -1,0 +1,189 @@
+"""What counts as correct for one model under the user's options."""
+
+import uuid
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+from precfix.checks.boxes import LEAST_IOU, THRESHOLD, BoxCheck
+from precfix.checks.comparison import Comparison, Criteria
+from precfix.checks.decisions import counted, random_outputs, shaped_by_chance
+from precfix.checks.detections import Outputs, find_layout
+from precfix.checks.fitting import fitted
+from precfix.checks.rules import DEFAULT, FINITE, RANDOM, Rule
+from precfix.checks.user import OutputFunction, Recording, TaskMetric
+from precfix.errors import InputError
+from precfix.graph.model import Model
+from precfix.options import Options, nearest
+from precfix.options.checks import Check
+from precfix.samples.store import DERIVED
+
+# These rules do not compare rows by place.
+_WHOLE = {"finite", "function", "boxes"}
+_EXAMPLES = 8
+
+
+class Checks:
+    """The options are checked at once. `fit` must follow, before any comparison.
+
+    `judged` are the outputs that are not ignored. `only_spread` says that every output is random,
+    so that no value can be compared. `state` are the outputs that are fed back.
+    """
+
+    def __init__(self, model: Model, options: Options, state: Collection[str] = ()) -> None:
+        self.tolerance, self._model, outputs = options.tolerance, model, model.graph.outputs
+        _check_names(options.check, outputs)
+        self._random = random_outputs(model)
+        self._given = {
+            name: found for name in outputs if (found := _rules_for(name, options.check))
+        }
+        # A rule for all outputs is meant for the results, and not for the state beside them.
+        for name in state if set(outputs) - set(state) else ():
+            if name in self._given and not self._given[name][0].output:
+                self._given[name] = (Check("finite"),)
+        kinds = {name: {check.kind for check in found} for name, found in self._given.items()}
+        self.judged = {name for name in outputs if kinds.get(name) != {"ignore"}}
+        if not options.metric and not self.judged:
+            raise InputError(
+                "--check ignores every output, so any model would pass. "
+                "Check one, or give --metric."
+            )
+        self._whole = {name for name, found in kinds.items() if found - {"ignore"} <= _WHOLE}
+        self._functions = {
+            name: tuple(OutputFunction(c.function, self.tolerance) for c in found if c.function)
+            for name, found in self._given.items()
+        }
+        self._metric = TaskMetric(options.metric, options.metric_drop) if options.metric else None
+        all_random = self._random.keys() >= set(outputs)
+        self.only_spread = all_random and not self._given and not options.metric
+        uses_code = options.metric or any(rule.function for rule in options.check)
+        self._run = uuid.uuid4().hex if uses_code else None
+        self._criteria, self.unexercised = Criteria(self.tolerance), list[str]()
+
+    def fit(self, reference: Mapping[str, Outputs]) -> "Checks":
+        """Complete the rules from the FP32 outputs, by sample, and refuse those that mislead.
+
+        Afterwards, `unexercised` has the outputs in which a task check finds nothing to check.
+        """
+        model, examples = self._model, examples_of(reference)
+        boxes = self._box_check(examples)
+        usual = {n: (RANDOM if n in self._random else DEFAULT,) for n in model.graph.outputs}
+        rules = usual | {
+            name: tuple(fitted(model, name, c, examples) for c in found if c.kind != "ignore")
+            for name, found in self._given.items()
+        }
+        by_chance = shaped_by_chance(model) & self._random.keys() if self._random else set()
+        default = Criteria(self.tolerance, usual, any_length=frozenset(by_chance))
+        self._criteria = replace(
+            default,
+            rules=rules,
+            functions=self._functions,
+            any_length=default.any_length | (self._whole & self._given.keys() & counted(model)),
+            boxes=boxes,
+            metric=self._metric,
+            fallback=default if self._metric and self._given else None,
+        )
+        self._try_users_code(reference)
+        self.unexercised = list(_unexercised(rules, boxes, reference))
+        return self
+
+    @property
+    def described(self) -> dict[str, str]:
+        """The rules of each output that does not get the default check."""
+        return {name: ", ".join(map(str, found)) for name, found in self._given.items()}
+
+    @property
+    def key(self) -> object:
+        """Differs, in its repr, between any two checks that could give different verdicts.
+
+        A user's function may read any file or module, so its verdicts hold for one run only.
+        """
+        return self.tolerance, self._run or self._criteria.rules, self._criteria.boxes
+
+    def comparison(self, units: Mapping[str, int] | None = None) -> Comparison:
+        return Comparison(self._criteria, units)
+
+    def warnings(self) -> Iterator[str]:
+        for name, node in sorted(self._random.items()):
+            if name not in self._given:
+                yield (
+                    f"Output '{name}' depends on the random node '{node.name}' ({node.op}), so "
+                    "only its shape, finiteness and spread were checked, not its values. "
+                    "Export the model with the noise as an input to check it in full."
+                )
+        for name in self.unexercised:
+            yield (
+                f"No sample has anything in '{name}' for {self.described[name]} to check. Add "
+                "samples on which the model finds something, or lower the threshold with @."
+            )
+        rules = {rule for found in self._criteria.rules.values() for rule in found}
+        if rules == {FINITE} and not self._metric:
+            yield "No output's values were checked, and many faults are finite."
+
+    def _box_check(self, examples: Sequence[Outputs]) -> BoxCheck | None:
+        """An output that is no part of the detections keeps the default, unless it was named."""
+        asked = {n: c for n, found in self._given.items() for c in found if c.kind == "boxes"}
+        if not asked:
+            return None
+        layout = find_layout(examples, list(asked))
+        strays = [name for name in asked if not layout or name not in layout.outputs]
+        if not layout or any(asked[name].output == name for name in strays):
+            shapes = (
+                f"'{name}' {list(getattr(examples[0][name], 'shape', ()))}" for name in strays
+            )
+            raise InputError(
+                f"--check boxes finds no decoded boxes with scores in {', '.join(shapes)}. It "
+                "reads YOLO's layouts, tables of detections, and outputs of boxes and scores. "
+                "Name all the outputs that hold those, or give a function of your own."
+            )
+        for name in strays:
+            self._given[name] = tuple(c for c in self._given[name] if c.kind != "boxes")
+            if not self._given[name]:
+                del self._given[name]
+        check = asked[layout.boxes.output]
+        return BoxCheck(layout, check.at or THRESHOLD, check.limit or LEAST_IOU, self.tolerance)
+
+    def _try_users_code(self, reference: Mapping[str, Outputs]) -> None:
+        recording = Recording()
+        for label in reference if self._run else ():
+            outputs = reference[label]
+            for name, functions in self._functions.items():
+                for function in functions:
+                    function.check_reference(name, label, outputs[name])
+            if self._metric and not label.startswith(DERIVED):
+                recording.add(label, outputs)
+        if self._metric:
+            self._metric.check_direction(recording)
+
+
+def examples_of(reference: Mapping[str, Outputs]) -> list[Outputs]:
+    """Enough of the samples' outputs, from all parts of them, to show how they are laid out."""
+    return [reference[label] for label in list(reference)[:: -(-len(reference) // _EXAMPLES)]]
+
+
+def _unexercised(
+    rules: Mapping[str, tuple[Rule, ...]], boxes: BoxCheck | None, reference: Mapping[str, Outputs]
+) -> Iterator[str]:
+    if boxes and not any(map(boxes.finds_any, reference.values())):
+        yield boxes.layout.boxes.output
+    for name, rule in ((name, rule) for name, found in rules.items() for rule in found):
+        if rule.kind in ("iou", "ctc") and not any(
+            rule.finds_any(outputs[name]) for outputs in reference.values()
+        ):
+            yield name
+
+
+def _rules_for(name: str, checks: Sequence[Check]) -> tuple[Check, ...]:
+    """A name wins over a glob, and a glob over a rule for all outputs."""
+    named = tuple(check for check in checks if check.output == name)
+    globbed = tuple(check for check in checks if fnmatchcase(name, check.output))
+    return named or globbed or tuple(check for check in checks if not check.output)
+
+
+def _check_names(checks: Sequence[Check], outputs: Sequence[str]) -> None:
+    for pattern in (check.output for check in checks if check.output):
+        if not any(name == pattern or fnmatchcase(name, pattern) for name in outputs):
+            raise InputError(
+                f"--check names '{pattern}', which is no output of the model. "
+                f"{nearest(pattern, outputs)}"
+            )

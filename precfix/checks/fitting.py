@@ -1,0 +1,97 @@
+"""Fill in what a task check leaves open, from the model's graph and its FP32 outputs."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from precfix.checks import tasks
+from precfix.checks.axes import channel_axis, has_time_first
+from precfix.checks.detections import Outputs, find_layout
+from precfix.checks.measures import is_exact
+from precfix.checks.rules import Rule
+from precfix.errors import InputError
+from precfix.graph.model import Model
+from precfix.graph.weights import Array
+from precfix.options.checks import Check
+
+TASKS = ("top", "iou", "ctc", "boxes")
+# In a CTC model's output, the blank wins at least this share of the frames.
+_BLANK_SHARE = 0.3
+
+
+def fitted(model: Model, name: str, check: Check, samples: Sequence[Outputs]) -> Rule:
+    """Refuse a check that cannot apply to the output, or that any model would pass."""
+    rule, values = Rule(check.kind, check.limit, check.k or 1), [s[name] for s in samples]
+    numeric = isinstance(values[0], np.ndarray) and values[0].dtype.kind in "biuf"
+    if check.kind in ("l2", "abs", "cosine", *TASKS) and _is_text(values[0]):
+        raise InputError(
+            f"--check {check} needs numbers, but '{name}' holds text. Add --check {name}=equal."
+        )
+    if check.kind not in ("top", "iou", "ctc") or (check.kind == "top" and not numeric):
+        return rule
+    if not numeric or (check.kind == "ctc" and (values[0].ndim < 2 or is_exact(values[0]))):
+        wanted = "scores for each frame and class" if check.kind == "ctc" else "a tensor"
+        raise InputError(
+            f"--check {check} needs {wanted}, which '{name}' is not. Name the output that it is "
+            f"for, as in --check OUTPUT={check}."
+        )
+    shape = values[0].shape
+    if check.kind == "top":
+        return replace(rule, axis=_class_axis(model, name, check, values))
+    if check.kind == "iou":
+        threshold = tasks.threshold_of(values) if check.at is None else check.at
+        axis = channel_axis(model, name, shape) if len(shape) >= 4 else None
+        return replace(rule, at=threshold, axis=axis)
+    if check.at is not None and check.at >= shape[-1]:
+        raise InputError(
+            f"--check {check} names a blank beyond the {shape[-1]} classes of '{name}'. Correct it."
+        )
+    blank = tasks.blank_of(values)[0] if check.at is None else check.at
+    return replace(rule, at=blank, axis=1 if has_time_first(model, name, shape) else None)
+
+
+def _is_text(values: object) -> bool:
+    return isinstance(values, np.ndarray) and values.dtype.kind in "OUS"
+
+
+def _class_axis(model: Model, name: str, check: Check, values: Sequence[Array]) -> int:
+    shape = values[0].shape
+    if check.at is not None and not -len(shape) <= check.at < len(shape):
+        raise InputError(
+            f"--check {check} names an axis that '{name}', of shape {list(shape)}, lacks. "
+            "Correct it, or leave it out."
+        )
+    axis = channel_axis(model, name, shape) if check.at is None else int(check.at)
+    if check.at is None and shape and shape[axis] == 1:
+        axis = max((a for a, size in enumerate(shape) if size > 1), default=axis)
+    if (length := max(each.shape[axis] if shape else 1 for each in values)) <= (check.k or 1):
+        raise InputError(
+            f"--check {check} would pass any model, as the rows of '{name}' have a length of "
+            f"{length}. Choose a smaller k or another rule."
+        )
+    return axis
+
+
+def fitting_tasks(model: Model, samples: Sequence[Outputs], names: Collection[str]) -> list[Check]:
+    """The task checks that the outputs of these `names` look made for."""
+    floats = [name for name in names if model.is_float(name) and samples[0][name].size]
+    if layout := find_layout(samples, list(names)):
+        return [Check("boxes", "" if len(names) == 1 else name) for name in sorted(layout.outputs)]
+    found = ((name, next(_tasks(model, name, [s[name] for s in samples]), None)) for name in floats)
+    return [replace(c, output="" if len(names) == 1 else name) for name, c in found if c]
+
+
+def _tasks(model: Model, name: str, values: list[Array]) -> Iterator[Check]:
+    """From the likeliest on."""
+    if (rank := len(shape := values[0].shape)) < 2:
+        return
+    classes = shape[axis := channel_axis(model, name, shape)]
+    scores = all(map(tasks.are_probabilities, values))
+    exclusive = scores and bool(np.allclose(values[0].sum(axis), 1, atol=1e-3))
+    if rank == 3 and shape[-1] > 2 and tasks.blank_of(values)[1] >= _BLANK_SHARE:
+        yield Check("ctc")
+    if rank >= 3 and scores and not exclusive:
+        yield Check("iou")
+    if classes > 1 and (exclusive or rank != 3 or "logit" in name.lower()):
+        yield Check("top", k=1)

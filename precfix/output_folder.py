@@ -1,0 +1,129 @@
+"""The folder of a result. Only files that precfix wrote, and that are unchanged, are replaced."""
+
+import json
+import os
+import tempfile
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from precfix.errors import InputError
+from precfix.files import content_hash, locked, scratch_folder
+
+MODEL, ENGINE, SCALED = "model.onnx", "model.engine", "model.fp32.onnx"
+PLAN, WEIGHTS, REPORT, PAGE = "plan.yaml", "plan.weights.npz", "report.json", "report.html"
+SCRIPT, TRTEXEC, DEEPSTREAM = "build_engine.py", "trtexec.sh", "deepstream.txt"
+NAMES = (
+    *(MODEL, f"{MODEL}.data", SCALED, f"{SCALED}.data", ENGINE),
+    *(PLAN, WEIGHTS, REPORT, PAGE, SCRIPT, TRTEXEC, DEEPSTREAM),
+)
+# Beside a result that passed, one that failed goes here.
+FAILED = "failed"
+# The hashes of the files as they were written, and the start of the folders for changed ones.
+_MANIFEST, _KEPT = ".precfix.json", "kept-"
+
+
+def holds_result(folder: Path) -> bool:
+    return (
+        os.path.exists(folder / _MANIFEST) or {"precfix", "plan"} <= _json(folder / REPORT).keys()
+    )
+
+
+def check_output(folder: Path, inputs: Iterable[Path], plan: Path | None = None) -> None:
+    """Refuse, before any work, a folder that cannot take the results. `plan` is being applied."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    try:
+        with tempfile.TemporaryDirectory(dir=nearest) as trial:
+            Path(trial, *(p for p in folder.absolute().parts[1:] if p != "..")).mkdir(parents=True)
+    except OSError as error:
+        cause = f"{nearest} is a file" if nearest.is_file() else error.strerror
+        raise InputError(
+            f"Results cannot be written in {folder}: {cause}. Choose another --output."
+        ) from error
+    for place in (folder, folder / FAILED):
+        for source in inputs:
+            if any(is_same(place / name, source) for name in NAMES):
+                raise InputError(
+                    f"Writing to {folder} would overwrite the input {source}. "
+                    "Choose another --output."
+                )
+    present = [n for n in NAMES if os.path.lexists(folder / n) and n not in spared(folder, plan)]
+    if present and not holds_result(folder):
+        raise InputError(
+            f"{folder} holds {', '.join(present)}, which precfix did not write and would replace. "
+            "Choose another --output."
+        )
+
+
+def is_same(path: Path, other: Path) -> bool:
+    return os.path.exists(path) and os.path.exists(other) and path.samefile(other)
+
+
+def spared(folder: Path, plan: Path | None) -> tuple[str, ...]:
+    """A plan that is applied in its own folder stays as it is."""
+    return (PLAN, WEIGHTS) if plan and is_same(folder / PLAN, plan) else ()
+
+
+def destination(folder: Path, passed: bool) -> Path:
+    earlier = holds_result(folder) and _json(folder / REPORT).get("passed") is not False
+    return folder / FAILED if earlier and not passed else folder
+
+
+def changed_files(folder: Path, keep: Collection[str] = ()) -> list[str]:
+    """The files in a result's places that are not known to be as precfix wrote them."""
+    written = _json(folder / _MANIFEST)
+    present = (name for name in NAMES if name not in keep and os.path.lexists(folder / name))
+    return [
+        name
+        for name in present
+        if not (folder / name).is_file() or written.get(name) != content_hash(folder / name)
+    ]
+
+
+def place_for_changed(folder: Path) -> Path:
+    return next(p for n in count(1) if not os.path.lexists(p := folder / f"{_KEPT}{n}"))
+
+
+@contextmanager
+def replacing(folder: Path, keep: Collection[str] = ()) -> Iterator[Path]:
+    """Yield a folder to write in. Its files replace the earlier result only once all are whole.
+
+    Nothing of the earlier one stays, apart from the names in `keep`. Changed files are moved aside.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    with scratch_folder(folder) as stage:
+        yield stage
+        hashes = {path.name: content_hash(path) for path in sorted(stage.iterdir())}
+        kept = {name: value for name, value in _json(folder / _MANIFEST).items() if name in keep}
+        (stage / _MANIFEST).write_text(json.dumps(hashes | kept, indent=2), encoding="utf-8")
+        for path in stage.iterdir():
+            with path.open("r+b") as stream:
+                os.fsync(stream.fileno())
+        with locked(folder, wait=True):  # two runs must not interleave their files
+            aside = place_for_changed(folder)
+            for name in changed_files(folder, keep):
+                aside.mkdir(exist_ok=True)
+                (folder / name).rename(aside / name)
+            # The engine goes first, so that a kill never leaves it beside another model.
+            for name in (ENGINE, *set(NAMES).difference(hashes, keep)):
+                (folder / name).unlink(missing_ok=True)
+            for name in (_MANIFEST, *sorted(hashes, key=ENGINE.__eq__)):
+                (stage / name).replace(folder / name)
+            _remove_result(folder / FAILED)
+
+
+def _remove_result(folder: Path) -> None:
+    if os.path.exists(folder / _MANIFEST) and not changed_files(folder):
+        for name in (*NAMES, _MANIFEST):
+            (folder / name).unlink(missing_ok=True)
+        with suppress(OSError):  # it holds other files too
+            folder.rmdir()
+
+
+def _json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}

@@ -1,0 +1,38 @@
+"""Where the default check costs time, see what a check of the task would make of a free plan."""
+
+from dataclasses import replace
+
+from precfix.backends.judge import Judge
+from precfix.checks.criteria import Checks
+from precfix.checks.fitting import fitting_tasks
+from precfix.results import TaskHint
+from precfix.search.flow import Search
+from precfix.search.problem import Proposal
+from precfix.workflow.session import Session
+
+_COSTLY = 1.1
+
+
+def task_hint(session: Session, search: Search, winner: Proposal) -> TaskHint | None:
+    options, judge, reference = session.options, search.judge, session.reference
+    if options.check or options.metric or session.samples.random or not search.free:
+        return None
+    ours, theirs = judge.trial(winner), judge.trial(search.free)
+    if not ours or not theirs or theirs.fp32_nodes >= ours.fp32_nodes:
+        return None
+    cost = ours.estimated_cost / theirs.estimated_cost
+    if ours.latency and theirs.latency:
+        cost = ours.latency.median_ms / theirs.latency.median_ms
+    if cost <= _COSTLY:
+        return None
+    model, state = session.structure.model, session.samples.state
+    names = [name for name in model.graph.outputs if name not in state]
+    tasks = tuple(fitting_tasks(model, reference.examples, names))
+    checks = Checks(model, replace(options, check=tasks), state).fit(reference)
+    if not tasks or checks.unexercised:
+        return None
+    session.progress("Checking the task on the plan with no FP32 layer")
+    other = Judge(judge.judge.backend, reference.under(checks), session.cache, session.reference_id)
+    accuracy = other.check(search.free.candidate, range(len(session.samples)))
+    spelled = ",".join(f"{task.output}={task}" if task.output else str(task) for task in tasks)
+    return TaskHint(spelled, accuracy, cost, measured=bool(ours.latency and theirs.latency))
