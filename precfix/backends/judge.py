@@ -49,7 +49,7 @@ def compare(
 def _restored(record: dict[str, Any]) -> Accuracy:
     outputs = {name: OutputErrors(**each) for name, each in record["outputs"].items()}
     metric = record["metric"] and MetricScore(**record["metric"])
-    return Accuracy(**record | {"outputs": outputs, "metric": metric})
+    return replace(Accuracy(**record), outputs=outputs, metric=metric)
 
 
 class Judge:

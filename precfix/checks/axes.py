@@ -18,7 +18,8 @@ def channel_axis(model: Model, name: str, shape: tuple[int, ...]) -> int:
     order, node = list(range(rank)), model.producers.get(name)  # where each axis of `node` ends
     while node is not None and rank > 1:
         if node.kind in ("Softmax", "LogSoftmax"):
-            return order[node.attribute("axis", -1 if model.opset >= _SOFTMAX_AXIS_OPSET else 1)]
+            usual = -1 if model.opset >= _SOFTMAX_AXIS_OPSET else 1
+            return order[int(node.attribute("axis", usual))]
         if node.kind in _CHANNELS_FIRST or node.kind in ("MatMul", "Gemm"):
             return order[1 if node.kind in _CHANNELS_FIRST else -1]
         if node.kind == "Transpose":

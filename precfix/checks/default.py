@@ -64,8 +64,9 @@ class Distance:
             return
         for axis in self._axes_with_offset():
             want, wrong = self.want.astype(np.float64), self.wrong.astype(np.float64)
-            left = (float(side.var(axis).mean()) for side in (wrong, want))
-            yield _variation(*left, self._power / want.size, tolerance, f"along axis {axis}")
+            error, signal = (float(side.var(axis).mean()) for side in (wrong, want))
+            level = self._power / want.size
+            yield _variation(error, signal, level, tolerance, f"along axis {axis}")
         slices = _slices(self.want, self._squares, self._power)
         yield from (each.grade(tolerance) for each in slices)
         pool.add(self, slices)

@@ -57,7 +57,7 @@ def other_mask(want: Array, got: Array, threshold: float, least: float, toleranc
         used = (ours - theirs)[firm] / gap[firm]
         used = np.where((inside != found)[firm], np.maximum(used, _JUST_BEYOND), used.clip(0, 1))
         ratio = _all_but(used, (1 - least) * np.count_nonzero(inside))
-        overlap = np.count_nonzero(inside & found) / max(1, np.count_nonzero(inside | found))
+        overlap = int((inside & found).sum()) / max(1, int((inside | found).sum()))
         where = f" in channel {index}" if len(want) > 1 else ""
         grades.append(graded(ratio, 1, f"has an IoU of {overlap:.3f}{where}", "iou"))
     return max(grades, key=lambda grade: grade.ratio)

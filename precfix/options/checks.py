@@ -106,8 +106,8 @@ class CheckOptions:
         1e-2, "The largest relative L2 error of any output on any sample.",
         values.number(above=0), "ERROR", "Check", ALL)
     check: tuple[Check, ...] = option(
-        (), "Another rule for some outputs. For a task: top1, top5, iou, ctc or boxes. Or l2:ERROR, "
-        "abs:ERROR, cosine:LEAST, equal:SHARE, finite, ignore, or FILE.py:NAME.",
+        (), "Another rule for some outputs. For a task: top1, top5, iou, ctc or boxes. "
+        "Or l2:ERROR, abs:ERROR, cosine:LEAST, equal:SHARE, finite, ignore, or FILE.py:NAME.",
         checks, "[OUTPUT=]RULE", "Check", ALL, repeatable=True)
     metric: sources.Function | None = option(
         None, "A function that scores all samples at once, such as mAP. Higher is better.",

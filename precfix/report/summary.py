@@ -190,8 +190,10 @@ def _evidence(checked: Verification, evidence: Evidence) -> str:
     unit = "stream part" if checked.sequences else "distinct sample"
     basis = f"by {count(evidence.samples, unit)}"
     if not evidence.bound:  # no error at all, and so no margin to go by
-        odds = f"1 in {evidence.samples + 1}"
-        return f"no output differed in what is checked, which {basis} leaves a new input a chance of {odds} to fail"
+        return (
+            f"nothing that is checked differed, which {basis} leaves a new input a chance of "
+            f"1 in {evidence.samples + 1} to fail"
+        )
     if evidence.samples + checked.held_out < _FEWEST_FOR_A_PROMISE:
         return (
             f"the next input should stay within {evidence.bound:.2g} of the limit, but only "

@@ -137,7 +137,7 @@ def _from_memory(reader: Reader, source: Iterable[Any], what: str) -> Labelled:
         items = iter(source)
     for index in count():
         with users_code(what):
-            sample = next(items, _END)
+            sample: Any = next(items, _END)
         if sample is _END:
             return
         if reader.optional and not (isinstance(sample, Mapping) or hasattr(sample, "shape")):
