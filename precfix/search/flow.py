@@ -113,6 +113,8 @@ class Search:
             seen, exponents = start.planner.seen, start.plan.exponents
             moves.sort(key=lambda move: -max(strain(seen, x.name, exponents) for x in move))
             moves = [to_fp32((layer.name for layer in move), "kernel") for move in moves]
+        elif grave and sound and sound.holds:  # one set, which owes nothing to luck
+            yield start, [*start.moves, *grave], False
         yield start, [*start.moves, *moves], not hidden
         if judge is self.engines and self._forces_tf32:
             judge.explain("This TensorRT rounds FP32 products to TF32, so they are split")
