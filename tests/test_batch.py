@@ -263,6 +263,7 @@ def test_every_job_has_one_whole_result_after_a_dask_worker_is_killed(jobs, clus
             "job.json",
             "job.log",
             ".job.lock",
+            ".precfix.json",
         }
     assert all(job.outcome.reused for job in run_batch(file).jobs)
 

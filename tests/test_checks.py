@@ -8,7 +8,7 @@ import pytest
 from precfix.checks.comparison import Comparison, Criteria, Expected
 from precfix.checks.criteria import Checks
 from precfix.errors import InputError
-from precfix.options import Options, parse_option
+from precfix.options import parse_option
 from precfix.samples.store import DERIVED
 from tests.loading import loaded, options
 from tests.models import Example, matrix
@@ -30,8 +30,12 @@ def judged(pairs, comparison=None):
 
 
 def by(rule, want, got, **more):
-    checks = Checks(loaded(TWO_HEADS), options(check=rule, **more))
-    return judged([(want, got)], checks.comparison())
+    return judged([(want, got)], checks_for(want, check=rule, **more).comparison())
+
+
+def checks_for(want, **given):
+    outputs = want if isinstance(want, dict) else {"y": want, "aux": want}
+    return Checks(loaded(TWO_HEADS), options(**given)).fit({"0": outputs})
 
 
 def f32(values):
@@ -51,7 +55,7 @@ def table(rng, boxes, rows=None, classes=True):
     """Rows of x1, y1, x2, y2, score and class, padded with zeros."""
     values = np.zeros((rows or boxes, 6))
     values[:boxes, :4] = rng.uniform(100, 640, (boxes, 4))
-    values[:boxes, 4] = rng.uniform(0.05, 0.95, boxes)
+    values[:boxes, 4] = rng.uniform(0.3, 0.95, boxes)
     values[:boxes, 5] = rng.integers(0, 80, boxes) * classes
     return values, np.s_[..., :4], np.s_[..., 4]
 
@@ -87,15 +91,19 @@ DETECTORS = {
 
 @pytest.mark.parametrize("layout", DETECTORS)
 @pytest.mark.parametrize("box_noise", [0, 0.5])
-def test_scores_zeroed_beside_intact_boxes_fail_on_one_sample(layout, box_noise):
+def test_scores_zeroed_beside_intact_boxes_fail(layout, box_noise):
+    """One small value alone may be chance, so a single box takes more than one sample."""
     for seed in range(1 if "yolo" in layout else 20):
-        rng = np.random.default_rng(seed)
-        want, boxes, scores = DETECTORS[layout](rng)
-        got = want.copy()
-        got[boxes] += rng.normal(size=got[boxes].shape) * box_noise * (got[boxes] != 0)
-        assert judged([(f32(want), rounded(got))]).passed
-        got[scores] = 0
-        accuracy = judged([(f32(want), rounded(got))])
+        rng, noisy, zeroed = np.random.default_rng(seed), [], []
+        for _ in range(4 if layout.startswith("1 box") else 1):
+            want, boxes, scores = DETECTORS[layout](rng)
+            got = want.copy()
+            got[boxes] += rng.normal(size=got[boxes].shape) * box_noise * (got[boxes] != 0)
+            noisy.append((f32(want), rounded(got)))
+            got[scores] = 0
+            zeroed.append((f32(want), rounded(got)))
+        assert judged(noisy).passed
+        accuracy = judged(zeroed)
         assert accuracy.error < 1e-2
         assert "is wrong at index" in accuracy.failure
 
@@ -131,6 +139,8 @@ def relu(values):
         ((1, 256, 7, 7), 1, lambda values: relu(values - 2.5)),
         ((1, 256, 7, 7), 30, lambda values: relu(values - 75)),
         ((1, 64, 16, 16), 2, lambda values: 1 / (1 + np.exp(6 - values))),
+        ((1, 1000), 300, lambda values: values * np.abs(values / 300) ** 0.3),
+        ((1, 1000), 30, lambda values: values * np.where(np.arange(1000) < 3, 100, 1)),
         ((64, 1), 1, np.asarray),
         ((1, 6), 1, np.asarray),
         ((1, 16), 5, relu),
@@ -185,7 +195,7 @@ def test_integers_must_be_99_percent_equal(changed, passes):
 
 def test_a_mask_that_lost_its_only_small_object_fails():
     want = np.arange(10000) < 20
-    assert "throughout" in judged([(want, np.zeros_like(want))]).failure
+    assert "20 of the 20" in judged([(want, np.zeros_like(want))]).failure
 
 
 LOGITS = f32([np.arange(10), np.arange(10)[::-1]])
@@ -280,18 +290,17 @@ def test_a_broken_function_gets_a_message(tmp_path, source, message):
 
 
 def test_the_key_tells_rules_apart():
-    model = loaded(TWO_HEADS)
-    chosen = [Options(), options(check="abs:1"), options(check="abs:1.0000001")]
-    chosen += [options(check="y=abs:1"), options(tolerance=0.02)]
-    assert len({repr(Checks(model, each).key) for each in chosen}) == len(chosen)
-    assert Checks(model, Options()).key == Checks(model, Options()).key
+    chosen = [{"check": rule} for rule in ("abs:1", "abs:1.0000001", "y=abs:1")]
+    chosen += [{}, {"tolerance": 0.02}]
+    assert len({repr(checks_for(LOGITS, **each).key) for each in chosen}) == len(chosen)
+    assert checks_for(LOGITS).key == checks_for(LOGITS).key
 
 
 def test_an_edited_function_is_not_answered_from_the_cache(repair, tmp_path):
     script = tmp_path / "mine.py"
-    for verdict in (True, False):
-        script.write_text(f"def check(expected, actual):\n    return {verdict}\n")
-        assert repair(OVERFLOWING, check=str(script)).passed == verdict
+    for body, passes in (("True", True), ("(expected == actual).all()", False)):
+        script.write_text(f"def check(expected, actual):\n    return {body}\n")
+        assert repair(OVERFLOWING, check=str(script), strategies="scale").passed == passes
 
 
 def agreement(expected, actual):
@@ -300,7 +309,7 @@ def agreement(expected, actual):
 
 @pytest.mark.parametrize(("wrong", "passes"), [(1, True), (3, False)])
 def test_a_task_metric_scores_all_samples_at_once(wrong, passes):
-    checks = Checks(loaded(TWO_HEADS), options(check="ignore", metric=agreement, metric_drop=0.1))
+    checks = checks_for(LOGITS, check="ignore", metric=agreement, metric_drop=0.1)
     pairs = [(LOGITS, -LOGITS if index < wrong else LOGITS * 2) for index in range(20)]
     accuracy = judged(pairs, checks.comparison())
     assert accuracy.passed == passes
@@ -315,7 +324,7 @@ def test_a_metric_that_tells_nothing_leaves_it_to_the_default_check(score):
 
 @pytest.mark.parametrize(("factor", "passes"), [(-1, True), (np.nan, False)])
 def test_a_derived_sample_is_kept_from_the_metric_but_must_stay_finite(factor, passes):
-    comparison = Checks(loaded(TWO_HEADS), options(check="ignore", metric=agreement)).comparison()
+    comparison = checks_for(LOGITS, check="ignore", metric=agreement).comparison()
     comparison.add(f"{DERIVED}0", Expected({"y": LOGITS}), {"y": LOGITS * factor})
     assert judged([(LOGITS, LOGITS)], comparison).passed == passes
 

@@ -59,7 +59,9 @@ def shufflenet_v2(stages=(4, 8, 4), width=4):
     lines.append(f"[mean] m = ReduceMean<axes=[2,3], keepdims=0>({last}) [fc] y = Gemm(m, fc_w)")
     text = f"(float[1,3,32,32] x) => (float[1,10] y) {{ {' '.join(lines)} }}"
     return Example(
-        text, lambda rng: {"x": rng.random((1, 3, 32, 32))}, weights | {"fc_w": matrix(32, 10)}
+        text,
+        lambda rng: {"x": rng.random((1, 3, 32, 32)) * rng.uniform(0.1, 1)},
+        weights | {"fc_w": matrix(32, 10)},
     )
 
 

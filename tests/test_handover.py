@@ -14,7 +14,8 @@ from precfix.backends.worker.trt import WorkerError
 from precfix.backends.worker.trtexec import trtexec_command
 from precfix.graph.export import save
 from precfix.results import Result, Verification
-from precfix.workflow.handover import HANDOVER_FILES, write_handover
+from precfix.output_folder import NAMES
+from precfix.workflow.handover import write_handover
 from tests import zoo
 from tests.models import Example
 from tests.standin import Rig, StandIn
@@ -32,7 +33,7 @@ def hand_over(rig, folder, built=True, **plan):
     folder.mkdir()
     save(candidate.model, folder / "model.onnx")
     written = write_handover(folder, candidate, result, rig.profile, rig.options)
-    assert {path.name for path in written} <= set(HANDOVER_FILES)
+    assert {path.name for path in written} <= set(NAMES)
     return {path.name for path in written}
 
 

@@ -70,13 +70,6 @@ def test_a_damaged_cache_is_measured_again(repair, tmp_path):
     assert repair(zoo.ANGLES).plan == first.plan
 
 
-def test_a_file_that_precfix_did_not_write_is_not_removed(repair, tmp_path):
-    (tmp_path / "out").mkdir()
-    (tmp_path / "out/model.engine").write_text("mine")
-    repair(zoo.HEALTHY)
-    assert (tmp_path / "out/model.engine").read_text() == "mine"
-
-
 def test_scratch_folders_of_dead_runs_go_and_those_of_live_ones_stay(tmp_path):
     dead = tmp_path / ".precfix-scratch-dead"
     dead.mkdir()

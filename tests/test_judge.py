@@ -21,8 +21,8 @@ def judge_of(errors, folder):
 
     labels = [str(index) for index in range(len(errors))]
     reference = SimpleNamespace(
-        samples=SimpleNamespace(labels=labels, digests=labels),
-        uncounted=(),
+        samples=SimpleNamespace(labels=labels, digests=labels, whole=list, state={}),
+        units={label: index for index, label in enumerate(labels)},
         checks=SimpleNamespace(key="", tolerance=0.01),
         comparison=lambda: Comparison(Criteria(tolerance=0.01)),
         expected=lambda index: Expected({"y": np.ones(64)}, {}),

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import precfix
 from benchmarks.rounding import error_of, run, tensorrt_refusal, with_rounding
+from precfix.options import Options
 from precfix.plan_file import dump_plan
 from tests.graphs import converted, examples, plans, structure_of, written
 from tests.models import emulated_error
@@ -87,7 +88,8 @@ def test_a_repair_is_right_and_no_fp32_node_can_go(example, strategies):
         for pin in (layer for layer in result.plan.fp32_nodes if layer.reason != "exactness"):
             others = tuple(other for other in result.plan.fp32_nodes if other != pin)
             path = Path(folder, "fewer.yaml")
-            path.write_text(dump_plan(replace(result, plan=replace(result.plan, layers=others))))
+            edited = replace(result, plan=replace(result.plan, layers=others))
+            path.write_text(dump_plan(edited, Options()))
             fewer = precfix.apply(original, path, samples, **common)
             roomy = largest_narrow_value(onnx.load(fewer.files[0]), samples) <= ROOM
             assert not (fewer.verification.accuracy.ratio < AMPLE and roomy), pin

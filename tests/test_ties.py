@@ -40,6 +40,7 @@ class Case:
         structure = Structure(self.model, FP16)
         reference = Reference(samples, split_samples(samples, hold_out=False), self.checks, folder)
         Calibration(samples, [0], 4, None, silent).record(structure, Sentinels(), reference)
+        self.checks.fit(reference)
         self.expected = reference.expected(0)
         self.outputs = self.expected.outputs
 
@@ -150,7 +151,7 @@ def test_coordinates_from_nonzero_are_a_set(tmp_path, size):
 def test_a_random_output_is_held_to_its_spread(tmp_path):
     rng = np.random.default_rng(0)
     case = Case(tmp_path, NOISY, {"x": (x := rng.normal(size=(32, 32)))})
-    (warning,) = case.checks.warnings
+    (warning,) = case.checks.warnings()
     assert "Output 'y' depends on the random node" in warning
     assert case.failure({"y": np.float32(x + rng.normal(size=x.shape) * 0.1)}) is None
     for wrong in (x * 0, -x, x * np.inf, x[:4]):
@@ -162,7 +163,7 @@ def test_a_random_output_is_held_to_its_spread(tmp_path):
 def test_dropout_is_random_only_in_training(training, warns):
     text = "(float[8] x) => (float[8] y) { y = Dropout(x, ratio, training) }"
     model = loaded(text, ratio=0.5, training=training)
-    assert bool(Checks(model, options()).warnings) == warns
+    assert any(Checks(model, options()).warnings()) == warns
 
 
 def test_a_healthy_detector_with_top_k_needs_no_fp32(repair):

@@ -105,10 +105,7 @@ class _Slices:
         return _Slices(self.axis, peaks, worst, counts, self.power + other.power)
 
     def grade(self, tolerance: float) -> Grade:
-        """Scores beside boxes have a scale of their own. Below 1, none is told from another."""
-        top, usual = float(self.peaks.max()), math.sqrt(self.power / self.counts.sum())
-        by_chance = len(self.peaks) * np.minimum(1, self.peaks / usual) ** self.counts
-        scales = np.where(by_chance < _CHANCE, np.maximum(self.peaks, min(1, top)), top)
+        scales = self._scales()
         index = int((self.worst / scales).argmax())
         worst, scale = float(self.worst[index]), float(scales[index])
         why = (
@@ -116,6 +113,27 @@ class _Slices:
             f"{scale:.3g},"
         )
         return graded(worst / scale, _SINGLE_VALUE * tolerance, why, "single values")
+
+    def _scales(self) -> Array:
+        """The output's peak, but for slices that are too small for chance, alone or as a group.
+
+        So scores beside boxes have a scale of their own. Below 1, none is told from another.
+        """
+        scales = np.full(len(self.peaks), top := float(self.peaks.max()))
+        if top <= 1:
+            return scales
+        filled = np.flatnonzero(self.counts)
+        order = filled[self.peaks[filled].argsort()]
+        peaks, counts = np.maximum(self.peaks[order], 1), self.counts[order]
+        # Logarithms of chances: that one value is so small, and that the first so many slices are.
+        small = np.log(np.minimum(1, peaks / math.sqrt(self.power / counts.sum())))
+        sizes = np.arange(1, len(order) + 1)
+        groups = small * counts.cumsum() + np.log(sizes[::-1] / sizes).cumsum()
+        if groups[last := groups.argmin()] < math.log(_CHANCE):
+            scales[order[: last + 1]] = peaks[last]
+        alone = small * counts < math.log(_CHANCE / len(order))
+        scales[order[alone]] = peaks[alone]
+        return scales
 
 
 def _slices(want: Array, squares: Array, power: float) -> list[_Slices]:

@@ -72,7 +72,7 @@ def print_diagnosis(diagnosis: Diagnosis, *, everything: bool) -> None:
 
 @contextmanager
 def progress_display(*, verbose: bool) -> Iterator[Progress]:
-    """A bar on a terminal. In a log, one line for each kind of step, or all if `verbose`."""
+    """A bar on a terminal. In a log, one line for each kind of step, or for each step if `verbose`."""
     err = console(stderr=True)
     if err.is_terminal and not verbose:
         text = RenderableColumn(table_column=Column(no_wrap=True, overflow="ellipsis", ratio=1))
@@ -95,7 +95,8 @@ def progress_display(*, verbose: bool) -> Iterator[Progress]:
         if isinstance(message, Reason) and not verbose:
             return
         kind = message if message.startswith("Building") else message.split(" ")[0]
-        if verbose or kind != last or time.monotonic() - printed > _QUIET_SECONDS:
+        kind = message if verbose else kind
+        if kind != last or time.monotonic() - printed > _QUIET_SECONDS:
             count = f"[{message.done + 1}/{message.total}] " if isinstance(message, Step) else ""
             err.print(safe(count + message))
             printed = time.monotonic()

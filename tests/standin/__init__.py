@@ -6,7 +6,6 @@ It shows that the worker makes the calls that each version has. It shows nothing
 import json
 import shutil
 import subprocess
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
