@@ -162,7 +162,16 @@ def _plain_fp16_suffices(case: Case, expected: list[Any]) -> bool:
     except Exception:  # a rounded size or index stopped it
         return False
     # One sample calls for a wide margin, and an output of one value for the widest.
-    return error_of(expected, actual) <= TOLERANCE / 32 and peak_in(case.model, case.sample) <= ROOM
+    close = error_of(expected, actual) <= TOLERANCE / 32
+    varies = error_of(_variation(expected), _variation(actual)) <= TOLERANCE / 3
+    return close and varies and peak_in(case.model, case.sample) <= ROOM
+
+
+def _variation(outputs: list[Any]) -> list[Any]:
+    """What is left of each float output without its mean along each axis."""
+    floats = [x for x in outputs if isinstance(x, np.ndarray) and x.dtype.kind == "f" and x.size]
+    with np.errstate(invalid="ignore"):
+        return [x - x.mean(axis, keepdims=True) for x in floats for axis in range(x.ndim)]
 
 
 def judge_apart(chosen: list[Case], parser: bool) -> Iterator[tuple[Case, Judgement]]:

@@ -1,6 +1,7 @@
 """The default check on arrays, and the rules that users choose in its place."""
 
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -297,10 +298,11 @@ def test_the_key_tells_rules_apart():
 
 
 def test_an_edited_function_is_not_answered_from_the_cache(repair, tmp_path):
+    healthy = replace(OVERFLOWING, weights={"w": matrix(32, 8)})
     script = tmp_path / "mine.py"
-    for body, passes in (("True", True), ("(expected == actual).all()", False)):
+    for body, passes in (("True", True), ("expected.tobytes() == actual.tobytes()", False)):
         script.write_text(f"def check(expected, actual):\n    return {body}\n")
-        assert repair(OVERFLOWING, check=str(script), strategies="scale").passed == passes
+        assert repair(healthy, check=str(script)).diagnosis.plain.passed == passes
 
 
 def agreement(expected, actual):

@@ -13,7 +13,7 @@ import pytest
 
 import precfix
 from precfix.backends import ssh
-from precfix.errors import BackendError, CandidateError, InputError
+from precfix.errors import BackendError, CandidateError, InputError, KilledError
 from precfix.options import parse_option
 from tests import zoo
 from tests.models import Example, matrix
@@ -93,14 +93,15 @@ def test_a_crash_or_a_hang_costs_one_job(anywhere, rig, machine):
     assert is_right(made, made.candidate())
 
 
-def test_a_killed_worker_costs_one_job(anywhere, rig, machine):
-    made = rig(LARGE, **anywhere)
+def test_a_killed_build_is_tried_once_more(anywhere, rig, machine):
+    made = rig(LARGE, build_timeout=60, **anywhere)
     with ThreadPoolExecutor() as pool:
         doomed = pool.submit(made.backend.build, candidate_for(troubled("hang")))
         worker = worker_of(machine, 1)
         assert is_right(made, made.candidate())  # another job runs beside it
         os.kill(worker, signal.SIGKILL)
-        with pytest.raises(CandidateError, match="SIGKILL, which usually means too little memory"):
+        os.kill(worker_of(machine, 3), signal.SIGKILL)
+        with pytest.raises(KilledError, match="SIGKILL, which usually means too little memory"):
             doomed.result()
     assert is_right(made, made.candidate())
 
@@ -126,7 +127,7 @@ def test_a_repair_on_a_board_sends_each_file_once(board, machine, tmp_path):
     def repair(cache):
         options = {"output": tmp_path / "out", "cache": tmp_path / cache, "backend": "tensorrt"}
         result = precfix.repair(LARGE.model(), LARGE.samples(2), **options, **board)
-        files = (tmp_path / "board/v1/board/inputs").iterdir()
+        files = (tmp_path / "board/v2/board/inputs").iterdir()
         return result, {path.name: path.stat().st_ino for path in files}
 
     first, sent = repair("one")
@@ -135,7 +136,7 @@ def test_a_repair_on_a_board_sends_each_file_once(board, machine, tmp_path):
     assert (tmp_path / "out/model.engine").read_bytes().startswith(b"8.6.2")
     assert sum("." not in name for name in sent) == 2  # the weights, shared by all candidates
     assert repair("two")[1] == sent
-    assert not list((tmp_path / "board/v1/board/jobs").iterdir())
+    assert not list((tmp_path / "board/v2/board/jobs").iterdir())
 
 
 @pytest.mark.builds
@@ -218,7 +219,7 @@ def test_a_host_cannot_be_a_flag_or_a_command(host):
 
 
 def test_the_board_drops_what_has_long_gone_unused(board, rig, tmp_path):
-    root = tmp_path / "board/v1/board"
+    root = tmp_path / "board/v2/board"
     (root / "jobs/lost").mkdir(parents=True)
     (root / "inputs").mkdir()
     for name, size in {"oldest": 3 << 30, "older": 3 << 30, "cut.part": 1}.items():

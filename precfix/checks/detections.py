@@ -166,7 +166,7 @@ class _Reader:
         fits = [are_probabilities(column) for column in values.T[4:]]
         if (end := 4 + [*fits, False].index(False)) == 4 or values[:, :4].max() <= 0:
             return None
-        if end == len(fits) + 4 and np.allclose(values.sum(axis=1), 1, atol=1e-3):
+        if any(np.allclose(self.samples[0][name].sum(axis), 1, atol=1e-3) for axis in (1, 2)):
             return None  # one softmax over the whole row
         layout = Layout(whole.part(0, 4), whole.part(4, end), extras=whole.part(end, None))
         if whole.form == "rows" and end > 5 and _has_objectness(values[:, 4:end]):

@@ -18,6 +18,8 @@ _WITHIN_REACH = 1.5
 # Among the many sets of moves that are tried, some look steady by chance. Their spread counts as at
 # least this, over the root of the number of samples.
 _LUCK = 0.8
+# The bound lies about this many spreads above the mean.
+_SPREADS = 3
 
 
 class Search:
@@ -49,8 +51,17 @@ class Search:
             best = most_promising(pools[-1], self.emulator)
             if not self.engines and self.emulator.holds(best) and not best.plan.pinned:
                 break  # with no latency to go by, a rewrite is kept only if it saves FP32
+        return self._finish(pools[0][0].problem, pools)
+
+    def resume(self, original: Problem, earlier: Proposal) -> Proposal | None:
+        """Keep the rewrites, scales and weights of a result for which there is more evidence."""
+        start = earlier.making(move for move in earlier.moves if move[0].reason != "rounding")
+        self.emulator.measure([start])
+        return self._finish(original, [[start]])
+
+    def _finish(self, original: Problem, pools: list[list[Proposal]]) -> Proposal | None:
         if self.engines:
-            return self._on_engines(pools, self.engines)
+            return self._on_engines(original, pools, self.engines)
         return self._emulated([proposal for pool in pools for proposal in pool])
 
     def _emulated(self, pool: list[Proposal]) -> Proposal:
@@ -76,10 +87,15 @@ class Search:
             if judge.holds(everything):
                 judge.explain(f"All {len(moves)} moves together hold, so the fewest are sought")
                 if ranked:  # the other faults are there or not, whatever the luck
-                    judge.reckon_with(_LUCK / math.sqrt(len(self.indices)), everything)
+                    judge.reckon_with(self._with_luck(judge.least_spread, len(moves)), everything)
                 found = promote(base, moves, judge, ranked=ranked)
                 return self._without_idle_weights(start, found, judge)
         return _least_wrong(tried, judge)
+
+    def _with_luck(self, spread: float, choices: int) -> float:
+        """The best of many sets also has a mean that is low by chance, by a part of the spread."""
+        lucky = math.sqrt(math.log(max(1, choices)) / len(self.indices))
+        return max(spread * (1 + lucky / _SPREADS), _LUCK / math.sqrt(len(self.indices)))
 
     def _without_idle_weights(self, start: Proposal, found: Proposal, judge: Evaluator) -> Proposal:
         if found.planner is start.planner or not accuracy_of(start, judge).broken:
@@ -113,15 +129,18 @@ class Search:
             seen, exponents = start.planner.seen, start.plan.exponents
             moves.sort(key=lambda move: -max(strain(seen, x.name, exponents) for x in move))
             moves = [to_fp32((layer.name for layer in move), "kernel") for move in moves]
-        elif grave and sound and sound.holds:  # one set, which owes nothing to luck
+        elif grave and (alone := self.emulator.accuracy(start.making(grave))) and alone.holds:
+            # This set was not picked from many, and so owes nothing to luck.
             yield start, [*start.moves, *grave], False
         yield start, [*start.moves, *moves], not hidden
         if judge is self.engines and self._forces_tf32:
             judge.explain("This TensorRT rounds FP32 products to TF32, so they are split")
             yield replace(start, split=True), [*start.moves, *moves], not hidden
 
-    def _on_engines(self, pools: list[list[Proposal]], engines: EngineEvaluator) -> Proposal | None:
-        original, finalists = pools[0][0].problem, self._finalists(pools)
+    def _on_engines(
+        self, original: Problem, pools: list[list[Proposal]], engines: EngineEvaluator
+    ) -> Proposal | None:
+        finalists = self._finalists(pools)
         baselines = [original.wide, original.plain, *_on_gpu(finalists[0])]
         engines.measure([finalists[0], *baselines, *finalists[1:]])
         if not (finalists := list(filter(engines.trial, finalists))):

@@ -69,6 +69,7 @@ def with_rounded_weights(start: Proposal, judge: Evaluator, indices: list[int]) 
     """Keep compensated rounding where it measures better, or where a larger fault hides that."""
     if (
         not start.problem.allows("round")
+        or start.planner.base.rounded_weights
         or len(indices) < _FEWEST_TO_ROUND
         or not judge.budget.grants_step()
     ):

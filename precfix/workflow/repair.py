@@ -59,8 +59,9 @@ def repair(session: Session) -> Result:
     if outcome.held_out and _is_refuted(outcome.trial.accuracy, outcome.accuracy):
         why = outcome.accuracy.failure or "the held-out samples leave too little margin"
         outcome.search.judge.explain(f"The search repeats on all samples, since {why}")
-        session.use_all_samples()
-        outcome = _search(session, budget, chip, engines) or outcome
+        sound = outcome.accuracy.passed and outcome.winner.label != outcome.problem.wide.label
+        session.use_all_samples(for_ranges=not sound)
+        outcome = _search(session, budget, chip, engines, outcome if sound else None) or outcome
     problem, search, winner = outcome.problem, outcome.search, outcome.winner
     if not outcome.accuracy.samples and outcome.trial.accuracy.samples:
         raise BackendError(f"The plan could not be checked to the end: {outcome.accuracy.failure}.")
@@ -110,9 +111,13 @@ def _emulator(session: Session, budget: Budget) -> Evaluator:
 
 
 def _search(
-    session: Session, budget: Budget, chip: Chip | None, backend: TensorRTBackend | None
+    session: Session,
+    budget: Budget,
+    chip: Chip | None,
+    backend: TensorRTBackend | None,
+    earlier: _Outcome | None = None,
 ) -> _Outcome | None:
-    """Search, and then check the winner on all samples. No budget applies to that check."""
+    """Search, or go on from `earlier`. Then check the winner on all samples, under no budget."""
     problem, emulator = Problem(session.seen, session.options), _emulator(session, budget)
     engines, stages = None, list[Sequence[str]]([SAFER])
     if backend:
@@ -123,7 +128,11 @@ def _search(
         placer = Placer(problem.seen.model, chip, work, refused, lists_refused=not backend)
         problem, stages = replace(problem, placer=placer), []
     search = Search(emulator, session.split.search, engines, session.environment.forces_tf32)
-    if not (winner := search.run(chain([problem], rewritten_problems(session, *stages)))):
+    if earlier:
+        winner = search.resume(problem, earlier.winner)
+    else:
+        winner = search.run(chain([problem], rewritten_problems(session, *stages)))
+    if not winner:
         return None
     session.progress(f"Checking on all samples: {winner}")
     accuracy = search.judge.judge.check(winner.candidate, range(len(session.samples)))

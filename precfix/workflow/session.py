@@ -114,11 +114,12 @@ class Session:
         """This must come before any range is taken. `hold_out` keeps samples for validation."""
         self._searches, self._holds_out = True, hold_out
 
-    def use_all_samples(self) -> None:
-        """Give up the validation samples, and take the ranges again."""
+    def use_all_samples(self, *, for_ranges: bool) -> None:
+        """Give up the validation samples."""
         self.split = self.split.merged()
-        seen = self.calibration.observe(self.structure, self.seen.sentinels)
-        self._recorded = self.reference, self._fitting_bindings(seen)
+        if for_ranges:
+            seen = self.calibration.observe(self.structure, self.seen.sentinels)
+            self._recorded = self.reference, self._fitting_bindings(seen)
 
     @cached_property
     def split(self) -> Split:
