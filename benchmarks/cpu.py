@@ -5,7 +5,6 @@ Needs no GPU. Run it on an idle machine, after benchmarks.export and benchmarks.
 
 import argparse
 import json
-import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -64,15 +63,17 @@ def _models() -> Iterator[Row]:
 
 
 def _samples() -> Iterator[Row]:
-    """The smallest T5 encoder, with its samples repeated."""
+    """The smallest T5 encoder, with the tokens of its samples shuffled to make more."""
     entry = MODELS["t5-small-1x32"]
-    files = sorted(entry.inputs.glob("*.npz"))
+    files, rng = sorted(entry.inputs.glob("*.npz")), np.random.default_rng(0)
     for count in (10, 100):
         with tempfile.TemporaryDirectory() as name:
             (Path(name) / "model.onnx").symlink_to(entry.onnx)
             (inputs := Path(name) / "inputs").mkdir()
             for index in range(count):
-                shutil.copy(files[index % len(files)], inputs / f"{index}.npz")
+                sample = dict(np.load(files[index % len(files)]))
+                sample["input_ids"] = rng.permutation(sample["input_ids"], axis=-1)
+                np.savez(inputs / f"{index}.npz", **sample)
             yield str(count), _repair(Path(name))
 
 

@@ -99,8 +99,8 @@ def _fp32_nodes(model: Model) -> dict[str, int]:
     return {"fp32_nodes": len(wide), "fp32_matmuls": sum(node.op == "MatMul" for node in wide)}
 
 
-def side_by_side(folder: Path, files: dict[str, Path]) -> dict[str, Any]:
-    """`files` are the contenders' ONNX files. The baselines and the ablations are added."""
+def side_by_side(folder: Path, files: dict[str, Path], rewrites: bool = False) -> dict[str, Any]:
+    """`files` are the contenders' ONNX files. The baselines are added, and each rewrite alone."""
     options = Options(inputs=folder / "held_out", backend="tensorrt", **shape_flags(folder))
     with open_session(folder / "model.onnx", options, silent) as session:
         assert session.runs_engines
@@ -111,7 +111,8 @@ def side_by_side(folder: Path, files: dict[str, Path]) -> dict[str, Any]:
             "fp16": problem.plain.candidate,
         }
         subjects |= {name: Given(read_model(path).model) for name, path in files.items()}
-        subjects |= single_rewrites(session.structure, session.environment.operators)
+        if rewrites:
+            subjects |= single_rewrites(session.structure, session.environment.operators)
         if "precfix-pins" in subjects:
             subjects["precfix-pins-bf16"] = with_bf16_islands(subjects["precfix-pins"].model)
 
@@ -126,6 +127,7 @@ def side_by_side(folder: Path, files: dict[str, Path]) -> dict[str, Any]:
                 "error": None if accuracy.error == np.inf else accuracy.error,
                 "passed": accuracy.passed,
                 "failure": accuracy.failure,
+                "failed": max((each.failed for each in accuracy.outputs.values()), default=None),
                 "engine_bytes": build.bytes,
                 **_fp32_nodes(subject.model),
             }
@@ -140,6 +142,7 @@ def side_by_side(folder: Path, files: dict[str, Path]) -> dict[str, Any]:
         for key, latency in zip(ran, latencies, strict=True):
             rows[key] |= asdict(latency)
         return {
+            "held_out": len(samples),
             "environment": asdict(session.environment) | {"onnx": onnx.__version__},
             "engines": {name: rows[subject.fingerprint] for name, subject in subjects.items()},
         }

@@ -10,6 +10,7 @@ from typing import Literal
 
 WORK = Path(__file__).resolve().parent / "work"
 RESULTS = WORK.with_name("results")
+OTHERS = RESULTS / "others"
 
 
 @dataclass(frozen=True)

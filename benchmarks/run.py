@@ -1,7 +1,8 @@
 """The whole benchmark: python -m benchmarks.run [NAME...]
 
-Every step skips what is finished, so it can be run in slices, and the export and the peers'
-conversions can be done beforehand on a machine with no GPU.
+Each model has two results, each timed beside its own plain FP16: precfix's, and that of the others,
+which are the peers and the single rewrites. Every step skips what is finished, so it can be run in
+slices, and the export and the peers' conversions can be done beforehand on a machine with no GPU.
 """
 
 import argparse
@@ -10,16 +11,17 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from benchmarks.measure import shape_flags, side_by_side, timed_repair
-from benchmarks.registry import MODELS, RESULTS, select
+from benchmarks.registry import MODELS, OTHERS, RESULTS, select
 
 # Also repaired without scaling, to show what scaling is worth.
 _PINS_TOO = ("t5-small-1x32", "t5-small-16x128")
 
 
-def _contend(name: str) -> dict[str, Any]:
+def _precfix(name: str) -> dict[str, Any]:
     folder = MODELS[name].folder
     flags = ["--backend", "tensorrt", "--parallel-builds", "3", "--time-budget", "10m"]
     for key, shapes in shape_flags(folder).items():
@@ -30,16 +32,29 @@ def _contend(name: str) -> dict[str, Any]:
         runs["precfix-pins"] = [*flags, "--strategies", "constants,pin"]
     tools = {tool: timed_repair(folder, folder / tool, *given) for tool, given in runs.items()}
     files = {tool: folder / tool / "model.onnx" for tool in tools if tools[tool]["status"] == "ok"}
+    return {"tools": tools, **side_by_side(folder, files)}
+
+
+def _others(name: str) -> dict[str, Any]:
+    tools, files = {}, {}
     for path in sorted(MODELS[name].peers.glob("*.json")):
         tools[path.stem] = record = json.loads(path.read_text())
         if record["status"] == "ok":
             files[path.stem] = path.with_name(f"{record.get('same_as', path.stem)}.onnx")
-    return {"tools": tools, **side_by_side(folder, files)}
+    return {"tools": tools, **side_by_side(MODELS[name].folder, files, rewrites=True)}
+
+
+_PARTS = {RESULTS: _precfix, OTHERS: _others}
+
+
+def _missing(name: str) -> list[Path]:
+    return [folder for folder in _PARTS if not (folder / f"{name}.json").exists()]
 
 
 def _run(name: str, jobs: int) -> None:
-    record = {"model": name, "models_at_once": jobs, **_contend(name)}
-    (RESULTS / f"{name}.json").write_text(json.dumps(record, indent=1) + "\n")
+    for folder in _missing(name):
+        record = {"model": name, "models_at_once": jobs, **_PARTS[folder](name)}
+        (folder / f"{name}.json").write_text(json.dumps(record, indent=1) + "\n")
     print(name, "done", flush=True)
 
 
@@ -50,11 +65,13 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=1, help="models at once; timings still queue")
     arguments = parser.parse_args()
     chosen = (model.name for model in select(parser, arguments.names))
-    names = [name for name in chosen if not (RESULTS / f"{name}.json").exists()]
+    names = [name for name in chosen if _missing(name)]
     os.environ.setdefault("PRECFIX_THREADS", str(max(2, (os.cpu_count() or 1) // arguments.jobs)))
-    for step in ("export", "peers") if names and not arguments.prepared else ():
-        subprocess.run([sys.executable, "-m", f"benchmarks.{step}", *names], check=True)
-    RESULTS.mkdir(exist_ok=True)
+    steps = {"export": names, "peers": [name for name in names if OTHERS in _missing(name)]}
+    for step, waiting in steps.items():
+        if waiting and not arguments.prepared:
+            subprocess.run([sys.executable, "-m", f"benchmarks.{step}", *waiting], check=True)
+    OTHERS.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(arguments.jobs) as pool:
         for finished in [pool.submit(_run, name, arguments.jobs) for name in names]:
             finished.result()
