@@ -1,16 +1,17 @@
 """The folder of a result. Only files that precfix wrote, and that are unchanged, are replaced."""
 
+import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from precfix.errors import InputError
-from precfix.files import content_hash, locked, scratch_folder
+from precfix.files import content_hash, locked, scratch_folder, write_atomically
 
 MODEL, ENGINE, SCALED = "model.onnx", "model.engine", "model.fp32.onnx"
 PLAN, WEIGHTS, REPORT, PAGE = "plan.yaml", "plan.weights.npz", "report.json", "report.html"
@@ -23,6 +24,7 @@ NAMES = (
 FAILED = "failed"
 # The hashes of the files as they were written, and the start of the folders for changed ones.
 _MANIFEST, _KEPT = ".precfix.json", "kept-"
+_BATCH_MANIFEST = ".precfix-batch.json"
 
 
 def holds_result(folder: Path) -> bool:
@@ -51,10 +53,14 @@ def check_output(folder: Path, inputs: Iterable[Path], plan: Path | None = None)
                 )
     present = [n for n in NAMES if os.path.lexists(folder / n) and n not in spared(folder, plan)]
     if present and not holds_result(folder):
-        raise InputError(
-            f"{folder} holds {', '.join(present)}, which precfix did not write and would replace. "
-            "Choose another --output."
-        )
+        raise _foreign(folder, present)
+
+
+def _foreign(folder: Path, names: Iterable[str]) -> InputError:
+    return InputError(
+        f"{folder} holds {', '.join(names)}, which precfix did not write and would replace. "
+        "Choose another --output."
+    )
 
 
 def is_same(path: Path, other: Path) -> bool:
@@ -73,8 +79,11 @@ def destination(folder: Path, passed: bool) -> Path:
 
 def changed_files(folder: Path, keep: Collection[str] = ()) -> list[str]:
     """The files in a result's places that are not known to be as precfix wrote them."""
-    written = _json(folder / _MANIFEST)
     present = (name for name in NAMES if name not in keep and os.path.lexists(folder / name))
+    return _changed(folder, present, _json(folder / _MANIFEST))
+
+
+def _changed(folder: Path, present: Iterable[str], written: Mapping[str, str]) -> list[str]:
     return [
         name
         for name in present
@@ -84,6 +93,13 @@ def changed_files(folder: Path, keep: Collection[str] = ()) -> list[str]:
 
 def place_for_changed(folder: Path) -> Path:
     return next(p for n in count(1) if not os.path.lexists(p := folder / f"{_KEPT}{n}"))
+
+
+def _set_aside(folder: Path, names: Iterable[str]) -> None:
+    aside = place_for_changed(folder)
+    for name in names:
+        aside.mkdir(exist_ok=True)
+        (folder / name).rename(aside / name)
 
 
 @contextmanager
@@ -102,16 +118,31 @@ def replacing(folder: Path, keep: Collection[str] = ()) -> Iterator[Path]:
             with path.open("r+b") as stream:
                 os.fsync(stream.fileno())
         with locked(folder, wait=True):  # two runs must not interleave their files
-            aside = place_for_changed(folder)
-            for name in changed_files(folder, keep):
-                aside.mkdir(exist_ok=True)
-                (folder / name).rename(aside / name)
+            _set_aside(folder, changed_files(folder, keep))
             # The engine goes first, so that a kill never leaves it beside another model.
             for name in (ENGINE, *set(NAMES).difference(hashes, keep)):
                 (folder / name).unlink(missing_ok=True)
             for name in (_MANIFEST, *sorted(hashes, key=ENGINE.__eq__)):
                 (stage / name).replace(folder / name)
             _remove_result(folder / FAILED)
+
+
+def clear_summaries(folder: Path, names: Sequence[str]) -> None:
+    """Make room for a batch's own files, of which the first is its JSON."""
+    written = _json(folder / _BATCH_MANIFEST)
+    present = [name for name in names if os.path.lexists(folder / name)]
+    if present and not written and "jobs" not in _json(folder / names[0]):
+        raise _foreign(folder, present)
+    changed = _changed(folder, present, written)
+    _set_aside(folder, changed)
+    for name in set(present).difference(changed):
+        (folder / name).unlink(missing_ok=True)
+
+
+def write_summaries(folder: Path, contents: Mapping[str, bytes]) -> None:
+    hashes = {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
+    for name, content in {_BATCH_MANIFEST: json.dumps(hashes).encode(), **contents}.items():
+        write_atomically(folder / name, content)
 
 
 def _remove_result(folder: Path) -> None:

@@ -7,8 +7,11 @@ from pathlib import Path
 import pytest
 
 import precfix
+from precfix.backends import ssh
 from precfix.backends.environment import probe
 from precfix.backends.host import LocalHost
+from tests.standin import StandIn
+from tests.standin.sshd import running_sshd
 
 
 @pytest.fixture(autouse=True)
@@ -53,3 +56,25 @@ def cli(tmp_path):
         return done
 
     return call
+
+
+@pytest.fixture(scope="session")
+def _sshd(tmp_path_factory):
+    with running_sshd(tmp_path_factory.mktemp("sshd")) as server:
+        yield server
+
+
+@pytest.fixture
+def server(_sshd, monkeypatch):
+    monkeypatch.setattr(ssh, "_PAUSES", (0, 0))
+    return _sshd.install(monkeypatch)
+
+
+@pytest.fixture
+def machine(tmp_path):
+    return StandIn(tmp_path, "8.6.2")
+
+
+@pytest.fixture
+def board(server, machine, tmp_path):
+    return server.options(tmp_path, sys.executable, machine.variables)

@@ -13,8 +13,8 @@ from benchmarks.rounding import run
 from precfix.backends.worker.trt import WorkerError
 from precfix.backends.worker.trtexec import trtexec_command
 from precfix.graph.export import save
-from precfix.results import Result, Verification
 from precfix.output_folder import NAMES
+from precfix.results import Result, Verification
 from precfix.workflow.handover import write_handover
 from tests import zoo
 from tests.models import Example

@@ -78,7 +78,10 @@ def made_up(size=40, name="hot"):
         ),
         tensors=tuple(tensors),
         dla=DlaUse(
-            0.8, (Segment("dla", nodes[:hot], 0.8), Segment("gpu", nodes[hot:], 0.2)), False
+            0.8,
+            (Segment("dla", nodes[:hot], 0.8), Segment("gpu", nodes[hot:], 0.2)),
+            False,
+            reasons={name: "DLA has no FP32"},
         ),
         warnings=(name,),
     )

@@ -65,7 +65,7 @@ def test_two_runs_share_a_cache_and_an_output_folder(earlier, tmp_path):
 
 def test_a_damaged_cache_is_measured_again(repair, tmp_path):
     first = repair(zoo.ANGLES)
-    for record in (tmp_path / "cache").rglob("*.json"):
+    for record in (tmp_path / "cache").rglob("records/*"):
         record.write_text('{"error": ')
     assert repair(zoo.ANGLES).plan == first.plan
 

@@ -12,13 +12,12 @@ import numpy as np
 import pytest
 
 import precfix
-from precfix.backends import ssh
 from precfix.errors import BackendError, CandidateError, InputError, KilledError
 from precfix.options import parse_option
 from tests import zoo
 from tests.models import Example, matrix
 from tests.standin import Rig, StandIn, candidate_for, twice_plugin
-from tests.standin.sshd import is_running, running_sshd, wait_for, write_script
+from tests.standin.sshd import is_running, wait_for, write_script
 from tests.test_handover import hand_over, script
 from tests.test_typing import CUSTOM, HOT, HOT_BIAS, is_right
 
@@ -32,28 +31,6 @@ LARGE = Example(
 def troubled(fault):
     """The stand-in's builder reads the fault from a node's name."""
     return replace(LARGE, text=LARGE.text.replace("first", fault))
-
-
-@pytest.fixture(scope="module")
-def _sshd(tmp_path_factory):
-    with running_sshd(tmp_path_factory.mktemp("sshd")) as server:
-        yield server
-
-
-@pytest.fixture
-def server(_sshd, monkeypatch):
-    monkeypatch.setattr(ssh, "_PAUSES", (0, 0))
-    return _sshd.install(monkeypatch)
-
-
-@pytest.fixture
-def machine(tmp_path):
-    return StandIn(tmp_path, "8.6.2")
-
-
-@pytest.fixture
-def board(server, machine, tmp_path):
-    return server.options(tmp_path, sys.executable, machine.variables)
 
 
 @pytest.fixture(params=["local", "ssh"])

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from precfix.batch import record
 from precfix.batch.job import LOCK, LOG, RECORD, Job, Outcome, Status
-from precfix.errors import PrecfixError, bug_report
+from precfix.errors import InputError, PrecfixError, bug_report
 from precfix.report.html.page import printable
 from precfix.report.summary import summary
 from precfix.results import Result
@@ -25,6 +25,13 @@ def perform(job: Job, force: bool) -> Outcome:
         return Outcome.of_error(
             f"The model {job.model} is not on the machine that got this job. "
             "On a cluster, every worker must see the same files at the same paths."
+        )
+    own = [name for name in (LOG, RECORD) if os.path.lexists(job.folder / name)]
+    if own and not os.path.exists(job.folder / LOCK):
+        return Outcome.of_error(
+            f"{job.folder} holds {', '.join(own)}, which no batch wrote and this one would "
+            "replace. Choose another --output, or another name for the job.",
+            InputError.exit_status,
         )
     try:
         with _held(job):

@@ -14,8 +14,8 @@ from precfix.batch.job import BatchResult, Job, JobResult, Outcome
 from precfix.batch.job_file import INDEX, JSON, JUNIT, JobFile
 from precfix.batch.pools import Pool, dask_pool, local_pool
 from precfix.errors import BackendError, InputError, first_line
-from precfix.files import write_atomically
 from precfix.options import nearest
+from precfix.output_folder import clear_summaries, write_summaries
 from precfix.progress import Progress, silent
 from precfix.report.json_report import to_json
 
@@ -51,8 +51,8 @@ def run_batch(
     started, total = time.monotonic(), len(file.jobs)
     with _writing(file.folder):
         file.folder.mkdir(parents=True, exist_ok=True)
-        for name in _WRITERS:  # if this run is cut short, the last one's must not speak for it
-            (file.folder / name).unlink(missing_ok=True)
+        # If this run is cut short, the last one's must not speak for it.
+        clear_summaries(file.folder, list(_WRITERS))
     most = jobs or (total if scheduler else 1)
     outcomes: dict[str, Outcome] = {}
     with dask_pool(scheduler, progress) if scheduler else local_pool(most) as pool:
@@ -68,8 +68,10 @@ def run_batch(
         seconds=time.monotonic() - started,
     )
     with _writing(file.folder):
-        for name, text_of in _WRITERS.items():
-            write_atomically(file.folder / name, text_of(result).encode(errors="backslashreplace"))
+        texts = {name: text_of(result) for name, text_of in _WRITERS.items()}
+        write_summaries(
+            file.folder, {k: v.encode(errors="backslashreplace") for k, v in texts.items()}
+        )
     return result
 
 
