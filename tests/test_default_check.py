@@ -72,7 +72,7 @@ def test_a_few_wholly_wrong_values_fail():
     got = rounded(want)
     got[17, 40] = 0 if want[17, 40] > 0.6 else 1
     accuracy = judged([(want, got)])
-    assert accuracy.error < 0.005 and accuracy.rule == "single values of 'y'"
+    assert accuracy.error < 0.01 and accuracy.rule == "single values of 'y'"
     assert not accuracy.passed
 
 

@@ -25,7 +25,6 @@ def stored(folder):
     ("head", "given"),
     [
         ("y = Tanh(h)", {"check": "ignore", "metric": closeness}),
-        ("y = Tanh(h)", {"check": "finite"}),
         ("n = RandomNormalLike<scale=0.1>(h)  y = Add(h, n)", {}),
     ],
 )

@@ -72,7 +72,7 @@ def print_diagnosis(diagnosis: Diagnosis, *, everything: bool) -> None:
 
 @contextmanager
 def progress_display(*, verbose: bool) -> Iterator[Progress]:
-    """A bar on a terminal. In a log, one line for each kind of step, or for each step if `verbose`."""
+    """A bar on a terminal. In a log, a line for each kind of step, or each step if `verbose`."""
     err = console(stderr=True)
     if err.is_terminal and not verbose:
         text = RenderableColumn(table_column=Column(no_wrap=True, overflow="ellipsis", ratio=1))

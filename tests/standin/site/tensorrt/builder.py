@@ -172,6 +172,7 @@ class Builder(Strict):
         layer._on_dla = wanted and able and all(low == high for low, _, high in bounds)
         # As on a board, where the builder may fall back without a word once a core is full.
         layer._on_dla &= layer.name.partition("<")[0] not in gpu.SETTINGS["falls_back"]
+        layer._spoiled = layer.name.partition("<")[0] in gpu.SETTINGS["wrong_on_dla"]
         if wanted and not able:
             self._logger.log(
                 ILogger.Severity.WARNING,

@@ -33,7 +33,7 @@ def _compute(network, inputs):
             result = OPERATORS[layer._op][1](layer._attributes, *operands)
         else:
             result = run_plugin(layer._op, operands[0], layer._computes == DataType.HALF)
-        if layer._on_dla and layer.name.partition("<")[0] in gpu.SETTINGS["wrong_on_dla"]:
+        if layer._on_dla and layer._spoiled:
             result = np.flip(result)
         values[layer._output] = _rounded(result, layer._stores, layer._on_dla)
     return {tensor: _rounded(values[tensor], tensor.dtype) for tensor in network._outputs}
