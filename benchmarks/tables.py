@@ -1,15 +1,16 @@
 """Write the results into the docs: python -m benchmarks.tables"""
 
 import json
+import math
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import fmean, geometric_mean
 from typing import Any
 
 from matplotlib.figure import Figure
 
-from benchmarks.registry import MODELS, RESULTS
+from benchmarks.registry import MODELS, OTHERS, RESULTS
 from precfix.repairs.rewrites import REWRITES
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -25,7 +26,19 @@ def _table(header: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
 
 
 def _ratio(record: Record, tool: str) -> float:
-    return float(record["engines"][tool]["median_ms"] / record["engines"]["fp16"]["median_ms"])
+    return float(record["engines"][tool]["ratio"])
+
+
+def _record(name: str) -> Record:
+    """Both results of a model, each engine relative to the plain FP16 that was timed beside it."""
+    merged: Record = {"tools": {}, "engines": {}}
+    for part in (_read(f"{OTHERS.name}/{name}"), _read(name)):
+        plain = part["engines"]["fp16"]["median_ms"]
+        merged["tools"] |= part["tools"]
+        for tool, engine in part["engines"].items():
+            ratio = engine.get("median_ms", math.nan) / plain
+            merged["engines"][tool] = engine | {"ratio": ratio, "tried": part["held_out"]}
+    return merged
 
 
 def _tuned(record: Record) -> str:
@@ -43,7 +56,10 @@ def _cell(record: Record, tool: str) -> str:
         return "timed out" if record["tools"][tool]["status"] == "timeout" else "no model"
     error = "NaN" if engine["error"] is None else f"{engine['error']:.1e}".replace("e-0", "e-")
     text = f"{_ratio(record, tool):.2f}, {error.replace('e+00', '')}"
-    return text if engine["passed"] else f"{text} ✗"
+    if engine["passed"]:
+        return text
+    some = 0 < (engine.get("failed") or 0) < engine["tried"]
+    return f"{text} ✗" + (f" on {engine['failed']}" if some else "")
 
 
 def _accuracy(records: dict[str, Record], *, full: bool) -> str:
@@ -120,6 +136,27 @@ def _rewrites(records: dict[str, Record]) -> str:
     return _table(["Model", *(f"`{name}`" for name in met)], (r for r in rows if any(r[1:])))
 
 
+def _coverage() -> str:
+    runs = json.loads((RESULTS / "cpu" / "coverage.json").read_text())
+    rows = []
+    for count in sorted({run["samples"] for run in runs}):
+        group = [run for run in runs if run["samples"] == count]
+        passed = [run for run in group if run["verdict"] == "passed"]
+        failed = [run["failed"] / run["tried"] for run in passed]
+        shares = (
+            fmean(failed),
+            max(failed),
+            fmean(run["fp32_work"] for run in group),
+            fmean(run["fp32_nodes"] for run in group),
+            fmean(not run["fp32_nodes"] for run in group),
+            fmean(run["failed_with_scales"] / run["tried"] for run in group),
+        )
+        rows.append([count, f"{len(passed)} of {len(group)}", *(f"{s:.1%}" for s in shares)])
+    header = ["Samples", "Models that pass", "New inputs that fail", "For the worst model"]
+    header += ["Multiply-adds in FP32", "Nodes in FP32", "Models with none"]
+    return _table([*header, "Fail with scales alone"], rows)
+
+
 def _cpu() -> str:
     rows = []
     for name, run in _read("cpu/models").items():
@@ -182,7 +219,7 @@ def _fill(path: Path, parts: dict[str, str]) -> None:
 
 
 def main() -> None:
-    records = {name: _read(name) for name in MODELS if (RESULTS / f"{name}.json").exists()}
+    records = {name: _record(name) for name in MODELS if (RESULTS / f"{name}.json").exists()}
     headline = {name: records[name] for name in _HEADLINE if name in records}
     _fill(ROOT / "README.md", {"headline": _accuracy(headline, full=False)})
     parts = {
@@ -191,6 +228,7 @@ def main() -> None:
         "effort": _effort(records),
         "pins": _pins(records),
         "rewrites": _rewrites(records),
+        "coverage": _coverage(),
         "cpu": _cpu(),
         "samples": _growth("samples", "Samples"),
         "nodes": _growth("nodes", "Nodes"),
