@@ -17,6 +17,8 @@ _TABLES = {
     7: ((1, 6, 5), (3, 2, 1)),  # YOLOv7; SSD's DetectionOutput
 }
 _CONFIDENT = 0.25
+# The median box lies at least this far into the picture.
+_MIDDLE = 0.1
 
 
 class Detections(NamedTuple):
@@ -166,6 +168,8 @@ class _Reader:
         fits = [are_probabilities(column) for column in values.T[4:]]
         if (end := 4 + [*fits, False].index(False)) == 4 or values[:, :4].max() <= 0:
             return None
+        if np.median(values[:, :2]) < _MIDDLE * values[:, :2].max():
+            return None  # scores, which are mostly near 0, whereas boxes lie all over the picture
         if any(np.allclose(self.samples[0][name].sum(axis), 1, atol=1e-3) for axis in (1, 2)):
             return None  # one softmax over the whole row
         layout = Layout(whole.part(0, 4), whole.part(4, end), extras=whole.part(end, None))

@@ -79,7 +79,9 @@ def fitting_tasks(model: Model, samples: Sequence[Outputs], names: Collection[st
     if layout := find_layout(samples, list(names)):
         return [Check("boxes", "" if len(names) == 1 else name) for name in sorted(layout.outputs)]
     found = ((name, next(_tasks(model, name, [s[name] for s in samples]), None)) for name in floats)
-    return [replace(c, output="" if len(names) == 1 else name) for name, c in found if c]
+    checks = [replace(c, output="" if len(names) == 1 else name) for name, c in found if c]
+    # Several outputs that look like text are a detector's heads, one for each stride.
+    return checks if sum(check.kind == "ctc" for check in checks) < 2 else []
 
 
 def _tasks(model: Model, name: str, values: list[Array]) -> Iterator[Check]:

@@ -87,15 +87,20 @@ class Search:
             if judge.holds(everything):
                 judge.explain(f"All {len(moves)} moves together hold, so the fewest are sought")
                 if ranked:  # the other faults are there or not, whatever the luck
-                    judge.reckon_with(self._with_luck(judge.least_spread, len(moves)), everything)
+                    judge.reckon_with(self._with_luck(rounded, judge, len(moves)), everything)
                 found = promote(base, moves, judge, ranked=ranked)
                 return self._without_idle_weights(start, found, judge)
         return _least_wrong(tried, judge)
 
-    def _with_luck(self, spread: float, choices: int) -> float:
-        """The best of many sets also has a mean that is low by chance, by a part of the spread."""
-        lucky = math.sqrt(math.log(max(1, choices)) / len(self.indices))
-        return max(spread * (1 + lucky / _SPREADS), _LUCK / math.sqrt(len(self.indices)))
+    def _with_luck(self, start: Proposal, judge: Evaluator, choices: int) -> float:
+        """The best of many sets also has a mean that is low by chance, by a part of the spread.
+
+        But FP32 makes nothing worse, so luck can hide no more than the margin that `start` lacks.
+        """
+        count, spread = len(self.indices), judge.least_spread
+        luck = spread * math.sqrt(math.log(max(1, choices)) / count)
+        lacking = math.log(max(1, accuracy_of(start, judge).bound))
+        return max(spread + min(luck, lacking) / _SPREADS, _LUCK / math.sqrt(count))
 
     def _without_idle_weights(self, start: Proposal, found: Proposal, judge: Evaluator) -> Proposal:
         if found.planner is start.planner or not accuracy_of(start, judge).broken:
