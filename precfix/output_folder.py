@@ -37,8 +37,10 @@ def check_output(folder: Path, inputs: Iterable[Path], plan: Path | None = None)
     """Refuse, before any work, a folder that cannot take the results. `plan` is being applied."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     try:
-        with tempfile.TemporaryDirectory(dir=nearest) as trial:
-            Path(trial, *(p for p in folder.absolute().parts[1:] if p != "..")).mkdir(parents=True)
+        tempfile.TemporaryFile(dir=nearest).close()  # it has no name, so a kill leaves nothing
+        for part in folder.parts:
+            with suppress(FileNotFoundError):
+                (nearest / part).lstat()  # refuses a name that is too long
     except OSError as error:
         cause = f"{nearest} is a file" if nearest.is_file() else error.strerror
         raise InputError(

@@ -24,6 +24,7 @@ from precfix.batch.job import BatchResult, Job, JobResult, Outcome
 from precfix.batch.job_file import read_jobs
 from precfix.batch.process import Children
 from precfix.batch.run import run_batch
+from precfix.output_folder import write_summaries
 from tests import zoo
 from tests.models import emulated_error
 from tests.test_model_files import PLACES, VALUES, pointing_to, saved
@@ -181,14 +182,14 @@ def test_a_crash_or_a_timeout_stops_no_other_job(jobs):
 def test_an_interrupted_batch_leaves_no_process_and_no_stale_summary(jobs, tmp_path):
     file = jobs("jobs: [name: a, name: b]")
     file.folder.mkdir()
-    (file.folder / "junit.xml").write_text("from the last run")
+    write_summaries(file.folder, {"junit.xml": b"from the last run"})
     command = [sys.executable, "-m", "precfix", "batch", file.path]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as batch:
         child = process_of(file.jobs[0])
         batch.terminate()
         assert batch.stderr.read().startswith("error: Interrupted")
     assert batch.returncode == 130
-    assert [path.name for path in file.folder.iterdir()] == ["a"]
+    assert [path.name for path in file.folder.glob("[!.]*")] == ["a"]
     with pytest.raises(ProcessLookupError):
         os.kill(child, 0)
 

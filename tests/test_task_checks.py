@@ -172,6 +172,13 @@ def test_the_fitting_task_is_told_from_the_outputs(rule):
     assert list(map(str, fitting_tasks(passing_on(outputs), [outputs], ["y"]))) == [rule]
 
 
+def test_a_detectors_raw_class_scores_are_neither_boxes_nor_text():
+    rng = np.random.default_rng(0)
+    heads = named({f"y{n}": expit(rng.normal(-4, 1.5, (1, n, 80))) for n in (1600, 400, 100)})
+    hinted = {check.kind for check in fitting_tasks(passing_on(heads), [heads], list(heads))}
+    assert not hinted & {"boxes", "ctc"}
+
+
 @pytest.mark.parametrize(
     ("rule", "message"),
     [("boxes", "no decoded boxes"), ("ctc@900", "beyond the 100"), ("top1@2", "lacks")],
