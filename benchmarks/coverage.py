@@ -43,7 +43,7 @@ class Run:
     fp32_work: float
 
 
-def measure(kind: str, seed: int, count: int, new_inputs: int = NEW_INPUTS) -> Run:
+def measure(kind: str, seed: int, count: int) -> Run:
     """Repair one model from `count` samples, and judge it without any of precfix's code."""
     rng = np.random.default_rng([seed, *kind.encode()])
     model = KINDS[kind](rng)
@@ -52,7 +52,7 @@ def measure(kind: str, seed: int, count: int, new_inputs: int = NEW_INPUTS) -> R
         model.samples(rng, 32),
         rng.uniform(*np.log(_TOLERANCES)),
     )
-    new, samples = model.samples(rng, new_inputs), model.samples(rng, count)
+    new, samples = model.samples(rng, NEW_INPUTS), model.samples(rng, count)
     _, scaled = _repair(original, pilot, tolerance=_LOOSE, strategies="scale,constants")
     tolerance = float(f"{np.median(_errors(original, scaled, pilot)) * math.exp(factor):.2g}")
     result, repaired = _repair(original, samples, tolerance=tolerance)

@@ -110,7 +110,7 @@ def test_zeros_beside_a_mask_are_blank_but_not_beside_tokens(ids, counted, repai
 
 def test_passes_hold_on_new_inputs_without_keeping_everything_in_fp32():
     """The quick version of benchmarks/coverage.py."""
-    runs = [measure(kind, seed, 8, new_inputs=200) for kind in KINDS for seed in (0, 1)]
+    runs = [measure(kind, seed, 8) for kind in KINDS for seed in (0, 1)]
     assert {run.verdict for run in runs} == {"passed"}
     assert np.mean([run.failed / run.tried for run in runs]) <= 0.01
     assert max(run.failed / run.tried for run in runs) <= 0.05
