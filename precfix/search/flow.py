@@ -124,7 +124,9 @@ class Search:
         moves = [entry.move for entry in self.ranking]
         emulated = self.emulator.accuracy(start)
         grave = [entry.move for entry in self.ranking if entry.gain > 1]
-        sound = self.emulator.accuracy(start.making(grave)) if accuracy.broken else accuracy
+        # The grave moves are certain, so what counts is the spread of the error that they leave.
+        after = self.emulator.accuracy(start.making(grave)) if grave or accuracy.broken else None
+        sound = after or accuracy
         judge.least_spread = sound.spread if sound and not sound.broken else 0.0
         # Only the engine shows a fault inside a kernel, so sums near the limit are suspected first.
         hidden = (
