@@ -1,6 +1,6 @@
 """Models that differ from another in one respect, to show what that respect is worth."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from precfix.backends.base import Candidate, Given
@@ -9,14 +9,15 @@ from precfix.graph.model import Model, Node, make_node
 from precfix.graph.structure import Structure
 from precfix.graph.weights import FLOAT
 from precfix.plan import Plan
+from precfix.platforms import Platform
 from precfix.repairs.rewrites import REWRITES, applicable
 
 
-def single_rewrites(original: Structure, operators: Collection[str]) -> dict[str, Candidate]:
+def single_rewrites(original: Structure, platform: Platform) -> dict[str, Candidate]:
     """Plain conversion after each rewrite that applies. Only their latencies mean something."""
     found = {}
     for name in REWRITES:
-        made, model = applicable(original.model, [name], operators)
+        made, model = applicable(original.model, [name], platform)
         if made:
             found[f"rewrite:{name}"] = Candidate(Structure(model, original.target), Plan())
     return found

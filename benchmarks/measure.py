@@ -112,7 +112,7 @@ def side_by_side(folder: Path, files: dict[str, Path], rewrites: bool = False) -
         }
         subjects |= {name: Given(read_model(path).model) for name, path in files.items()}
         if rewrites:
-            subjects |= single_rewrites(session.structure, session.environment.operators)
+            subjects |= single_rewrites(session.structure, session.platform)
         if "precfix-pins" in subjects:
             subjects["precfix-pins-bf16"] = with_bf16_islands(subjects["precfix-pins"].model)
 

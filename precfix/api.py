@@ -15,6 +15,7 @@ import onnx
 from precfix.config import gather_options
 from precfix.errors import InputError
 from precfix.plan_file import read_plan
+from precfix.platforms import Platform, named_platform
 from precfix.progress import Progress, silent
 from precfix.results import Check, Diagnosis, Result
 from precfix.workflow import apply as applying
@@ -58,7 +59,8 @@ def diagnose(
 ) -> Diagnosis:
     """Name the nodes at which the model breaks in the target precision, and why."""
     chosen = gather_options("diagnose", config, {**options, "inputs": inputs})
-    with open_session(_source(model), chosen, progress) as session:
+    named = None if chosen.host else named_platform(chosen.jetpack, chosen.tensorrt)
+    with open_session(_source(model), chosen, progress, named) as session:
         return repairing.diagnose(session)
 
 
@@ -76,7 +78,7 @@ def verify(
     With `observed`, also check and explain the outputs that your own program got.
     """
     chosen = gather_options("verify", config, {**options, "inputs": inputs})
-    with open_session(_source(model), chosen, progress) as session:
+    with open_session(_source(model), chosen, progress, Platform()) as session:
         return verifying.verify(session, _source(candidate))
 
 
@@ -95,7 +97,8 @@ def apply(
     """
     stored = read_plan(Path(plan))
     chosen = gather_options("apply", config, {**options, "inputs": inputs}, stored.options)
-    with open_session(_source(model), applying.options_for(stored, chosen), progress) as session:
+    chosen = applying.options_for(stored, chosen)
+    with open_session(_source(model), chosen, progress, stored.plan.platform) as session:
         return applying.apply(session, stored, Path(plan))
 
 

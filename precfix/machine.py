@@ -1,7 +1,8 @@
 """What is known of the machine that builds and runs engines."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+
+from precfix.platforms import RTX, Platform
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,6 @@ class Environment:
     compute_capability: str | None = None
     cuda_driver: int | None = None
     cuda_library: str | None = None
-    operators: Sequence[str] = ()  # of those that rewrites introduce, the ones that it takes
     dla_cores: int = 0
     board: str | None = None  # "xavier", "orin", ... on a Jetson
     board_model: str | None = None
@@ -36,9 +36,15 @@ class Environment:
         return f"{product} {self.version}" if self.version else product
 
     @property
-    def forces_tf32(self) -> bool:
-        """Whether FP32 products round their operands to TF32, whatever the builder is told."""
-        return self.module == "tensorrt_rtx"
+    def is_jetson(self) -> bool:
+        return bool(self.board or self.l4t)
+
+    @property
+    def platform(self) -> Platform:
+        if self.module == "tensorrt_rtx":
+            return Platform(RTX)
+        release = self.version and ".".join(self.version.split(".")[:2])
+        return Platform(release, self.jetpack if release else None)
 
     @property
     def identity(self) -> tuple[object, ...]:

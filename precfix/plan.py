@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 from precfix.formats import TARGET_FORMATS, Format
+from precfix.platforms import Platform
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -69,7 +70,8 @@ class RoundedWeight:
 class Plan:
     """Every float node has the target's type and device, unless it is among the `layers`.
 
-    Whatever DLA refuses runs on the GPU too.
+    Whatever DLA refuses runs on the GPU too. Names are those of the model once it is legalized for
+    the `platform`, and rewritten.
     """
 
     target: str = "fp16"
@@ -81,6 +83,7 @@ class Plan:
     io_dtype: str | None = None  # None keeps the types that the model declares
     split_products: tuple[str, ...] = ()  # FP32 nodes that are computed as 3xTF32
     rounded_weights: tuple[RoundedWeight, ...] = ()  # FP32 layers keep their own weights
+    platform: Platform = field(default_factory=Platform)
 
     @property
     def format(self) -> Format:

@@ -13,6 +13,7 @@ from precfix.options import Options, nearest, values
 from precfix.output_folder import WEIGHTS
 from precfix.plan import ConstantEdit, Layer, Plan, Rescale, RoundedWeight, Scale, grouped
 from precfix.plan_options import format_1_options, read_options, written_options
+from precfix.platforms import Platform, named_platform, parse_jetpack, parse_tensorrt
 from precfix.results import Accuracy, DlaUse, Result
 from precfix.weights_file import read_weights, weights_hash
 from precfix.yaml_file import Section, read_yaml
@@ -29,7 +30,7 @@ _RECORDS = ("fixed_nodes", "dla", "inputs", "outputs", "environment", "verified"
 _SHORTHANDS = ("fp32_nodes", "gpu_nodes")
 _PLAN_LISTS = ("layers", *_SHORTHANDS, "split_products", "scales", "rescales", "constants")
 _SETTINGS = (
-    *("format", "model", "target", "io_dtype", "rewrites", "rounded_weights"),
+    *("format", "model", "platform", "target", "io_dtype", "rewrites", "rounded_weights"),
     *("shapes", "options"),
 )
 _KEYS = (*_SETTINGS, *_PLAN_LISTS, *_RECORDS)
@@ -81,6 +82,7 @@ def dump_plan(result: Result, options: Options) -> str:
             "sha256": result.model_sha256,
             "graph_sha256": result.graph_sha256,
         },
+        "platform": _given(asdict(plan.platform)),
         "target": plan.target,
         "io_dtype": plan.io_dtype,
         "rewrites": plan.rewrites,
@@ -173,6 +175,7 @@ def read_plan(path: Path) -> StoredPlan:
     default = Plan(_field(top, "target", values.one_of(*TARGET_FORMATS)))
     plan = replace(
         default,
+        platform=_platform(_field(top, "platform", _section, Section(path, 1))),
         io_dtype=_field(top, "io_dtype", values.one_of("fp16"), "") or None,
         rewrites=_field(top, "rewrites", _texts, ()),
         layers=_layers(top, default),
@@ -206,6 +209,13 @@ def read_plan(path: Path) -> StoredPlan:
     failed = record.get("verdict") == "failed"
     failure = str(record.get("failure") or "its check failed") if failed else None
     return StoredPlan(plan, *hashes, shapes, options, functions, failure)
+
+
+def _platform(entry: Section) -> Platform:
+    _known_keys(entry, ("jetpack", "tensorrt"))
+    tensorrt = _field(entry, "tensorrt", parse_tensorrt, "")
+    jetpack = _field(entry, "jetpack", _text if tensorrt else parse_jetpack, "")
+    return named_platform(jetpack or None, tensorrt or None)
 
 
 def _record(top: Section) -> Section:

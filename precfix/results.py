@@ -10,6 +10,7 @@ from typing import Literal
 
 from precfix.machine import Environment as Environment
 from precfix.plan import Plan
+from precfix.platforms import Platform
 
 Cause = Literal[
     "overflow", "headroom", "accumulator", "constant", "underflow", "exactness", "rounding"
@@ -163,6 +164,14 @@ class Diagnosis:
 
 
 @dataclass(frozen=True)
+class EngineTypes:
+    """Under weak typing, the nodes that an engine runs in FP32, and those that it does not tell."""
+
+    fp32: tuple[str, ...]
+    unread: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Trial:
     """One candidate on one back end. `estimated_cost` is relative to plain conversion."""
 
@@ -175,6 +184,7 @@ class Trial:
     latency: Latency | None = None
     build_seconds: float | None = None
     engine_bytes: int | None = None
+    engine_types: EngineTypes | None = None
     chosen: bool = False
 
 
@@ -268,7 +278,10 @@ class Verification:
 
 @dataclass(frozen=True)
 class Result:
-    """The outcome of `repair` or `apply`. `fixed_nodes` are float nodes that no plan can narrow."""
+    """The outcome of `repair` or `apply`. `fixed_nodes` are float nodes that no plan can narrow.
+
+    The files are for the `platform`. `legalized` counts, by operator, the nodes rewritten for it.
+    """
 
     model_name: str
     model_sha256: str
@@ -285,6 +298,9 @@ class Result:
     tensors: tuple[TensorProfile, ...] = ()
     dla: DlaUse | None = None
     task_hint: TaskHint | None = None
+    platform: Platform = field(default_factory=Platform)
+    legalized: Mapping[str, int] = field(default_factory=dict)
+    engine_types: EngineTypes | None = None
     builds: int = 0
     seconds: float = 0.0
     warnings: tuple[str, ...] = ()

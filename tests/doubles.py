@@ -19,7 +19,6 @@ FAKE_GPU = Environment(
     version="10.3.0",
     gpu_present=True,
     gpu="Stand-in",
-    operators=("LayerNormalization", "RMSNormalization"),
     builds=True,
     runs=True,
 )
@@ -59,6 +58,9 @@ class FakeEngines:
 
     def engine_file(self, candidate):
         return self._folder / f"{self.key(candidate)}.engine"
+
+    def timings_file(self, candidate):
+        return None
 
     def built(self, candidate):
         if not self.engine_file(candidate).exists():

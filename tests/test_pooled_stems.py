@@ -10,6 +10,7 @@ import precfix
 from benchmarks.rounding import run
 from precfix.graph.export import to_proto
 from precfix.graph.load import normalized, read_model
+from precfix.platforms import Platform
 from precfix.repairs.rewrites import FASTER, applicable
 from tests import zoo
 from tests.doubles import FakeEngines
@@ -34,7 +35,7 @@ POOLED_STEM = Example(
 def rewritten(body, sizes="16,12", taps=(7, 7)):
     text = f"(float[N,3,{sizes}] x) => (float[N,8,H,W] y) {{ {body} }}"
     proto = parse(text, w=matrix(8, 3, *taps), b=BIAS)
-    return proto, *applicable(normalized(read_model(proto).model), FASTER, ())
+    return proto, *applicable(normalized(read_model(proto).model), FASTER, Platform())
 
 
 @st.composite

@@ -11,7 +11,7 @@ from precfix.graph.model import Model
 from precfix.graph.structure import Structure
 from precfix.plan import Plan
 from precfix.repairs.convert import convert
-from precfix.results import Latency
+from precfix.results import EngineTypes, Latency
 from precfix.samples.store import SampleSet
 
 
@@ -66,6 +66,7 @@ class Build:
     on_gpu: Sequence[str] | None = None
     loadables: int | None = None
     warnings: Sequence[str] = ()  # for the user, such as a pin that the engine did not honour
+    types: EngineTypes | None = None
 
 
 class Backend(Protocol):
@@ -93,5 +94,7 @@ class EngineBackend(Backend, Protocol):
     def build(self, candidate: Subject) -> Build:
         """Build the engine unless it exists, or raise CandidateError."""
 
-    def time(self, candidates: Sequence[Subject], samples: SampleSet, index: int) -> list[Latency]:
-        """Time built engines against each other on one sample."""
+    def time(
+        self, candidates: Sequence[Subject], samples: SampleSet, index: int
+    ) -> list[Latency | None]:
+        """Time built engines against each other on one sample. None stands for a failure."""

@@ -9,30 +9,40 @@ from weakref import WeakKeyDictionary
 from onnx import TensorProto
 
 from precfix.backends.base import Candidate, Subject
-from precfix.backends.worker.trt import typings_of, version_of
 from precfix.cache import digest
 from precfix.errors import InputError
 from precfix.files import content_hash
 from precfix.formats import BF16, FP16
+from precfix.graph.dialects import RECURRENT
 from precfix.graph.export import fingerprint
 from precfix.graph.model import Model, Node
+from precfix.graph.rules import PRODUCTS
 from precfix.graph.weights import FLOAT
+from precfix.legalize import legalize, obstacle
+from precfix.legalize.operators import RANGE_KEEPING
+from precfix.legalize.refusals import Refusal
 from precfix.machine import Environment
 from precfix.options import Options
+from precfix.platforms import Platform, Release
 from precfix.repairs.convert import convert
 from precfix.samples.shapes import Profile
 
 _FLAGS = {FP16.onnx_type: "FP16", BF16.onnx_type: "BF16"}
+_WITH_PRODUCTS = frozenset({*PRODUCTS, *RECURRENT, "Attention", "Einsum"})
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """`settings` are as `worker.network` describes them. Equal keys promise equal engines."""
+    """`settings` are as `worker.network` describes them. Equal keys promise equal engines.
+
+    With a `refusal`, the release that it was made for would fail on it, or misread it.
+    """
 
     model: Model
     fingerprint: str
     settings: Mapping[str, Any]
     key: str
+    refusal: Refusal | None
 
     @property
     def is_weak(self) -> bool:
@@ -43,43 +53,38 @@ class Recipe:
         return "dla_core" in self.settings
 
 
-def typings(environment: Environment) -> tuple[str, ...]:
-    """The kinds of network at hand, the better one first. With no TensorRT, any may be meant."""
-    if not environment.module or not environment.version:
-        return ("strong", "weak")
-    return typings_of(environment.module, version_of(environment.version))
-
-
-def choose_typing(environment: Environment, wanted: str, target: str) -> str:
+def choose_typing(platform: Platform, wanted: str, target: str) -> str:
     """DLA takes strongly typed networks only from TensorRT 11."""
     if wanted != "auto":
         return wanted
-    if target == "dla" and (not environment.dla_cores or "weak" in typings(environment)):
-        return "weak"
-    return typings(environment)[0]
+    weak = target == "dla" and ("weak" in platform.typings or not platform.is_classic)
+    return "weak" if weak else platform.typings[0]
 
 
-def check_options(environment: Environment, options: Options) -> None:
+def check_options(platform: Platform, environment: Environment, options: Options) -> None:
     """Refuse what this TensorRT or this board cannot do."""
-    offered, name = typings(environment), environment.release
+    offered, name = platform.typings, environment.release if environment.builds else platform
     if options.typing not in ("auto", *offered):
         raise InputError(
             f"{name} has no {options.typing} typing. Leave --typing out; or, to write the files "
-            "for another TensorRT, add --backend emulator --no-engine."
+            "for another TensorRT, name it with --jetpack or --tensorrt."
         )
-    if options.target == "bf16" and offered == ("weak",) and options.backend != "emulator":
+    if options.target == "bf16" and offered == ("weak",):
         raise InputError(f"{name} has no BF16. Use --target fp16, or TensorRT 10 or later.")
     if 0 < environment.dla_cores <= options.dla_core:
         cores = " or ".join(map(str, range(environment.dla_cores)))
         raise InputError(f"The board has no DLA core {options.dla_core}. Give --dla-core {cores}.")
-    has_dla = options.target == "dla" and environment.dla_cores
-    if has_dla and options.typing == "strong" and "weak" in offered:
+    if options.target != "dla" or not platform.is_classic:
+        return
+    if not platform.dla_chips and not environment.dla_cores:
+        raise InputError(f"{name} cannot use DLA. Use --target fp16, or JetPack 6 or 7.2.2.")
+    if options.typing == "strong" and "weak" in offered:
         raise InputError(f"{name} takes no strongly typed network on DLA. Leave --typing out.")
 
 
-def int32_bindings(model: Model, environment: Environment) -> list[str]:
+def int32_bindings(model: Model, platform: Platform) -> list[str]:
     """The INT64 inputs and outputs that a TensorRT before 10 narrows."""
-    if "strong" in typings(environment):
+    if platform.release >= (10, 0):
         return []
     return [name for name, value in model.interface.items() if value.dtype == TensorProto.INT64]
 
@@ -87,8 +92,10 @@ def int32_bindings(model: Model, environment: Environment) -> list[str]:
 class Recipes:
     """Makes each subject's recipe once."""
 
-    def __init__(self, environment: Environment, profile: Profile, options: Options) -> None:
-        self._environment, self._options = environment, options
+    def __init__(
+        self, platform: Platform, environment: Environment, profile: Profile, options: Options
+    ) -> None:
+        self._platform, self._options = platform, options
         self._shared = {
             "profile": {name: asdict(bounds) for name, bounds in profile.items()},
             "workspace": options.workspace and options.workspace << 20,
@@ -97,47 +104,65 @@ class Recipes:
         self._made: WeakKeyDictionary[Subject, Recipe] = WeakKeyDictionary()
 
     def of(self, subject: Subject) -> Recipe:
+        """The recipe for the platform's own TensorRT."""
         if subject not in self._made:
-            model, own = (
-                self._plan(subject) if isinstance(subject, Candidate) else self._as_is(subject)
-            )
-            settings = self._shared | own
-            mark = subject.fingerprint if model is subject.model else fingerprint(model)
-            key = digest(self._identity, json.dumps(settings), mark)
-            self._made[subject] = Recipe(model, mark, settings, key)
+            self._made[subject] = self._usual(subject)
         return self._made[subject]
 
-    def _plan(self, candidate: Candidate) -> tuple[Model, dict[str, Any]]:
-        plan, precisions = candidate.plan, candidate.structure.precisions
-        typing = choose_typing(self._environment, self._options.typing, plan.target)
-        if typing == "strong" and plan.target != "dla":
-            return candidate.model, {"typing": typing}
-        model, wide = candidate.model, sorted(plan.pinned)
+    def _usual(self, subject: Subject) -> Recipe:
+        platform, wanted = self._platform, self._options.typing
+        if not isinstance(subject, Candidate):
+            return self._recipe(subject, *self._as_is(subject), platform.release)
+        typing = choose_typing(platform, wanted, subject.plan.target)
+        recipe = self.typed(subject, typing, platform.release)
+        if (
+            recipe.refusal
+            and not recipe.is_weak
+            and wanted == "auto"
+            and "weak" in platform.typings
+        ):
+            return self.typed(subject, "weak", platform.release)
+        return recipe
+
+    def typed(self, candidate: Candidate, typing: str, release: Release) -> Recipe:
+        plan, model, wide = candidate.plan, candidate.model, sorted(candidate.plan.pinned)
         required = [*wide]
         settings: dict[str, Any] = {"typing": typing}
+        if typing == "strong" and plan.target != "dla":
+            return self._recipe(candidate, model, settings, release)
         if typing == "weak":
-            # Only classic TensorRT has weak typing, and its FP32 products are not rounded.
-            whole = replace(plan, target="fp32", split_products=())
-            model = convert(candidate.structure, whole)
-            wide += [name for name, why in precisions.fixed.items() if why != "quantized"]
-            wide += _wide_shifts(candidate, model, frozenset(wide))
-            flags = _flags(model)
-            narrow = plan.target == "dla" or not plan.pinned.issuperset(precisions.free)
+            model, wide = _for_weak_typing(candidate, release)
+            flags, free = _flags(model), candidate.structure.precisions.free
+            narrow = plan.target == "dla" or not plan.pinned.issuperset(free)
             if narrow and plan.format.onnx_type in _FLAGS:
                 flags.add(_FLAGS[plan.format.onnx_type])
             if not flags:  # every layer is FP32 then, with no pin
                 wide, required = [], []
-            settings |= {"flags": sorted(flags), "precisions": {"float32": wide}, "obey": True}
+            # TF32 rounds as FP16 does. That undoes a pin, but only speeds up the other products.
+            tf32 = bool(flags) and _WITH_PRODUCTS.isdisjoint(model.nodes[n].op for n in wide)
+            settings |= {"flags": sorted(flags), "precisions": {"float32": wide}}
+            settings |= {"obey": True, "tf32": tf32}
         if plan.target == "dla":
             moved = [layer.name for layer in plan.gpu_nodes]
             required += moved
             settings |= {"dla_core": self._options.dla_core, "gpu_nodes": sorted({*moved, *wide})}
-        return model, settings | {"nodes": _results(model), "required": required}
+        required = [name for name in required if name in model.nodes]
+        settings |= {"nodes": _results(model), "required": required}
+        return self._recipe(candidate, model, settings, release)
+
+    def _recipe(
+        self, subject: Subject, model: Model, own: dict[str, Any], release: Release
+    ) -> Recipe:
+        settings, plugins = self._shared | own, bool(self._options.plugin)
+        mark = subject.fingerprint if model is subject.model else fingerprint(model)
+        key = digest(self._identity, json.dumps(settings), mark)
+        refusal = obstacle(model, release, strong=own["typing"] == "strong", plugins=plugins)
+        return Recipe(model, mark, settings, key, refusal)
 
     def _as_is(self, subject: Subject) -> tuple[Model, dict[str, Any]]:
         """Where there is no strong typing, each node is asked for the type that it has."""
         model = subject.model
-        if "strong" in typings(self._environment):
+        if "strong" in self._platform.typings:
             return model, {"typing": "strong"}
         flags = _flags(model)
         asked: dict[str, list[str]] = {"float32": [], "float16": []}
@@ -157,6 +182,26 @@ def plugin_hashes(options: Options) -> list[str]:
             f"Cannot read the plugin library {error.filename}: {error.strerror}. Give --plugin a "
             "file on this machine; it is sent to a --host from here."
         ) from error
+
+
+def _for_weak_typing(candidate: Candidate, release: Release) -> tuple[Model, list[str]]:
+    """The scaled model in FP32, legalized, and the nodes of it that must stay in FP32.
+
+    Only a plan for another release leaves operators to lower. No sample has shown the ranges inside
+    those, so they stay in FP32 unless the rule is known to keep the range.
+    """
+    plan, fixed = candidate.plan, candidate.structure.precisions.fixed
+    # Only classic TensorRT has weak typing, and its FP32 products are not rounded.
+    scaled = convert(candidate.structure, replace(plan, target="fp32", split_products=()))
+    wide = {*plan.pinned, *(name for name, why in fixed.items() if why != "quantized")}
+    wide.update(_wide_shifts(candidate, scaled, frozenset(wide)))
+    legal = legalize(scaled, release)
+    for name, origin in legal.origins.items():
+        last = legal.model.nodes.get(origin.name)
+        lowered = origin.op not in RANGE_KEEPING and (last is None or last.op != origin.op)
+        if origin.name in wide or (lowered and any(map(scaled.is_float, origin.outputs))):
+            wide.add(name)
+    return legal.model, sorted(wide.intersection(legal.model.nodes))
 
 
 def _results(model: Model) -> dict[str, list[str]]:

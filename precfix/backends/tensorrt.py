@@ -23,8 +23,10 @@ from precfix.files import content_hash
 from precfix.graph.export import external, raw_bytes, to_proto
 from precfix.graph.model import Model, Sample
 from precfix.graph.weights import Array, Weight, array_digest
+from precfix.legalize import explained
 from precfix.options import Options
-from precfix.results import Environment, Latency
+from precfix.platforms import named_platform
+from precfix.results import EngineTypes, Environment, Latency
 from precfix.samples.shapes import Profile
 from precfix.samples.store import SampleSet
 from precfix.samples.streams import Feedback
@@ -33,6 +35,8 @@ from precfix.samples.streams import Feedback
 _FIRST_JOB, _JOB_BYTES = 32, 2**27
 # The fewest that any release is documented to hold on one core.
 _LOADABLES_AT_ONCE = 4
+# A Jetson may have 4 GB for its CPU and GPU together, and loading an engine takes twice its size.
+_BOARD_BYTES_AT_ONCE = 2**28
 _TYPE_NAMES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16"}
 
 
@@ -48,11 +52,13 @@ class TensorRTBackend:
         options: Options,
         parallel_builds: int = 1,
     ) -> None:
-        check_options(environment, options)
+        named = named_platform(options.jetpack, options.tensorrt)
+        self._platform = environment.platform if environment.builds else named
+        check_options(self._platform, environment, options)
         self.parallel_builds = parallel_builds
         self._host, self._cache, self._timeout = host, cache, options.build_timeout
         self._environment, self._options = environment, options
-        self._recipes = Recipes(environment, profile, options)
+        self._recipes = Recipes(self._platform, environment, profile, options)
         self._records: dict[str, Mapping[str, Any]] = {}  # of the engines found to be whole
 
     @cached_property
@@ -81,6 +87,12 @@ class TensorRTBackend:
                 "The engine has changed in the cache since it was checked. Run the command again."
             )
         return path
+
+    def timings_file(self, candidate: Subject) -> Path | None:
+        """The builder's timing cache as that build left it, where it has chosen the kernels."""
+        sha256 = self._record(candidate).get("timings")
+        whole = sha256 and self._host.checksum(f"{sha256}.timings") == sha256
+        return self._host.fetch(f"{sha256}.timings") if whole else None
 
     def _engine(self, candidate: Subject) -> str:
         return f"{self._record(candidate)['sha256']}.engine"
@@ -119,6 +131,8 @@ class TensorRTBackend:
             raise CandidateError(
                 f"{environment.release} finds no DLA here. Use --host with a Jetson that has one"
             )
+        if recipe.refusal:
+            raise CandidateError(f"{environment.release} {explained(recipe.refusal)}")
         job = {
             "kind": "build",
             "recipe": recipe.settings,
@@ -142,6 +156,10 @@ class TensorRTBackend:
         recipe = self._recipes.of(candidate)
         warnings = tuple(_warnings(recipe, record, self._environment))
         build = Build(record["seconds"], record["bytes"], warnings=warnings)
+        if recipe.is_weak and "fp32" in record and isinstance(candidate, Candidate):
+            typed = candidate.structure.precisions.free
+            found = (tuple(n for n in record[key] if n in typed) for key in ("fp32", "untold"))
+            build = replace(build, types=EngineTypes(*found))
         if not recipe.uses_dla or not isinstance(candidate, Candidate):
             return build
         own = candidate.structure.model.nodes
@@ -196,29 +214,39 @@ class TensorRTBackend:
             item | {"type": _TYPE_NAMES.get(item["type"], item["type"].lower())} for item in found
         ]
 
-    def time(self, candidates: Sequence[Subject], samples: SampleSet, index: int) -> list[Latency]:
-        """Engines that do not fit on a DLA core together are timed group after group."""
-        groups: list[list[str]] = []
-        held, on_dla = 0, False
+    def time(
+        self, candidates: Sequence[Subject], samples: SampleSet, index: int
+    ) -> list[Latency | None]:
+        """Engines that do not fit on a DLA core or a board together are timed group after group."""
+        groups: list[list[Subject]] = []
         for candidate in candidates:
-            recipe = self._recipes.of(candidate)
-            loadables = (self.build(candidate).loadables or 0) if recipe.uses_dla else 0
-            if not groups or (held and loadables and held + loadables > _LOADABLES_AT_ONCE):
+            if not groups or not self._fit_together([*groups[-1], candidate]):
                 groups.append([])
-                held = 0
-            groups[-1].append(self._host.product(self._engine(candidate)))
-            held, on_dla = held + loadables, on_dla or recipe.uses_dla
-        sample = samples.get(index)
-        return [t for group in groups for t in self._time(group, sample, cuda_graph=not on_dla)]
+            groups[-1].append(candidate)
+        graph = not any(self._recipes.of(candidate).uses_dla for candidate in candidates)
+        paths = ([self._host.product(self._engine(each)) for each in group] for group in groups)
+        return [t for group in paths for t in self._time(group, samples.get(index), graph)]
 
-    def time_engines(self, engines: Sequence[str], sample: Sample) -> list[Latency]:
-        return self._time(engines, sample, cuda_graph=self._common["cuda_graph"])
+    def _fit_together(self, candidates: Sequence[Subject]) -> bool:
+        builds = [self.build(candidate) for candidate in candidates]
+        loadables = [build.loadables for build in builds if build.loadables]
+        crowded = len(loadables) > 1 and sum(loadables) > _LOADABLES_AT_ONCE
+        large = sum(build.bytes for build in builds) > _BOARD_BYTES_AT_ONCE
+        return not crowded and not (large and self._environment.is_jetson)
 
-    def _time(self, engines: Sequence[str], sample: Sample, *, cuda_graph: bool) -> list[Latency]:
-        job = {"kind": "time", "engines": engines, "cuda_graph": cuda_graph}
-        with self._job(job | {"sample": self._send_sample(sample)}) as done:
-            quartiles = [np.percentile(r, [25, 50, 75]) for r in done.result["milliseconds"]]
-            graph = done.result["cuda_graph"]
+    def time_engines(self, engines: Sequence[str], sample: Sample) -> list[Latency | None]:
+        return self._time(engines, sample, self._common["cuda_graph"])
+
+    def _time(self, engines: Sequence[str], sample: Sample, graph: bool) -> list[Latency | None]:
+        """Engines that fail together are tried alone."""
+        job = {"kind": "time", "engines": engines, "cuda_graph": graph}
+        try:
+            with self._job(job | {"sample": self._send_sample(sample)}) as done:
+                rounds, graph = done.result["milliseconds"], done.result["cuda_graph"]
+        except CandidateError:
+            alone = (self._time([engine], sample, graph)[0] for engine in engines)
+            return list(alone) if engines[1:] else [None]
+        quartiles = (np.percentile(each, [25, 50, 75]) for each in rounds)
         return [Latency(float(mid), float(high - low), graph) for low, mid, high in quartiles]
 
     def _send_model(self, model: Model, name: str) -> str:
@@ -261,7 +289,7 @@ def _warnings(recipe: Recipe, record: Mapping[str, Any], environment: Environmen
         yield "The engine's inspector cannot be read, so precisions and devices are unconfirmed."
     if recipe.uses_dla and record["loadables"] == 0:
         yield "The builder put every layer on the GPU, so this engine does not use DLA."
-    if names := int32_bindings(recipe.model, environment):
+    if names := int32_bindings(recipe.model, environment.platform):
         yield (
             f"{environment.release} has no INT64, so the engine's buffer for '{names[0]}' holds "
             "INT32" + (f", as do {len(names) - 1} more." if names[1:] else ".")

@@ -7,6 +7,7 @@ from typing import Any
 
 from precfix.options import values
 from precfix.options.spec import ALL, BUILDING, WRITING, option
+from precfix.platforms import parse_jetpack, parse_tensorrt
 
 _PROBING = (*BUILDING, "doctor")
 _REMOTE = (*ALL, "doctor")  # even `diagnose` needs an engine where the model has plugins
@@ -33,6 +34,12 @@ def _libraries(value: Any) -> tuple[Path, ...]:
 # fmt: off
 @dataclass(frozen=True)
 class EngineOptions:
+    jetpack: str | None = option(
+        None, "The board's JetPack, such as 5.1. It sets the TensorRT that the plan is made for.",
+        parse_jetpack, "VERSION", "Board", ALL)
+    tensorrt: str | None = option(
+        None, "The TensorRT to make the plan for, such as 8.6, where no JetPack says it.",
+        parse_tensorrt, "VERSION", "Board", ALL)
     host: str | None = option(
         None, "Build, run and time engines on this machine, through ssh.",
         _destination, "USER@BOARD", "Board", _REMOTE)

@@ -21,6 +21,9 @@ class SearchOptions:
         values.some_of(*STRATEGIES), "LIST", "Search", ("repair",), repeatable=True)
     keep_fp32: tuple[str, ...] = _nodes("Nodes to keep in FP32: names, globs or operator types.")
     keep_fp16: tuple[str, ...] = _nodes("Nodes never to move to FP32, given in the same way.")
+    explore: bool = option(
+        False, "Build more plans and rewrites, in case one is faster. TensorRT-RTX always does.",
+        values.switch, "", "Search", ("repair",))
     max_builds: int | None = option(
         None, "Build at most this many engines, and return the best verified plan.",
         values.whole(1), "N", "Search", ("repair",))

@@ -12,6 +12,7 @@ from precfix.results import (
     Check,
     Diagnosis,
     DlaUse,
+    EngineTypes,
     Environment,
     Evidence,
     Fault,
@@ -57,7 +58,11 @@ def summary(result: Result) -> list[Line]:
     lines = [("Verdict", verdict_text(result.verification))]
     if result.diagnosis:
         lines.append(("Broke", _broke(result, result.diagnosis)))
+    if result.platform.is_classic:
+        lines.append(("For", _platform(result)))
     lines.append(("Done", _done(result)))
+    if result.engine_types:
+        lines.append(("Ran", _ran(result, result.engine_types)))
     if result.dla:
         lines.append(("DLA", _dla(result.dla)))
     if cost := _cost(result):
@@ -98,6 +103,22 @@ def _errors(checked: Verification, output: str) -> str:
     if found.median is None or found.worst is None:
         return text
     return f"{text}; median error {found.median:.1e}, worst {found.worst:.1e}"
+
+
+def _platform(result: Result) -> str:
+    nodes = ", ".join(f"{number} {op}" for op, number in result.legalized.items())
+    return f"{result.platform}" + (f"; rewrote {nodes} for its parser" if nodes else "")
+
+
+def _ran(result: Result, types: EngineTypes) -> str:
+    chosen = len(set(types.fp32) - result.plan.pinned)
+    text = f"{count(len(types.fp32), 'node')} in FP32" if types.fp32 else "no node seen in FP32"
+    text += f", {chosen} by the builder's own choice" if chosen else ""
+    if not types.unread:
+        return text
+    pins = len(result.plan.pinned.intersection(types.unread))
+    text += f"; the engine does not tell the types of {count(len(types.unread), 'node')}"
+    return text + (f", so {count(pins, 'pin')} cannot be confirmed" if pins else "")
 
 
 def _task(hint: TaskHint) -> str:
@@ -228,11 +249,13 @@ def _covered(checked: Verification) -> str | None:
 def _broke(result: Result, diagnosis: Diagnosis) -> str:
     label = plain_label(diagnosis.target)
     measured = (t for t in result.candidates if t.label == label and t.backend != "emulator")
-    accuracy, where = next(
-        ((t.accuracy, "engine") for t in measured), (diagnosis.plain, "emulated")
-    )
+    built, emulated = next(measured, None), diagnosis.plain
+    accuracy, where = (built.accuracy, "engine") if built else (emulated, "emulated")
     state = f"{label} gives {error_text(accuracy)} ({where})" if accuracy else label
-    if accuracy and accuracy.passed and not accuracy.holds:
+    if built and built.engine_types and built.accuracy.passed and emulated and emulated.broken:
+        state += ", but by luck: this build chose FP32 layers, without which it gives "
+        state += f"{error_text(emulated)} (emulated)"
+    elif accuracy and accuracy.passed and not accuracy.holds:
         state += ", which leaves new inputs too little margin"
     if cause := cause_text(diagnosis):
         return f"{state}; {cause}"
@@ -314,16 +337,11 @@ def _bindings(bindings: tuple[Binding, ...], most: int = 3) -> str:
 
 def _engine(result: Result) -> str:
     checked, environment = result.verification, result.environment
-    elsewhere = "For a Jetson, run `precfix apply` on the board"
+    elsewhere = "For a Jetson, give --jetpack, and run build_engine.py on the board"
     tensorrt = f"{environment.module} {environment.version}"
     if checked.engine == "absent":
         why = "" if environment.builds else f" ({environment.obstacle})"
-        other = (
-            "with --host" if result.plan.target == "dla" else "with the `rtx` or `tensorrt` extra"
-        )
-        return (
-            f"none{why}. To get one, run `precfix apply MODEL plan.yaml` on the board, or {other}"
-        )
+        return f"none{why}. To get one, run build_engine.py on the board, or use --host"
     gpus = "RTX GPUs" if environment.module == "tensorrt_rtx" else "this kind of GPU"
     where = f"loads only with {tensorrt} on {environment.machine} and {gpus}"
     if environment.machine != "aarch64":

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
@@ -16,19 +17,42 @@ from precfix.samples.limits import MAX_JSON_BYTES, MAX_TENSOR_BYTES
 # The start of an .npy file, in base64 and as older releases wrote it.
 _NPY_STARTS = ("k05VTVBZ", "\x93NUMPY")
 _RESAVE = "Save NumPy arrays with `polygraphy run --save-inputs`."
+_RERUN = "Save one FP32 run with `polygraphy run MODEL --onnxrt --save-outputs FILE.json`."
 
 
-def read_json(path: Path) -> Iterator[dict[str, Any]]:
-    """A list of samples, or one. Polygraphy decodes only the arrays, so no pickle reaches it."""
+def _content(path: Path, remedy: str) -> Any:
     if path.stat().st_size > MAX_JSON_BYTES:
         raise InputError(
             f"{path} is over the limit of {MAX_JSON_BYTES >> 30} GiB for JSON. "
             "Save each sample in a file of its own, and give the folder."
         )
     try:
-        content = json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON ({first_line(error)}). {_RESAVE}") from error
+        raise InputError(f"{path} is not valid JSON ({first_line(error)}). {remedy}") from error
+
+
+def read_json_outputs(path: Path) -> list[dict[str, Any]]:
+    """The outputs for each sample, of the one runner whose results Polygraphy saved."""
+    content = _content(path, _RERUN)
+    try:
+        runs = {
+            runner: [dict(step["outputs"]) for step in steps] for runner, steps in content["lst"]
+        }
+        stored = [{k: v["values"] for k, v in step.items()} for step in next(iter(runs.values()))]
+    except (KeyError, TypeError, ValueError, StopIteration):
+        raise InputError(f"{path} does not hold Polygraphy's outputs. {_RERUN}") from None
+    if len(runs) > 1:
+        raise InputError(
+            f"{path} holds the outputs of {len(runs)} runners ({', '.join(map(str, runs))}), and "
+            f"does not say which is right. {_RERUN}"
+        )
+    return [{k: np.asarray(_decoded(path, k, v, _RERUN)) for k, v in s.items()} for s in stored]
+
+
+def read_json(path: Path) -> Iterator[dict[str, Any]]:
+    """A list of samples, or one. Polygraphy decodes only the arrays, so no pickle reaches it."""
+    content = _content(path, _RESAVE)
     if isinstance(content, dict) and "lst" in content:
         raise InputError(f"{path} holds outputs, as --save-outputs writes them. {_RESAVE}")
     for sample in content if isinstance(content, list) else [content]:
@@ -37,22 +61,22 @@ def read_json(path: Path) -> Iterator[dict[str, Any]]:
         yield {name: _decoded(path, name, value) for name, value in sample.items()}
 
 
-def _decoded(path: Path, name: str, value: Any) -> Any:
+def _decoded(path: Path, name: str, value: Any, remedy: str = _RESAVE) -> Any:
     if not isinstance(value, dict):
         return value
     if "tensor" in value:
         raise InputError(
-            f"{path} holds '{name}' as a PyTorch tensor, and precfix loads no pickle. {_RESAVE}"
+            f"{path} holds '{name}' as a PyTorch tensor, and precfix loads no pickle. {remedy}"
         )
     if not isinstance(data := value.get("array"), str) or not data.startswith(_NPY_STARTS):
-        raise InputError(f"{path} holds '{name}' in a form that is no array. {_RESAVE}")
+        raise InputError(f"{path} holds '{name}' in a form that is no array. {remedy}")
     from polygraphy.json import from_json
 
     try:
         return from_json(json.dumps({"array": data, "polygraphy_class": "ndarray"}))
     except Exception as error:  # it passes on whatever NumPy raises
         raise InputError(
-            f"'{name}' in {path} is damaged or holds Python objects. {_RESAVE}"
+            f"'{name}' in {path} is damaged or holds Python objects. {remedy}"
         ) from error
 
 

@@ -18,6 +18,7 @@ from precfix.samples.shapes import show
 from precfix.samples.stacks import Labelled
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+CHANNEL_COUNTS = frozenset(_MODES)
 _TIFF_BITS = 258  # the tag BitsPerSample
 _LETTERBOX_GREY = 114  # as the YOLO family pads
 
@@ -40,7 +41,7 @@ def read_images(model: Model, options: Options, files: Mapping[str, Path]) -> La
             "Give each of the others with --load-inputs NAME:FILE.npy."
         )
     frame = _frame(model, options, name := names[0])
-    mean, deviation = _normalisation(options, frame.channels, required=model.is_float(name))
+    mean, deviation = normalisation(options, frame.channels, required=model.is_float(name))
     batch, paths = frame.batch or 1, cycle(files.values())
     if frame.size:
         check_size(f"The input '{name}'", (batch, frame.channels, *frame.size[::-1]), 4)
@@ -81,7 +82,7 @@ def _frame(model: Model, options: Options, name: str) -> _Frame:
     return _Frame(batch, channels if isinstance(channels, int) else 3, first, size)
 
 
-def _normalisation(options: Options, channels: int, *, required: bool) -> tuple[Array, Array]:
+def normalisation(options: Options, channels: int, *, required: bool) -> tuple[Array, Array]:
     """Both in units of pixels. The scale decides whether a model overflows, so none is assumed."""
     if required and options.image_std is None:
         raise InputError(

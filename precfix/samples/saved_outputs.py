@@ -10,6 +10,7 @@ import numpy as np
 from precfix.errors import InputError
 from precfix.graph.model import Model
 from precfix.graph.weights import Array, type_name
+from precfix.samples.exchange import read_json_outputs
 from precfix.samples.folders import ARRAYS, entries
 from precfix.samples.limits import check_size
 from precfix.samples.numpy_files import open_npy, open_npz
@@ -25,7 +26,11 @@ def read_outputs(model: Model, path: Path) -> dict[str, Array]:
             f"{path} holds one array, and the model has {len(outputs)} outputs. Save an .npz "
             f"with the names {', '.join(outputs)}; raw bytes may go in it as uint8."
         )
-    found = _arrays(path)
+    return _named(model, path, _arrays(path))
+
+
+def _named(model: Model, path: Path, found: dict[str, Array]) -> dict[str, Array]:
+    outputs = model.graph.outputs
     if len(found) == len(outputs) == 1:
         found = dict(zip(outputs, found.values(), strict=True))
     if not found or found.keys() - set(outputs):
@@ -59,25 +64,34 @@ def _arrays(path: Path) -> dict[str, Array]:
 
 
 class SavedReference:
-    """One file a sample, in the order in which a folder of samples is read.
+    """One file a sample, in the order in which a folder of samples is read, or Polygraphy's JSON.
 
     Only the outputs in `judged` must be fit to compare with.
     """
 
     def __init__(self, model: Model, path: Path, samples: int, judged: Collection[str]) -> None:
         self._model, self._judged, self._files = model, judged, [path]
+        self._runs = read_json_outputs(path) if kind(path) == ".json" and path.is_file() else []
         if path.is_dir():
             self._files = [file for file in entries(path) if kind(file) in ARRAYS]
-        if len(self._files) != samples:
+        if self._runs and len(self._runs) != samples:
+            raise InputError(
+                f"{path} holds the outputs for {len(self._runs)} samples, and there are {samples}. "
+                "Give --inputs the file that the same run wrote with --save-inputs."
+            )
+        if not self._runs and len(self._files) != samples:
             raise InputError(
                 f"--reference gives {len(self._files)} files for {samples} samples. "
-                "Save one .npz for each."
+                "Save one .npz for each, or give the file of Polygraphy's --save-outputs."
             )
 
     def outputs(self, index: int, own: Mapping[str, Any]) -> dict[str, Array]:
         """`own` are the model's results on that sample, which say how to read raw bytes."""
-        file = self._files[index]
-        found = read_outputs(self._model, file)
+        file = self._files[0 if self._runs else index]
+        if self._runs:
+            found = _named(self._model, file, dict(self._runs[index]))
+        else:
+            found = read_outputs(self._model, file)
         for name in self._model.graph.outputs:
             if name not in found:
                 raise InputError(f"{file} lacks the output '{name}'. Save every output in it.")

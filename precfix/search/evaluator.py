@@ -107,6 +107,7 @@ class EngineEvaluator(Evaluator):
                     self._record(proposal, accuracy)
                     if build := self.backend.built(proposal.candidate):
                         self._amend(proposal, build_seconds=build.seconds, engine_bytes=build.bytes)
+                        self._amend(proposal, engine_types=build.types)
         finally:  # after Ctrl-C, waiting would mean waiting for a build
             pool.shutdown(wait=False, cancel_futures=True)
 
@@ -120,11 +121,13 @@ class EngineEvaluator(Evaluator):
         key = digest("latency", [*map(self.backend.key, engines)], samples.digests[self._timed])
         if ran and (records := self._cache.get(key)) is None:
             self.progress(f"Timing {len(ran)} engines")
-            records = [asdict(t) for t in self.backend.time(engines, samples, self._timed)]
-            self._cache.put(key, records)
+            latencies = self.backend.time(engines, samples, self._timed)
+            records = [asdict(latency) if latency else None for latency in latencies]
+            if all(records):
+                self._cache.put(key, records)
         self.trials = {key: replace(trial, latency=None) for key, trial in self.trials.items()}
         for proposal, record in zip(ran.values(), records if ran else (), strict=True):
-            self._amend(proposal, latency=Latency(**record))
+            self._amend(proposal, latency=record and Latency(**record))
 
     def _has_run(self, proposal: Proposal) -> bool:
         return bool((trial := self.trial(proposal)) and trial.accuracy.samples)

@@ -27,7 +27,8 @@ class Search:
 
     `free` is that start with any rounded weights: the best that was had with no move.
 
-    `forces_tf32` says that the engines' FP32 products keep FP32's digits only if they are split.
+    Under `weak` typing the builder may pick FP32 anywhere, so an engine's pass proves no layer safe
+    in FP16. What the emulator needs then stays.
     """
 
     def __init__(
@@ -35,10 +36,11 @@ class Search:
         emulator: Evaluator,
         indices: Sequence[int],
         engines: EngineEvaluator | None = None,
-        forces_tf32: bool = False,
+        *,
+        weak: bool = False,
     ) -> None:
         self.emulator, self.engines, self.judge = emulator, engines, engines or emulator
-        self.indices, self._forces_tf32 = list(indices), forces_tf32
+        self.indices, self._weak = list(indices), weak
         self.start: Proposal | None = None
         self.free: Proposal | None = None
         self.ranking: list[Ranked] = []
@@ -59,9 +61,16 @@ class Search:
         self.emulator.measure([start])
         return self._finish(original, [[start]])
 
+    def confirm(
+        self, original: Problem, found: Proposal, engines: EngineEvaluator
+    ) -> Proposal | None:
+        """Build the emulator's result and the baselines, and search on only if it does not hold."""
+        self.engines = self.judge = engines
+        return self._on_engines(original, [found], engines)
+
     def _finish(self, original: Problem, pools: list[list[Proposal]]) -> Proposal | None:
         if self.engines:
-            return self._on_engines(original, pools, self.engines)
+            return self._on_engines(original, self._finalists(pools), self.engines)
         return self._emulated([proposal for pool in pools for proposal in pool])
 
     def _emulated(self, pool: list[Proposal]) -> Proposal:
@@ -140,16 +149,17 @@ class Search:
             # This set was not picked from many, and so owes nothing to luck.
             yield start, [*start.moves, *grave], False
         yield start, [*start.moves, *moves], not hidden
-        if judge is self.engines and self._forces_tf32:
+        if judge is self.engines and problem.platform.forces_tf32:
             judge.explain("This TensorRT rounds FP32 products to TF32, so they are split")
             yield replace(start, split=True), [*start.moves, *moves], not hidden
 
     def _on_engines(
-        self, original: Problem, pools: list[list[Proposal]], engines: EngineEvaluator
+        self, original: Problem, finalists: list[Proposal], engines: EngineEvaluator
     ) -> Proposal | None:
-        finalists = self._finalists(pools)
-        baselines = [original.wide, original.plain, *_on_gpu(finalists[0])]
+        baselines = [*(_on_gpu(finalists[0]) or [original.wide]), original.plain]
         engines.measure([finalists[0], *baselines, *finalists[1:]])
+        if not any(map(engines.holds, finalists)):
+            engines.measure([original.wide])  # TensorRT itself may be at fault
         if not (finalists := list(filter(engines.trial, finalists))):
             return _as_fp32(original, "unresolved") if engines.trial(original.wide) else None
         _check_that_any_ran(original, engines)
@@ -169,13 +179,16 @@ class Search:
         self.start = most_promising(best, emulator)
         ordered = dict.fromkeys([self.start, *best])
         sound = [p for p in ordered if not accuracy_of(p, emulator).broken]
-        pruned = [self._mend(p, emulator) if emulator.holds(p) else p for p in sound]
+        pruned = [self._mend(p, emulator) if self._weak or emulator.holds(p) else p for p in sound]
         return pruned or [self._emulated([proposal for pool in pools for proposal in pool])]
 
     def _mend_engine(
         self, start: Proposal, engines: EngineEvaluator, has_rival: bool
     ) -> list[Proposal]:
         """Against a slower rival that holds, only free repairs are worth their builds."""
+        if self._weak:
+            made = (layer for move in start.moves for layer in move)
+            start = replace(start, requires=(*start.requires, *made), moves=())
         if start.placer and (build := engines.backend.built(start.candidate)):
             start = replace(start, placer=start.placer.as_built(start.plan, build.on_gpu))
             engines.measure([start])
@@ -225,7 +238,7 @@ def _choose(finalists: list[Proposal], original: Problem, engines: EngineEvaluat
         better = _least_wrong([best, original.wide], engines) is not best and wide.accuracy.passed
         return _as_fp32(original, "unresolved") if better else best
     engines.explain(f"Chose {best}: no other that holds is faster beyond noise")
-    faster = wide.accuracy.holds and _is_slower(ours, wide)
+    faster = wide.accuracy.holds and ours.latency and _is_slower(ours, wide)
     return replace(_as_fp32(original, "speed"), minimal_on=engines.name) if faster else best
 
 

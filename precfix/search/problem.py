@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from precfix.analysis.reference import Observations
@@ -13,6 +13,7 @@ from precfix.graph.patterns import matching
 from precfix.graph.plugins import plugin_nodes
 from precfix.options import Options
 from precfix.plan import Layer, Plan
+from precfix.platforms import Platform
 from precfix.repairs.cost import Cost, cost_of
 from precfix.repairs.placement import Placer
 from precfix.repairs.planner import Planner
@@ -81,6 +82,7 @@ class Problem:
 
     seen: Observations
     options: Options
+    platform: Platform = field(default_factory=Platform)
     rewrites: tuple[str, ...] = ()
     placer: Placer | None = None
 
@@ -104,7 +106,8 @@ class Problem:
         return {name: found[name] for name in free if name in found}
 
     def planner(self, seen: Observations, solution: Solution) -> Planner:
-        base = Plan(self.options.target, self.rewrites, io_dtype=self.options.io_dtype)
+        target, io_dtype = self.options.target, self.options.io_dtype
+        base = Plan(target, self.rewrites, io_dtype=io_dtype, platform=self.platform)
         return Planner(seen, base, solution, self.options.headroom)
 
     @cached_property

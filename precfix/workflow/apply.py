@@ -45,6 +45,13 @@ def apply(session: Session, stored: StoredPlan, plan_path: Path) -> Result:
         )
     if stored.failure:
         session.warnings.append(f"{plan_path} records a failure: {stored.failure}.")
+    session.check_parser()
+    made_for = stored.plan.platform
+    if made_for.is_classic and made_for.release != session.platform.release:
+        session.warnings.append(
+            f"The plan was made for {made_for}, and is applied for {session.platform}. "
+            "`precfix repair` may find a faster one there."
+        )
     check_flags(session.structure.model, options)
     model = rewritten(session.structure.model, stored.plan.rewrites)
     candidate = Candidate(PluginStructure(model, session.structure.target), stored.plan)

@@ -5,12 +5,24 @@ import os
 from precfix.graph.model import Model
 from precfix.graph.runtime import cpu_count
 from precfix.machine import Environment
+from precfix.platforms import Platform
 
 _CORES_A_BUILD, _BYTES_A_BUILD, _MODELS_A_BUILD, _MOST_PARALLEL = 4, 2**31, 8, 6
 _FIRST_WITH_BF16 = 8.0
 
 
-def obstacle(found: Environment, target: str) -> str | None:
+def mismatch(found: Environment, wanted: Platform) -> str | None:
+    """Why a machine's TensorRT must have no say in a plan for another, and gives it no engine."""
+    if not found.builds or not wanted.tensorrt:
+        return None
+    if found.platform.tensorrt != wanted.tensorrt:
+        return f"the plan is for {wanted}, and {found.host or 'this machine'} has {found.release}"
+    if wanted.jetpack and not found.is_jetson and not found.host:
+        return f"the plan is for {wanted}, and this machine is no Jetson"
+    return None
+
+
+def lack(found: Environment, target: str) -> str | None:
     """Why a machine that builds engines builds none for this target."""
     if found.builds and target == "dla" and not found.dla_cores:
         return "this machine has no DLA"

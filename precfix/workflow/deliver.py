@@ -17,6 +17,7 @@ from precfix.output_folder import (
     PAGE,
     PLAN,
     REPORT,
+    TIMINGS,
     WEIGHTS,
     changed_files,
     destination,
@@ -31,6 +32,7 @@ from precfix.results import Result, Verification
 from precfix.samples.shapes import Profile
 from precfix.weights_file import write_weights
 from precfix.workflow.bindings import binding
+from precfix.workflow.deepstream import binding_cautions
 from precfix.workflow.handover import write_handover
 from precfix.workflow.session import Session
 
@@ -40,7 +42,7 @@ def describe(
 ) -> Result:
     """The parts of a result that `repair` and `apply` share."""
     model, graph = candidate.structure.model, candidate.model.graph
-    narrowed = int32_bindings(model, session.environment) if session.environment.builds else []
+    narrowed = int32_bindings(model, session.platform)
     int32 = {name: replace(model.interface[name], dtype=TensorProto.INT32) for name in narrowed}
     bound = replace(model, interface={**model.interface, **int32})
     dynamic = [name for name in profile if model.interface[name].static_shape is None]
@@ -56,6 +58,8 @@ def describe(
         outputs=tuple(binding(bound, name, profile) for name in graph.outputs),
         shapes={key: {name: profile[name].shapes[i] for name in dynamic} for i, key in bounds},
         fixed_nodes=candidate.structure.precisions.fixed,
+        platform=session.platform,
+        legalized=session.legalized,
     )
 
 
@@ -68,7 +72,8 @@ def deliver(
 ) -> Result:
     """Build the engine unless it exists, and write everything. The plan `keep` stays as it is."""
     session.emulator.release()
-    engine, result = _engine(session, candidate, result, session.tensorrt(profile))
+    backend = session.tensorrt(profile)
+    engine, result = _engine(session, candidate, result, backend)
     folder = destination(session.options.output, result.passed)
     kept = spared(folder, keep)
     if folder != session.options.output:
@@ -85,11 +90,14 @@ def deliver(
         paths = list(reversed(save(candidate.model, stage / MODEL)))
         if engine:
             paths.append(shutil.copyfile(engine, stage / ENGINE))
+            if timings := backend.timings_file(candidate):
+                paths.append(shutil.copyfile(timings, stage / TIMINGS))
         plan_files = (PLAN, WEIGHTS) if candidate.plan.rounded_weights else (PLAN,)
         paths += [stage / name for name in (*(() if kept else plan_files), REPORT, PAGE)]
         if stage / WEIGHTS in paths:
             write_weights(stage / WEIGHTS, candidate.plan.rounded_weights)
         paths += write_handover(stage, candidate, result, profile, session.options)
+        session.warnings += binding_cautions(result)
         files, warnings = tuple(folder / path.name for path in paths), tuple(session.warnings)
         result = replace(result, files=files, warnings=warnings, seconds=session.seconds)
         texts = {REPORT: to_json(result), PAGE: render(result)}
@@ -118,7 +126,9 @@ def _engine(
             session.warnings.append(f"No engine was written: {error}.")
             return None, result
         builds += 1
-    session.warnings += backend.build(candidate).warnings
+    build = backend.build(candidate)
+    session.warnings += build.warnings
     ran = on_engine and checked.accuracy is not None and checked.accuracy.samples > 0
     checked = replace(checked, engine="measured" if ran else "built, not run")
-    return backend.engine_file(candidate), replace(result, verification=checked, builds=builds)
+    result = replace(result, verification=checked, builds=builds, engine_types=build.types)
+    return backend.engine_file(candidate), result

@@ -18,6 +18,7 @@ from precfix.files import reported_file_errors, scratch_folder
 from precfix.formats import FP16
 from precfix.graph.load import normalized, read_model
 from precfix.graph.structure import Structure
+from precfix.legalize.refusals import has_operator
 from precfix.machine import Environment
 from precfix.options import Options
 from precfix.plan import Layer, Plan
@@ -69,13 +70,14 @@ def _examine(options: Options, scratch: Path, progress: Progress) -> Checkup:
         for index, (device, item) in enumerate(_probes(found)):
             progress(f"Probing the {device.upper()}: {item.question}")
             findings.append(_ask(backend, device, item, scratch / str(index)))
-    typing = choose_typing(found, options.typing, "fp16") if found.version else None
+    typing = choose_typing(found.platform, options.typing, "fp16") if found.version else None
     return Checkup(found, typing, tuple(findings))
 
 
 def _probes(found: Environment) -> Iterator[tuple[Device, Probe]]:
     if found.runs:
-        yield from (("gpu", item) for item in gpu_probes("LayerNormalization" in found.operators))
+        has_layer_norm = has_operator("LayerNormalization", found.platform.release)
+        yield from (("gpu", item) for item in gpu_probes(has_layer_norm))
     if found.runs and found.dla_cores:
         yield from (("dla", item) for item in dla_probes())
 

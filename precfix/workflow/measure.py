@@ -1,6 +1,8 @@
 """Check one model, with no search."""
 
-from precfix.backends.base import Backend, Subject
+from dataclasses import replace
+
+from precfix.backends.base import Backend, Candidate, Subject
 from precfix.backends.tensorrt import TensorRTBackend
 from precfix.errors import BackendError
 from precfix.results import Accuracy, Evidence, Latency, Verdict, Verification
@@ -12,6 +14,10 @@ def verified(
     session: Session, backend: str, accuracy: Accuracy, latency: Latency | None
 ) -> Verification:
     samples, checks = session.samples, session.reference.checks
+    if backend != session.emulator.name and accuracy.samples and not latency:
+        session.warnings.append(
+            "The engine could not be timed, although it ran. The board may have lacked memory."
+        )
     blind = samples.random or checks.only_spread or checks.unexercised
     count = 0 if blind else session.split.evidence(range(len(samples)))
     passed: Verdict = "passed" if count else "unproven"
@@ -31,6 +37,17 @@ def verified(
     )
 
 
+def without_luck(session: Session, candidate: Candidate, on_engine: Accuracy) -> Accuracy:
+    """A weakly typed engine may owe its pass to FP32 layers that the next build does not have."""
+    if not on_engine.passed:
+        return on_engine
+    emulated = session.judge(session.emulator).check(candidate, range(len(session.samples)))
+    if not emulated.samples or not emulated.broken:
+        return on_engine
+    why = "the engine is right only because this build chose FP32 for layers that are not pinned"
+    return replace(on_engine, failure=f"{why}; as planned, {emulated.failure} (emulated)")
+
+
 def measure(session: Session, subject: Subject, engines: TensorRTBackend) -> Verification:
     """On an engine, with its latency, where engines run. Otherwise on the emulator."""
     backend: Backend = engines if session.runs_engines else session.emulator
@@ -42,4 +59,6 @@ def measure(session: Session, subject: Subject, engines: TensorRTBackend) -> Ver
     latency = None
     if session.runs_engines:
         (latency,) = engines.time([subject], samples, usual_sample(samples, options))
+        if isinstance(subject, Candidate) and engines.build(subject).types:
+            accuracy = without_luck(session, subject, accuracy)
     return verified(session, backend.name, accuracy, latency)

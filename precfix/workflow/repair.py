@@ -1,9 +1,11 @@
 """`repair` and `diagnose`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 
+from precfix.backends.recipe import choose_typing
 from precfix.backends.tensorrt import TensorRTBackend
 from precfix.errors import BackendError
 from precfix.graph.patterns import check_patterns
@@ -21,7 +23,7 @@ from precfix.search.problem import Problem, Proposal
 from precfix.workflow.cautions import dla_cautions, engine_cautions, plan_cautions, unreached
 from precfix.workflow.deliver import deliver, describe
 from precfix.workflow.diagnosis import diagnosis
-from precfix.workflow.measure import verified
+from precfix.workflow.measure import verified, without_luck
 from precfix.workflow.prepare import at_fixed_shapes
 from precfix.workflow.profile import tensor_profiles
 from precfix.workflow.session import Session
@@ -48,20 +50,14 @@ def repair(session: Session) -> Result:
     options = session.options
     budget = Budget(options.max_builds, options.time_budget)
     check_output(options.output, session.files)
+    session.check_parser()
     check_patterns(session.structure.model, options)
     profile = session.profile()
     chip = _chip(session, profile) if options.target == "dla" else None
     backend = session.tensorrt(profile)
     engines = backend if session.runs_engines else None
     session.begin_search(hold_out=True)
-    outcome = _search(session, budget, chip, engines)
-    assert outcome  # the first build is always granted
-    if outcome.held_out and _is_refuted(outcome.trial.accuracy, outcome.accuracy):
-        why = outcome.accuracy.failure or "the held-out samples leave too little margin"
-        outcome.search.judge.explain(f"The search repeats on all samples, since {why}")
-        sound = outcome.accuracy.passed and outcome.winner.label != outcome.problem.wide.label
-        session.use_all_samples(for_ranges=not sound)
-        outcome = _search(session, budget, chip, engines, outcome if sound else None) or outcome
+    outcome = _outcome(session, budget, chip, engines)
     problem, search, winner = outcome.problem, outcome.search, outcome.winner
     if not outcome.accuracy.samples and outcome.trial.accuracy.samples:
         raise BackendError(f"The plan could not be checked to the end: {outcome.accuracy.failure}.")
@@ -101,8 +97,9 @@ def _is_refuted(searched: Accuracy, validated: Accuracy) -> bool:
 
 
 def _chip(session: Session, profile: Profile) -> Chip:
-    name = session.options.dla or ("xavier" if session.environment.board == "xavier" else "orin")
-    return chip_for(at_fixed_shapes(session.structure.model, profile), name)
+    board, chips = session.environment.board, session.platform.dla_chips or ("orin",)
+    name = session.options.dla or (board if board in ("xavier", "orin") else chips[0])
+    return chip_for(at_fixed_shapes(session.structure.model, profile), str(name))
 
 
 def _emulator(session: Session, budget: Budget) -> Evaluator:
@@ -110,30 +107,71 @@ def _emulator(session: Session, budget: Budget) -> Evaluator:
     return Evaluator(judge, session.split.search, budget, session.progress)
 
 
+def _outcome(
+    session: Session, budget: Budget, chip: Chip | None, backend: TensorRTBackend | None
+) -> _Outcome:
+    """Where builds are slow, the emulator settles all that it can before the first one."""
+    search = partial(_search, session, budget, chip, backend)
+    outcome = _validated(session, search(None), search)
+    if not backend or outcome.search.engines:
+        return outcome
+
+    def confirmed(found: _Outcome | None) -> _Outcome | None:
+        assert found  # the emulator needs no build
+        engines = _engines(session, found.search.emulator, backend)
+        winner = found.search.confirm(found.problem, found.winner, engines)
+        return _checked(session, found.problem, found.search, winner) if winner else None
+
+    return _validated(session, confirmed(outcome), lambda earlier: confirmed(search(earlier)))
+
+
+def _validated(
+    session: Session, outcome: _Outcome | None, again: Callable[[_Outcome | None], _Outcome | None]
+) -> _Outcome:
+    """Search `again` if the held-out samples refute the outcome: from there, if it is sound."""
+    assert outcome  # the first build is always granted
+    if not outcome.held_out or not _is_refuted(outcome.trial.accuracy, outcome.accuracy):
+        return outcome
+    why = outcome.accuracy.failure or "the held-out samples leave too little margin"
+    outcome.search.judge.explain(f"The search repeats on all samples, since {why}")
+    sound = outcome.accuracy.passed and outcome.winner.label != outcome.problem.wide.label
+    session.use_all_samples(for_ranges=not sound)
+    return again(outcome if sound else None) or outcome
+
+
+def _engines(session: Session, emulator: Evaluator, backend: TensorRTBackend) -> EngineEvaluator:
+    timed = usual_sample(session.samples, session.options)
+    return EngineEvaluator(emulator, session.judge(backend), backend, session.cache, timed)
+
+
 def _search(
     session: Session,
     budget: Budget,
     chip: Chip | None,
     backend: TensorRTBackend | None,
-    earlier: _Outcome | None = None,
+    earlier: _Outcome | None,
 ) -> _Outcome | None:
-    """Search, or go on from `earlier`. Then check the winner on all samples, under no budget."""
-    problem, emulator = Problem(session.seen, session.options), _emulator(session, budget)
+    """Search, or go on from `earlier`."""
+    options, platform = session.options, session.platform
+    problem, emulator = Problem(session.seen, options, platform), _emulator(session, budget)
     engines, stages = None, list[Sequence[str]]([SAFER])
-    if backend:
-        timed, stages = usual_sample(session.samples, session.options), [FASTER, SAFER]
-        engines = EngineEvaluator(emulator, session.judge(backend), backend, session.cache, timed)
+    if backend and (options.explore or platform.builds_quickly):
+        engines, stages = _engines(session, emulator, backend), [FASTER, SAFER]
     if chip:
         work, refused = problem.plain.cost.by_node, frozenset(chip.unsupported)
         placer = Placer(problem.seen.model, chip, work, refused, lists_refused=not backend)
         problem, stages = replace(problem, placer=placer), []
-    search = Search(emulator, session.split.search, engines, session.environment.forces_tf32)
+    weak = choose_typing(platform, options.typing, options.target) == "weak"
+    search = Search(emulator, session.split.search, engines, weak=weak)
     if earlier:
         winner = search.resume(problem, earlier.winner)
     else:
         winner = search.run(chain([problem], rewritten_problems(session, *stages)))
-    if not winner:
-        return None
+    return _checked(session, problem, search, winner) if winner else None
+
+
+def _checked(session: Session, problem: Problem, search: Search, winner: Proposal) -> _Outcome:
+    """Check the winner on all samples, under no budget."""
     session.progress(f"Checking on all samples: {winner}")
     accuracy = search.judge.judge.check(winner.candidate, range(len(session.samples)))
     return _Outcome(problem, search, winner, accuracy, len(session.split.validation))
@@ -141,7 +179,10 @@ def _search(
 
 def _verification(session: Session, outcome: _Outcome) -> Verification:
     trial, judge, planner = outcome.trial, outcome.search.judge, outcome.winner.planner
-    checked = verified(session, judge.name, outcome.accuracy, trial.latency)
+    accuracy = outcome.accuracy
+    if trial.engine_types:
+        accuracy = without_luck(session, outcome.winner.candidate, accuracy)
+    checked = verified(session, judge.name, accuracy, trial.latency)
     plan = outcome.winner.plan
     if checked.evidence:
         # A trial that only the margin rejected would have less need of one with more samples.

@@ -2,6 +2,7 @@
 
 import shlex
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -30,8 +31,10 @@ from precfix.graph.load import read_model
 from precfix.graph.model import Model
 from precfix.graph.plugins import PluginStructure, plugin_nodes
 from precfix.graph.weights import array_digest
+from precfix.legalize import explained, legalize, obstacle
 from precfix.machine import Environment
 from precfix.options import Options
+from precfix.platforms import Platform, named_platform
 from precfix.progress import Progress
 from precfix.samples.read import gather
 from precfix.samples.saved_outputs import SavedReference
@@ -40,13 +43,16 @@ from precfix.samples.split import Split, split_samples
 from precfix.samples.store import SampleSet
 from precfix.samples.streams import likely_state, state_pairs
 from precfix.workflow.bindings import check_fp16_interface, with_fp16_interface
-from precfix.workflow.capacity import affordable_builds, obstacle
+from precfix.workflow.capacity import affordable_builds, lack, mismatch
 from precfix.workflow.plugins import with_plugin_results
 from precfix.workflow.prepare import graph_hash, prepared
 
 
 class Session:
-    """Each part is made when it is first asked for."""
+    """Each part is made when it is first asked for.
+
+    The model is legalized for `made_for`, the platform of an existing plan, or else for `platform`.
+    """
 
     def __init__(
         self,
@@ -55,8 +61,9 @@ class Session:
         progress: Progress,
         scratch: Path,
         cleanup: ExitStack,
+        made_for: Platform | None,
     ) -> None:
-        self.options, self.progress = options, progress
+        self.options, self.progress, self._made_for = options, progress, made_for
         self.emulator, self._searches, self._holds_out = Emulator(), False, False
         self._started, self._scratch, self._cleanup = time.monotonic(), scratch, cleanup
         progress("Reading the model")
@@ -64,7 +71,9 @@ class Session:
         self.name, self.sha256, self.files = stored.name, stored.sha256, stored.files
         self.graph_sha256, self.warnings = graph_hash(stored.model), list(stored.warnings)
         self.model_warnings = stored.warnings
-        self._declared = prepared(stored.model, options)
+        legal = legalize(prepared(stored.model, options), (made_for or self.platform).release)
+        self._declared = legal.model
+        self.legalized = Counter(node.op for node in dict.fromkeys(legal.origins.values()))
         model = with_fp16_interface(self._declared) if options.io_dtype else self._declared
         self.structure = PluginStructure(model, TARGET_FORMATS[options.target])
 
@@ -200,7 +209,10 @@ class Session:
             return Environment(obstacle="--no-engine was given")
         self.progress("Looking for TensorRT and a GPU")
         found = probe(self.host)
-        if lacking := obstacle(found, self.options.target):
+        other = mismatch(found, self._wanted(found))
+        if other and self.options.host:
+            raise InputError(f"With --host, {other}. Leave --jetpack and --tensorrt out.")
+        if lacking := other or lack(found, self.options.target):
             found = replace(found, builds=False, runs=False, obstacle=lacking)
         usable = found.builds if self.options.backend == "emulator" else found.runs
         if self.options.host and not usable:
@@ -209,6 +221,30 @@ class Session:
                 f"{self.options.host}` says more. For a prediction on the CPU, leave --host out."
             )
         return found
+
+    def _wanted(self, found: Environment) -> Platform:
+        """The board that is named, or else the plan's, unless this machine is one like it."""
+        named = named_platform(self.options.jetpack, self.options.tensorrt)
+        if named.tensorrt or not (planned := self._made_for) or not planned.is_classic:
+            return named
+        alike = found.platform.is_classic and not planned.jetpack
+        return named if found.builds and (found.host or found.is_jetson or alike) else planned
+
+    @cached_property
+    def platform(self) -> Platform:
+        """What the files are for. A TensorRT that can only build says nothing of the board."""
+        found = self.environment
+        wanted = self._wanted(found)
+        return found.platform if found.runs and not wanted.tensorrt else wanted
+
+    def check_parser(self) -> None:
+        """Refuse, before any work, a model that the platform's parser cannot be given rightly."""
+        platform, plugins = self.platform, bool(self.options.plugin)
+        legal = legalize(self._declared, platform.release).model
+        if refusal := obstacle(legal, platform.release, plugins=plugins):
+            if platform.tensorrt:
+                raise InputError(f"{platform} {explained(refusal)}.")
+            self.warnings.append(f"TensorRT {explained(refusal)}.")
 
     @cached_property
     def runs_engines(self) -> bool:
@@ -219,7 +255,7 @@ class Session:
                 f"TensorRT cannot run engines: {found.obstacle}. "
                 "Use --backend emulator for a prediction on the CPU."
             )
-        if wanted == "auto" and found.gpu_present and not found.runs:
+        if wanted == "auto" and found.gpu_present and not (found.runs or self.platform.tensorrt):
             self.warnings.append(f"The emulator was used: {found.obstacle}.")
         return found.runs and wanted != "emulator"
 
@@ -247,12 +283,15 @@ def _unfed_state(model: Model, reference: Reference) -> Iterator[str]:
 
 @contextmanager
 def open_session(
-    source: Path | onnx.ModelProto, options: Options, progress: Progress
+    source: Path | onnx.ModelProto,
+    options: Options,
+    progress: Progress,
+    made_for: Platform | None = None,
 ) -> Iterator[Session]:
     try:
         with reported_file_errors(), ExitStack() as cleanup:
             scratch = cleanup.enter_context(scratch_folder())
-            session = Session(source, options, progress, scratch, cleanup)
+            session = Session(source, options, progress, scratch, cleanup, made_for)
             try:
                 yield session
             except InputError as error:  # what was noticed about the model is often the cause

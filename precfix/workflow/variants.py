@@ -16,18 +16,15 @@ from precfix.workflow.session import Session
 
 
 def rewritten_problems(session: Session, *stages: Iterable[str]) -> Iterator[Problem]:
-    """The model after each stage of rewrites that changes it, prepared only when asked for.
-
-    Fused operators are used only where a TensorRT is at hand to say that it has them.
-    """
+    """The model after each stage of rewrites that changes it, prepared only when asked for."""
     options, seen, made = session.options, session.seen, tuple[str, ...]()
     chosen = matching(seen.model, (*options.keep_fp32, *options.keep_fp16))
     for stage in stages if "rewrite" in options.strategies else ():
-        names, model = applicable(seen.model, stage, session.environment.operators, chosen)
+        names, model = applicable(seen.model, stage, session.platform, chosen)
         if names:
             seen = observations(session, PluginStructure(model, seen.structure.target), seen)
             made += names
-            yield Problem(seen, options, made)
+            yield Problem(seen, options, session.platform, made)
 
 
 def observations(session: Session, rewritten: Structure, known: Observations) -> Observations:

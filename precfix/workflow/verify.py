@@ -19,6 +19,7 @@ from precfix.graph.plugins import without_plugins
 from precfix.graph.runtime import RuntimeFailure
 from precfix.graph.runtime import Session as CpuSession
 from precfix.graph.weights import numpy_type, type_name
+from precfix.legalize import explained, obstacle
 from precfix.results import Binding, Check, Verification
 from precfix.samples.saved_outputs import read_outputs
 from precfix.samples.shapes import usual_sample
@@ -73,6 +74,12 @@ def _same_interface(session: Session, inputs: Sequence[str], outputs: Sequence[s
 def _onnx(session: Session, given: Given) -> tuple[Verification, dict[str, Binding]]:
     model, profile = given.model, session.profile()
     _same_interface(session, model.graph.inputs, model.graph.outputs)
+    platform, plugins = session.platform, bool(session.options.plugin)
+    if platform.tensorrt and (refusal := obstacle(model, platform.release, plugins=plugins)):
+        raise InputError(
+            f"As the candidate is written, {platform} {explained(refusal)}. `precfix repair` "
+            "rewrites what it can for that release: verify its engine."
+        )
     verification = measure(session, given, session.tensorrt(profile))
     return verification, {name: binding(model, name, profile) for name in model.interface}
 

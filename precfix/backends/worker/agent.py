@@ -100,6 +100,9 @@ class Agent:
         return {"status": status}, [os.path.join(folder, name) for name in names]
 
     def _wait(self, request: Dict[str, Any], folder: str, log: IO[bytes]) -> Optional[int]:
+        # NumPy 1.19.5 dies on a Jetson without this, and ssh reads no ~/.bashrc that sets it.
+        if os.uname().machine == "aarch64":
+            os.environ.setdefault("OPENBLAS_CORETYPE", "ARMV8")
         worker = subprocess.Popen(
             [sys.executable, "-m", "worker", folder],
             stdin=subprocess.PIPE,

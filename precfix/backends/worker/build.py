@@ -20,16 +20,22 @@ def build(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
     setup = Setup(trt, job["model"], job["recipe"])
     if setup.map:
         inspector.prepare(trt, setup, setup.map)
-    cache = setup.config.create_timing_cache(recall(job.get("timing_cache")))
-    if cache is not None:
-        setup.config.set_timing_cache(cache, False)
+    cache = setup.use_timings(recall(job.get("timing_cache")))
     engine = setup.build()
     result = {"seconds": time.time() - started, "bytes": engine.nbytes, "choices": setup.choices}
     if setup.map:
         _runtime, loaded = deserialize(trt, engine, job["recipe"].get("dla_core"))
         result.update(inspector.read_back(trt, setup, setup.map, loaded))
-    result["sha256"] = hashlib.sha256(engine).hexdigest()
-    publish(os.path.join(job["products"], f"{result['sha256']}.engine"), engine)
+    result["sha256"] = _keep(job["products"], engine, "engine")
     if cache is not None and job.get("timing_cache"):
-        remember(job["timing_cache"], cache.serialize())
+        timings = cache.serialize()
+        remember(job["timing_cache"], timings)
+        if not trt.is_rtx:
+            result["timings"] = _keep(job["products"], timings, "timings")
     return result
+
+
+def _keep(folder: str, data: Any, suffix: str) -> str:
+    name = hashlib.sha256(data).hexdigest()
+    publish(os.path.join(folder, f"{name}.{suffix}"), data)
+    return name

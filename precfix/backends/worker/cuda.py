@@ -43,8 +43,11 @@ class _PyCuda(Device):
         self._api: Any = importlib.import_module("pycuda.driver")
         self._api.init()
         device = self._api.Device(0)
-        self._context = device.retain_primary_context()
-        self._context.push()
+        if hasattr(device, "retain_primary_context"):
+            self._context = device.retain_primary_context()
+            self._context.push()
+        else:  # before pycuda 2020.1. TensorRT works in whichever context is current
+            self._context = device.make_context()
         self._stream = self._api.Stream()
         self._events = self._api.Event(), self._api.Event()
         self._allocations: List[Any] = []
@@ -78,6 +81,7 @@ class _Bindings(Device):
 
     def __init__(self) -> None:
         self._api: Any = importlib.import_module("cuda.bindings.driver")
+        self._library: Any = _driver()
         self._call("cuInit", 0)
         device = self._call("cuDeviceGet", 0)
         self._call("cuCtxSetCurrent", self._call("cuDevicePrimaryCtxRetain", device))
@@ -117,7 +121,11 @@ class _Bindings(Device):
         launch()
         self._call("cuEventRecord", end, self._stream)
         self._call("cuEventSynchronize", end)
-        return float(self._call("cuEventElapsedTime", start, end))
+        # cuda-bindings 13 knows only a later form of this call, which JetPack 6's driver lacks.
+        elapsed, events = ctypes.c_float(), (ctypes.c_void_p(int(event)) for event in self._events)
+        if self._library.cuEventElapsedTime(ctypes.byref(elapsed), *events):
+            raise WorkerError("cuEventElapsedTime failed")
+        return elapsed.value
 
 
 def _driver() -> Optional[ctypes.CDLL]:

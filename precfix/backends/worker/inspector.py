@@ -30,7 +30,10 @@ def prepare(trt: TensorRT, setup: Setup, layers: LayerMap) -> None:
 
 
 def read_back(trt: TensorRT, setup: Setup, layers: LayerMap, engine: Any) -> Dict[str, Any]:
-    """`narrowed` has the nodes whose FP32 pin was not kept."""
+    """`narrowed` has the nodes whose FP32 pin was not kept, and `untold` those with no known type.
+
+    The inspector does not look into a compiled region, and gives no type where shapes are dynamic.
+    """
     inspector = engine.create_engine_inspector()
     text = inspector.get_engine_information(trt.api.LayerInformationFormat.JSON)
     try:  # metadata holds control characters
@@ -39,10 +42,17 @@ def read_back(trt: TensorRT, setup: Setup, layers: LayerMap, engine: Any) -> Dic
         on_gpu_at_least = _nodes_on_gpu(layers, set(setup.off_dla))
         return {"unread": True, "loadables": None, "on_gpu": on_gpu_at_least}
     pinned, on_gpu, narrowed, table = set(setup.pinned), set(setup.off_dla), set(), []
+    wide: Set[int] = set()
+    untold: Set[int] = set()
     for entry in entries:
         members = _members(entry, layers)
         on_dla = "DLA" in (entry.get("LayerType"), entry.get("ParameterType"))
-        types = _types(entry.get("Inputs", []) + entry.get("Outputs", []))
+        tensors = entry.get("Inputs", []) + entry.get("Outputs", [])
+        types = _types(tensors)
+        if not on_dla and ("ForeignNode[" in entry["Name"] or "N/A" in json.dumps(tensors)):
+            untold |= members
+        elif types == ["fp32"]:
+            wide |= members
         if not on_dla:
             on_gpu |= members
         if members <= pinned and types and "fp32" not in types:
@@ -64,6 +74,8 @@ def read_back(trt: TensorRT, setup: Setup, layers: LayerMap, engine: Any) -> Dic
         "loadables": loadables,
         "on_gpu": _nodes_on_gpu(layers, on_gpu if loadables else layers.varying),
         "narrowed": _nodes(layers, narrowed),
+        "fp32": _nodes(layers, wide & layers.varying),
+        "untold": _nodes(layers, untold & layers.varying),
     }
 
 

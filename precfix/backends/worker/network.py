@@ -3,6 +3,7 @@
 A recipe has `typing`, `profile` and `workspace`, and where they apply:
 
     flags       the builder flags that weak typing needs
+    tf32        whether FP32 products may round their operands as FP16 does
     nodes       the tensors that each node defines
     precisions  the nodes to hold at "float32" and at "float16", under weak typing
     obey        whether a precision that cannot be met fails the build
@@ -27,8 +28,8 @@ class Setup:
         self._trt = trt
         self.builder = trt.api.Builder(trt.logger)
         self.network = create_network(trt, self.builder, recipe["typing"])
-        self._parser = trt.api.OnnxParser(self.network, trt.logger)  # it owns the weights
-        if not self._parser.parse_from_file(model):
+        self.parser = trt.api.OnnxParser(self.network, trt.logger)  # it owns the weights
+        if not self.parser.parse_from_file(model):
             raise self._parse_failure()
         self.config = create_config(trt, self.builder, recipe)
         self.choices: Dict[str, List[str]] = {
@@ -48,6 +49,15 @@ class Setup:
             if recipe.get("dla_core") is not None:
                 self._use_dla(self.map, recipe)
 
+    def use_timings(self, stored: bytes) -> Any:
+        """Return the timing cache, which starts empty if `stored` is of another GPU or release."""
+        for data in (stored, b""):
+            self._timings = self.config.create_timing_cache(data)  # it must outlive the build
+            if self._timings is not None and self.config.set_timing_cache(self._timings, False):
+                del self._trt.errors[:]
+                return self._timings
+        return None
+
     def build(self) -> Any:
         engine = self.builder.build_serialized_network(self.network, self.config)
         if engine is None:
@@ -55,7 +65,7 @@ class Setup:
         return engine
 
     def _parse_failure(self) -> WorkerError:
-        errors = [str(self._parser.get_error(i)) for i in range(min(self._parser.num_errors, 2))]
+        errors = [str(self.parser.get_error(i)) for i in range(min(self.parser.num_errors, 2))]
         reason = " ".join(errors or self._trt.errors)
         if "not supported in TensorRT-RTX" in reason and self._trt.plugins:
             reason += " Its parser takes no custom operators, so plugins need classic TensorRT"
@@ -151,10 +161,6 @@ class Setup:
 def create_network(trt: TensorRT, builder: Any, typing: Optional[str] = None) -> Any:
     """With no `typing`, the network is strongly typed where it can be."""
     flags = trt.api.NetworkDefinitionCreationFlag
-    if typing and typing not in trt.typings:
-        raise SetupError(
-            f"{trt.name} has no {typing} typing. Run precfix with --typing {trt.typings[0]}"
-        )
     if (typing or trt.typings[0]) == "weak":
         return builder.create_network(1 << int(flags.EXPLICIT_BATCH) if trt.before(10, 0) else 0)
     strong = getattr(flags, "STRONGLY_TYPED", None)  # where it is gone, all networks are
@@ -163,8 +169,8 @@ def create_network(trt: TensorRT, builder: Any, typing: Optional[str] = None) ->
 
 def create_config(trt: TensorRT, builder: Any, recipe: Dict[str, Any]) -> Any:
     config = builder.create_builder_config()
-    # TF32 rounds as FP16 does, so with it an FP32 node would not cure a rounding fault.
-    config.clear_flag(trt.api.BuilderFlag.TF32)
+    if not recipe.get("tf32"):
+        config.clear_flag(trt.api.BuilderFlag.TF32)
     if trt.before(8, 4):  # its default is 0, which rules out many kernels
         config.max_workspace_size = recipe.get("workspace") or 1 << 30
     elif recipe.get("workspace"):

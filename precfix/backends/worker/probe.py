@@ -2,7 +2,7 @@
 
 import importlib.util
 import platform
-from typing import Any, Dict, List, Optional
+from typing import Any, Dict, Optional
 
 import numpy as np
 
@@ -42,7 +42,7 @@ def _try(module: str, device: Optional[Device], obstacle: str) -> Dict[str, Any]
         return dict(found, obstacle=str(error))
     found.update(version=trt.api.__version__, builds=trt.is_rtx)  # only it builds with no GPU
     if device is None:
-        return dict(found, obstacle=obstacle, operators=_operators(trt) if trt.is_rtx else [])
+        return dict(found, obstacle=obstacle)
     try:
         _smoke_test(trt, device)
     except Exception as error:  # the bindings raise TypeError where a constructor fails
@@ -58,15 +58,7 @@ def _try(module: str, device: Optional[Device], obstacle: str) -> Dict[str, Any]
         return dict(found, obstacle=refusal)
     if not trt.is_rtx:
         found["dla_cores"] = trt.api.Builder(trt.logger).num_DLA_cores
-    return dict(found, builds=True, runs=True, operators=_operators(trt))
-
-
-def _operators(trt: TensorRT) -> List[str]:
-    """Which of the operators that rewrites introduce this TensorRT takes."""
-    builder = trt.api.Builder(trt.logger)
-    network = create_network(trt, builder)
-    parser = trt.api.OnnxParser(network, trt.logger)
-    return list(filter(parser.supports_operator, ("LayerNormalization", "RMSNormalization")))
+    return dict(found, builds=True, runs=True)
 
 
 def _smoke_test(trt: TensorRT, device: Device) -> None:
@@ -77,6 +69,8 @@ def _smoke_test(trt: TensorRT, device: Device) -> None:
     data = builder.build_serialized_network(network, create_config(trt, builder, {}))
     if data is None:
         raise trt.failure("it cannot build an engine")
-    (result,) = load_engine(trt, device, data).infer({"x": np.array([[-1, 0, 1, 2]])}).values()
+    engine = load_engine(trt, device, data)
+    (result,) = engine.infer({"x": np.array([[-1, 0, 1, 2]])}).values()
+    device.milliseconds(engine.launch)
     if result.tolist() != [[0, 0, 1, 2]]:
         raise WorkerError("a one-layer engine gives the wrong answer")

@@ -11,11 +11,17 @@ _TYPE_WORDS = {"FLOAT": "fp32", "HALF": "fp16", "INT32": "int32", "INT64": "int6
 _LONGEST_ARGUMENT = 131071
 
 
+class UnknownLayers(WorkerError):
+    """The command names layers, and trtexec ignores a name that is wrong."""
+
+
 def trtexec_command(
     recipe: Dict[str, Any], version: Tuple[int, ...], choices: Optional[Dict[str, List[str]]]
 ) -> str:
     """`choices` are a `Setup`'s, if that version has parsed the model. Raise why there is none."""
-    flags = [f"--onnx={recipe['model']}", f"--saveEngine={recipe['engine']}", "--noTF32"]
+    flags = [f"--onnx={recipe['model']}", f"--saveEngine={recipe['engine']}"]
+    flags += [] if recipe.get("tf32") else ["--noTF32"]
+    flags += [f"--timingCacheFile={recipe['timings']}"] if recipe.get("timings") else []
     if recipe["typing"] == "weak":
         flags += [f"--{flag.lower()}" for flag in recipe["flags"]]
         flags += _io_formats(recipe, version)
@@ -25,14 +31,14 @@ def trtexec_command(
         flags += [f"--useDLACore={recipe['dla_core']}", "--allowGPUFallback"]
     flags += _layer_flags(recipe, version, choices)
     flags += _shapes(recipe, choices["shape_inputs"] if choices else [])
-    if recipe.get("workspace"):
-        size = recipe["workspace"] >> 20
-        flags.append(
-            f"--workspace={size}" if version < (8, 4) else f"--memPoolSize=workspace:{size}"
-        )
+    if version < (8, 4):  # its default is 16 MiB
+        flags.append(f"--workspace={(recipe.get('workspace') or 1 << 30) >> 20}")
+    elif recipe.get("workspace"):
+        flags.append(f"--memPoolSize=workspace:{recipe['workspace'] >> 20}")
     for path in recipe["plugins"]:
         located = path if os.path.dirname(path) else os.path.join(".", path)
-        flags.append(f"--{'plugins' if version < (8, 6) else 'staticPlugins'}={located}")
+        kind = "dynamic" if os.path.basename(path) in recipe["listing_plugins"] else "static"
+        flags.append(f"--{'plugins' if version < (8, 6) else kind + 'Plugins'}={located}")
     if any(len(flag.encode()) > _LONGEST_ARGUMENT for flag in flags):
         raise WorkerError("the plan names more layers than fit in one argument")
     return " \\\n    ".join(["trtexec"] + [shlex.quote(flag) for flag in flags])
@@ -49,10 +55,7 @@ def _layer_flags(
     if not pins and not moves:
         return []
     if choices is None:
-        raise WorkerError(
-            "trtexec ignores a layer name that is wrong, and only the target's parser knows the "
-            f"names. Run `python3 {recipe['script']} --trtexec` there to print the command"
-        )
+        raise UnknownLayers("only the board's parser knows the names of the layers")
     typed = [entry.rpartition(":") for entry in choices["output_types"]]
     listed = {
         "layerPrecisions": [(name, "fp32") for name in choices["precisions"]],
@@ -86,6 +89,8 @@ def _io_formats(recipe: Dict[str, Any], version: Tuple[int, ...]) -> List[str]:
     flags = []
     for side, kinds in sorted(recipe["bindings"].items()):
         if "HALF" in kinds:
+            if "BOOL" in kinds and version < (10, 0):
+                raise WorkerError("it cannot set FP16 bindings beside boolean ones")
             held = ["INT32" if k == "INT64" and version < (10, 0) else k for k in kinds]
             flags.append(f"--{side}IOFormats={_words(held, ':chw,')}:chw")
     return flags

@@ -8,6 +8,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 
 from precfix.errors import InputError
 from precfix.graph.model import Model
+from precfix.legalize.refusals import has_operator
+from precfix.platforms import Platform
 from precfix.repairs.rewrites.affine import fold_affine
 from precfix.repairs.rewrites.batch_norm import fold_batch_norms
 from precfix.repairs.rewrites.channels import balance_channels
@@ -68,15 +70,16 @@ _OPERATORS = {"fuse-layer-norms": "LayerNormalization", "fuse-rms-norms": "RMSNo
 
 
 def applicable(
-    model: Model, names: Iterable[str], operators: Collection[str], kept: Collection[str] = ()
+    model: Model, names: Iterable[str], platform: Platform, kept: Collection[str] = ()
 ) -> tuple[tuple[str, ...], Model]:
-    """Make those rewrites that find something and need no operator outside `operators`.
+    """Make those rewrites that find something and need no operator that the platform may lack.
 
     One that would take away a node in `kept`, or change its operator, is left out.
     """
     made = []
     for name in names:
-        allowed = name not in _OPERATORS or _OPERATORS[name] in operators
+        needed = _OPERATORS.get(name)
+        allowed = not needed or (platform.tensorrt and has_operator(needed, platform.release))
         if not allowed or (changed := REWRITES[name](model)) is model:
             continue
         if all(n in changed.nodes and changed.nodes[n].op == model.nodes[n].op for n in kept):

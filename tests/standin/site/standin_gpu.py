@@ -8,6 +8,7 @@ NAME, CAPABILITY, DRIVER, STREAM = "Stand-in", tuple(SETTINGS["capability"]), 12
 
 _memory = {}
 clock = 0.0
+events = []  # when each was last recorded
 captured = None  # the launches of a graph, while one is being captured
 
 
@@ -49,6 +50,10 @@ class Driver:
 
     def cuDeviceGetCount(self, count):
         count._obj.value = 1
+        return 0
+
+    def cuEventElapsedTime(self, elapsed, start, end):
+        elapsed._obj.value = events[end.value - 1] - events[start.value - 1]
         return 0
 
     def cuStreamBeginCapture_v2(self, stream, mode):

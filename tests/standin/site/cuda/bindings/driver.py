@@ -1,4 +1,7 @@
-"""Each call returns a status, and then its results."""
+"""Each call returns a status, and then its results.
+
+As with release 13 on JetPack 6, cuEventElapsedTime is not to be had.
+"""
 
 import ctypes
 import enum
@@ -24,10 +27,9 @@ _CALLS = {
     "cuMemAlloc": gpu.allocate,
     "cuMemcpyHtoD": lambda address, host, size: gpu.write(address, ctypes.string_at(host, size)),
     "cuMemcpyDtoH": lambda host, at, size: ctypes.memmove(host, gpu.read(at, size), size) and None,
-    "cuEventCreate": lambda flags: [],
-    "cuEventRecord": lambda event, stream: event.append(gpu.clock),
+    "cuEventCreate": lambda flags: gpu.events.append(None) or len(gpu.events),
+    "cuEventRecord": lambda event, stream: gpu.events.__setitem__(event - 1, gpu.clock),
     "cuEventSynchronize": lambda event: None,
-    "cuEventElapsedTime": lambda start, end: end[-1] - start[-1],
 }
 
 

@@ -1,0 +1,174 @@
+"""What TensorRT's ONNX parsers refuse or misread, and until which release.
+
+The facts are from the sources of onnx-tensorrt 8.2 to 10.1, and from its changelog after that.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+from onnx import TensorProto
+
+from precfix.formats import BF16, FP16
+from precfix.graph.model import Model, Node, schema_of
+from precfix.graph.plugins import is_plugin
+from precfix.graph.weights import NARROW
+from precfix.platforms import NEWEST, OLDEST, Release
+
+NEVER = (99, 0)
+# Parsers before 10.0 read every later opset as if it were this one.
+LAST_OPSET_OF_8 = 17
+
+# The first release with each operator that 8.2 lacks. NEWEST stands for those that none up to 10.16
+# has: a later parser is left to answer for itself.
+_ARRIVALS = {
+    (8, 4): "HardSwish Shrink Xor",
+    (8, 5): "GridSample MeanVarianceNormalization Mod NonZero OneHot RandomNormal RandomNormalLike "
+    "RoiAlign Trilu",
+    (8, 6): "IsInf LayerNormalization",
+    (10, 0): "CastLike Gelu GroupNormalization Hardmax Mish",
+    (10, 1): "DeformConv",
+    (10, 4): "BlackmanWindow HammingWindow HannWindow STFT",
+    (10, 14): "Attention",
+    (10, 15): "RMSNormalization RotaryEmbedding TensorScatter",
+    NEWEST: "AffineGrid Bernoulli BitCast BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor "
+    "CausalConvWithState CenterCropPad Col2Im Compress ConcatFromSequence ConvInteger CumProd DFT "
+    "Det DynamicQuantizeLinear Expm1 GeGLU GroupedMatMul LinearAttention Log1p LogCumSumExp "
+    "MatMulInteger MaxRoiPool MaxUnpool MelWeightMatrix Multinomial NegativeLogLikelihoodLoss "
+    "Optional OptionalGetElement OptionalHasElement QLinearConv QLinearMatMul SequenceAt "
+    "SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength SequenceMap "
+    "SoftmaxCrossEntropyLoss SplitToSequence SwiGLU Swish TfIdfVectorizer Unique",
+}
+_FIRST = {op: release for release, names in _ARRIVALS.items() for op in names.split()}
+_NOOP = "noop_with_empty_axes"
+# Attributes of later opsets that matter only to 8-bit and 4-bit floats, or that rules take care of.
+_HARMLESS = frozenset({"saturate", "round_mode", "stash_type", _NOOP})
+_NO_BF16 = frozenset({"InstanceNormalization", "DeformConv", "Shrink"})
+_UNREAD_VALUES: dict[tuple[str, str], dict[Any, Release]] = {
+    ("Resize", "coordinate_transformation_mode"): {
+        b"half_pixel_symmetric": NEWEST,
+        b"tf_crop_and_resize": NEWEST,
+    },
+    ("Resize", "mode"): {b"cubic": (8, 5)},
+    ("Resize", "antialias"): {1: NEVER},
+    ("Resize", "keep_aspect_ratio_policy"): {b"not_larger": NEVER, b"not_smaller": NEVER},
+    ("Pad", "mode"): {b"wrap": (10, 0)},
+    ("ScatterND", "reduction"): dict.fromkeys((b"add", b"mul", b"max", b"min"), NEWEST),
+    ("ScatterElements", "reduction"): dict.fromkeys((b"add", b"mul", b"max", b"min"), (10, 0)),
+}
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Releases before `until` do not read the node rightly. A rule is found by the `reason`."""
+
+    node: Node
+    reason: str
+    until: Release
+    what: str
+    remedy: str = "Export the model without it"
+
+
+def has_operator(op: str, release: Release) -> bool:
+    return _FIRST.get(op, OLDEST) <= release
+
+
+def refusals(model: Model, node: Node) -> Iterator[Refusal]:
+    """Plugins have none: only the board's registry knows them."""
+    if node.domain and not is_plugin(node):
+        remedy = "Export the model without ONNX Runtime's optimizations"
+        yield Refusal(node, "missing", NEVER, "it is not a standard operator", remedy)
+    elif not is_plugin(node):
+        yield from _of_operator(model, node)
+        yield from _of_form(model, node)
+        yield from _of_opset(model, node)
+
+
+def _of_operator(model: Model, node: Node) -> Iterator[Refusal]:
+    if node.op in _FIRST:
+        remedy = "Export the model without this operator, or give a plugin for it with --plugin"
+        yield Refusal(node, "missing", _FIRST[node.op], "its parser lacks the operator", remedy)
+    if node.op == "GroupNormalization" and model.opset >= 21:
+        yield Refusal(node, "missing", (10, 9), "it takes the scale by group, not by channel")
+    if node.op == "Trilu" and len(model.value(node.inputs[0]).shape or ()) > 3:
+        yield Refusal(node, "missing", (8, 6), "it takes at most three axes")
+    if node.op == "GridSample" and len(model.value(node.inputs[0]).shape or ()) > 4:
+        yield Refusal(node, "rank", NEWEST, "it samples only in two dimensions")
+    if TensorProto.UINT8 in map(model.dtype, node.inputs[:1]):
+        yield Refusal(node, "type", (8, 5), "it has no UINT8", "Give the model float inputs")
+    for name in node.attributes:
+        unread = _UNREAD_VALUES.get((node.op, name), {})
+        if unread and (value := node.attribute(name)) in unread:
+            text = value.decode() if isinstance(value, bytes) else value
+            remedy = f"Export the model without {name}={text}"
+            yield Refusal(node, "attribute", unread[value], f"it has no {name}={text}", remedy)
+
+
+def _of_form(model: Model, node: Node) -> Iterator[Refusal]:
+    """Other ways to write these nodes are read rightly."""
+    op, given = node.op, node.attributes
+    if op == "GridSample" and node.attribute("mode") == b"linear":
+        yield Refusal(node, "default attribute", NEVER, "it runs mode=linear as nearest")
+    if op == "GridSample" and node.attribute("mode") == b"cubic":
+        remedy = "Export the model with an opset from 16 to 19"
+        yield Refusal(node, "spelling", NEVER, "it runs mode=cubic as nearest", remedy)
+    if op == "ScatterND" and node.attribute("reduction") == b"none":
+        yield Refusal(node, "default attribute", NEWEST, "it refuses reduction=none")
+    if op == "Trilu" and "upper" not in given:
+        yield Refusal(node, "implied attribute", NEWEST, "it takes the lower triangle by default")
+    if op == "Reshape" and model.opset >= 14 and "allowzero" not in given:
+        yield Refusal(node, "implied attribute", (8, 4), "it needs allowzero")
+    if op == "Shape" and given:
+        yield Refusal(node, "part of shape", (10, 0), "it ignores start and end")
+    if op == "Split" and "num_outputs" in given:
+        yield Refusal(node, "implied sizes", (10, 0), "it rounds the sizes of the parts down")
+    if op == "Resize" and "axes" in given:
+        yield Refusal(node, "some axes", NEWEST, "it ignores axes, or takes them only in part")
+    if op == "Pad" and any(node.inputs[3:]):
+        yield Refusal(node, "some axes", (10, 0), "it ignores or refuses axes")
+    if op == "Clip" and FP16.onnx_type in map(model.dtype, node.inputs[1:]):
+        remedy = "Build from the model.fp32.onnx that `precfix repair` writes"
+        yield Refusal(node, "type", (8, 5), "it reads FP16 bounds as FP32", remedy)
+    if op.startswith("Reduce") or op in ("Squeeze", "Unsqueeze"):
+        yield from _of_axes(model, node)
+
+
+def _of_axes(model: Model, node: Node) -> Iterator[Refusal]:
+    axes, reduces = next(filter(None, node.inputs[1:]), None), node.op.startswith("Reduce")
+    if axes and axes not in model.weights:
+        until, remedy = NEWEST if reduces else (10, 7), "Export the model with constant axes"
+        yield Refusal(node, "computed axes", until, "it takes only constant axes", remedy)
+    elif reduces and (not model.weights[axes].size if axes else node.attribute(_NOOP)):
+        yield Refusal(node, "no axes", (10, 0), "it misreads an empty list of axes")
+    elif reduces and axes and node.op != "ReduceSum":
+        remedy = f"Export the model with opset {LAST_OPSET_OF_8}"
+        yield Refusal(node, "spelling", (10, 0), "it reduces over every axis", remedy)
+
+
+def _of_opset(model: Model, node: Node) -> Iterator[Refusal]:
+    """What opset 17 cannot say."""
+    if model.opset <= LAST_OPSET_OF_8 or not (schema := schema_of(node.op, model.opset)):
+        return
+    remedy = f"Export the model with opset {LAST_OPSET_OF_8}"
+    if not (old := schema_of(node.op, LAST_OPSET_OF_8)):
+        yield Refusal(node, "missing", (10, 0), "its parser lacks the operator", remedy)
+        return
+    for name in sorted(node.attributes.keys() - old.attributes.keys() - _HARMLESS):
+        value, known = node.attribute(name), schema.attributes.get(name)
+        typed = known and known.default_value.type
+        default = onnx.helper.get_attribute_value(known.default_value) if known and typed else None
+        if value != default and not (name == "dilations" and set(value) == {1}):
+            yield Refusal(node, "attribute", (10, 0), f"it ignores {name}", remedy)
+
+
+def strong_typing_refusal(model: Model, node: Node) -> Refusal | None:
+    """Nodes that the parsers of TensorRT 10 import with FP32 parts among the narrow ones."""
+    if (dtype := model.dtype(node.inputs[0]) if node.inputs else 0) not in NARROW:
+        return None
+    stateless = node.kind == "LSTM" and sum(map(bool, node.inputs[5:7])) < 2
+    mixed = stateless or node.kind in ("GRU", "Mean", "IsInf")
+    if mixed or (dtype == BF16.onnx_type and node.kind in _NO_BF16):
+        what = "its parser mixes FP32 into this node under strong typing"
+        return Refusal(node, "typing", NEWEST, what, "Leave --typing out")
+    return None

@@ -1,0 +1,141 @@
+"""Write the nodes that take one node's place, with onnx-graphsurgeon."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+from onnx import helper
+
+from precfix.graph.export import node_proto, value_info
+from precfix.graph.functions import inlined
+from precfix.graph.model import Model, Names, Node, schema_of
+from precfix.graph.parse import from_proto
+from precfix.graph.weights import numpy_type
+
+Tensor = Any  # one of onnx-graphsurgeon's, which has no types
+_REDUCE_AXES_INPUT = 18
+_CALLS = "precfix.definitions"
+
+
+class Unfit(Exception):
+    """A rule does not cover this node, which stays refused."""
+
+
+class Surgery:
+    """A graph of its own for one node, so that the model's weights need not be loaded.
+
+    In `add` and `end`, a float is a constant of the node's type, and a list one of INT64.
+    """
+
+    def __init__(self, model: Model, node: Node, names: Names) -> None:
+        self.model, self.node, self._names = model, node, names
+        self._graph = gs.Graph(opset=model.opset)
+        self._given = {name: gs.Variable(name, np.float32) for name in node.inputs if name}
+        self.inputs = [self._given.get(name) for name in node.inputs]
+        self.x = self.inputs[0]
+
+    def input(self, index: int) -> Tensor | None:
+        return self.inputs[index] if index < len(self.inputs) else None
+
+    @property
+    def rank(self) -> int:
+        if (shape := self.model.value(self.node.inputs[0]).shape) is None:
+            raise Unfit("the rank of its input is unknown")
+        return len(shape)
+
+    def constant(self, index: int) -> list[int]:
+        if (weight := self.model.weights.get(self.node.inputs[index])) is None:
+            raise Unfit(f"its input {index} is not a constant")
+        return [int(value) for value in weight.array().flat]
+
+    def add(self, op: str, *inputs: Any, **attributes: Any) -> Tensor:
+        name = self._fresh(op)
+        return self._layer(op, name, inputs, [name], attributes)[0]
+
+    def mean(self, tensor: Tensor, axes: list[int]) -> Tensor:
+        if self.model.opset >= _REDUCE_AXES_INPUT:
+            return self.add("ReduceMean", tensor, axes)
+        return self.add("ReduceMean", tensor, axes=axes)
+
+    def end(self, op: str, *inputs: Any, **attributes: Any) -> Model:
+        """Add the last node, which takes over the name and the outputs, and return all."""
+        if any(self.node.outputs[1:]) and op != self.node.op:
+            raise Unfit("it has more than one output")
+        outputs = [name for name in self.node.outputs if name]
+        self._graph.outputs = self._layer(op, self.node.name, inputs, outputs, attributes)
+        self._graph.inputs = list(self._given.values())
+        return from_proto(gs.export_onnx(self._graph, do_type_check=False))
+
+    def end_alike(self, *inputs: Any, without: str = "", **changed: Any) -> Model:
+        """End with the same operator and, but for the changes, the same attributes."""
+        kept = {name: self.node.attribute(name) for name in self.node.attributes if name != without}
+        return self.end(self.node.op, *(inputs or self.inputs), **kept | changed)
+
+    def by_definition(self) -> Model:
+        """The function by which ONNX itself defines the operator."""
+        graph = gs.import_onnx(inlined(self._call()))
+        if any(isinstance(value, gs.Graph) for n in graph.nodes for value in n.attrs.values()):
+            raise Unfit("ONNX defines it with control flow")
+        for name, tensor in graph.tensors().items():
+            if name not in (*self.node.inputs, *self.node.outputs):
+                tensor.name = self._fresh(name.split("__")[0])
+        for node in graph.nodes:
+            last = self.node.outputs[0] in (tensor.name for tensor in node.outputs)
+            node.name = self.node.name if last else self._fresh(node.op)
+        return from_proto(gs.export_onnx(graph, do_type_check=False))
+
+    def _call(self) -> onnx.ModelProto:
+        model, node = self.model, self.node
+        schema = schema_of(node.op, model.opset)
+        assert schema
+        defaults = {
+            k: a.default_value for k, a in schema.attributes.items() if a.default_value.type
+        }
+        call = node_proto(replace(node, attributes={**defaults, **node.attributes}))
+        infos = [value_info(name, model.value(name)) for name in node.inputs]
+        types = [info.type.SerializeToString() for info in infos]
+        function = _definition(schema, model.opset, call.SerializeToString(), types)
+        if not function.node:
+            raise Unfit("ONNX gives no definition for these inputs")
+        opsets = [helper.make_opsetid("", model.opset), helper.make_opsetid(_CALLS, 1)]
+        call.domain = function.domain = _CALLS
+        del function.opset_import[:]
+        function.opset_import.extend(opsets)
+        results = [value_info(name, model.value(name)) for name in node.outputs if name]
+        inputs = {info.name: info for info in infos if info.name}.values()
+        graph = helper.make_graph([call], node.op, list(inputs), results)
+        return helper.make_model(graph, opset_imports=opsets, functions=[function])
+
+    def _fresh(self, role: str) -> str:
+        return self._names.fresh(f"{self.node.name}/{role}")
+
+    def _layer(
+        self, op: str, name: str, inputs: Any, outputs: list[str], attributes: dict[str, Any]
+    ) -> list[Tensor]:
+        operands, results = list(map(self._tensor, inputs)), [gs.Variable(n) for n in outputs]
+        self._graph.layer(op=op, name=name, inputs=operands, outputs=results, attrs=attributes)
+        return results
+
+    def _tensor(self, given: Any) -> Tensor:
+        if given is None:
+            return gs.Variable.empty()
+        if isinstance(given, gs.Tensor):
+            return given
+        if isinstance(given, float):
+            given = np.array(given).astype(numpy_type(self.model.dtype(self.node.inputs[0])))
+        values = given if isinstance(given, np.ndarray) else np.array(given, np.int64)
+        return gs.Constant(self._fresh("constant"), values)
+
+
+def _definition(schema: Any, opset: int, call: bytes, types: list[bytes]) -> onnx.FunctionProto:
+    """An operator may be defined anew for each opset, and for each node."""
+    versions = schema.context_dependent_function_opset_versions or schema.function_opset_versions
+    version = max((v for v in versions if v <= opset), default=min(versions))
+    if schema.has_context_dependent_function:
+        body = schema.get_context_dependent_function_with_opset_version(version, call, types)
+    else:
+        body = schema.get_function_with_opset_version(version)
+    function: onnx.FunctionProto = onnx.FunctionProto.FromString(body)
+    return function

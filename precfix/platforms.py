@@ -1,0 +1,104 @@
+"""The TensorRT that a plan is made for, and what follows from its release."""
+
+import re
+from dataclasses import dataclass
+
+Release = tuple[int, int]
+OLDEST, NEWEST = (8, 2), (11, 0)
+RTX = "rtx"
+
+# Each JetPack's TensorRT, and the chips whose DLA it serves. The longest match of a version counts.
+_JETPACKS = {
+    "4.6": ("8.2", ("xavier",)),
+    "5.0": ("8.4", ("orin", "xavier")),
+    "5.1": ("8.5", ("orin", "xavier")),
+    "6.0": ("8.6", ("orin",)),
+    "6.1": ("10.3", ("orin",)),
+    "6.2": ("10.3", ("orin",)),
+    "7": ("10.13", ()),
+    "7.2": ("10.16", ()),
+    "7.2.2": ("11.4", ("orin",)),
+}
+_VERSION = re.compile(r"\d{1,2}(\.\d{1,3}){0,3}")
+
+
+@dataclass(frozen=True)
+class Platform:
+    """`tensorrt` is a release such as "8.5", or "rtx". With none, the plan must suit them all."""
+
+    tensorrt: str | None = None
+    jetpack: str | None = None
+
+    @property
+    def is_classic(self) -> bool:
+        return self.tensorrt not in (None, RTX)
+
+    @property
+    def release(self) -> Release:
+        """The release whose parser reads the model. TensorRT-RTX has the newest."""
+        if not self.is_classic:
+            return NEWEST
+        major, minor = str(self.tensorrt).split(".")
+        return int(major), int(minor)
+
+    @property
+    def typings(self) -> tuple[str, ...]:
+        """The kinds of network that it has, the better one first."""
+        if self.tensorrt and self.release >= (11, 0):
+            return ("strong",)
+        return ("strong", "weak") if self.release >= (10, 0) else ("weak",)
+
+    @property
+    def dla_chips(self) -> tuple[str, ...]:
+        """The chips whose DLA it can build for, the usual one first."""
+        known = self.jetpack and _jetpack_entry(self.jetpack)
+        return known[1] if known else ("xavier",) if self.release < (8, 4) else ("orin", "xavier")
+
+    @property
+    def forces_tf32(self) -> bool:
+        """Whether FP32 products round their operands to TF32, whatever the builder is told."""
+        return self.tensorrt == RTX
+
+    @property
+    def builds_quickly(self) -> bool:
+        """Classic TensorRT times every kernel as it builds, which takes minutes on a board."""
+        return self.tensorrt == RTX
+
+    def __str__(self) -> str:
+        if not self.is_classic:
+            return "TensorRT-RTX" if self.tensorrt else "any TensorRT"
+        name = f"TensorRT {self.tensorrt}"
+        return f"JetPack {self.jetpack} ({name})" if self.jetpack else name
+
+
+def _jetpack_entry(version: str) -> tuple[str, tuple[str, ...]] | None:
+    parts = version.split(".")
+    prefixes = (".".join(parts[:length]) for length in range(len(parts), 0, -1))
+    return next((_JETPACKS[prefix] for prefix in prefixes if prefix in _JETPACKS), None)
+
+
+def parse_jetpack(value: object) -> str:
+    if _VERSION.fullmatch(text := str(value).strip()) and _jetpack_entry(text):
+        return text
+    raise ValueError(f"one of {', '.join(_JETPACKS)}, with or without its further digits")
+
+
+def parse_tensorrt(value: object) -> str:
+    """Only the first two numbers count. A float cannot tell 10.1 from 10.10, so it gets 10.1."""
+    if (text := str(value).strip().lower()) == RTX:
+        return text
+    if _VERSION.fullmatch(text):
+        major, minor = map(int, f"{text}.0".split(".")[:2])
+        if (major, minor) >= OLDEST:
+            return f"{major}.{minor}"
+    raise ValueError(f"a release from 8.2 on, such as 8.6 or 10.3, or {RTX}")
+
+
+def named_platform(jetpack: str | None, tensorrt: str | None) -> Platform:
+    """A release wins over the JetPack's own, for a board whose TensorRT was upgraded."""
+    entry = _jetpack_entry(jetpack) if jetpack else None
+    return Platform(tensorrt or (entry[0] if entry else None), jetpack)
+
+
+def show_release(release: Release) -> str:
+    return "{}.{}".format(*release)
