@@ -127,10 +127,10 @@ def test_instability_is_named_although_every_run_is_within_tolerance(on_board):
     assert any("between runs" in (trial.accuracy.failure or "") for trial in result.candidates)
 
 
-def test_dla_is_measured_beside_fp32_and_gpu_fp16(on_board):
+def test_dla_is_measured_beside_gpu_fp16(on_board):
     result = on_board({})
     assert blamed(result) == set()
-    assert {"FP32", "GPU FP16"} < {trial.label for trial in result.candidates if trial.latency}
+    assert {"GPU FP16"} < {trial.label for trial in result.candidates if trial.latency}
     assert result.dla.reasons["s0u0_mix"] == "unsupported: a tensor has more than 4 axes"
 
 

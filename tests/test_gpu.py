@@ -13,7 +13,7 @@ from precfix.repairs.convert import convert
 from tests import zoo
 from tests.graphs import pins, structure_of
 from tests.models import Example, matrix
-from tests.test_compensation import OFFSET
+from tests.test_compensation import OFFSET, centred
 from tests.test_headroom import through
 from tests.test_heads import PACKED, positioned
 from tests.test_long_sums import DEEP_CONV, FEED_FORWARD
@@ -123,8 +123,18 @@ def test_a_scale_passes_through_an_activation_on_the_engine(op, repair_on_gpu):
     assert result.verification.proven and not engines(result)["plain FP16"].accuracy.passed
 
 
-def test_rounded_weights_hold_on_the_engine(repair_on_gpu):
-    result = repair_on_gpu(OFFSET, strategies="round")
+# Its sums are so short that no kernel rounds on the way.
+SHORT_OFFSET = Example(
+    "(float[64,16] x) => (float[64,64] y) { y = MatMul(x, w) }",
+    lambda rng: {"x": 1024 + rng.integers(-20, 20, (64, 16)).astype(float)},
+    {"w": centred(64, 16).T},
+)
+
+
+@pytest.mark.parametrize("example", [OFFSET, SHORT_OFFSET], ids=["conv", "short"])
+def test_rounded_weights_hold_on_the_engine(example, repair_on_gpu):
+    result = repair_on_gpu(example, strategies="round")
+    print([(t.label, t.backend, t.accuracy.error) for t in result.candidates])
     assert result.verification.proven and result.plan.rounded_weights
 
 

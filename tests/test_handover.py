@@ -4,6 +4,7 @@ import configparser
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -30,6 +31,7 @@ def hand_over(rig, folder, built=True, **plan):
     dynamic = {name: b.shapes[0] for name, b in rig.profile.items() if b.shapes[0] != b.shapes[2]}
     checked = Verification("unchecked")
     result = Result("m", "", candidate.plan, checked, rig.environment, (), (), {"min": dynamic}, {})
+    result = replace(result, platform=rig.environment.platform)
     folder.mkdir()
     save(candidate.model, folder / "model.onnx")
     written = write_handover(folder, candidate, result, rig.profile, rig.options)
@@ -44,10 +46,13 @@ def script(folder, *arguments, python=sys.executable):
     return done
 
 
-def trtexec(folder):
+def trtexec(folder, release=100300):
     """The outcome of trtexec.sh, with a trtexec that prints its arguments."""
-    write_script(folder / "bin/trtexec", 'printf "%s\\n" "$@"')
-    path = {"PATH": f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}"}
+    greeting = f"&&&& RUNNING TensorRT.trtexec [TensorRT v{release}] # trtexec"
+    body = f'[ "$1" = --help ] && echo "{greeting}"\nprintf "%s\\n" "$@"'
+    write_script(folder / "bin/trtexec", body)
+    places = (folder / "bin", os.path.dirname(sys.executable), os.environ["PATH"])
+    path = os.environ | {"PATH": os.pathsep.join(map(str, places))}
     return subprocess.run(["sh", folder / "trtexec.sh"], capture_output=True, text=True, env=path)
 
 
@@ -67,7 +72,8 @@ def test_the_script_builds_as_precfix_does(version, tmp_path, monkeypatch):
     again = script(out)
     assert again.returncode == 1 and "model.engine exists" in again.stderr
     StandIn(tmp_path, "11.4.1" if version == "8.2.1.9" else "8.6.2").install(monkeypatch)
-    assert "Run precfix with --typing" in script(out, str(out / "other.engine")).stderr
+    other = script(out, str(out / "other.engine"))
+    assert other.returncode == 0 if version == "8.2.1.9" else "--jetpack" in other.stderr
 
 
 @pytest.mark.builds
@@ -92,7 +98,6 @@ def test_trtexec_gets_the_parsers_own_layer_names(tmp_path, monkeypatch):
     StandIn(tmp_path, "8.5.2.2").install(monkeypatch)
     rig = Rig(tmp_path, HOT_BIAS, workspace=64, shapes={"x": (2, 8)}, max_shapes={"x": (4, 8)})
     hand_over(rig, tmp_path / "early", built=False, fp32=["gemm"])
-    assert "build_engine.py --trtexec" in trtexec(tmp_path / "early").stderr
     hand_over(rig, tmp_path / "out", fp32=["gemm"])
     layers = "w:fp32,b:fp32,gemm:fp32,(Unnamed Layer* 3) [Shuffle]:fp32,"
     layers += "(Unnamed Layer* 4) [ElementWise]:fp32"
@@ -110,8 +115,7 @@ def test_trtexec_gets_the_parsers_own_layer_names(tmp_path, monkeypatch):
         "--maxShapes=x:4x8",
         "--memPoolSize=workspace:64",
     ]
-    printed = script(tmp_path / "early", "--trtexec").stdout
-    assert printed.startswith("trtexec") and printed in (tmp_path / "out/trtexec.sh").read_text()
+    assert trtexec(tmp_path / "early").stdout == trtexec(tmp_path / "out").stdout
 
 
 def test_dla_reaches_trtexec_and_deepstream(tmp_path, monkeypatch):
@@ -126,6 +130,7 @@ def test_dla_reaches_trtexec_and_deepstream(tmp_path, monkeypatch):
         "network-mode": "2",
         "batch-size": "1",
         "infer-dims": "3;8;8",
+        "network-input-order": "0",
         "output-blob-names": "y",
         "enable-dla": "1",
         "use-dla-core": "1",
@@ -162,6 +167,7 @@ RECIPE = {
     "dynamic": [],
     "workspace": 1 << 30,
     "plugins": ["libmine.so"],
+    "listing_plugins": [],
 }
 CHOICES = {"shape_inputs": ["to"], "precisions": [], "output_types": [], "on_gpu": []}
 
@@ -176,6 +182,8 @@ CHOICES = {"shape_inputs": ["to"], "precisions": [], "output_types": [], "on_gpu
             "--staticPlugins=./libmine.so --inputIOFormats=fp16:chw,int32:chw",
             "--outputIO",
         ),
+        ((8, 2), {"workspace": None}, "--workspace=1024", "--memPoolSize"),
+        ((10, 3), {"listing_plugins": ["libmine.so"]}, "--dynamicPlugins=./libmine.so", "--static"),
         ((10, 3), {"typing": "strong"}, "--stronglyTyped", "--fp16"),
         ((11, 4), {"typing": "strong", "dla_core": 0}, "--useDLACore=0", "--stronglyTyped"),
     ],
@@ -191,12 +199,57 @@ def test_each_version_gets_its_own_flags(version, changes, present, absent):
         ((8, 2), {}, ["a"], "--layerPrecisions came with 8.4"),
         ((8, 5), {"gpu_nodes": ["a"]}, ["a"], "--layerDeviceTypes came with 8.6"),
         ((8, 6), {}, ["a,b"], "cannot take a comma"),
+        ((8, 5), {"bindings": {"input": ["HALF", "BOOL"]}}, ["a"], "beside boolean"),
         ((10, 3), {}, ["a*"], "a star"),
         ((10, 3), {}, ["layer" * 20] * 2000, "more layers than fit"),
     ],
-    ids=["pins", "devices", "comma", "star", "length"],
+    ids=["pins", "devices", "comma", "bool", "star", "length"],
 )
 def test_a_plan_that_trtexec_cannot_express_says_why(version, changes, layers, reason):
     recipe = RECIPE | changes | {"precisions": {"float32": ["a"]}}
     with pytest.raises(WorkerError, match=reason):
         trtexec_command(recipe, version, CHOICES | {"precisions": layers})
+
+
+def deepstream(folder):
+    config = configparser.ConfigParser()
+    config.read(folder / "deepstream.txt")
+    return config["property"]
+
+
+def picture_model(*shape):
+    text = f"(float{list(shape)} x) => (float{list(shape)} y) {{ y = Relu(x) }}"
+    return Example(text, zoo.normal(*shape))
+
+
+@pytest.mark.parametrize(("shape", "order"), [((1, 3, 8, 6), "0"), ((1, 8, 6, 3), "1")])
+def test_deepstream_gets_the_sizes_and_the_preprocessing(shape, order, repair, tmp_path):
+    pictures = {"image_mean": (0.5, 0.4, 0.2), "image_std": 0.25, "image_order": "bgr"}
+    repair(picture_model(*shape), image_fit="letterbox", **pictures)
+    found = deepstream(tmp_path / "out")
+    assert (found["infer-dims"], found["network-input-order"]) == ("3;8;6", order)
+    offsets = np.array(found["offsets"].split(";"), float)
+    white = found.getfloat("net-scale-factor") * (255 - offsets)
+    np.testing.assert_allclose(white, (1 - np.array(pictures["image_mean"])) / 0.25, rtol=1e-6)
+    assert (found["model-color-format"], found["maintain-aspect-ratio"]) == ("1", "1")
+
+
+def test_what_deepstream_cannot_do_is_said(repair, tmp_path):
+    result = repair(picture_model(1, 3, 8, 8), io_dtype="fp16", image_std=(0.2, 0.25, 0.3))
+    text = " ".join((tmp_path / "out/deepstream.txt").read_text().replace("#", "").split())
+    assert "keep FP32 bindings" in text and "up to 20.0% off" in text
+    assert any("DeepStream" in warning for warning in result.warnings)
+
+
+@pytest.mark.builds
+def test_polygraphy_builds_the_same_network(tmp_path):
+    rig, out = Rig(tmp_path, zoo.HEALTHY), tmp_path / "out"
+    hand_over(rig, out, built=False)
+    shown = (out / "polygraphy_build.py").read_text().split('"""')[1].partition("polygraphy ")[2]
+    is_rtx = str(int(rig.environment.module == "tensorrt_rtx"))
+    command = [sys.executable, "-c", "from polygraphy.tools import main; exit(main())"]
+    command += shown.replace("\\", "").split()
+    subprocess.run(
+        command, cwd=out, check=True, env=os.environ | {"POLYGRAPHY_USE_TENSORRT_RTX": is_rtx}
+    )
+    assert (out / "polygraphy.engine").stat().st_size > 1000

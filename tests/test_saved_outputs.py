@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+from polygraphy.comparator import IterationResult, RunResults
 
 import precfix
 from benchmarks.rounding import run
+from precfix.errors import InputError
 from tests import zoo
 from tests.models import Example, matrix, parse
 
@@ -123,3 +125,26 @@ def test_an_observed_sequence_is_refused(tmp_path):
     np.save(path := tmp_path / "y.npy", np.ones((2, 4)))
     with pytest.raises(precfix.InputError, match="reads tensors only"):
         verify(model, {"x": np.ones(4)}, observed=path)
+
+
+def polygraphy_outputs(path, **runners):
+    runs = {name: [{"y": values} for values in steps] for name, steps in runners.items()}
+    RunResults([(k, list(map(IterationResult, v))) for k, v in runs.items()]).save(str(path))
+    return path
+
+
+def test_polygraphys_saved_outputs_serve_as_the_reference(repair, tmp_path):
+    right = [run(zoo.HEALTHY.model(), sample)[0] for sample in zoo.HEALTHY.samples()]
+    path = tmp_path / "outputs.json"
+    assert repair(zoo.HEALTHY, reference=polygraphy_outputs(path, ort=right)).passed
+    for runners, words in (
+        ({"ort": right[:3]}, "outputs for 3 samples, and there are 8"),
+        ({"ort": right, "trt": right}, "2 runners"),
+    ):
+        with pytest.raises(InputError, match=words):
+            repair(zoo.HEALTHY, reference=polygraphy_outputs(path, **runners))
+    doubled = polygraphy_outputs(path, ort=[2 * values for values in right])
+    assert not repair(zoo.HEALTHY, reference=doubled).passed
+    path.write_text("[1, 2]")
+    with pytest.raises(InputError, match="does not hold Polygraphy's outputs"):
+        repair(zoo.HEALTHY, reference=path)

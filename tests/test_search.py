@@ -84,7 +84,9 @@ def test_a_model_that_tensorrt_cannot_build_is_an_error_of_the_back_end(on_engin
 
 
 def test_a_crashed_build_costs_one_candidate(on_engines):
-    result, _ = on_engines(zoo.LAYER_NORM, {"unbuildable": lambda plan: bool(plan.rewrites)})
+    result, _ = on_engines(
+        zoo.LAYER_NORM, {"unbuildable": lambda plan: bool(plan.rewrites)}, explore=True
+    )
     assert result.passed and result.plan.rewrites == ()
     assert "the builder crashed" in [trial.accuracy.failure for trial in result.candidates]
 
@@ -94,7 +96,7 @@ def test_of_two_forms_that_hold_the_faster_is_kept(fused, kept, on_engines):
     def milliseconds(plan):
         return 3 if plan.fp32_nodes else fused if plan.rewrites else 1
 
-    result, _ = on_engines(zoo.LAYER_NORM, {"milliseconds": milliseconds})
+    result, _ = on_engines(zoo.LAYER_NORM, {"milliseconds": milliseconds}, explore=True)
     assert result.plan.rewrites == (("fuse-layer-norms",) if kept else ())
 
 

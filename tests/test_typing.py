@@ -120,7 +120,7 @@ def test_shifts_at_the_ends_stay_wide_under_weak_typing(rig):
     assert np.linalg.norm(made.outputs(scaled)[0] - want) < 2e-3 * np.linalg.norm(want)
 
 
-@pytest.mark.parametrize("version", ["8.2.1.9", "10.3.0"])
+@pytest.mark.parametrize("version", ["8.5.2.2", "10.3.0"])
 def test_a_given_model_keeps_its_own_types(rig, version):
     made, _ = rig(HOT_BIAS, version)
     assert is_right(made, Given(made.candidate(fp32=HOT).model))
@@ -149,7 +149,7 @@ def test_an_output_can_depend_on_the_data_in_shape(rig, version):
 
 def test_an_operator_that_a_version_lacks_fails_the_candidate(rig):
     made, _ = rig(NON_ZERO, "8.2.1.9")
-    with pytest.raises(CandidateError, match=r"cannot parse the model.*NonZero"):
+    with pytest.raises(CandidateError, match=r"NonZero.*lacks the operator"):
         made.backend.build(made.candidate())
 
 
@@ -305,4 +305,4 @@ def test_dla_engines_are_timed_in_groups_that_fit_on_a_core(rig):
 def test_bf16_under_weak_typing_sets_its_own_flag(rig):
     made, machine = rig(CNN, options={"typing": "weak"})
     made.backend.build(made.candidate(target="bf16", fp32=["sin"]))
-    assert machine.events("build")[-1]["flags"] == ["BF16", "OBEY_PRECISION_CONSTRAINTS"]
+    assert machine.events("build")[-1]["flags"] == ["BF16", "OBEY_PRECISION_CONSTRAINTS", "TF32"]

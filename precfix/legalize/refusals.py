@@ -67,7 +67,7 @@ class Refusal:
     reason: str
     until: Release
     what: str
-    remedy: str = "Export the model without it"
+    remedy: str = "Export the model with an older opset"
 
 
 def has_operator(op: str, release: Release) -> bool:
@@ -94,7 +94,7 @@ def _of_operator(model: Model, node: Node) -> Iterator[Refusal]:
     if node.op == "Trilu" and len(model.value(node.inputs[0]).shape or ()) > 3:
         yield Refusal(node, "missing", (8, 6), "it takes at most three axes")
     if node.op == "GridSample" and len(model.value(node.inputs[0]).shape or ()) > 4:
-        yield Refusal(node, "rank", NEWEST, "it samples only in two dimensions")
+        yield Refusal(node, "rank", NEWEST, "it samples only in two dimensions", "Use 4-D inputs")
     if TensorProto.UINT8 in map(model.dtype, node.inputs[:1]):
         yield Refusal(node, "type", (8, 5), "it has no UINT8", "Give the model float inputs")
     for name in node.attributes:

@@ -32,7 +32,7 @@ class MainOptions:
         None, "Whose DLA limits apply: the board's own, or else Orin's, unless given.",
         values.one_of("xavier", "orin"), "xavier|orin", "Main", ("repair",))
     reference: Path | None = option(
-        None, "The right outputs, in place of the FP32 model's: one .npz a sample, or Polygraphy's.",
+        None, "The right outputs, in place of the FP32 model's: .npz files, or Polygraphy's JSON.",
         values.path, "PATH", "Check", ALL)
     observed: Path | None = option(
         None, "The outputs that your own program got for the first sample: .npz, .npy or raw.",

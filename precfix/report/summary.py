@@ -341,7 +341,7 @@ def _engine(result: Result) -> str:
     tensorrt = f"{environment.module} {environment.version}"
     if checked.engine == "absent":
         why = "" if environment.builds else f" ({environment.obstacle})"
-        return f"none{why}. To get one, run build_engine.py on the board, or use --host"
+        return f"none{why}. To get one, run build_engine.py or `precfix apply` on the board"
     gpus = "RTX GPUs" if environment.module == "tensorrt_rtx" else "this kind of GPU"
     where = f"loads only with {tensorrt} on {environment.machine} and {gpus}"
     if environment.machine != "aarch64":

@@ -36,7 +36,8 @@ class StandIn:
     """`falls_back` names layers that quietly leave DLA, and `wrong_on_dla` those that it spoils.
 
     A builder that `disobeys` ignores precision constraints; one that `refuses` rejects the GPU.
-    An inspector that `garbles` gives broken JSON.
+    An inspector that `garbles` gives broken JSON. A `lucky` builder finds FP32 the faster, and a
+    process that loads more than `most_engines` is killed.
     """
 
     def __init__(self, folder, version="10.3.0", **settings):
@@ -51,6 +52,8 @@ class StandIn:
             "disobeys": False,
             "refuses": False,
             "garbles": False,
+            "lucky": False,
+            "most_engines": 99,
             "log": str(self.log),
         } | settings
 

@@ -2,11 +2,12 @@
 
 import json
 import os
+import signal
 
 SETTINGS = json.loads(os.environ["STANDIN"])
 NAME, CAPABILITY, DRIVER, STREAM = "Stand-in", tuple(SETTINGS["capability"]), 12020, 0x5000
 
-_memory = {}
+_memory, _engines = {}, []
 clock = 0.0
 events = []  # when each was last recorded
 captured = None  # the launches of a graph, while one is being captured
@@ -15,6 +16,12 @@ captured = None  # the launches of a graph, while one is being captured
 def note(event, **facts):
     with open(SETTINGS["log"], "a") as stream:
         stream.write(json.dumps(dict(facts, event=event, pid=os.getpid())) + "\n")
+
+
+def load_engine():
+    _engines.append(None)
+    if len(_engines) > SETTINGS["most_engines"]:
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def allocate(size):

@@ -70,6 +70,7 @@ class IBuilderConfig(Strict):
 
     def create_timing_cache(self, serialized_timing_cache):
         assert isinstance(serialized_timing_cache, bytes)
+        gpu.note("timings", stored=serialized_timing_cache.decode())
         return ITimingCache()
 
     def set_timing_cache(self, cache, ignore_mismatch):
@@ -162,7 +163,8 @@ class Builder(Strict):
         if not network._strong and layer._op != "Cast":
             heeded = any("CONSTRAINTS" in flag for flag in config._flags)
             heeded = heeded and not gpu.SETTINGS["disobeys"]
-            usual = DataType.HALF if "FP16" in config._flags else DataType.FLOAT
+            narrows = "FP16" in config._flags and not gpu.SETTINGS["lucky"]
+            usual = DataType.HALF if narrows else DataType.FLOAT
             layer._computes = (heeded and layer._precision) or usual
             if layer._stores in FLOATS:
                 layer._stores = (heeded and layer._output_type) or usual

@@ -14,6 +14,7 @@ _PROSE = {
 
 def _tensor(tensor, dtype):
     words = dtype.name.title() if within((10, 0)) else _PROSE.get(dtype.name, dtype.name.title())
+    words = "N/A due to dynamic shapes" if -1 in tensor.shape and not within((10, 0)) else words
     return {"Name": tensor.name, "Dimensions": list(tensor.shape), "Format/Datatype": words}
 
 

@@ -1,6 +1,7 @@
 """Each operator's kind of layer, and what it computes from its attributes and its inputs."""
 
 import ctypes
+import math
 
 import numpy as np
 
@@ -62,6 +63,8 @@ OPERATORS = {
     "Sigmoid": _plain("ACTIVATION", lambda x: 1 / (1 + np.exp(-x))),
     "Tanh": _plain("ACTIVATION", np.tanh),
     "Clip": _plain("ACTIVATION", lambda x, low=None, high=None: np.clip(x, low, high)),
+    "Softplus": _plain("ACTIVATION", lambda x: np.logaddexp(0, x)),
+    "Erf": _plain("UNARY", np.vectorize(math.erf, otypes="f")),
     "Exp": _plain("UNARY", np.exp),
     "Log": _plain("UNARY", np.log),
     "Sin": _plain("UNARY", np.sin),

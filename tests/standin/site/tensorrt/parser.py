@@ -69,6 +69,8 @@ class OnnxParser(Strict):
         if not self.supports_operator(node.op) and not plugin(node.op):
             raise _Refused("Plugin not found, are the plugin name, version, and namespace correct?")
         inputs = [self._tensor(name) for name in node.inputs if name]
+        if node.op.startswith("Reduce") and node.op != "ReduceSum" and not within((10, 0)):
+            del inputs[1:]  # these parsers never look at the axes of opset 18
         floats = [tensor.dtype for tensor in inputs if tensor.dtype in FLOATS]
         if self._network._strong and len(set(floats)) > 1:
             raise _Refused("the inputs must have the same type")

@@ -64,6 +64,7 @@ class Runtime(Strict):
         ):
             return _refuse(self._logger, "Cannot deserialize plugin: its creator is not registered")
         gpu.note("load", dla_core=self.DLA_core)
+        gpu.load_engine()
         return engine
 
 
