@@ -189,7 +189,8 @@ def _verification(session: Session, outcome: _Outcome) -> Verification:
         cheaper = (t for t in judge.trials.values() if t.fp32_nodes < trial.fp32_nodes)
         near = any(t.accuracy.passed and not t.accuracy.holds for t in (trial, *cheaper))
         count = session.split.evidence(outcome.search.indices)
-        evidence = replace(checked.evidence, bound=trial.accuracy.bound, samples=count)
+        bound = max(trial.accuracy.bound, outcome.accuracy.ratio)  # a held-out sample may be worse
+        evidence = replace(checked.evidence, bound=bound, samples=count)
         checked = replace(checked, evidence=replace(evidence, wants_samples=near))
     if checked.verdict == "passed" and not trial.accuracy.holds:
         checked = replace(checked, verdict="unproven")

@@ -111,7 +111,8 @@ class Session:
                 "Use a machine with a GPU, or --host, and load its library with --plugin."
             )
         self.progress("Running the plugins in an FP32 engine")
-        structure = PluginStructure(self._declared, self.structure.target)
+        legal = legalize(self._declared, self.platform.release).model
+        structure = PluginStructure(legal, self.structure.target)
         backend, folder = self.tensorrt(self.profile()), self._scratch / "complete"
         return with_plugin_results(structure, self.samples, backend, folder)
 
