@@ -181,6 +181,12 @@ def test_more_samples_buy_a_faster_plan_and_the_summary_says_so(repair):
     assert "would not buy" in dict(summary(repair(zoo.CONV_OVERFLOW)))["Evidence"]
 
 
+def test_a_board_that_builds_only_the_emulators_plan_gets_the_same_advice(on_engines):
+    result, engines = on_engines(DRIFT, {"milliseconds": lambda plan: 1})
+    assert result.verification.proven and len(engines.plans) == 3
+    assert "more samples may buy a faster plan" in dict(summary(result))["Evidence"]
+
+
 def test_samples_that_pass_with_too_little_margin_leave_the_plan_unproven(repair):
     result = repair(DRIFT, strategies="scale", tolerance=0.033)
     assert result.verification.accuracy.passed and result.verification.verdict == "unproven"

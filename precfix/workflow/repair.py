@@ -186,7 +186,8 @@ def _verification(session: Session, outcome: _Outcome) -> Verification:
     plan = outcome.winner.plan
     if checked.evidence:
         # A trial that only the margin rejected would have less need of one with more samples.
-        cheaper = (t for t in judge.trials.values() if t.fp32_nodes < trial.fp32_nodes)
+        tried = (outcome.search.emulator.trials | judge.trials).values()
+        cheaper = (t for t in tried if t.fp32_nodes < trial.fp32_nodes)
         near = any(t.accuracy.passed and not t.accuracy.holds for t in (trial, *cheaper))
         count = session.split.evidence(outcome.search.indices)
         bound = max(trial.accuracy.bound, outcome.accuracy.ratio)  # a held-out sample may be worse

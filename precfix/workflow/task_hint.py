@@ -17,6 +17,7 @@ def task_hint(session: Session, search: Search, winner: Proposal) -> TaskHint | 
     options, judge, reference = session.options, search.judge, session.reference
     if options.check or options.metric or session.samples.random or not search.free:
         return None
+    judge = judge if judge.trial(search.free) else search.emulator  # it may not have been built
     ours, theirs = judge.trial(winner), judge.trial(search.free)
     if not ours or not theirs or theirs.fp32_nodes >= ours.fp32_nodes:
         return None
