@@ -109,7 +109,7 @@ def test_a_look_alike_is_left_alone(form):
 def test_a_packed_plan_wins_by_its_latency_and_is_applied_again(tmp_path, monkeypatch):
     example, output = PACKED["sizes gathered"], tmp_path / "out"
     FakeEngines(tmp_path, milliseconds=lambda plan: 2 - len(plan.rewrites)).install(monkeypatch)
-    result = precfix.repair(example.model(), example.samples(), output=output)
+    result = precfix.repair(example.model(), example.samples(), output=output, explore=True)
     assert (result.plan.rewrites, result.plan.fp32_nodes) == (("pack-heads",), ())
     assert emulated_error(example.model(), onnx.load(result.files[0]), example.samples(4, 9)) < 1e-2
     again = precfix.apply(example.model(), output / "plan.yaml", output=tmp_path / "again")

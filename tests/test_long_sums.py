@@ -110,7 +110,9 @@ def test_it_takes_scales_wins_by_its_latency_and_is_applied_again(
     name, example, tmp_path, monkeypatch
 ):
     FakeEngines(tmp_path, milliseconds=lambda plan: 2 - len(plan.rewrites)).install(monkeypatch)
-    result = precfix.repair(example.model(), example.samples(), output=tmp_path / "out")
+    result = precfix.repair(
+        example.model(), example.samples(), output=tmp_path / "out", explore=True
+    )
     assert (result.plan.rewrites, result.plan.fp32_nodes) == ((name,), ())
     assert result.plan.scales
     assert emulated_error(example.model(), onnx.load(result.files[0]), example.samples(4, 9)) < 2e-3

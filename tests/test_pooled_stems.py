@@ -82,7 +82,7 @@ def test_a_look_alike_is_only_transposed(body, sizes):
 def test_a_scale_passes_through_it(tmp_path, monkeypatch):
     FakeEngines(tmp_path, milliseconds=lambda plan: 2 - len(plan.rewrites)).install(monkeypatch)
     model = POOLED_STEM.model()
-    result = precfix.repair(model, POOLED_STEM.samples(), output=tmp_path / "out")
+    result = precfix.repair(model, POOLED_STEM.samples(), output=tmp_path / "out", explore=True)
     assert (result.plan.rewrites, result.plan.fp32_nodes) == (("pool-stems",), ())
     assert result.plan.scales and not result.plan.rescales
     assert emulated_error(model, onnx.load(result.files[0]), POOLED_STEM.samples(2, 9)) < 2e-3

@@ -73,7 +73,7 @@ def test_a_look_alike_is_left_alone(attributes, shape, kernel, opset):
 
 def test_a_scaled_stem_wins_by_its_latency_and_is_applied_again(tmp_path, monkeypatch):
     FakeEngines(tmp_path, milliseconds=lambda plan: 2 - len(plan.rewrites)).install(monkeypatch)
-    result = precfix.repair(STEM.model(), STEM.samples(), output=tmp_path / "out")
+    result = precfix.repair(STEM.model(), STEM.samples(), output=tmp_path / "out", explore=True)
     assert (result.plan.rewrites, result.plan.fp32_nodes) == (("transpose-stems",), ())
     assert result.plan.scales
     assert emulated_error(STEM.model(), onnx.load(result.files[0]), STEM.samples(4, 9)) < 2e-3
@@ -89,6 +89,6 @@ def test_keeping_the_stem_rules_out_that_rewrite_alone(tmp_path, monkeypatch):
         {"w": matrix(6, 3, 3, 3), "v": matrix(6, 6, 1, 1), "b": BIAS, "gain": BIAS + 2},
     )
     FakeEngines(tmp_path, milliseconds=lambda plan: 3 - len(plan.rewrites)).install(monkeypatch)
-    options = {"keep_fp32": "stem", "output": tmp_path / "out"}
+    options = {"keep_fp32": "stem", "explore": True, "output": tmp_path / "out"}
     plan = precfix.repair(normed.model(), normed.samples(), **options).plan
     assert (plan.rewrites, plan.pinned) == (("fold-batch-norms",), {"stem"})
