@@ -76,10 +76,8 @@ def test_a_pin_is_kept_and_a_rebuild_takes_the_timing_cache(on_host, host, tmp_p
     result = on_host(example, keep_fp32="hot", max_builds=1)
     assert result.verification.proven and "hot" in result.engine_types.fp32
     assert (tmp_path / "out/timing.cache").stat().st_size
-    assert (
-        script(tmp_path / "out", engine := str(tmp_path / "b.engine"), python=PYTHON).returncode
-        == 0
-    )
+    engine = str(tmp_path / "rebuilt.engine")
+    assert script(tmp_path / "out", engine, python=PYTHON).returncode == 0
     again = precfix.verify(example.model(), engine, example.samples(), **host).verification
     assert again.accuracy.error == result.verification.accuracy.error
 

@@ -10,10 +10,10 @@ from tests.zoo import normal
 
 
 def test_a_seeded_sample_is_repaired():
-    judged = {case.name: judge(case) for case in operators.sample_of(60)}
+    judged = {case.name: judge(case) for case in operators.sample_of(100)}
     run = {name: found for name, found in judged.items() if found.outcome != operators.SKIPPED}
     others = {name: found for name, found in run.items() if found.outcome != operators.PASSED}
-    assert len(run) > 30
+    assert len(run) > 50
     assert all("holds NaN in FP32" in found.detail for found in others.values()), others
     assert len(others) <= 0.05 * len(run)
 

@@ -37,10 +37,9 @@ def prepare(
     installed = [name for name in wanted if importlib.util.find_spec(name)]
     if not installed:
         raise WorkerError(f"{sys.executable} has no TensorRT. Use a Python that has")
-    libraries: List[str]
     libraries = [os.path.abspath(path) for path in plugins or ()] or recipes[0]["plugins"]
     trt = TensorRT(installed[0], [os.path.join(folder, path) for path in libraries])
-    recipe = dict(choose_recipe(recipes, installed[0], trt.version), plugins=libraries)
+    recipe: Recipe = dict(choose_recipe(recipes, installed[0], trt.version), plugins=libraries)
     try:
         setup = Setup(trt, os.path.join(folder, recipe["model"]), recipe)
     except TypeError as error:  # the bindings raise it where a constructor fails
