@@ -133,10 +133,10 @@ class Search:
         moves = [entry.move for entry in self.ranking]
         emulated = self.emulator.accuracy(start)
         grave = [entry.move for entry in self.ranking if entry.gain > 1]
-        # The grave moves are certain, so what counts is the spread of the error that they leave.
+        # Neither plan was picked from many. Every trial has its own spread, so the lesser will do.
         after = self.emulator.accuracy(start.making(grave)) if grave or accuracy.broken else None
-        sound = after or accuracy
-        judge.least_spread = sound.spread if sound and not sound.broken else 0.0
+        sound = (each.spread for each in (accuracy, after) if each and not each.broken)
+        judge.least_spread = min(sound, default=0.0)
         # Only the engine shows a fault inside a kernel, so sums near the limit are suspected first.
         hidden = (
             emulated is not None and not emulated.broken and (accuracy.broken or accuracy.unstable)
