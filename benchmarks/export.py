@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import argparse
 
-from benchmarks.registry import Model, select
+from benchmarks.registry import EDGE, MODELS, Model, select
 
 
 def export(model: Model) -> None:
     """Write the model's ONNX file and samples, unless they exist."""
-    if not model.onnx.exists():
+    if not (model.onnx.exists() and model.held_out.exists()):
         # Imported here so that a machine that already has the files needs no PyTorch.
         from benchmarks.models.writer import write
 
@@ -19,7 +19,7 @@ def export(model: Model) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.export", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help="default: every model")
-    for model in select(parser, parser.parse_args().names):
+    for model in select(parser, parser.parse_args().names, MODELS | EDGE):
         export(model)
         print(f"{model.name}: {model.onnx} ({model.onnx.stat().st_size / 1e6:.0f} MB)", flush=True)
 

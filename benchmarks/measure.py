@@ -1,11 +1,12 @@
 """Measure one model's contenders side by side, as engines, on the held-out inputs."""
 
 import json
+import os
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,10 @@ from precfix.graph.model import SHAPE_READERS, Model
 from precfix.graph.weights import FLOAT
 from precfix.options import Options
 from precfix.progress import silent
+from precfix.results import Accuracy
 from precfix.samples.shapes import usual_sample
 from precfix.search.problem import Problem
-from precfix.workflow.session import open_session
+from precfix.workflow.session import Session, open_session
 
 _NO_ARITHMETIC = SHAPE_READERS | {"Cast", "Identity"}
 _PARALLEL_BUILDS = 4
@@ -35,12 +37,15 @@ print(status, usage.ru_utime + usage.ru_stime, usage.ru_maxrss)
 """
 
 
-def timed_repair(folder: Path, output: Path, *flags: str) -> dict[str, Any]:
+def timed_repair(
+    folder: Path, output: Path, *flags: str, env: dict[str, str] | None = None
+) -> dict[str, Any]:
     """Run the real command. Peak memory is that of its largest process, the builder included."""
     command = [sys.executable, "-m", "precfix", "repair", str(folder / "model.onnx")]
     command += ["--inputs", str(folder / "inputs"), "--output", str(output), "--quiet", *flags]
     started = time.monotonic()
-    printed = subprocess.check_output([sys.executable, "-c", _LAUNCHER, *command], text=True)
+    launcher = [sys.executable, "-c", _LAUNCHER, *command]
+    printed = subprocess.check_output(launcher, text=True, env=os.environ | (env or {}))
     status, cpu_seconds, peak_kib = map(float, printed.split())
     if status not in (0, 1):
         return {"status": "failed", "detail": f"exit status {status:g}"}
@@ -99,11 +104,27 @@ def _fp32_nodes(model: Model) -> dict[str, int]:
     return {"fp32_nodes": len(wide), "fp32_matmuls": sum(node.op == "MatMul" for node in wide)}
 
 
+def without_ranges(session: Session) -> None:
+    """Judging needs the outputs alone, so only a few of the samples are traced."""
+    session.split = replace(session.split, search=session.split.search[:8])
+
+
+def accuracy_record(accuracy: Accuracy) -> dict[str, Any]:
+    return {
+        "status": "ok" if accuracy.samples else "failed",
+        "error": None if accuracy.error == np.inf else accuracy.error,
+        "passed": accuracy.passed,
+        "failure": accuracy.failure,
+        "failed": max((each.failed for each in accuracy.outputs.values()), default=None),
+    }
+
+
 def side_by_side(folder: Path, files: dict[str, Path], rewrites: bool = False) -> dict[str, Any]:
     """`files` are the contenders' ONNX files. The baselines are added, and each rewrite alone."""
     options = Options(inputs=folder / "held_out", backend="tensorrt", **shape_flags(folder))
     with open_session(folder / "model.onnx", options, silent) as session:
         assert session.runs_engines
+        without_ranges(session)
         backend, samples = session.tensorrt(session.profile()), session.samples
         judge, problem = session.judge(backend), Problem(session.seen, options)
         subjects: dict[str, Subject] = {
@@ -122,15 +143,8 @@ def side_by_side(folder: Path, files: dict[str, Path], rewrites: bool = False) -
             except CandidateError as error:
                 return {"status": "failed", "detail": str(error)}
             accuracy = judge.check(subject, range(len(samples)))
-            return {
-                "status": "ok" if accuracy.samples else "failed",
-                "error": None if accuracy.error == np.inf else accuracy.error,
-                "passed": accuracy.passed,
-                "failure": accuracy.failure,
-                "failed": max((each.failed for each in accuracy.outputs.values()), default=None),
-                "engine_bytes": build.bytes,
-                **_fp32_nodes(subject.model),
-            }
+            sizes = {"engine_bytes": build.bytes, **_fp32_nodes(subject.model)}
+            return accuracy_record(accuracy) | sizes
 
         distinct = {subject.fingerprint: subject for subject in subjects.values()}
         with ThreadPoolExecutor(_PARALLEL_BUILDS) as pool:

@@ -18,12 +18,12 @@ from benchmarks.measure import shape_flags, side_by_side, timed_repair
 from benchmarks.registry import MODELS, OTHERS, RESULTS, select
 
 # Also repaired without scaling, to show what scaling is worth.
-_PINS_TOO = ("t5-small-1x32", "t5-small-16x128")
+_PINS_TOO = ("t5-small-1x32",)
 
 
 def _precfix(name: str) -> dict[str, Any]:
     folder = MODELS[name].folder
-    flags = ["--backend", "tensorrt", "--parallel-builds", "3", "--time-budget", "10m"]
+    flags = ["--backend", "tensorrt", "--parallel-builds", "3", "--time-budget", "6m"]
     for key, shapes in shape_flags(folder).items():
         listed = ",".join(f"{k}:{'x'.join(map(str, sizes))}" for k, sizes in shapes.items())
         flags += [f"--{key.replace('_', '-')}", listed]

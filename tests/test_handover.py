@@ -241,6 +241,12 @@ def test_what_deepstream_cannot_do_is_said(repair, tmp_path):
     assert any("DeepStream" in warning for warning in result.warnings)
 
 
+def test_preprocessing_that_no_sample_needed_costs_no_result(repair, tmp_path):
+    assert repair(picture_model(1, 3, 8, 8), image_std=(0.2, 0.3)).passed
+    text = (tmp_path / "out/deepstream.txt").read_text()
+    assert "The preprocessing is left out" in text and "net-scale-factor=" not in text
+
+
 @pytest.mark.builds
 def test_polygraphy_builds_the_same_network(tmp_path):
     rig, out = Rig(tmp_path, zoo.HEALTHY), tmp_path / "out"

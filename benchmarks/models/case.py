@@ -66,14 +66,14 @@ class Case:
     """A network and the source of its samples.
 
     Attributes:
-        network: What to export; None where the ONNX file is published.
+        network: Loads what is to be exported, or the ONNX file where one is published.
         samples: Makes the samples of a split.
     """
 
-    network: Network | None
+    network: Callable[[], Network | bytes]
     samples: Callable[[Split], list[Sample]]
 
 
-def pretrained(model_class: Any, hub_id: str) -> Any:
+def pretrained(model_class: Any, source: str) -> Any:
     """Load a model in FP32, with attention spelled out as MatMul and Softmax."""
-    return model_class.from_pretrained(hub_id, dtype=torch.float32, attn_implementation="eager")
+    return model_class.from_pretrained(source, dtype=torch.float32, attn_implementation="eager")

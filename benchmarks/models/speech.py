@@ -22,8 +22,8 @@ _VOICES = ("en-us", "en-gb+f3", "en-us+f2", "en-gb-scotland", "en-us+m3", "en-gb
 def speech_encoder(model: Model) -> Case:
     if shutil.which("espeak-ng") is None:
         raise FileNotFoundError("espeak-ng makes the speech samples: apt-get install espeak-ng")
-    encoder = pretrained(transformers.WhisperModel, model.hub_id).encoder
-    extractor = transformers.WhisperFeatureExtractor.from_pretrained(model.hub_id)
+    encoder = pretrained(transformers.WhisperModel, model.source).encoder
+    extractor = transformers.WhisperFeatureExtractor.from_pretrained(model.source)
     rate = extractor.sampling_rate
 
     def samples(split: Split) -> list[Sample]:
@@ -35,7 +35,7 @@ def speech_encoder(model: Model) -> Case:
         features = extractor(clips, sampling_rate=rate, return_tensors="np").input_features
         return [{"input_features": spectrogram[np.newaxis]} for spectrogram in features]
 
-    return Case(Network(encoder, ["input_features"], ["last_hidden_state"]), samples)
+    return Case(lambda: Network(encoder, ["input_features"], ["last_hidden_state"]), samples)
 
 
 def _speak(text: str, voice: str, rate: int) -> np.ndarray:

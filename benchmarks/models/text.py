@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
 from transformers.modeling_outputs import BaseModelOutput
 
 from benchmarks.models.case import Case, Network, Sample, Split, pretrained
@@ -19,24 +21,24 @@ _ENCODER_LENGTH = 64
 
 
 def t5_encoder(model: Model) -> Case:
-    encoder = pretrained(transformers.T5EncoderModel, model.hub_id)
+    encoder = pretrained(transformers.T5EncoderModel, model.source)
     return Case(
-        Network(encoder, _TOKENS, ["last_hidden_state"]),
+        lambda: Network(encoder, _TOKENS, ["last_hidden_state"]),
         lambda split: _batches(model, split, [model.shape] * split.size),
     )
 
 
 def causal_lm(model: Model) -> Case:
-    decoder = pretrained(transformers.AutoModelForCausalLM, model.hub_id)
+    decoder = pretrained(transformers.AutoModelForCausalLM, model.source)
     return Case(
-        Network(decoder, _TOKENS, ["logits"], use_cache=False),
+        lambda: Network(decoder, _TOKENS, ["logits"], use_cache=False),
         lambda split: _batches(model, split, [model.shape] * split.size),
     )
 
 
 def t5_decoder(model: Model) -> Case:
     """One step with no cache, from the encoder's states and the model's own answer so far."""
-    t5 = pretrained(transformers.T5ForConditionalGeneration, model.hub_id)
+    t5 = pretrained(transformers.T5ForConditionalGeneration, model.source)
     batch, length = model.shape
 
     @torch.no_grad()
@@ -54,7 +56,7 @@ def t5_decoder(model: Model) -> Case:
         return [step(prompt) for prompt in prompts]
 
     inputs = ["input_ids", "encoder_hidden_states", "encoder_attention_mask"]
-    return Case(Network(_DecoderStep(t5), inputs, ["logits"]), samples)
+    return Case(lambda: Network(_DecoderStep(t5), inputs, ["logits"]), samples)
 
 
 def sentence_encoder(model: Model) -> Case:
@@ -71,7 +73,7 @@ def sentence_encoder(model: Model) -> Case:
             for tokens in _batches(model, split, shapes)
         ]
 
-    return Case(None, samples)
+    return Case(Path(hf_hub_download(model.source, "onnx/model.onnx")).read_bytes, samples)
 
 
 class _DecoderStep(torch.nn.Module):
@@ -95,7 +97,7 @@ class _DecoderStep(torch.nn.Module):
 
 def _batches(model: Model, split: Split, shapes: Sequence[tuple[int, ...]]) -> list[Sample]:
     """Return one batch a shape. Text fills between a quarter and all of each row."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model.hub_id, padding_side="right")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model.source, padding_side="right")
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     texts = passages(split)

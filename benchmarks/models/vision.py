@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import itertools
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import skimage.data
+import timm
 import torch
 import transformers
 from PIL import Image
@@ -31,26 +33,43 @@ _PHOTOGRAPHS = (
     "page.png",
     "gravel.png",
 )
-# All three networks were trained with ImageNet's channel statistics.
+# All these networks were trained with ImageNet's channel statistics.
 _MEAN = np.array([0.485, 0.456, 0.406], dtype=np.float32)
 _DEVIATION = np.array([0.229, 0.224, 0.225], dtype=np.float32)
 
 
 def image_encoder(model: Model) -> Case:
-    encoder = pretrained(transformers.AutoModel, model.hub_id)
+    encoder = pretrained(transformers.AutoModel, model.source)
     return _case(model, encoder, ["last_hidden_state"])
 
 
 def detector(model: Model) -> Case:
-    detr = pretrained(transformers.DetrForObjectDetection, model.hub_id)
+    detr = pretrained(transformers.DetrForObjectDetection, model.source)
     return _case(model, detr, ["logits", "pred_boxes"])
 
 
 def resnet(model: Model) -> Case:
-    classifier = pretrained(transformers.ResNetForImageClassification, model.hub_id)
+    classifier = pretrained(transformers.ResNetForImageClassification, model.source)
     if model.altered:
         _amplify(classifier, model.gain)
     return _case(model, classifier, ["logits"])
+
+
+def timm_classifier(model: Model) -> Case:
+    def network() -> Network:
+        classifier = timm.create_model(f"hf_hub:{model.source}", pretrained=True)
+        return Network(_Logits(classifier), ["pixel_values"], ["logits"])
+
+    return Case(network, partial(_batches, model))
+
+
+class _Logits(torch.nn.Module):
+    def __init__(self, classifier: torch.nn.Module) -> None:
+        super().__init__()
+        self.classifier = classifier
+
+    def forward(self, pixel_values: torch.Tensor) -> dict[str, torch.Tensor]:
+        return {"logits": self.classifier(pixel_values)}
 
 
 @torch.no_grad()
@@ -71,7 +90,7 @@ def _amplify(classifier: torch.nn.Module, gain: float) -> None:
 
 
 def _case(model: Model, network: torch.nn.Module, outputs: list[str]) -> Case:
-    return Case(Network(network, ["pixel_values"], outputs), lambda split: _batches(model, split))
+    return Case(lambda: Network(network, ["pixel_values"], outputs), partial(_batches, model))
 
 
 def _batches(model: Model, split: Split) -> list[Sample]:

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import shutil
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import torch
-from huggingface_hub import hf_hub_download
 
 from benchmarks.metrics import relative_l2
-from benchmarks.models import speech, text, vision
+from benchmarks.models import documents, speech, text, vision
 from benchmarks.models.case import Network, Sample, Split
 from benchmarks.registry import Model
 
@@ -23,6 +21,9 @@ _LOADERS = {
     "image-encoder": vision.image_encoder,
     "detector": vision.detector,
     "resnet": vision.resnet,
+    "timm": vision.timm_classifier,
+    "pages": documents.page_reader,
+    "lines": documents.line_reader,
     "speech-encoder": speech.speech_encoder,
 }
 _TOLERANCE, _CHECKED = 1e-4, 4
@@ -34,13 +35,15 @@ def write(model: Model) -> None:
     samples = {split: case.samples(split) for split in Split}
     _save(samples[Split.INPUTS], model.inputs)
     _save(samples[Split.HELD_OUT], model.held_out)
-    draft = model.onnx.with_suffix(".partial")
-    if case.network is None:
-        shutil.copyfile(hf_hub_download(model.hub_id, "onnx/model.onnx"), draft)
+    if model.onnx.exists():
+        return
+    draft, network = model.onnx.with_suffix(".partial"), case.network()
+    if isinstance(network, bytes):
+        draft.write_bytes(network)
     else:
-        _export(model, case.network, samples[Split.INPUTS][0], draft)
+        _export(model, network, samples[Split.INPUTS][0], draft)
         # Samples other than the traced one expose values that tracing froze into the graph.
-        _check(case.network, samples[Split.HELD_OUT][:_CHECKED], draft)
+        _check(network, samples[Split.HELD_OUT][:_CHECKED], draft)
     draft.replace(model.onnx)
 
 

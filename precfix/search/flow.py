@@ -145,7 +145,7 @@ class Search:
             seen, exponents = start.planner.seen, start.plan.exponents
             moves.sort(key=lambda move: -max(strain(seen, x.name, exponents) for x in move))
             moves = [to_fp32((layer.name for layer in move), "kernel") for move in moves]
-        elif grave and (alone := self.emulator.accuracy(start.making(grave))) and alone.holds:
+        elif grave and after and after.holds:
             # This set was not picked from many, and so owes nothing to luck.
             yield start, [*start.moves, *grave], False
         yield start, [*start.moves, *moves], not hidden

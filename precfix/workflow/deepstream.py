@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from precfix.errors import InputError
 from precfix.graph.model import Model
 from precfix.options import Options
 from precfix.output_folder import SCRIPT
@@ -76,7 +77,11 @@ def _picture(sizes: Sequence[int], options: Options) -> Iterator[str]:
             "it is given --image-mean and --image-std."
         )
         return
-    mean, deviation = normalisation(options, channels, required=True)
+    try:
+        mean, deviation = normalisation(options, channels, required=True)
+    except InputError as error:  # the samples were arrays, so the result does not depend on it
+        yield from _comment(f"The preprocessing is left out. {error}")
+        return
     if (spread := np.abs(deviation / deviation.mean() - 1).max()) > 0:
         yield from _comment(
             f"WARNING: nvinfer has one factor for all channels, so they are up to {spread:.1%} "

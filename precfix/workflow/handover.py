@@ -108,7 +108,7 @@ def _offered(
     for typing in typings:
         since, why = _first_release(typing, target)
         recipe = recipes.typed(candidate, typing, since)
-        if recipe.refusal:
+        while recipe.refusal:
             since, why = recipe.refusal.until, explained(recipe.refusal)
             recipe = recipes.typed(candidate, typing, since)
         yield recipe, _own_settings(recipe, since, why)

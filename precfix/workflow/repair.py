@@ -199,7 +199,7 @@ def _verification(session: Session, outcome: _Outcome) -> Verification:
         checked,
         headroom=session.options.headroom,
         held_out=outcome.held_out,
-        minimal_on=outcome.winner.minimal_on if outcome.accuracy.passed else None,
+        minimal_on=outcome.winner.minimal_on if accuracy.passed else None,
         overflow_factor=overflow_factor(planner.seen, plan, planner.reads, planner.headroom),
         input_ranges=planner.covered_ranges(plan.pinned),
     )
