@@ -25,6 +25,9 @@ BF16 = Format("bf16", 16, 3.3895313892515355e38, 2.0**-126, 2.0**-133, 2.0**8)
 TARGET_FORMATS = {"fp16": FP16, "bf16": BF16, "dla": FP16, "fp32": FP32}
 
 
+ON_GPU = "GPU FP16"  # the label of a plan for DLA that is built for the GPU alone
+
+
 def plain_label(target: str) -> str:
     """What conversion with no repair is called."""
     return f"plain {target.upper()}"

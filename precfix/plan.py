@@ -84,6 +84,7 @@ class Plan:
     split_products: tuple[str, ...] = ()  # FP32 nodes that are computed as 3xTF32
     rounded_weights: tuple[RoundedWeight, ...] = ()  # FP32 layers keep their own weights
     platform: Platform = field(default_factory=Platform)
+    max_dla_segments: int | None = None  # an engine with more has failed
 
     @property
     def format(self) -> Format:

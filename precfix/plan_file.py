@@ -13,7 +13,7 @@ from precfix.options import Options, nearest, values
 from precfix.output_folder import WEIGHTS
 from precfix.plan import ConstantEdit, Layer, Plan, Rescale, RoundedWeight, Scale, grouped
 from precfix.plan_options import format_1_options, read_options, written_options
-from precfix.platforms import Platform, named_platform, parse_jetpack, parse_tensorrt
+from precfix.platforms import Platform, named_platform, parse_dla, parse_jetpack, parse_tensorrt
 from precfix.results import Accuracy, DlaUse, Result
 from precfix.weights_file import read_weights, weights_hash
 from precfix.yaml_file import Section, read_yaml
@@ -31,7 +31,7 @@ _SHORTHANDS = ("fp32_nodes", "gpu_nodes")
 _PLAN_LISTS = ("layers", *_SHORTHANDS, "split_products", "scales", "rescales", "constants")
 _SETTINGS = (
     *("format", "model", "platform", "target", "io_dtype", "rewrites", "rounded_weights"),
-    *("shapes", "options"),
+    *("max_dla_segments", "shapes", "options"),
 )
 _KEYS = (*_SETTINGS, *_PLAN_LISTS, *_RECORDS)
 # These are written with their innermost lists and mappings on one line.
@@ -84,6 +84,7 @@ def dump_plan(result: Result, options: Options) -> str:
         },
         "platform": _given(asdict(plan.platform)),
         "target": plan.target,
+        "max_dla_segments": plan.max_dla_segments,
         "io_dtype": plan.io_dtype,
         "rewrites": plan.rewrites,
         "layers": [
@@ -176,6 +177,7 @@ def read_plan(path: Path) -> StoredPlan:
     plan = replace(
         default,
         platform=_platform(_field(top, "platform", _section, Section(path, 1))),
+        max_dla_segments=_field(top, "max_dla_segments", values.whole(1), 0) or None,
         io_dtype=_field(top, "io_dtype", values.one_of("fp16"), "") or None,
         rewrites=_field(top, "rewrites", _texts, ()),
         layers=_layers(top, default),
@@ -212,10 +214,11 @@ def read_plan(path: Path) -> StoredPlan:
 
 
 def _platform(entry: Section) -> Platform:
-    _known_keys(entry, ("jetpack", "tensorrt"))
+    _known_keys(entry, ("jetpack", "tensorrt", "dla"))
     tensorrt = _field(entry, "tensorrt", parse_tensorrt, "")
     jetpack = _field(entry, "jetpack", _text if tensorrt else parse_jetpack, "")
-    return named_platform(jetpack or None, tensorrt or None)
+    named = named_platform(jetpack or None, tensorrt or None)
+    return replace(named, dla=_field(entry, "dla", parse_dla, "") or None)
 
 
 def _record(top: Section) -> Section:

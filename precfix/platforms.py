@@ -7,27 +7,41 @@ Release = tuple[int, int]
 OLDEST, NEWEST = (8, 2), (11, 0)
 RTX = "rtx"
 
-# Each JetPack's TensorRT, and the chips whose DLA it serves. The longest match of a version counts.
+# Each JetPack's TensorRT. The longest match of a version counts.
 _JETPACKS = {
-    "4.6": ("8.2", ("xavier",)),
-    "5.0": ("8.4", ("orin", "xavier")),
-    "5.1": ("8.5", ("orin", "xavier")),
-    "6.0": ("8.6", ("orin",)),
-    "6.1": ("10.3", ("orin",)),
-    "6.2": ("10.3", ("orin",)),
-    "7": ("10.13", ()),
-    "7.2": ("10.16", ()),
-    "7.2.2": ("11.4", ("orin",)),
+    "4.6": "8.2",
+    "5.0": "8.4",
+    "5.1": "8.5",
+    "6.0": "8.6",
+    "6.1": "10.3",
+    "6.2": "10.3",
+    "7": "10.13",
+    "7.2": "10.16",
+    "7.2.2": "11.4",
 }
+# The chips whose DLA TensorRT serves from each release on, by "Working with DLA" in its manual.
+_DLA_CHIPS = (
+    ((0, 0), ("xavier",)),
+    ((8, 4), ("orin", "xavier")),
+    ((8, 6), ("orin",)),
+    ((10, 8), ()),
+    ((11, 4), ("orin",)),
+    ((11, 5), ()),
+)
+_WITHOUT_DLA = ("nano", "orin-nano", "tx1", "tx2", "thor")
 _VERSION = re.compile(r"\d{1,2}(\.\d{1,3}){0,3}")
 
 
 @dataclass(frozen=True)
 class Platform:
-    """`tensorrt` is a release such as "8.5", or "rtx". With none, the plan must suit them all."""
+    """`tensorrt` is a release such as "8.5", or "rtx". With none, the plan must suit them all.
+
+    `dla` is the chip whose DLA a plan is made for.
+    """
 
     tensorrt: str | None = None
     jetpack: str | None = None
+    dla: str | None = None
 
     @property
     def is_classic(self) -> bool:
@@ -51,8 +65,9 @@ class Platform:
     @property
     def dla_chips(self) -> tuple[str, ...]:
         """The chips whose DLA it can build for, the usual one first."""
-        known = self.jetpack and _jetpack_entry(self.jetpack)
-        return known[1] if known else ("xavier",) if self.release < (8, 4) else ("orin", "xavier")
+        if not self.is_classic:
+            return "orin", "xavier"
+        return next(chips for since, chips in reversed(_DLA_CHIPS) if since <= self.release)
 
     @property
     def forces_tf32(self) -> bool:
@@ -71,14 +86,14 @@ class Platform:
         return f"JetPack {self.jetpack} ({name})" if self.jetpack else name
 
 
-def _jetpack_entry(version: str) -> tuple[str, tuple[str, ...]] | None:
+def _tensorrt_of(version: str) -> str | None:
     parts = version.split(".")
     prefixes = (".".join(parts[:length]) for length in range(len(parts), 0, -1))
     return next((_JETPACKS[prefix] for prefix in prefixes if prefix in _JETPACKS), None)
 
 
 def parse_jetpack(value: object) -> str:
-    if _VERSION.fullmatch(text := str(value).strip()) and _jetpack_entry(text):
+    if _VERSION.fullmatch(text := str(value).strip()) and _tensorrt_of(text):
         return text
     raise ValueError(f"one of {', '.join(_JETPACKS)}, with or without its further digits")
 
@@ -94,10 +109,17 @@ def parse_tensorrt(value: object) -> str:
     raise ValueError(f"a release from 8.2 on, such as 8.6 or 10.3, or {RTX}")
 
 
+def parse_dla(value: object) -> str:
+    if (text := str(value).strip().lower()) in ("xavier", "orin"):
+        return text
+    lacking = re.sub(r"[ _]", "-", text).removeprefix("jetson-") in _WITHOUT_DLA
+    why = ". That module has no DLA, so use its GPU, with --target fp16" if lacking else ""
+    raise ValueError(f"xavier or orin{why}")
+
+
 def named_platform(jetpack: str | None, tensorrt: str | None) -> Platform:
     """A release wins over the JetPack's own, for a board whose TensorRT was upgraded."""
-    entry = _jetpack_entry(jetpack) if jetpack else None
-    return Platform(tensorrt or (entry[0] if entry else None), jetpack)
+    return Platform(tensorrt or (_tensorrt_of(jetpack) if jetpack else None), jetpack)
 
 
 def show_release(release: Release) -> str:

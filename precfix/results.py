@@ -217,13 +217,32 @@ class Segment:
 
 
 @dataclass(frozen=True)
+class OffDla:
+    """Nodes that are on the GPU for one reason. `op` is their operator, where DLA refuses it."""
+
+    op: str
+    nodes: int
+    share: float
+    reason: str
+    remedy: str
+
+
+@dataclass(frozen=True)
 class DlaUse:
-    """`share` is the part of the work on DLA. `confirmed` says that an engine reported so."""
+    """`share` is the part of the work on DLA. `confirmed` says that an engine reported so.
+
+    `loadables` counts the segments on DLA. The figures from before are predicted, for the model as
+    it was given and with no limit on segments.
+    """
 
     share: float
     segments: tuple[Segment, ...]
     confirmed: bool
     reasons: Mapping[str, str] = field(default_factory=dict)  # why each node is on the GPU
+    loadables: int = 0
+    share_before: float = 0.0
+    loadables_before: int = 0
+    off_dla: tuple[OffDla, ...] = ()
 
 
 @dataclass(frozen=True)

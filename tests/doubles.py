@@ -10,6 +10,8 @@ from precfix.errors import CandidateError
 from precfix.graph.model import make_node
 from precfix.graph.rules import PRODUCTS
 from precfix.graph.weights import FLOAT, Weight
+from precfix.legalize.dla.limits import dla_refusals
+from precfix.repairs.partition import Partition
 from precfix.results import Environment, Latency
 from precfix.workflow.session import Session
 
@@ -30,7 +32,7 @@ class FakeEngines:
     `broken(plan)` is the share of a plan's outputs that is lost,
     `noisy(plan)` is how many runs in five are spoilt a little,
     `unbuildable(plan)` fails its build, and `milliseconds(plan)` is its latency. `refused` are
-    the nodes that its builder keeps off DLA.
+    the nodes that its builder keeps off DLA, beyond the documented ones.
     """
 
     name = "tensorrt"
@@ -67,7 +69,12 @@ class FakeEngines:
             return None
         plan = candidate.plan
         on_gpu = self._refused | plan.pinned | {node.name for node in plan.gpu_nodes}
-        return Build(1.0, 64, sorted(on_gpu) if plan.target == "dla" else None)
+        if plan.target != "dla":
+            return Build(1.0, 64)
+        model = candidate.structure.model
+        on_gpu |= dla_refusals(model, plan.platform).keys()
+        on_dla = [part.nodes for part in Partition(model, {}).on_dla(on_gpu)]
+        return Build(1.0, 64, sorted(on_gpu), len(on_dla), on_dla=on_dla)
 
     def build(self, candidate):
         if not self.built(candidate):

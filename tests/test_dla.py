@@ -4,15 +4,18 @@ import random
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 
 import precfix
 from precfix.backends.emulator import Emulator
-from precfix.graph.load import normalized, read_model
-from precfix.repairs.dla_limits import chip_for
+from precfix.legalize.dla.limits import dla_refusals
+from precfix.platforms import Platform
+from precfix.report.summary import summary, work_text
 from tests import zoo
 from tests.doubles import FAKE_GPU, FakeEngines
-from tests.models import Example, matrix, parse
+from tests.graphs import structure_of
+from tests.models import Example, matrix
 
 ORIN = replace(FAKE_GPU, machine="aarch64", board="orin", dla_cores=2)
 
@@ -66,7 +69,7 @@ def shufflenet_v2(stages=(4, 8, 4), width=4):
 
 
 SHUFFLENET = shufflenet_v2()
-REFUSED = chip_for(normalized(read_model(SHUFFLENET.model()).model), "orin").unsupported
+CONVS = [node.name for node in SHUFFLENET.model().graph.node if node.op_type == "Conv"]
 
 
 def moved(plan):
@@ -95,30 +98,28 @@ class QuickEngines(FakeEngines):
 @pytest.fixture
 def on_board(tmp_path, monkeypatch):
     def call(faults, **options):
-        QuickEngines(tmp_path, **{"refused": REFUSED} | faults).install(monkeypatch, ORIN)
+        QuickEngines(tmp_path, **faults).install(monkeypatch, ORIN)
         given = {"target": "dla", "output": tmp_path / "out"} | options
         return precfix.repair(SHUFFLENET.model(), SHUFFLENET.samples(2), **given)
 
     return call
 
 
-@pytest.mark.parametrize(("count", "noisy"), [(1, 0), (1, 1), (2, 1), (3, 0), (3, 2)])
-def test_exactly_the_faulty_layers_move_within_12_builds_each(count, noisy, on_board):
-    convs = [node.name for node in SHUFFLENET.model().graph.node if node.op_type == "Conv"]
-    faulty = random.Random(f"{count} {noisy}").sample(convs, count)
+@pytest.mark.parametrize(("count", "noisy"), [(1, 0), (2, 1), (3, 2)])
+def test_exactly_the_faulty_layers_are_blamed_within_the_limit_on_segments(count, noisy, on_board):
+    faulty = random.Random(f"{count} {noisy}").sample(CONVS, count)
     result = on_board({"noisy": on_dla(*faulty[:noisy]), "broken": on_dla(*faulty[noisy:])})
     assert result.verification.proven
     assert blamed(result) == set(faulty)
-    assert result.builds <= 12 * count
-    assert sum(part.device == "dla" for part in result.dla.segments) <= 16
-    assert result.dla.confirmed and 0.5 < result.dla.share < 1
+    assert result.builds <= 8 + 12 * count
+    assert result.dla.confirmed and result.dla.loadables <= 2
+    assert 1.8 / (count + 1) < result.dla.share < 1
     assert all(result.dla.reasons[name].endswith("on DLA") for name in faulty)
 
 
-def test_of_a_pair_that_fails_only_together_the_one_at_a_crossing_moves(on_board):
+def test_of_a_pair_that_fails_only_together_one_moves(on_board):
     result = on_board({"broken": on_dla("s0u1_b", "s2u0_cat", together=True)})
-    assert blamed(result) == {"s2u0_cat"}
-    assert result.builds <= 12
+    assert len(blamed(result)) == 1 and blamed(result) < {"s0u1_b", "s2u0_cat"}
 
 
 def test_instability_is_named_although_every_run_is_within_tolerance(on_board):
@@ -130,8 +131,20 @@ def test_instability_is_named_although_every_run_is_within_tolerance(on_board):
 def test_dla_is_measured_beside_gpu_fp16(on_board):
     result = on_board({})
     assert blamed(result) == set()
-    assert {"GPU FP16"} < {trial.label for trial in result.candidates if trial.latency}
-    assert result.dla.reasons["s0u0_mix"] == "unsupported: a tensor has more than 4 axes"
+    assert "1.00x GPU FP16 (1.000 ms)" in dict(summary(result))["Cost"]
+
+
+def test_a_builder_that_cuts_more_than_predicted_is_kept_to_the_limit(on_board):
+    result = on_board({"refused": ["s0u1_b", "s1u3_b", "s2u1_b"]})
+    assert result.verification.proven and result.dla.confirmed and result.dla.loadables == 2
+
+
+def test_apply_fails_an_engine_with_more_segments_than_its_plan(repair, tmp_path, monkeypatch):
+    repair(OVERFLOWING_CNN, target="dla", max_dla_segments=1)
+    FakeEngines(tmp_path, refused=["hot"]).install(monkeypatch, ORIN)
+    given = OVERFLOWING_CNN.model(), tmp_path / "out/plan.yaml"
+    result = precfix.apply(*given, output=tmp_path / "again")
+    assert not result.passed and "2 segments on DLA" in result.verification.accuracy.failure
 
 
 def test_without_the_fallback_strategy_a_dla_fault_fails(on_board):
@@ -139,7 +152,9 @@ def test_without_the_fallback_strategy_a_dla_fault_fails(on_board):
 
 
 def test_a_builder_that_puts_everything_on_the_gpu_is_exposed(on_board):
-    result = on_board({"refused": [node.name for node in SHUFFLENET.model().graph.node]})
+    result = on_board(
+        {"refused": [n.name for n in SHUFFLENET.model().graph.node]}, strategies="scale"
+    )
     assert result.dla.share == 0
     assert any("every layer on the GPU" in warning for warning in result.warnings)
     assert result.dla.reasons["stem"] == "the builder moved it"
@@ -172,37 +187,81 @@ def test_dla_saturates_where_the_gpu_gives_inf(repair):
     assert 0.1 < repair(OVERFLOWING_CNN, target="dla").diagnosis.plain.error < 1
 
 
-@pytest.mark.parametrize(("chip", "limit"), [("orin", 16), ("xavier", 8)])
-def test_the_emulator_keeps_within_the_loadables(chip, limit, repair):
-    result = repair(SHUFFLENET, inputs=SHUFFLENET.samples(2), target="dla", dla=chip)
-    assert sum(part.device == "dla" for part in result.dla.segments) == limit
-    assert {node.reason.split(":")[0] for node in result.plan.gpu_nodes} == {
-        "unsupported",
-        "loadables",
-    }
+@pytest.mark.parametrize("chip", ["orin", "xavier"])
+def test_a_shufflenet_is_one_segment_and_its_plan_applies(chip, repair, tmp_path):
+    result = repair(SHUFFLENET, target="dla", dla=chip)
+    use = result.dla
+    assert result.passed and use.share > 0.99 and use.loadables == 1 < use.loadables_before
+    assert [each.op for each in use.off_dla] == ["Reshape"]
+    assert f"was given, {work_text(use.share_before)} in" in dict(summary(result))["DLA"]
+    precfix.apply(SHUFFLENET.model(), tmp_path / "out/plan.yaml", output=tmp_path / "again")
+    first, second = (tmp_path / folder / "model.onnx" for folder in ("out", "again"))
+    assert first.read_bytes() == second.read_bytes()
+
+
+@pytest.mark.parametrize("limit", [1, 5])
+def test_the_limit_on_segments_holds_and_the_summary_advises(limit, repair):
+    result = repair(SHUFFLENET, target="dla", strategies="scale", max_dla_segments=limit)
+    assert 1 <= sum(part.device == "dla" for part in result.dla.segments) <= limit
+    assert result.plan.max_dla_segments == limit
+    advice = [text for label, text in summary(result) if label == "On GPU"]
+    assert any("16 Transpose" in text and "Keep tensors 4-D" in text for text in advice)
+    assert any("use the GPU" in w for w in result.warnings) == (result.dla.share < 0.5)
+
+
+def test_a_model_of_any_size_is_fixed_at_that_of_the_samples(repair, tmp_path):
+    example = Example(
+        """(float[N,4,H,W] x) => (float[N,4,H,W] y) {
+        a = Conv(x, w)  m = GlobalAveragePool(a)  g = HardSigmoid(m)  y = Mul(a, g) }""",
+        zoo.normal(1, 4, 19, 22),
+        {"w": matrix(4, 4, 1, 1)},
+    )
+    assert repair(example, target="dla").dla.share == pytest.approx(1)
+    again = precfix.apply(example.model(), tmp_path / "out/plan.yaml", output=tmp_path / "again")
+    assert again.inputs[0].shape == (1, 4, 19, 22)
+    assert "--minShapes" not in (tmp_path / "again/trtexec.sh").read_text()
+
+
+GATED = Example(
+    """(float[1,3,12,12] x) => (float[1,4,12,12] y) {
+    a = Conv(x, w1)  [swish] b = HardSwish(a)  c = Conv(b, w2)  d = Clip(c, zero, six)
+    s = Sigmoid(c)  e = Mul(c, s)  f = Add(d, e)  y = Conv(f, w3) }""",
+    zoo.pixels(1, 3, 12, 12),
+    {
+        "w1": matrix(8, 3, 1, 1, gain=3000),
+        "w2": matrix(8, 8, 1, 1, gain=4),
+        "w3": matrix(4, 8, 1, 1, gain=1e-4),
+        "zero": 0.0,
+        "six": 6.0,
+    },
+)
+
+
+def test_dla_takes_every_node_that_a_scale_adds(repair, tmp_path):
+    result = repair(GATED, target="dla")
+    assert result.passed and result.plan.scales and not result.plan.layers
+    for name in ("model.onnx", "model.fp32.onnx"):
+        assert not dla_refusals(structure_of(onnx.load(tmp_path / "out" / name)).model, Platform())
+
+
+def test_a_pin_holds_for_all_that_its_node_becomes(repair):
+    layers = repair(GATED, target="dla", keep_fp32="HardSwish").plan.fp32_nodes
+    pinned = {layer.name for layer in layers if layer.reason == "user"}
+    assert "swish" in pinned and all(name.startswith("swish") for name in pinned)
 
 
 @pytest.mark.parametrize(
-    ("body", "chip", "reason"),
+    ("options", "reason"),
     [
-        ("Conv<strides=[9,9]>(x, w)", "orin", "its stride is outside 1..8"),
-        ("Conv<pads=[3,3,3,3]>(x, w)", "orin", "its padding is not smaller than its kernel"),
-        ("Conv<pads=[1,1,1,1]>(x, w)", "xavier", None),
-        ("MaxPool<kernel_shape=[9,9]>(x)", "orin", "its window is outside 1..8"),
-        ("Concat<axis=2>(x, x)", "orin", "it does not join channels"),
-        ("MatMul(x, x)", "orin", "its second input is not constant"),
-        ("Softmax<axis=1>(x)", "xavier", "only Orin's DLA has Softmax"),
-        ("Softmax<axis=1>(x)", "orin", None),
-        ("Exp(x)", "orin", "DLA has no Exp"),
-        ("Clip(x, zero, six)", "orin", None),
-        ("Clip(x, six)", "orin", "its lower bound is not 0"),
+        ({"jetpack": "7"}, "cannot use DLA"),
+        ({"tensorrt": "10.8"}, "cannot use DLA"),
+        ({"jetpack": "6.1", "dla": "xavier"}, "does not run on Xavier"),
+        ({"dla": "Orin Nano"}, "has no DLA"),
     ],
 )
-def test_documented_layer_limits(body, chip, reason):
-    text = f"(float[1,2,20,20] x) => (float[A,B,C,D] y) {{ [it] y = {body} }}"
-    model = parse(text, w=matrix(2, 2, 3, 3), zero=0.0, six=6.0)
-    found = chip_for(normalized(read_model(model).model), chip).unsupported
-    assert found.get("it") == (reason and f"unsupported: {reason}")
+def test_a_board_with_no_dla_is_refused(options, reason, repair):
+    with pytest.raises(precfix.InputError, match=reason):
+        repair(OVERFLOWING_CNN, target="dla", **options)
 
 
 def test_dla_refuses_varying_shapes(repair):

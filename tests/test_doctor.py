@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,10 +16,15 @@ from precfix.backends.tensorrt import TensorRTBackend
 from precfix.backends.worker.board import describe_board
 from precfix.cache import Cache
 from precfix.cli.doctor import doctor as doctor_command
+from precfix.graph.export import to_proto
+from precfix.legalize.dla import legalize_for_dla
+from precfix.legalize.dla.limits import dla_refusals
 from precfix.options import Options
+from precfix.platforms import Platform
 from precfix.workflow import doctor
 from precfix.workflow.probes import dla_probes, gpu_probes
 from tests.conftest import this_machine
+from tests.graphs import structure_of
 from tests.standin import StandIn
 from tests.standin.sshd import write_script
 
@@ -50,13 +56,34 @@ def test_outcomes_are_told_apart():
 
 def test_a_board_with_dla_is_reported_and_probed(tmp_path, monkeypatch):
     StandIn(tmp_path, "8.6.2", dla_cores=2).install(monkeypatch)
+    known = [p for p in dla_probes() if not p.legalized or "Mul" in p.question]
+    monkeypatch.setattr(doctor, "dla_probes", lambda: known)  # the stand-in has few operators
     done = command()
     assert done.exit_code == 0, done.stdout + done.stderr
     lines = [" ".join(line.split()) for line in done.stdout.splitlines()]
     assert "Release TensorRT 8.6.2, weak typing" in lines and "DLA 2 cores" in lines
     assert "GPU A result of 90,000 Inf or NaN inf as assumed" in lines
     assert "DLA A result of 90,000 saturates 2.7e-01 as assumed" in lines
-    assert sum(line.endswith(("as assumed", "noted")) for line in lines) == len(PROBES)
+    answered = sum(line.endswith(("as assumed", "noted")) for line in lines)
+    assert answered == len([*gpu_probes(has_layer_norm=True), *known])
+
+
+@pytest.mark.parametrize("chip", ["orin", "xavier"])
+def test_each_rewrite_is_probed_in_the_form_that_plans_have(chip):
+    platform = Platform("8.5", dla=chip)
+    for probe in (probe for probe in PROBES if probe.legalized):
+        model = legalize_for_dla(structure_of(probe.model()).model, platform).model
+        assert not dla_refusals(model, platform), probe.question
+        assert probe.judge(run(to_proto(model), {"x": probe.x.astype("f4")}))[0] == "right"
+
+
+def test_a_scale_that_leaves_dla_is_reported(tmp_path, monkeypatch):
+    probe = next(probe for probe in PROBES if "scale's Mul" in probe.question)
+    probe = replace(probe, text=probe.text.replace("b = Mul", "[scale] b = Mul"))
+    StandIn(tmp_path, dla_cores=1, falls_back=["scale"]).install(monkeypatch)
+    monkeypatch.setattr(doctor, "_probes", lambda found: [("dla", probe)])
+    (finding,) = doctor.examine(Options()).findings
+    assert finding.status == "NOT as assumed" and "'scale' on the GPU" in finding.outcome
 
 
 @pytest.mark.parametrize(
@@ -90,7 +117,7 @@ def test_a_gpu_that_tensorrt_refuses_is_named_with_the_remedy(tmp_path, monkeypa
 def test_real_tensorrt_builds_the_probes(probe, tmp_path):
     host = LocalHost(tmp_path, tmp_path)
     backend = TensorRTBackend(host, this_machine(), Cache(tmp_path), {}, Options())
-    assert backend.build(doctor._subject("gpu", probe)).bytes > 0
+    assert backend.build(doctor._subject("gpu", probe, Platform())).bytes > 0
 
 
 def test_a_jetson_is_recognised_with_its_power_mode_and_clocks(tmp_path, monkeypatch):

@@ -56,9 +56,10 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Build:
-    """`on_gpu` and `loadables` are what the engine's inspector says of a build for DLA.
+    """`on_gpu`, `loadables` and `on_dla` are what the engine's inspector says of a build for DLA.
 
     `on_gpu` has the model's nodes that do not run on DLA, whether by plan or by fallback.
+    `on_dla` has those of each loadable.
     """
 
     seconds: float
@@ -67,6 +68,7 @@ class Build:
     loadables: int | None = None
     warnings: Sequence[str] = ()  # for the user, such as a pin that the engine did not honour
     types: EngineTypes | None = None
+    on_dla: Sequence[Sequence[str]] = ()
 
 
 class Backend(Protocol):

@@ -19,6 +19,7 @@ from precfix.graph.plugins import without_plugins
 from precfix.graph.rules import MOVEMENT
 from precfix.graph.runtime import RuntimeFailure, Session
 from precfix.graph.weights import FLOAT, NARROW, Array, Weight
+from precfix.repairs.placement import with_inserted
 from precfix.samples.store import SampleSet
 from precfix.samples.streams import Feedback
 
@@ -59,7 +60,8 @@ def with_exact_weights(model: Model) -> Model:
 def as_computed(subject: Subject) -> Model:
     """The typed model, with what its device does beyond rounding."""
     if isinstance(subject, Candidate) and subject.plan.target == "dla":
-        return saturating(subject.model, {node.name for node in subject.plan.gpu_nodes})
+        moved, own = {layer.name for layer in subject.plan.layers}, subject.structure.model.nodes
+        return saturating(subject.model, with_inserted(subject.model, own, moved))
     return subject.model
 
 

@@ -25,6 +25,7 @@ from precfix.machine import Environment
 from precfix.options import Options
 from precfix.platforms import Platform, Release
 from precfix.repairs.convert import convert
+from precfix.repairs.placement import with_inserted
 from precfix.samples.shapes import Profile
 
 _FLAGS = {FP16.onnx_type: "FP16", BF16.onnx_type: "BF16"}
@@ -145,7 +146,8 @@ class Recipes:
         if plan.target == "dla":
             moved = [layer.name for layer in plan.gpu_nodes]
             required += moved
-            settings |= {"dla_core": self._options.dla_core, "gpu_nodes": sorted({*moved, *wide})}
+            on_gpu = with_inserted(model, candidate.structure.model.nodes, {*moved, *wide})
+            settings |= {"dla_core": self._options.dla_core, "gpu_nodes": sorted(on_gpu)}
         required = [name for name in required if name in model.nodes]
         settings |= {"nodes": _results(model), "required": required}
         return self._recipe(candidate, model, settings, release)

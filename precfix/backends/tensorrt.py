@@ -164,7 +164,8 @@ class TensorRTBackend:
             return build
         own = candidate.structure.model.nodes
         on_gpu = tuple(name for name in record["on_gpu"] if name in own)
-        return replace(build, on_gpu=on_gpu, loadables=record["loadables"])
+        on_dla = [row["nodes"] for row in record.get("layers", ()) if row["device"] == "dla"]
+        return replace(build, on_gpu=on_gpu, loadables=record["loadables"], on_dla=on_dla)
 
     def outputs(
         self, candidate: Subject, samples: SampleSet, indices: Sequence[int]

@@ -1,12 +1,10 @@
 """Make a model into one that a given release of TensorRT reads rightly. Its function is kept."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 
-from precfix.graph.fold import fold
-from precfix.graph.infer import infer
-from precfix.graph.model import Model, Names, Node
-from precfix.graph.normalize import expose_constants
+from precfix.graph.model import Model, Node
 from precfix.legalize.forms import FORMS, at_opset_17
 from precfix.legalize.operators import LOWERINGS
 from precfix.legalize.refusals import (
@@ -15,48 +13,25 @@ from precfix.legalize.refusals import (
     refusals,
     strong_typing_refusal,
 )
-from precfix.legalize.surgery import Surgery, Unfit
+from precfix.legalize.rounds import Legalized, with_rules
+from precfix.legalize.surgery import Rule
 from precfix.platforms import NEWEST, Release, show_release
-
-
-@dataclass(frozen=True)
-class Legalized:
-    """`origins` has, for each node that a rule made, the node of the given model that it serves."""
-
-    model: Model
-    origins: Mapping[str, Node]
 
 
 def legalize(model: Model, release: Release) -> Legalized:
     """Apply the rule for each refusal that has one. `obstacle` tells whether any other is left."""
-    origins, ends = dict[str, Node](), {name: model.value(name) for name in model.graph.outputs}
-    while (changed := _with_rules(model, release, origins)) is not model:
-        model = fold(expose_constants(infer(changed)))
-        model = replace(model, values={**model.values, **ends})
-    left = {refusal.reason for refusal in _refusals(model, release)}
-    if release < (10, 0) and model.opset > LAST_OPSET_OF_8 and left <= {"spelling"}:
-        model = at_opset_17(model)
-    return Legalized(model, {name: node for name, node in origins.items() if name in model.nodes})
+    legal = with_rules(model, partial(_rules, release=release))
+    left = {refusal.reason for refusal in _refusals(legal.model, release)}
+    if release < (10, 0) and legal.model.opset > LAST_OPSET_OF_8 and left <= {"spelling"}:
+        return replace(legal, model=at_opset_17(legal.model))
+    return legal
 
 
-def _with_rules(model: Model, release: Release, origins: dict[str, Node]) -> Model:
-    names, weights, parts = Names.beside(model), dict(model.weights), dict[str, Model]()
+def _rules(model: Model, release: Release) -> Iterator[tuple[Node, Rule]]:
     for refusal in _refusals(model, release):
-        node = refusal.node
-        rule = (
-            LOWERINGS.get(node.kind) if refusal.reason == "missing" else FORMS.get(refusal.reason)
-        )
-        if rule and node.name not in parts:
-            try:
-                parts[node.name] = part = rule(Surgery(model, node, names))
-            except Unfit:
-                continue  # the refusal stands
-            weights |= part.weights
-            origins |= dict.fromkeys(part.nodes, origins.get(node.name, node))
-    if not parts:
-        return model
-    graph = model.graph.expand(lambda n: parts[n.name].graph.nodes if n.name in parts else [n])
-    return replace(model, graph=graph, weights=weights).pruned()
+        node, reason = refusal.node, refusal.reason
+        if rule := LOWERINGS.get(node.kind) if reason == "missing" else FORMS.get(reason):
+            yield node, rule
 
 
 def _refusals(model: Model, release: Release) -> Iterator[Refusal]:

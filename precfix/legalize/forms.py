@@ -8,9 +8,8 @@ import numpy as np
 import onnx
 
 from precfix.graph.model import Model, Node, schema_of
-from precfix.legalize.operators import Rule
 from precfix.legalize.refusals import LAST_OPSET_OF_8
-from precfix.legalize.surgery import Surgery, Tensor
+from precfix.legalize.surgery import Rule, Surgery, Tensor
 
 _LAST_IR_OF_8 = 8
 _IMPLIED: Mapping[str, dict[str, Any]] = {"Trilu": {"upper": 1}, "Reshape": {"allowzero": 0}}

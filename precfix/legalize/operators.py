@@ -1,15 +1,13 @@
 """Rules that compute an operator, which a parser lacks, from older ones."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 from onnx import TensorProto
 
 from precfix.graph.model import Model
-from precfix.legalize.surgery import Surgery, Tensor
-
-Rule = Callable[[Surgery], Model]
+from precfix.legalize.surgery import Rule, Surgery, Tensor
 
 
 def _hard_swish(cut: Surgery) -> Model:

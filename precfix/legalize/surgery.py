@@ -1,5 +1,6 @@
 """Write the nodes that take one node's place, with onnx-graphsurgeon."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +13,7 @@ from precfix.graph.export import node_proto, value_info
 from precfix.graph.functions import inlined
 from precfix.graph.model import Model, Names, Node, schema_of
 from precfix.graph.parse import from_proto
-from precfix.graph.weights import numpy_type
+from precfix.graph.weights import Array, numpy_type
 
 Tensor = Any  # one of onnx-graphsurgeon's, which has no types
 _REDUCE_AXES_INPUT = 18
@@ -32,8 +33,8 @@ class Surgery:
     def __init__(self, model: Model, node: Node, names: Names) -> None:
         self.model, self.node, self._names = model, node, names
         self._graph = gs.Graph(opset=model.opset)
-        self._given = {name: gs.Variable(name, np.float32) for name in node.inputs if name}
-        self.inputs = [self._given.get(name) for name in node.inputs]
+        self._given: dict[str, Tensor] = {}
+        self.inputs = [self.outer(name) if name else None for name in node.inputs]
         self.x = self.inputs[0]
 
     def input(self, index: int) -> Tensor | None:
@@ -45,10 +46,26 @@ class Surgery:
             raise Unfit("the rank of its input is unknown")
         return len(shape)
 
-    def constant(self, index: int) -> list[int]:
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.shape_of(self.node.inputs[0])
+
+    def shape_of(self, tensor: str) -> tuple[int, ...]:
+        if (shape := self.model.value(tensor).static_shape) is None:
+            raise Unfit("a shape is not fixed")
+        return shape
+
+    def array(self, index: int) -> Array:
         if (weight := self.model.weights.get(self.node.inputs[index])) is None:
             raise Unfit(f"its input {index} is not a constant")
-        return [int(value) for value in weight.array().flat]
+        return weight.array()
+
+    def constant(self, index: int) -> list[int]:
+        return [int(value) for value in self.array(index).flat]
+
+    def outer(self, name: str) -> Tensor:
+        """Any tensor that the model has made before the node."""
+        return self._given.setdefault(name, gs.Variable(name, np.float32))
 
     def add(self, op: str, *inputs: Any, **attributes: Any) -> Tensor:
         name = self._fresh(op)
@@ -65,6 +82,25 @@ class Surgery:
             raise Unfit("it has more than one output")
         outputs = [name for name in self.node.outputs if name]
         self._graph.outputs = self._layer(op, self.node.name, inputs, outputs, attributes)
+        return self._exported()
+
+    def end_with(self, *results: Tensor) -> Model:
+        """Make these the node's outputs. The node that makes the first takes over its name."""
+        outputs = [name for name in self.node.outputs if name]
+        if len(results) != len(outputs):
+            raise Unfit("it has more than one output")
+        self._graph.outputs = [
+            each if each.inputs else self.add("Identity", each) for each in results
+        ]
+        for tensor, name in zip(self._graph.outputs, outputs, strict=True):
+            tensor.name = name
+        self._graph.outputs[0].inputs[0].name = self.node.name
+        return self._exported()
+
+    def end_reshaped(self, result: Tensor) -> Model:
+        return self.end("Reshape", result, list(self.shape_of(self.node.outputs[0])))
+
+    def _exported(self) -> Model:
         self._graph.inputs = list(self._given.values())
         return from_proto(gs.export_onnx(self._graph, do_type_check=False))
 
@@ -127,6 +163,9 @@ class Surgery:
             given = np.array(given).astype(numpy_type(self.model.dtype(self.node.inputs[0])))
         values = given if isinstance(given, np.ndarray) else np.array(given, np.int64)
         return gs.Constant(self._fresh("constant"), values)
+
+
+Rule = Callable[[Surgery], Model]
 
 
 def _definition(schema: Any, opset: int, call: bytes, types: list[bytes]) -> onnx.FunctionProto:

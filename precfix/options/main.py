@@ -5,6 +5,7 @@ from pathlib import Path
 
 from precfix.options import values
 from precfix.options.spec import ALL, BUILDING, SEARCHING, WRITING, option
+from precfix.platforms import parse_dla
 
 
 # fmt: off
@@ -30,7 +31,10 @@ class MainOptions:
         values.switch, "", "Main", ("apply",))
     dla: str | None = option(
         None, "Whose DLA limits apply: the board's own, or else Orin's, unless given.",
-        values.one_of("xavier", "orin"), "xavier|orin", "Main", ("repair",))
+        parse_dla, "xavier|orin", "Main", ("repair",))
+    max_dla_segments: int = option(
+        2, "The most runs of layers on DLA. Each takes one of a core's few loadables.",
+        values.whole(1), "N", "Main", ("repair",))
     reference: Path | None = option(
         None, "The right outputs, in place of the FP32 model's: .npz files, or Polygraphy's JSON.",
         values.path, "PATH", "Check", ALL)

@@ -24,6 +24,7 @@ from precfix.graph.opset import FIRST_WITH_CLIP_INPUTS
 from precfix.graph.rules import RELU_BEYOND
 from precfix.graph.structure import Structure
 from precfix.graph.weights import DOUBLE, FLOAT, FLOATS, Weight
+from precfix.legalize.dla.limits import MOST_BOUND, clip_bounds
 from precfix.plan import ConstantEdit, Plan, RoundedWeight
 from precfix.repairs.products import with_split_products
 from precfix.repairs.references import check_references
@@ -72,6 +73,7 @@ class _Converter:
     def __init__(self, structure: Structure, plan: Plan) -> None:
         check_references(structure, plan)
         self._structure, self._model, self._plan = structure, structure.model, plan
+        self._for_dla = plan.target == "dla" or bool(plan.platform.dla)  # in FP32 form too
         self._reads = operand_exponents(structure, plan)
         self._edits = {(edit.node, edit.input): edit for edit in plan.constants}
         self._rounded = {
@@ -141,6 +143,9 @@ class _Converter:
         if rule and rule.like_relu and node.outputs[0] in self._plan.exponents:
             self._scaled_activation(node, scope)
             return
+        if self._leaves_dla_if_scaled(node):
+            self._unscaled(node, self._plan.format.onnx_type, scope)
+            return
         if node.kind in SHAPE_READERS and node.inputs[0] in self._stored:
             inputs: tuple[str, ...] = (self._stored[node.inputs[0]][0],)
         else:
@@ -153,12 +158,26 @@ class _Converter:
         made = replace(node, inputs=inputs, outputs=results[: len(node.outputs)], bodies=bodies)
         scope.nodes.append(self._with_attributes(made))
 
+    def _leaves_dla_if_scaled(self, node: Node) -> bool:
+        """A Clip whose scaled bound DLA refuses runs unscaled, and flattens any overflow."""
+        if not self._for_dla or node.kind != "Clip" or node.name in self._plan.pinned:
+            return False
+        low, high = clip_bounds(self._model, node) or (math.nan, math.nan)
+        scaled = math.ldexp(high, -self._plan.exponents.get(node.outputs[0], 0))
+        return low == 0 and 1 <= high <= MOST_BOUND and not 1 <= scaled <= MOST_BOUND
+
+    def _unscaled(self, node: Node, dtype: int, scope: _Scope) -> None:
+        """Run a node whose other inputs are constant on true values."""
+        form = _Form(dtype)
+        constants = (name and self._constant(name, form, None) for name in node.inputs[1:])
+        inputs = (self._read(node.inputs[0], form, scope), *constants)
+        scope.nodes.append(replace(node, inputs=inputs, outputs=(self._define(node, 0, 0),)))
+
     def _scaled_activation(self, node: Node, scope: _Scope) -> None:
         """In FP32 the operator runs unscaled. Otherwise it takes a form that passes the scale."""
-        source, result = node.inputs[0], node.outputs[0]
+        result = node.outputs[0]
         if node.name in self._plan.pinned:
-            inputs = (self._read(source, _Form(FLOAT), scope),)
-            scope.nodes.append(replace(node, inputs=inputs, outputs=(self._define(node, 0, 0),)))
+            self._unscaled(node, FLOAT, scope)
             return
         scaled, held = self._operand(node, 0, scope), self._define(node, 0)
         form, value = self._stored[result][1], self._values[held]
@@ -205,11 +224,12 @@ class _Converter:
     def _define(self, node: Node, index: int, exponent: int | None = None) -> str:
         if not (name := node.results[index]):
             return name
-        exponent = self._plan.exponents.get(name, 0) if exponent is None else exponent
-        form = _Form(self._precision(node, ~index, name), exponent)
+        planned = self._plan.exponents.get(name, 0)
+        form = _Form(self._precision(node, ~index, name), planned if exponent is None else exponent)
         held = name
         said = self._interface.get(name)
-        if said and (form != _Form(said.dtype) or self._holds_other_type(name)):
+        converted = said and (form != _Form(said.dtype) or self._holds_other_type(name))
+        if converted or form.exponent != planned:
             held = self._names.fresh(f"{name}/stored")
         self._stored[name] = held, form
         self._values[held] = replace(self._model.value(name), dtype=form.dtype)
@@ -223,7 +243,9 @@ class _Converter:
             use = node.name, slot
             return self._constant(name, form, self._edits.get(use) or self._rounded.get(use))
         rule = self._structure.rules.get(node.name)
-        if rule and form.dtype != FLOAT and self._stored[name][1].exponent > form.exponent:
+        # DLA has no such Clip, and needs none, since it saturates.
+        overflows = form.dtype != FLOAT and not self._for_dla
+        if rule and overflows and self._stored[name][1].exponent > form.exponent:
             form = replace(form, limit=rule.flat_beyond)
         return self._read(name, form, scope)
 
@@ -264,12 +286,7 @@ class _Converter:
         value = self._type_of(held)
         if wanted.limit is not None:
             limit = math.ldexp(wanted.limit, -form.exponent)
-            if self._plan.target == "dla":  # its Clip starts at 0
-                for op, bound in (("Max", -limit), ("Min", limit)):
-                    held = self._emit(
-                        op, [held, self._number(bound, form.dtype)], "clipped", value, scope
-                    )
-            elif self._model.opset >= FIRST_WITH_CLIP_INPUTS:
+            if self._model.opset >= FIRST_WITH_CLIP_INPUTS:
                 bounds = [self._number(bound, form.dtype) for bound in (-limit, limit)]
                 held = self._emit("Clip", [held, *bounds], "clipped", value, scope)
             else:

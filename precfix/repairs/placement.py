@@ -1,52 +1,36 @@
-"""Divide a model between DLA and the GPU."""
+"""Divide a plan's nodes between DLA and the GPU."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import accumulate, chain
 
-from precfix.graph.model import SHAPE_READERS, Model
+from precfix.graph.model import Model
+from precfix.legalize.refusals import Refusal
 from precfix.plan import Layer, Plan, grouped
-from precfix.repairs.dla_limits import Chip, computes
-from precfix.results import DlaUse, Segment
+from precfix.repairs.partition import Partition
+from precfix.results import Segment
 
-# A DLA segment with less of the work than this may cost more in crossings than it saves.
-_SMALL_SEGMENT = 0.002
-
-
-def segments(model: Model, on_gpu: Collection[str], work: Mapping[str, float]) -> list[Segment]:
-    """The fewest runs on one device, in order. Each DLA segment takes a loadable."""
-    reached: dict[str, int] = {}  # the stage after which a tensor exists; odd ones are the GPU's
-    stages: dict[int, list[str]] = {}
-    for node in model.nodes.values():
-        stage = max((reached.get(name, 0) for name in node.operands), default=0)
-        if computes(model, node):
-            stage += stage % 2 != (node.name in on_gpu)
-            stages.setdefault(stage, []).append(node.name)
-        reached |= dict.fromkeys(node.outputs, 0 if node.kind in SHAPE_READERS else stage)
-    total = sum(work.get(name, 0.0) for names in stages.values() for name in names) or 1.0
-    return [
-        Segment(
-            "gpu" if stage % 2 else "dla",
-            tuple(names),
-            sum(work.get(n, 0.0) for n in names) / total,
-        )
-        for stage, names in sorted(stages.items())
-    ]
+# Besides the copying of its tensors, a segment costs about this share of the model's time in waits.
+_WAIT = 0.002
+OVER_LIMIT, TOO_SMALL, BY_BUILDER = "segments", "speed", "the builder moved it"
 
 
 @dataclass(frozen=True)
 class Placer:
-    """Completes the plans for one model on one chip. `work` is each node's share of the time.
+    """Completes the plans for one model. `sizes` has the number of values that each node makes.
 
-    `refused` are the nodes that DLA does not take: as documented, or as the builder found. With
-    `lists_refused`, plans name those too, since no builder will move them.
+    `refused` are the nodes that DLA does not take: the `documented` ones, or as the builder found.
+    With `lists_refused`, plans name those too, since no builder will move them. Where `prunes`,
+    a segment stays only if it does more work than its crossings cost.
     """
 
-    model: Model
-    chip: Chip
-    work: Mapping[str, float]
+    partition: Partition
+    sizes: Mapping[str, int]
+    documented: Mapping[str, Refusal]
     refused: frozenset[str]
+    limit: int
     lists_refused: bool
+    prunes: bool = True
 
     def as_built(self, plan: Plan, on_gpu: Collection[str] | None) -> "Placer":
         """With the builder's refusals, given what the plan's engine runs on the GPU."""
@@ -55,50 +39,84 @@ class Placer:
         asked = {layer.name for layer in plan.layers}
         return replace(self, refused=frozenset(on_gpu) - (asked - self.refused))
 
+    def tightened(self, plan: Plan, built: Sequence[Sequence[str]]) -> "Placer":
+        """For an engine over the limit. Unexplained cuts cost the lightest segments."""
+        lost: list[Sequence[str]] = []
+        if len(self.partition.on_dla(self._on_gpu(plan))) <= self.limit:
+            lost = sorted(built, key=self._share)[: -self.limit]
+        return replace(self, refused=self.refused.union(*lost), lists_refused=True)
+
     def placed(self, plan: Plan) -> Plan:
-        """Move what the limit on loadables asks for. A plan that empties DLA is one for the GPU."""
-        taken = {layer.name for layer in plan.layers}
-        if plan.gpu_nodes and not any(part.device == "dla" for part in self._segments(plan)):
+        """Move what the limit on segments asks for. A plan that empties DLA is one for the GPU."""
+        taken, on_gpu = {layer.name for layer in plan.layers}, self._on_gpu(plan)
+        if plan.gpu_nodes and not self.partition.on_dla(on_gpu):
             return replace(plan, target="fp16", layers=plan.fp32_nodes)
-        parts = sorted(
-            (p for p in self._segments(plan) if p.device == "dla"), key=lambda p: -p.share
-        )
-        surplus = (name for part in parts[self.chip.loadables :] for name in part.nodes)
-        reasons = dict(self.chip.unsupported if self.lists_refused else {})
-        reasons |= dict.fromkeys(surplus, f"loadables: a DLA core holds {self.chip.loadables}")
-        moved = (Layer(name, why, "fp16") for name, why in reasons.items() if name not in taken)
-        groups = grouped([*plan.layers, *moved])
-        return replace(plan, layers=tuple(chain.from_iterable(groups.values())))
+        surplus = self.partition.surplus(on_gpu, self.limit)
+        others = self.partition.on_dla(on_gpu | surplus)[1:] if self.prunes else ()
+        small = (part for part in others if part.share < self._crossings(part))
+        reasons = {name: self.why_refused(name) for name in self.refused if self.lists_refused}
+        reasons |= dict.fromkeys(surplus, f"{OVER_LIMIT}: the limit is {self.limit}")
+        reasons |= {name: TOO_SMALL for part in small for name in part.nodes}
+        moved = (name for name in self.partition.sources if name in reasons and name not in taken)
+        groups = grouped([*plan.layers, *(Layer(name, reasons[name], "fp16") for name in moved)])
+        layers = tuple(chain.from_iterable(groups.values()))
+        return replace(plan, layers=layers, max_dla_segments=self.limit)
+
+    def why_refused(self, name: str) -> str:
+        known = self.documented.get(name)
+        return f"unsupported: {known.what}" if known else BY_BUILDER
+
+    def segments(self, plan: Plan) -> list[Segment]:
+        return self.partition.segments(self._on_gpu(plan))
+
+    def price(self, plan: Plan) -> float:
+        """The work that a placed plan leaves to the GPU, and its crossings, as `Cost` counts."""
+        parts = self.segments(plan)
+        shares = (part.share if part.device == "gpu" else self._crossings(part) for part in parts)
+        return self.partition.total * sum(shares)
+
+    def losses(self, plan: Plan) -> dict[str, float]:
+        """For each node, the work up to its segment's nearer end, which may leave DLA with it."""
+        found: dict[str, float] = {}
+        for part in self.partition.on_dla(self._on_gpu(plan)):
+            shares = [self.partition.shares[name] for name in part.nodes]
+            for name, own, upto in zip(part.nodes, shares, accumulate(shares), strict=True):
+                found[name] = self.partition.total * min(upto, part.share - upto + own)
+        return found
 
     def fallbacks(self, plan: Plan, reason: str) -> list[tuple[Layer, ...]]:
         """A move to the GPU for each node on DLA. First come those that cut no segment in two.
 
         The rest follow in order, so that moving any prefix of the list adds no crossing.
         """
-        chosen = [layer for layer in plan.layers if not layer.reason.startswith("loadables")]
-        parts = [
-            p for p in self._segments(replace(plan, layers=tuple(chosen))) if p.device == "dla"
-        ]
+        parts = [part for part in self.segments(plan) if part.device == "dla"]
         edges = [name for p in parts for name in dict.fromkeys((p.nodes[0], p.nodes[-1]))]
         inner = [name for part in parts for name in part.nodes[1:-1]]
         return [(Layer(name, reason, "fp16"),) for name in edges + inner]
 
-    def islands(self, plan: Plan) -> tuple[Layer, ...]:
-        """One move that takes the small inner segments off DLA."""
-        parts = self._segments(plan)[1:-1] if plan.target == "dla" else ()
-        small = (part for part in parts if part.device == "dla" and part.share < _SMALL_SEGMENT)
-        return tuple(Layer(name, "speed", "fp16") for part in small for name in part.nodes)
+    def _share(self, names: Iterable[str]) -> float:
+        return sum(self.partition.shares.get(name, 0.0) for name in names)
 
-    def use(self, plan: Plan, *, confirmed: bool) -> DlaUse:
-        parts = self._segments(plan)
-        reasons = dict(self.chip.unsupported)
-        reasons |= {layer.name: layer.reason for layer in plan.gpu_nodes}
-        reasons |= {x.name: f"FP32, which DLA lacks ({x.reason})" for x in plan.fp32_nodes}
-        other = "the builder moved it" if plan.target == "dla" else "wrong on DLA"
-        on_gpu = (name for part in parts if part.device == "gpu" for name in part.nodes)
-        share = sum(part.share for part in parts if part.device == "dla")
-        return DlaUse(share, tuple(parts), confirmed, {n: reasons.get(n, other) for n in on_gpu})
+    def _crossings(self, part: Segment) -> float:
+        """A tensor that enters or leaves is read and written once more, in another layout."""
+        inside, sources = set(part.nodes), self.partition.sources
+        crossing = {u for v in sources for u in sources[v] if (u in inside) != (v in inside)}
+        return _WAIT + 2 * sum(self.sizes.get(name, 0) for name in crossing) / self.partition.total
 
-    def _segments(self, plan: Plan) -> list[Segment]:
-        on_gpu = self.refused.union(layer.name for layer in plan.layers if layer.device == "gpu")
-        return segments(self.model, on_gpu if plan.target == "dla" else self.model.nodes, self.work)
+    def _on_gpu(self, plan: Plan) -> frozenset[str]:
+        if plan.target != "dla":
+            return frozenset(self.partition.sources)
+        return self.refused.union(layer.name for layer in plan.layers if layer.device == "gpu")
+
+
+def with_inserted(model: Model, own: Collection[str], on_gpu: Collection[str]) -> set[str]:
+    """Add to `on_gpu` the inserted nodes that touch none on DLA, and so would start a segment."""
+    sources = Partition(model, {}).sources
+    on_dla = {name for name in sources if name in own and name not in on_gpu}
+    for name in sources:
+        if name not in own and sources[name] & on_dla:
+            on_dla.add(name)
+    for name in reversed(sources):
+        if name in on_dla:
+            on_dla.update(source for source in sources[name] if source not in own)
+    return {*on_gpu, *(sources.keys() - on_dla)}

@@ -3,9 +3,9 @@
 import math
 import shlex
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from precfix.formats import plain_label
+from precfix.formats import ON_GPU, plain_label
 from precfix.results import (
     Accuracy,
     Binding,
@@ -17,6 +17,7 @@ from precfix.results import (
     Evidence,
     Fault,
     Latency,
+    OffDla,
     Result,
     TaskHint,
     Verification,
@@ -27,6 +28,7 @@ Line = tuple[str, str]
 _GRAVITY = ("overflow", "constant", "underflow", "exactness", "rounding", "accumulator", "headroom")
 # From so many samples on, benchmarks/coverage.py finds that the bound keeps its promise.
 _FEWEST_FOR_A_PROMISE = 8
+_MOST_OFF_DLA = 4
 
 
 def count(number: int, noun: str) -> str:
@@ -64,7 +66,7 @@ def summary(result: Result) -> list[Line]:
     if result.engine_types:
         lines.append(("Ran", _ran(result, result.engine_types)))
     if result.dla:
-        lines.append(("DLA", _dla(result.dla)))
+        lines += [("DLA", _dla(result.dla)), *_off_dla(result.dla.off_dla)]
     if cost := _cost(result):
         lines.append(("Cost", cost))
     if result.task_hint:
@@ -138,12 +140,27 @@ def _latency_text(latency: Latency) -> str:
 
 
 def _dla(use: DlaUse) -> str:
-    parts = sum(segment.device == "dla" for segment in use.segments)
-    text = f"{use.share:.0%} of the work, in {count(parts, 'segment')}"
+    text = f"{work_text(use.share)} of the work, in {count(use.loadables, 'segment')}"
     text += " (from the engine)" if use.confirmed else " (predicted)"
-    kinds = Counter(reason.split(":")[0].split(" (")[0] for reason in use.reasons.values())
-    left = ", ".join(f"{number} {kind}" for kind, number in kinds.items())
-    return f"{text}; on the GPU: {left}" if left else text
+    before = f"{work_text(use.share_before)} in {use.loadables_before}"
+    return f"{text}; as the model was given, {before}" + " (predicted)" * use.confirmed
+
+
+def work_text(share: float) -> str:
+    """Only all of the work reads as 100%, and only none as 0%."""
+    if not 1e-9 < share < 1 - 1e-9:
+        return f"{share:.0%}"
+    return f"{share:.0%}" if 0.1 <= share <= 0.9 else f"{min(max(share, 0.001), 0.999):.1%}"
+
+
+def _off_dla(groups: Sequence[OffDla]) -> Iterator[Line]:
+    for each in groups[:_MOST_OFF_DLA]:
+        nodes = f"{each.nodes} {each.op}" if each.op else count(each.nodes, "node")
+        text = f"{nodes}, {work_text(each.share)} of the work: {each.reason}"
+        yield "On GPU", f"{text}. {each.remedy}" if each.remedy else text
+    if rest := groups[_MOST_OFF_DLA:]:
+        others, share = sum(each.nodes for each in rest), sum(each.share for each in rest)
+        yield "On GPU", f"{count(others, 'other node')}, {work_text(share)}: see report.html"
 
 
 def verdict_text(checked: Verification) -> str:
@@ -313,13 +330,14 @@ def _cost(result: Result) -> str | None:
     latency, label = result.verification.latency, plain_label(result.plan.target)
     if latency is None:
         chosen = next((trial for trial in result.candidates if trial.chosen), None)
-        if chosen is None:
+        if chosen is None or result.dla:  # nothing tells how fast DLA is
             return None
         return f"about {chosen.estimated_cost:.2f}x {label} (an estimate, not a latency)"
     others = {trial.label: trial.latency for trial in result.candidates if trial.latency}
     ratios = [
         f"{latency.median_ms / other.median_ms:.2f}x {name}"
-        for name in (label, "GPU FP16", "FP32")
+        + f" ({other.median_ms:.3f} ms)" * (name == ON_GPU)
+        for name in (label, ON_GPU, "FP32")
         if (other := others.get(name))
     ]
     return ", ".join([_latency_text(latency), *ratios])

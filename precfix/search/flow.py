@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from precfix.errors import BackendError
+from precfix.formats import ON_GPU
+from precfix.legalize.dla.limits import CHIPS
 from precfix.repairs.headroom import strain
 from precfix.results import Trial
 from precfix.search.evaluator import EngineEvaluator, Evaluator
@@ -45,15 +47,15 @@ class Search:
         self.free: Proposal | None = None
         self.ranking: list[Ranked] = []
 
-    def run(self, problems: Iterable[Problem]) -> Proposal | None:
-        """The first problem is the original model. None if the budget allows no measurement."""
+    def run(self, original: Problem, problems: Iterable[Problem]) -> Proposal | None:
+        """The `original` model gives the baselines. None if the budget allows no measurement."""
         pools: list[list[Proposal]] = []
         for problem in problems:
             pools.append(starts(problem, self.emulator))
             best = most_promising(pools[-1], self.emulator)
             if not self.engines and self.emulator.holds(best) and not best.plan.pinned:
                 break  # with no latency to go by, a rewrite is kept only if it saves FP32
-        return self._finish(pools[0][0].problem, pools)
+        return self._finish(original, pools)
 
     def resume(self, original: Problem, earlier: Proposal) -> Proposal | None:
         """Keep the rewrites, scales and weights of a result for which there is more evidence."""
@@ -75,11 +77,11 @@ class Search:
 
     def _emulated(self, pool: list[Proposal]) -> Proposal:
         """A broken start with less FP32 than the best may still be the cheaper one to mend."""
-        best, least = most_promising(pool, self.emulator), min(p.cost.fp32_work for p in pool)
-        cheapest = most_promising([p for p in pool if p.cost.fp32_work == least], self.emulator)
+        best, least = most_promising(pool, self.emulator), min(p.price for p in pool)
+        cheapest = most_promising([p for p in pool if p.price == least], self.emulator)
         mended = [self._mend(start, self.emulator) for start in dict.fromkeys((cheapest, best))]
         if holding := list(filter(self.emulator.holds, mended)):
-            return min(holding, key=lambda proposal: proposal.cost.fp32_work)
+            return min(holding, key=lambda proposal: proposal.price)
         return _least_wrong(mended, self.emulator)
 
     def _mend(self, start: Proposal, judge: Evaluator, *, free_only: bool = False) -> Proposal:
@@ -124,7 +126,8 @@ class Search:
         problem, accuracy = start.problem, accuracy_of(start, judge)
         if start.placer and judge is self.engines and problem.allows("fallback"):
             reason = "unstable on DLA" if accuracy.unstable else "wrong on DLA"
-            yield start, [*start.moves, *start.placer.fallbacks(start.plan, reason)], False
+            moves = start.placer.fallbacks(start.plan, reason)
+            yield _unlimited(start), [*start.moves, *moves], False
         twins = _on_gpu(start)
         if not problem.allows("pin") or (twins and judge.holds(twins[0])):
             return  # the fault is DLA's, and FP32 would only hide a move to the GPU
@@ -156,6 +159,7 @@ class Search:
     def _on_engines(
         self, original: Problem, finalists: list[Proposal], engines: EngineEvaluator
     ) -> Proposal | None:
+        finalists = [_within_limit(proposal, engines) for proposal in finalists]
         baselines = [*(_on_gpu(finalists[0]) or [original.wide]), original.plain]
         engines.measure([finalists[0], *baselines, *finalists[1:]])
         if not any(map(engines.holds, finalists)):
@@ -192,7 +196,11 @@ class Search:
         if start.placer and (build := engines.backend.built(start.candidate)):
             start = replace(start, placer=start.placer.as_built(start.plan, build.on_gpu))
             engines.measure([start])
-        return [self._mend(start, engines, free_only=has_rival)] if engines.trial(start) else []
+        if not engines.trial(start):
+            return []
+        mended = self._mend(start, engines, free_only=has_rival)
+        limited = _within_limit(replace(mended, placer=start.placer), engines)
+        return [limited if engines.trial(limited) else mended]
 
 
 def _check_that_any_ran(original: Problem, engines: EngineEvaluator) -> None:
@@ -210,21 +218,42 @@ def _within_reach(finalists: list[Proposal], engines: EngineEvaluator) -> list[P
     return [p for p, accuracy in found.items() if accuracy.bound <= reach and not accuracy.unstable]
 
 
+def _unlimited(start: Proposal) -> Proposal:
+    """While faults are sought, only a move takes a node off DLA, so that none is blamed wrongly."""
+    assert start.placer
+    loadables = CHIPS[str(start.problem.platform.dla)].loadables
+    placer = replace(start.placer, limit=loadables, prunes=False)
+    return replace(start, placer=placer, requires=(*start.requires, *start.plan.gpu_nodes))
+
+
+def _within_limit(proposal: Proposal, engines: EngineEvaluator) -> Proposal:
+    """Build a plan for DLA, and place it anew while the engine has too many segments."""
+    while placer := proposal.placer:
+        engines.measure([proposal])
+        build, plan = engines.backend.built(proposal.candidate), proposal.plan
+        if not build or len(build.on_dla) <= placer.limit:
+            break
+        engines.explain(f"The engine of {proposal} has {len(build.on_dla)} segments on DLA")
+        placer = placer.as_built(plan, build.on_gpu).tightened(plan, build.on_dla)
+        tighter = replace(proposal, placer=placer)
+        if engines.trial(tighter) or not engines.accuracy(tighter):
+            return tighter if engines.trial(tighter) else proposal
+        proposal = tighter
+    return proposal
+
+
 def _on_gpu(proposal: Proposal) -> list[Proposal]:
     """The baseline that tells a fault of DLA's from one of the plan's."""
     planner = replace(proposal.planner, base=replace(proposal.planner.base, target="fp16"))
-    twin = replace(proposal, label="GPU FP16", planner=planner, placer=None)
+    twin = replace(proposal, label=ON_GPU, planner=planner, placer=None)
     return [twin] if proposal.placer else []
 
 
 def _for_speed(proposal: Proposal, engines: EngineEvaluator) -> Iterator[Proposal]:
-    """Moves that only an engine can judge: plugins out of FP32, and small segments off DLA."""
+    """Moves that only an engine can judge: plugins out of FP32."""
     if plugins := [(layer,) for layer in proposal.requires if layer.reason == "plugin"]:
         others = tuple(layer for layer in proposal.requires if layer.reason != "plugin")
         yield promote(replace(proposal, requires=others), [*plugins, *proposal.moves], engines)
-    if proposal.placer and (islands := proposal.placer.islands(proposal.plan)):
-        engines.measure([merged := replace(proposal, moves=(islands, *proposal.moves))])
-        yield merged
 
 
 def _choose(finalists: list[Proposal], original: Problem, engines: EngineEvaluator) -> Proposal:

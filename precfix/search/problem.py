@@ -64,6 +64,11 @@ class Proposal:
         whole = replace(self, split=False) if self.plan.split_products else self
         return cost_of(whole.candidate.model, self.planner.seen, self.plan)
 
+    @cached_property
+    def price(self) -> float:
+        """The work in FP32, and for DLA also that on the GPU and in crossings."""
+        return self.cost.fp32_work + (self.placer.price(self.plan) if self.placer else 0.0)
+
     def making(self, moves: Iterable[Move]) -> Proposal:
         return replace(self, moves=tuple(moves), minimal_on=None)
 

@@ -48,7 +48,9 @@ def ranked_moves(start: Proposal, emulator: Evaluator) -> list[Ranked]:
     whole = share(range(len(moves)))
     enough = min(whole, 1) * _RESOLUTION
     divide(range(len(moves)), whole)
-    ranked = [Ranked(move, gains[i], _added_time(start, move)) for i, move in enumerate(moves)]
+    lost = start.placer.losses(start.plan) if start.placer else {}
+    costs = [_added_time(start, move) + max(lost.get(x.name, 0) for x in move) for move in moves]
+    ranked = [Ranked(move, gains[i], costs[i]) for i, move in enumerate(moves)]
     return sorted(ranked, key=lambda entry: (-entry.gain / entry.cost, entry.cost))
 
 

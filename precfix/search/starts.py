@@ -46,7 +46,7 @@ def most_promising(
 
     def standing(proposal: Proposal) -> tuple[bool, float, bool]:
         accuracy = accuracy_of(proposal, judge)
-        return accuracy.broken, proposal.cost.fp32_work, not accuracy.holds
+        return accuracy.broken, proposal.price, not accuracy.holds
 
     level = [p for p in proposals if standing(p) == min(map(standing, proposals))]
     least = min(accuracy_of(p, judge).bound for p in level)

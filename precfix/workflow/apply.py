@@ -12,7 +12,6 @@ from precfix.plan_file import StoredPlan
 from precfix.plan_options import require_functions
 from precfix.repairs.compensation import compensated_weights
 from precfix.repairs.headroom import crowded
-from precfix.repairs.rewrites import rewritten
 from precfix.repairs.scaling import operand_exponents
 from precfix.results import Result, Verification
 from precfix.samples.read import has_inputs
@@ -20,7 +19,7 @@ from precfix.samples.shapes import check_flags
 from precfix.workflow.deliver import deliver, describe
 from precfix.workflow.measure import measure
 from precfix.workflow.session import Session
-from precfix.workflow.variants import observations
+from precfix.workflow.variants import as_planned, observations
 
 
 def options_for(stored: StoredPlan, options: Options) -> Options:
@@ -53,12 +52,12 @@ def apply(session: Session, stored: StoredPlan, plan_path: Path) -> Result:
             "`precfix repair` may find a faster one there."
         )
     check_flags(session.structure.model, options)
-    model = rewritten(session.structure.model, stored.plan.rewrites)
+    profile = session.profile(sampled=checked)
+    model = as_planned(session.structure.model, stored.plan, profile)
     candidate = Candidate(PluginStructure(model, session.structure.target), stored.plan)
     _ = candidate.model  # a plan that does not fit is refused before any long step
     if stored.plan.rounded_weights and stored.model_sha256 != session.sha256:
         candidate = _rounded_anew(session, candidate)
-    profile = session.profile(sampled=checked)
     backend, builds = session.tensorrt(profile), 0
     if session.runs_engines and not backend.built(candidate):
         session.progress("Building the engine")

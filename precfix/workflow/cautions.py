@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from precfix.repairs.dla_limits import Chip
 from precfix.results import DlaUse, Verification
 from precfix.search.budget import Budget
 from precfix.search.flow import Search
@@ -40,16 +39,18 @@ def engine_cautions(search: Search, problem: Problem, winner: Proposal) -> Itera
         )
 
 
-def dla_cautions(use: DlaUse, emulated: Chip | None) -> Iterator[str]:
+def dla_cautions(use: DlaUse, emulated: str | None) -> Iterator[str]:
     if emulated:
         yield (
-            f"No DLA was used. The emulator applies saturation and {emulated.name.title()}'s "
+            f"No DLA was used. The emulator applies saturation and {emulated.title()}'s "
             "documented layer limits, and cannot see hardware faults. Repair on the board, or "
             "with --host."
         )
     if not use.share:
         who = "The engine has" if use.confirmed else "The builder would put"
         yield f"{who} every layer on the GPU, so nothing runs on DLA. The report gives the reasons."
+    if use.share < 0.5:
+        yield "Less than half of the work can be on DLA, so use the GPU alone: --target fp16."
 
 
 def plan_cautions(

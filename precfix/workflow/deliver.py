@@ -28,7 +28,7 @@ from precfix.output_folder import (
 from precfix.plan_file import dump_plan
 from precfix.report.html import render
 from precfix.report.json_report import to_json
-from precfix.results import Result, Verification
+from precfix.results import Accuracy, Result, Verification
 from precfix.samples.shapes import Profile
 from precfix.weights_file import write_weights
 from precfix.workflow.bindings import binding
@@ -45,7 +45,8 @@ def describe(
     narrowed = int32_bindings(model, session.platform)
     int32 = {name: replace(model.interface[name], dtype=TensorProto.INT32) for name in narrowed}
     bound = replace(model, interface={**model.interface, **int32})
-    dynamic = [name for name in profile if model.interface[name].static_shape is None]
+    declared = session.structure.model.interface
+    dynamic = [name for name in profile if declared[name].static_shape is None]
     bounds = enumerate(("min", "opt", "max") if dynamic else ())
     return Result(
         model_name=session.name,
@@ -130,5 +131,12 @@ def _engine(
     session.warnings += build.warnings
     ran = on_engine and checked.accuracy is not None and checked.accuracy.samples > 0
     checked = replace(checked, engine="measured" if ran else "built, not run")
+    if (limit := candidate.plan.max_dla_segments) and (build.loadables or 0) > limit:
+        why = (
+            f"the engine has {build.loadables} segments on DLA, and the plan allows {limit}. "
+            "Repair on this board, or raise the limit"
+        )
+        accuracy = replace(checked.accuracy or Accuracy(None, None, 0), failure=why)
+        checked = replace(checked, verdict="failed", accuracy=accuracy)
     result = replace(result, verification=checked, builds=builds, engine_types=build.types)
     return backend.engine_file(candidate), result

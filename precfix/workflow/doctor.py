@@ -18,10 +18,12 @@ from precfix.files import reported_file_errors, scratch_folder
 from precfix.formats import FP16
 from precfix.graph.load import normalized, read_model
 from precfix.graph.structure import Structure
+from precfix.legalize.dla import legalize_for_dla
 from precfix.legalize.refusals import has_operator
 from precfix.machine import Environment
 from precfix.options import Options
 from precfix.plan import Layer, Plan
+from precfix.platforms import Platform
 from precfix.progress import Progress, silent
 from precfix.samples.store import SampleSet
 from precfix.workflow.probes import Probe, dla_probes, gpu_probes
@@ -69,7 +71,8 @@ def _examine(options: Options, scratch: Path, progress: Progress) -> Checkup:
         findings = []
         for index, (device, item) in enumerate(_probes(found)):
             progress(f"Probing the {device.upper()}: {item.question}")
-            findings.append(_ask(backend, device, item, scratch / str(index)))
+            subject = _subject(device, item, found.platform)
+            findings.append(_ask(backend, device, item, subject, scratch / str(index)))
     typing = choose_typing(found.platform, options.typing, "fp16") if found.version else None
     return Checkup(found, typing, tuple(findings))
 
@@ -82,18 +85,24 @@ def _probes(found: Environment) -> Iterator[tuple[Device, Probe]]:
         yield from (("dla", item) for item in dla_probes())
 
 
-def _subject(device: Device, item: Probe) -> Subject:
+def _subject(device: Device, item: Probe, platform: Platform) -> Subject:
     """Weak typing would let the builder run a small layer in FP32; a given model asks for FP16."""
-    structure = Structure(normalized(read_model(item.model()).model), FP16)
+    model = normalized(read_model(item.model()).model)
+    structure = Structure(
+        legalize_for_dla(model, platform).model if item.legalized else model, FP16
+    )
     pins = tuple(Layer(name, "user") for name in item.fp32)
     candidate = Candidate(structure, Plan("dla" if device == "dla" else "fp16", layers=pins))
     return candidate if device == "dla" or pins else Given(candidate.model)
 
 
-def _ask(backend: TensorRTBackend, device: Device, item: Probe, folder: Path) -> Finding:
-    subject = _subject(device, item)
+def _ask(
+    backend: TensorRTBackend, device: Device, item: Probe, subject: Subject, folder: Path
+) -> Finding:
     samples = SampleSet([("probe", {"x": item.x.astype(np.float32)})], folder)
     try:
+        if item.legalized and (left := _left_dla(backend.layers(subject))):
+            return Finding(device, item.question, left, "NOT as assumed", None, item.assumed)
         if elsewhere := _elsewhere(backend.layers(subject), device, item):
             return Finding(device, item.question, elsewhere, "not shown", None, item.assumed)
         runs = [outputs["y"] for outputs in backend.outputs(subject, samples, [0] * _RUNS)]
@@ -104,6 +113,13 @@ def _ask(backend: TensorRTBackend, device: Device, item: Probe, folder: Path) ->
     return Finding(
         device, item.question, outcome, status if item.assumed else "noted", distance, item.assumed
     )
+
+
+def _left_dla(layers: list[dict[str, Any]]) -> str | None:
+    moved = [node for layer in layers if layer["device"] == "gpu" for node in layer["nodes"]]
+    if moved:
+        return f"the builder put '{moved[0]}' on the GPU"
+    return "it is cut in two" if sum(layer["device"] == "dla" for layer in layers) > 1 else None
 
 
 def _elsewhere(layers: list[dict[str, Any]], device: Device, item: Probe) -> str | None:

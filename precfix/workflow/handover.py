@@ -150,7 +150,7 @@ def _shared_settings(
         "plugins": [p.name if is_elsewhere else str(p.absolute()) for p in options.plugin],
         "listing_plugins": [path.name for path in options.plugin if lists_plugins(path)],
         "bindings": {"input": kinds(model.graph.inputs), "output": kinds(model.graph.outputs)},
-        "dynamic": list(result.shapes.get("min", ())),
+        "dynamic": [n for n in result.shapes.get("min", ()) if not model.interface[n].static_shape],
     }
 
 

@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import replace
 
 from precfix.errors import InputError
+from precfix.graph.fold import fold
 from precfix.graph.infer import infer
 from precfix.graph.load import normalized
 from precfix.graph.model import Model
@@ -29,7 +30,7 @@ def graph_hash(stored: Model) -> str:
 
 def at_fixed_shapes(model: Model, profile: Profile) -> Model:
     """The model with every shape known, which DLA needs."""
-    values = dict(model.values)
+    fixed = {}
     for name, bounds in profile.items():
         least, _, largest = bounds.shapes
         if least != largest:
@@ -37,5 +38,10 @@ def at_fixed_shapes(model: Model, profile: Profile) -> Model:
                 f"DLA takes one fixed shape, and '{name}' ranges from {show(least)} to "
                 f"{show(largest)}. Give samples of one shape, and no --min-shapes or --max-shapes."
             )
-        values[name] = replace(values[name], shape=largest)
-    return infer(replace(model, values=values))
+        if model.interface[name].static_shape is None:
+            fixed[name] = largest
+    values, interface = (
+        {**known, **{name: replace(known[name], shape=shape) for name, shape in fixed.items()}}
+        for known in (model.values, model.interface)
+    )
+    return fold(infer(replace(model, values=values, interface=interface))) if fixed else model

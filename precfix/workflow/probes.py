@@ -1,13 +1,15 @@
 """Small models, each of which asks one question of FP16 or of DLA."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx.parser
 from onnx import numpy_helper
 
 from precfix.formats import FP16
+from precfix.graph.load import read_model
+from precfix.graph.runtime import Session
 from precfix.graph.weights import Array
 
 RIGHT, ROUNDED, WRONG = "right", "less exact", "wrong"
@@ -30,6 +32,7 @@ class Probe:
     fp32: tuple[str, ...] = ()
     tolerance: float = 5e-3
     opset: int = 13
+    legalized: bool = False  # whether it is asked of what the rules for DLA make of the graph
 
     def model(self) -> onnx.ModelProto:
         x, y = (",".join(map(str, values.shape)) for values in (self.x, self.answer))
@@ -38,7 +41,8 @@ class Probe:
             f"{header} probe (float[{x}] x) => (float[{y}] y) {{ {self.text} }}"
         )
         for name, values in self.weights.items():
-            model.graph.initializer.append(numpy_helper.from_array(values.astype("f4"), name))
+            typed = values if values.dtype.kind == "i" else values.astype(np.float32)
+            model.graph.initializer.append(numpy_helper.from_array(typed, name))
         return model
 
     def judge(self, runs: list[Array]) -> tuple[str, float]:
@@ -114,3 +118,48 @@ def dla_probes() -> Iterator[Probe]:
     x = np.linspace(-8, 8, 1024).reshape(1, 16, 8, 8)
     answer = 1 / (1 + np.exp(-x))
     yield Probe("Sigmoid from a table", "y = Sigmoid(x)", x, answer, {}, (RIGHT,), tolerance=1e-2)
+    for question, (body, weights) in _ON_DLA.items():
+        yield _between_convs(question, body, weights)
+
+
+# What plans count on to stay on DLA. Each makes b of a, which has 16 channels of 18 by 18.
+_ON_DLA: Mapping[str, tuple[str, Mapping[str, Array]]] = {
+    "A scale's Mul": ("b = Mul(a, c)", {"c": np.array(0.125)}),
+    "HardSwish": ("b = HardSwish(a)", {}),
+    "Div by a constant": ("b = Div(a, c)", {"c": np.array(6.0)}),
+    "Clip around 0": ("b = Clip(a, low, high)", {"low": np.array(-2.0), "high": np.array(0.5)}),
+    "A pooled gate": ("m = GlobalAveragePool(a)  g = HardSigmoid(m)  b = Mul(a, g)", {}),
+    "A mean over an odd size": (
+        "p = MaxPool<kernel_shape=[2,2]>(a)  b = ReduceMean<axes=[2,3]>(p)",
+        {},
+    ),
+    "A large MaxPool": ("b = MaxPool<kernel_shape=[9,9], pads=[4,4,4,4]>(a)", {}),
+    "Flatten and Gemm": (
+        "m = GlobalMaxPool(a)  f = Flatten(m)  g = Gemm(f, c)  b = Reshape(g, shape)",
+        {"c": np.eye(16)[::-1], "shape": np.array([1, 16, 1, 1])},
+    ),
+    "Pad": (
+        "p = Pad(a, pads)  b = MaxPool<kernel_shape=[2,2]>(p)",
+        {"pads": np.array([0, 0, 0, 0, 0, 0, 1, 1])},
+    ),
+    "A channel shuffle": (
+        "r = Reshape(a, apart)  t = Transpose<perm=[0,2,1,3,4]>(r)  s = Reshape(t, joined)  "
+        "b = Relu(s)",
+        {"apart": np.array([1, 2, 8, 18, 18]), "joined": np.array([1, 16, 18, 18])},
+    ),
+    "Space to depth and back": (
+        "s = SpaceToDepth<blocksize=2>(a)  r = Relu(s)  b = DepthToSpace<blocksize=2>(r)",
+        {},
+    ),
+}
+
+
+def _between_convs(question: str, body: str, weights: Mapping[str, Array]) -> Probe:
+    rng = np.random.default_rng(2)
+    x, mixing = rng.normal(1, 2, (1, 16, 18, 18)), rng.normal(size=(16, 16, 1, 1)) / 4
+    text, weights = f"a = Conv(x, w)  {body}  y = Conv(b, w)", {"w": mixing, **weights}
+    probe = Probe(
+        f"{question} between two Convs", text, x, x, weights, (RIGHT,), (), 1e-2, 14, True
+    )
+    model = read_model(probe.model()).model
+    return replace(probe, answer=Session(model).run({"x": x.astype(np.float32)})["y"])

@@ -1,6 +1,6 @@
 """`repair` and `diagnose`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -10,12 +10,11 @@ from precfix.backends.tensorrt import TensorRTBackend
 from precfix.errors import BackendError
 from precfix.graph.patterns import check_patterns
 from precfix.output_folder import check_output
-from precfix.repairs.dla_limits import Chip, chip_for
+from precfix.platforms import Platform
 from precfix.repairs.headroom import overflow_factor
-from precfix.repairs.placement import Placer
 from precfix.repairs.rewrites import FASTER, SAFER
-from precfix.results import Accuracy, Diagnosis, DlaUse, Result, Trial, Verification
-from precfix.samples.shapes import Profile, usual_sample
+from precfix.results import Accuracy, Diagnosis, Result, Trial, Verification
+from precfix.samples.shapes import usual_sample
 from precfix.search.budget import Budget
 from precfix.search.evaluator import EngineEvaluator, Evaluator
 from precfix.search.flow import Search
@@ -23,6 +22,7 @@ from precfix.search.problem import Problem, Proposal
 from precfix.workflow.cautions import dla_cautions, engine_cautions, plan_cautions, unreached
 from precfix.workflow.deliver import deliver, describe
 from precfix.workflow.diagnosis import diagnosis
+from precfix.workflow.dla import dla_platform, dla_problems, dla_use, placed
 from precfix.workflow.measure import verified, without_luck
 from precfix.workflow.prepare import at_fixed_shapes
 from precfix.workflow.profile import tensor_profiles
@@ -53,18 +53,22 @@ def repair(session: Session) -> Result:
     session.check_parser()
     check_patterns(session.structure.model, options)
     profile = session.profile()
-    chip = _chip(session, profile) if options.target == "dla" else None
+    platform = session.platform
+    if options.target == "dla":
+        platform = dla_platform(session)
+        at_fixed_shapes(session.structure.model, profile)  # refuses others before any long step
     backend = session.tensorrt(profile)
     engines = backend if session.runs_engines else None
     session.begin_search(hold_out=True)
-    outcome = _outcome(session, budget, chip, engines)
+    outcome = _outcome(session, budget, platform, engines)
     problem, search, winner = outcome.problem, outcome.search, outcome.winner
     if not outcome.accuracy.samples and outcome.trial.accuracy.samples:
         raise BackendError(f"The plan could not be checked to the end: {outcome.accuracy.failure}.")
     found = diagnosis(session, problem, search, winner)
-    verification, dla = _verification(session, outcome), _dla_use(outcome)
+    verification = _verification(session, outcome)
+    dla = dla_use(problem, winner, engines.built(winner.candidate) if engines else None)
     session.warnings += engine_cautions(search, problem, winner)
-    session.warnings += dla_cautions(dla, chip if engines is None else None) if dla else ()
+    session.warnings += dla_cautions(dla, None if engines else platform.dla) if dla else ()
     session.warnings += plan_cautions(session, winner, verification, budget)
     session.progress("Tracing the error for the report")
     result = replace(
@@ -86,7 +90,7 @@ def diagnose(session: Session) -> Diagnosis:
     problem = Problem(session.seen, replace(options, strategies=("scale", "constants", "pin")))
     emulator = _emulator(session, Budget(seconds=options.time_budget))
     search = Search(emulator, session.split.search)
-    repaired = search.run([problem])
+    repaired = search.run(problem, [problem])
     assert repaired
     found = diagnosis(session, problem, search, repaired)
     return replace(found, warnings=(*session.warnings, *unreached(session)))
@@ -96,22 +100,16 @@ def _is_refuted(searched: Accuracy, validated: Accuracy) -> bool:
     return (searched.holds and not validated.holds) or (searched.passed and not validated.passed)
 
 
-def _chip(session: Session, profile: Profile) -> Chip:
-    board, chips = session.environment.board, session.platform.dla_chips or ("orin",)
-    name = session.options.dla or (board if board in ("xavier", "orin") else chips[0])
-    return chip_for(at_fixed_shapes(session.structure.model, profile), str(name))
-
-
 def _emulator(session: Session, budget: Budget) -> Evaluator:
     judge = session.judge(session.emulator)
     return Evaluator(judge, session.split.search, budget, session.progress)
 
 
 def _outcome(
-    session: Session, budget: Budget, chip: Chip | None, backend: TensorRTBackend | None
+    session: Session, budget: Budget, platform: Platform, backend: TensorRTBackend | None
 ) -> _Outcome:
     """Where builds are slow, the emulator settles all that it can before the first one."""
-    search = partial(_search, session, budget, chip, backend)
+    search = partial(_search, session, budget, platform, backend)
     outcome = _validated(session, search(None), search)
     if not backend or outcome.search.engines:
         return outcome
@@ -147,26 +145,23 @@ def _engines(session: Session, emulator: Evaluator, backend: TensorRTBackend) ->
 def _search(
     session: Session,
     budget: Budget,
-    chip: Chip | None,
+    platform: Platform,
     backend: TensorRTBackend | None,
     earlier: _Outcome | None,
 ) -> _Outcome | None:
     """Search, or go on from `earlier`."""
-    options, platform = session.options, session.platform
+    options = session.options
     problem, emulator = Problem(session.seen, options, platform), _emulator(session, budget)
     engines, stages = None, list[Sequence[str]]([SAFER])
     if backend and (options.explore or platform.builds_quickly):
         engines, stages = _engines(session, emulator, backend), [FASTER, SAFER]
-    if chip:
-        work, refused = problem.plain.cost.by_node, frozenset(chip.unsupported)
-        placer = Placer(problem.seen.model, chip, work, refused, lists_refused=not backend)
-        problem, stages = replace(problem, placer=placer), []
+    problems: Iterable[Problem] = chain([problem], rewritten_problems(session, problem, *stages))
+    if platform.dla:
+        problem = placed(problem, session.profile(), lists_refused=not backend)
+        problems = dla_problems(session, problem, session.profile())
     weak = choose_typing(platform, options.typing, options.target) == "weak"
     search = Search(emulator, session.split.search, engines, weak=weak)
-    if earlier:
-        winner = search.resume(problem, earlier.winner)
-    else:
-        winner = search.run(chain([problem], rewritten_problems(session, *stages)))
+    winner = search.resume(problem, earlier.winner) if earlier else search.run(problem, problems)
     return _checked(session, problem, search, winner) if winner else None
 
 
@@ -203,14 +198,6 @@ def _verification(session: Session, outcome: _Outcome) -> Verification:
         overflow_factor=overflow_factor(planner.seen, plan, planner.reads, planner.headroom),
         input_ranges=planner.covered_ranges(plan.pinned),
     )
-
-
-def _dla_use(outcome: _Outcome) -> DlaUse | None:
-    placer, plan, engines = outcome.winner.placer, outcome.winner.plan, outcome.search.engines
-    build = engines and engines.backend.built(outcome.winner.candidate)
-    on_gpu = build.on_gpu if build else None
-    confirmed = on_gpu is not None or plan.target != "dla"
-    return placer.as_built(plan, on_gpu).use(plan, confirmed=confirmed) if placer else None
 
 
 def _trials(session: Session, outcome: _Outcome) -> Iterator[Trial]:

@@ -10,21 +10,40 @@ from precfix.graph.model import Model
 from precfix.graph.patterns import matching
 from precfix.graph.plugins import PluginStructure
 from precfix.graph.structure import Structure
-from precfix.repairs.rewrites import applicable
+from precfix.legalize.dla import legalize_for_dla
+from precfix.plan import Plan
+from precfix.repairs.rewrites import applicable, rewritten
+from precfix.samples.shapes import Profile
 from precfix.search.problem import Problem
+from precfix.workflow.prepare import at_fixed_shapes
 from precfix.workflow.session import Session
 
+# The one rewrite that depends on the platform and the shapes too.
+FOR_DLA = "legalize-for-dla"
 
-def rewritten_problems(session: Session, *stages: Iterable[str]) -> Iterator[Problem]:
+
+def as_planned(model: Model, plan: Plan, profile: Profile) -> Model:
+    """The model that the plan's names refer to."""
+    for name in plan.rewrites:
+        if name == FOR_DLA:
+            model = legalize_for_dla(at_fixed_shapes(model, profile), plan.platform).model
+        else:
+            model = rewritten(model, [name])
+    return model
+
+
+def rewritten_problems(
+    session: Session, original: Problem, *stages: Iterable[str]
+) -> Iterator[Problem]:
     """The model after each stage of rewrites that changes it, prepared only when asked for."""
-    options, seen, made = session.options, session.seen, tuple[str, ...]()
+    options, seen, made = original.options, original.seen, tuple[str, ...]()
     chosen = matching(seen.model, (*options.keep_fp32, *options.keep_fp16))
     for stage in stages if "rewrite" in options.strategies else ():
         names, model = applicable(seen.model, stage, session.platform, chosen)
         if names:
             seen = observations(session, PluginStructure(model, seen.structure.target), seen)
             made += names
-            yield Problem(seen, options, session.platform, made)
+            yield Problem(seen, options, original.platform, made)
 
 
 def observations(session: Session, rewritten: Structure, known: Observations) -> Observations:

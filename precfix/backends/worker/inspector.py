@@ -53,7 +53,9 @@ def read_back(trt: TensorRT, setup: Setup, layers: LayerMap, engine: Any) -> Dic
             untold |= members
         elif types == ["fp32"]:
             wide |= members
-        if not on_dla:
+        if on_dla:  # the builder may rewrite a layer that it had refused, such as a MatMul
+            on_gpu -= members.intersection(setup.off_dla)
+        else:
             on_gpu |= members
         if members <= pinned and types and "fp32" not in types:
             narrowed |= members & layers.varying

@@ -9,11 +9,11 @@ from precfix.report.html import figure, tables
 from precfix.report.html.candidate_chart import candidate_chart
 from precfix.report.html.page import fill
 from precfix.report.html.tensor_charts import error_chart, range_chart
-from precfix.report.summary import cause_text, count, error_text, summary
+from precfix.report.summary import cause_text, count, error_text, summary, work_text
 from precfix.results import Result
 
 # These lines of the summary have a place of their own on the page.
-_SHOWN_ELSEWHERE = ("Verdict", "Bindings", "Wrote")
+_SHOWN_ELSEWHERE = ("Verdict", "Bindings", "Wrote", "On GPU")
 
 
 def render(result: Result) -> str:
@@ -39,7 +39,9 @@ def render(result: Result) -> str:
         segments=result.dla and tables.segments(result.dla, result),
         bindings=tables.bindings(result),
         environment=tables.environment(result),
+        off_dla=result.dla and tables.off_dla(result.dla),
         count=count,
+        work_text=work_text,
     )
 
 
@@ -71,9 +73,12 @@ def _figures(result: Result) -> Iterator[tuple[str, str]]:
             yield f"{metric.score:.4g}", f"{metric.name}, against {metric.reference:.4g} in FP32"
     if checked.latency:
         yield f"{checked.latency.median_ms:.3f} ms", "median latency"
-    elif chosen := next((trial for trial in result.candidates if trial.chosen), None):
+    elif not result.dla and (chosen := next((t for t in result.candidates if t.chosen), None)):
         yield f"{chosen.estimated_cost:.2f}x", f"estimated cost against {plain_label(plan.target)}"
     yield count(len(plan.fp32_nodes), "node"), "kept in FP32"
     yield count(len(plan.exponents), "tensor"), "scaled by a power of two"
     if result.dla:
-        yield f"{result.dla.share:.0%}", "on DLA" + ("" if result.dla.confirmed else ", predicted")
+        yield (
+            work_text(result.dla.share),
+            "on DLA" + ("" if result.dla.confirmed else ", predicted"),
+        )

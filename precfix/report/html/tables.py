@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from itertools import starmap
 
-from precfix.report.summary import count, error_text, share_text
+from precfix.report.summary import count, error_text, share_text, work_text
 from precfix.results import Accuracy, DlaUse, Fault, OutputErrors, Result, TensorProfile, Trial
 
 _WIDEST_NAMES = 56
@@ -169,8 +169,16 @@ def segments(dla: DlaUse, result: Result) -> Table:
     rows = []
     for number, part in enumerate(dla.segments, 1):
         why = "; ".join(dict.fromkeys(reasons[name] for name in part.nodes if name in reasons))
-        rows.append(Row((str(number), part.device.upper(), f"{part.share:.1%}", part.nodes, why)))
+        rows.append(Row((str(number), part.device.upper(), work_text(part.share), part.nodes, why)))
     return table("No.#|Device|Share#|Nodes@|Why on the GPU", rows)
+
+
+def off_dla(dla: DlaUse) -> Table:
+    rows = [
+        Row((each.op or "any", str(each.nodes), work_text(each.share), each.reason, each.remedy))
+        for each in dla.off_dla
+    ]
+    return table("Operator|Nodes#|Share#|Why on the GPU|What to change", rows)
 
 
 def bindings(result: Result) -> Table:

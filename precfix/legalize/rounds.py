@@ -1,0 +1,43 @@
+"""Apply rules to a model, round after round, until none has more to do."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from precfix.graph.fold import fold
+from precfix.graph.infer import infer
+from precfix.graph.model import Model, Names, Node
+from precfix.graph.normalize import expose_constants
+from precfix.legalize.surgery import Rule, Surgery, Unfit
+
+
+@dataclass(frozen=True)
+class Legalized:
+    """`origins` has, for each node that a rule made, the node of the given model that it serves."""
+
+    model: Model
+    origins: Mapping[str, Node]
+
+
+def with_rules(model: Model, rules: Callable[[Model], Iterable[tuple[Node, Rule]]]) -> Legalized:
+    """Of the `rules` for one node, the first that fits is applied."""
+    origins, ends = dict[str, Node](), {name: model.value(name) for name in model.graph.outputs}
+    while (changed := _round(model, rules(model), origins)) is not model:
+        model = fold(expose_constants(infer(changed)))
+        model = replace(model, values={**model.values, **ends})
+    return Legalized(model, {name: node for name, node in origins.items() if name in model.nodes})
+
+
+def _round(model: Model, rules: Iterable[tuple[Node, Rule]], origins: dict[str, Node]) -> Model:
+    names, weights, parts = Names.beside(model), dict(model.weights), dict[str, Model]()
+    for node, rule in rules:
+        if node.name not in parts:
+            try:
+                parts[node.name] = part = rule(Surgery(model, node, names))
+            except Unfit:
+                continue  # the refusal stands
+            weights |= part.weights
+            origins |= dict.fromkeys(part.nodes, origins.get(node.name, node))
+    if not parts:
+        return model
+    graph = model.graph.expand(lambda n: parts[n.name].graph.nodes if n.name in parts else [n])
+    return replace(model, graph=graph, weights=weights).pruned()

@@ -1,0 +1,156 @@
+"""What a repair for DLA adds: the chip, the legalized model, and the account of its placement."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from precfix.backends.base import Build
+from precfix.errors import InputError
+from precfix.graph.model import Model
+from precfix.graph.patterns import matching
+from precfix.graph.plugins import PluginStructure
+from precfix.legalize.dla import legalize_for_dla
+from precfix.legalize.dla.limits import CHIPS, dla_refusals
+from precfix.legalize.rounds import Legalized
+from precfix.options import Options
+from precfix.platforms import Platform
+from precfix.repairs.partition import Partition
+from precfix.repairs.placement import OVER_LIMIT, TOO_SMALL, Placer
+from precfix.repairs.rewrites import SAFER, applicable
+from precfix.results import DlaUse, OffDla, Segment
+from precfix.samples.shapes import Profile
+from precfix.search.problem import Problem, Proposal
+from precfix.workflow.prepare import at_fixed_shapes
+from precfix.workflow.session import Session
+from precfix.workflow.variants import FOR_DLA, observations, rewritten_problems
+
+_SMALL_END, _AT_END = 0.05, "That is at the model's end, and needs no change"
+_REMEDIES = {
+    OVER_LIMIT: "Take the other layers out of their way, or raise --max-dla-segments",
+    TOO_SMALL: "They are too few to pay for a crossing",
+    "FP32": "A task check, or more samples, may make FP32 needless",
+}
+
+
+def dla_platform(session: Session) -> Platform:
+    """The session's platform with its chip. A board, release or module with no DLA is refused."""
+    platform, found, named = session.platform, session.environment, session.options.dla
+    if found.is_jetson and not found.dla_cores and not platform.tensorrt and not named:
+        raise InputError(
+            f"{found.board_model or 'This Jetson'} has no DLA. Use --target fp16; or, for another "
+            "board, name its DLA with --dla."
+        )
+    chips = platform.dla_chips or ("orin",)  # the back end refuses a release with none
+    if named and named not in chips:
+        raise InputError(f"{platform} does not run on {named.title()}. Give --dla {chips[0]}.")
+    return replace(platform, dla=named or (found.board if found.board in chips else chips[0]))
+
+
+def placed(problem: Problem, profile: Profile, *, lists_refused: bool) -> Problem:
+    model, ranges = at_fixed_shapes(problem.seen.model, profile), problem.seen.ranges
+    documented = dla_refusals(model, problem.platform)
+    sizes = {
+        name: sum(ranges[made].size for made in node.outputs if made in ranges)
+        for name, node in model.nodes.items()
+    }
+    limit = min(problem.options.max_dla_segments, CHIPS[str(problem.platform.dla)].loadables)
+    partition = Partition(model, problem.plain.cost.by_node)
+    placer = Placer(partition, sizes, documented, frozenset(documented), limit, lists_refused)
+    return replace(problem, placer=placer)
+
+
+def dla_problems(session: Session, original: Problem, profile: Profile) -> Iterator[Problem]:
+    """The legalized model, if more of it stays on DLA. Otherwise those of any target."""
+    assert original.placer
+    lists_refused = original.placer.lists_refused
+    if original.allows("rewrite") and (legal := _legalized(session, original, profile)):
+        legal = placed(legal, profile, lists_refused=lists_refused)
+        if _share(legal) > _share(original):
+            yield legal
+            return
+    yield original
+    for problem in rewritten_problems(session, original, SAFER):
+        yield placed(problem, profile, lists_refused=lists_refused)
+
+
+def _share(problem: Problem) -> float:
+    assert problem.placer
+    parts = problem.placer.segments(problem.placer.placed(problem.plain.plan))
+    return sum(part.share for part in parts if part.device == "dla")
+
+
+def _legalized(session: Session, original: Problem, profile: Profile) -> Problem | None:
+    """Folding goes before, to leave less to legalize, and after, for what the rules have added."""
+    options, seen, platform = original.options, original.seen, original.platform
+    if not original.placer or not original.placer.documented:
+        return None
+    chosen = matching(seen.model, (*options.keep_fp32, *options.keep_fp16))
+    before, model = applicable(seen.model, SAFER, platform, chosen)
+    legal = legalize_for_dla(at_fixed_shapes(model, profile), platform)
+    options = _naming_parts(options, model, legal)
+    chosen = matching(legal.model, (*options.keep_fp32, *options.keep_fp16))
+    after, model = applicable(legal.model, ["fold-affine"], platform, chosen)
+    seen = observations(session, PluginStructure(model, seen.structure.target), seen)
+    return Problem(seen, options, platform, (*before, FOR_DLA, *after))
+
+
+def _naming_parts(options: Options, model: Model, legal: Legalized) -> Options:
+    """What the user has said of a node holds for all that it became, and for no other new node."""
+
+    def parts(patterns: tuple[str, ...]) -> tuple[str, ...]:
+        named, made = matching(model, patterns), legal.model.nodes.items()
+        return tuple(n for n, node in made if legal.origins.get(n, node).name in named)
+
+    return replace(options, keep_fp32=parts(options.keep_fp32), keep_fp16=parts(options.keep_fp16))
+
+
+def dla_use(original: Problem, winner: Proposal, build: Build | None) -> DlaUse | None:
+    if not winner.placer or not original.placer:
+        return None
+    plan, on_gpu = winner.plan, build.on_gpu if build else None
+    placer = winner.placer.as_built(plan, on_gpu)
+    parts = placer.segments(plan)
+    planned = {layer.name: layer.reason for layer in plan.gpu_nodes}
+    planned |= {x.name: f"FP32, which DLA lacks ({x.reason})" for x in plan.fp32_nodes}
+    reasons = {
+        name: planned.get(name)
+        or (placer.why_refused(name) if name in placer.refused else "wrong on DLA")
+        for part in parts
+        if part.device == "gpu"
+        for name in part.nodes
+    }
+    on_dla = [part for part in parts if part.device == "dla"]
+    before = original.placer.partition.on_dla(original.placer.refused)
+    return DlaUse(
+        share=sum(part.share for part in on_dla),
+        segments=tuple(parts),
+        confirmed=on_gpu is not None or plan.target != "dla",
+        reasons=reasons,
+        loadables=len(on_dla) if not build or build.loadables is None else build.loadables,
+        share_before=sum(part.share for part in before),
+        loadables_before=len(before),
+        off_dla=_off_dla(winner.planner.seen.model, placer, reasons, parts[-1]) if parts else (),
+    )
+
+
+def _off_dla(
+    model: Model, placer: Placer, reasons: dict[str, str], last: Segment
+) -> tuple[OffDla, ...]:
+    """Refused nodes by operator, and the others by reason. Causes come before their effects."""
+    groups: dict[tuple[str, str, str], list[str]] = {}
+    end = set(last.nodes if last.share < _SMALL_END else ())
+    for name, reason in reasons.items():
+        if reason.startswith("unsupported"):
+            refusal = placer.documented[name]
+            key = model.nodes[name].op, refusal.what, _AT_END if name in end else refusal.remedy
+        else:
+            key = "", reason, _REMEDIES.get(reason.split(":")[0].split(",")[0], "")
+        groups.setdefault(key, []).append(name)
+    found = (
+        OffDla(op, len(names), sum(placer.partition.shares[n] for n in names), reason, remedy)
+        for (op, reason, remedy), names in groups.items()
+    )
+    return tuple(
+        sorted(
+            found, key=lambda each: (each.reason.startswith((OVER_LIMIT, TOO_SMALL)), -each.share)
+        )
+    )
