@@ -10,8 +10,9 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from benchmarks.registry import MODELS, OTHERS, RESULTS
+from benchmarks.registry import FOR_DLA, MODELS, OTHERS, RESULTS
 from precfix.repairs.rewrites import REWRITES
+from precfix.report.summary import work_text
 
 ROOT = Path(__file__).resolve().parent.parent
 _HEADLINE = ("t5-small-16x128", "t5-base", "smollm2", "distilgpt2", "dinov2", "resnet50-x1500")
@@ -54,8 +55,7 @@ def _cell(record: Record, tool: str) -> str:
     engine = record["engines"].get(tool)
     if engine is None or engine["status"] != "ok":
         return "timed out" if record["tools"][tool]["status"] == "timeout" else "no model"
-    error = "NaN" if engine["error"] is None else f"{engine['error']:.1e}".replace("e-0", "e-")
-    text = f"{_ratio(record, tool):.2f}, {error.replace('e+00', '')}"
+    text = f"{_ratio(record, tool):.2f}, {_error(engine)}"
     if engine["passed"]:
         return text
     some = 0 < (engine.get("failed") or 0) < engine["tried"]
@@ -157,6 +157,24 @@ def _coverage() -> str:
     return _table([*header, "Fail with scales alone"], rows)
 
 
+def _error(engine: Record) -> str:
+    error = "NaN" if engine["error"] is None else f"{engine['error']:.1e}".replace("e-0", "e-")
+    return error.replace("e+00", "")
+
+
+def _dla() -> str:
+    rows = []
+    for name, model in FOR_DLA.items():
+        run = _read(f"dla/{name}")
+        parts = (run[key] for key in ("as_given", "unrewritten", "precfix"))
+        cells = [f"{work_text(part['share'])} in {part['segments']}" for part in parts]
+        checks = (run.get(key) for key in ("emulated", "on_gpu"))
+        cells += [f"{_error(each)}, {each['failed']}" if each else "not run" for each in checks]
+        rows.append([model.label, f"`{model.check}`", *cells])
+    header = ["Model", "Check", "As given", "Unrewritten", "precfix"]
+    return _table([*header, "Emulated", "On TensorRT 8.5's GPU"], rows)
+
+
 def _cpu() -> str:
     rows = []
     for name, run in _read("cpu/models").items():
@@ -229,6 +247,7 @@ def main() -> None:
         "pins": _pins(records),
         "rewrites": _rewrites(records),
         "coverage": _coverage(),
+        "dla": _dla(),
         "cpu": _cpu(),
         "samples": _growth("samples", "Samples"),
         "nodes": _growth("nodes", "Nodes"),

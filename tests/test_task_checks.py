@@ -6,6 +6,7 @@ from scipy.special import expit, logit, softmax
 
 from precfix.checks.criteria import Checks
 from precfix.checks.fitting import fitting_tasks
+from precfix.checks.heads import find_detector
 from precfix.errors import InputError
 from precfix.report.summary import summary
 from tests.loading import loaded, options
@@ -136,6 +137,33 @@ def test_boxes_are_compared_after_decoding_and_nms(layout):
     lost, moved = SCORES * [1, 1, 0.1], CORNERS + np.array([[0], [0], [30]])
     for wrong in ((CORNERS, lost, LABELS), (moved, SCORES, LABELS), (CORNERS, SCORES, LABELS + 1)):
         assert "detections" in under("boxes", want, made(*wrong)).failure
+
+
+def heads(planes, shift=0, score=3.0):
+    """Grids of 12 x 8 and 6 x 4, with one object that two cells of the first and one other see."""
+    found, rng = {}, np.random.default_rng(0)
+    for level, cells in enumerate(([(4, 2), (5, 2)], [(2, 1)])):
+        rows, columns = 12 >> level, 8 >> level
+        scores = np.full((1, rows, columns, 3), -6.0)
+        bins = np.tile(rng.normal(size=(columns, 4, 8)), (1, rows, 1, 1, 1))
+        for row, column in cells:
+            scores[0, row, column, 1] = score
+            bins[0, row, column, :, (6 >> level) + shift] = 20
+        both = {f"s{level}": scores, f"d{level}": bins.reshape(1, rows, columns, 32)}
+        for name, values in both.items():
+            flat = values.reshape(1, rows * columns, -1)
+            found[name] = np.moveaxis(values, 3, 1) if planes else flat
+    return named(found)
+
+
+@pytest.mark.parametrize("planes", [False, True])
+def test_heads_with_distributions_of_distances_are_decoded(planes):
+    want = heads(planes)
+    found = find_detector([want], list(want)).decode(want, 0.25)
+    expected = [[-3.5, -1.5, 8.5, 10.5], [-3.5, -0.5, 8.5, 11.5], [-3, -1, 9, 11]]
+    np.testing.assert_allclose(found.boxes, expected, atol=1e-4)
+    assert under("boxes", want, heads(planes, score=3.1)).passed
+    assert "misses 1 of 1" in under("boxes", want, heads(planes, shift=-1)).failure
 
 
 def test_a_box_that_is_made_up_fails():

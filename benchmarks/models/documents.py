@@ -27,6 +27,15 @@ def page_reader(model: Model) -> Case:
     return Case(partial(_from_wheel, model.source), partial(_batches, model, _page))
 
 
+def layout_reader(model: Model) -> Case:
+    """It takes values normalized as for ImageNet, which span about -2..2.4."""
+
+    def samples(split: Split) -> list[Sample]:
+        return [{"image": 2.2 * each["x"] + 0.2} for each in _batches(model, _page, split)]
+
+    return Case(partial(_from_wheel, model.source), samples)
+
+
 def line_reader(model: Model) -> Case:
     return Case(partial(_from_wheel, model.source), partial(_batches, model, _line))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import numpy as np
 import skimage.data
 import timm
 import torch
+import torchvision
 import transformers
 from PIL import Image
 
@@ -58,6 +60,23 @@ def resnet(model: Model) -> Case:
 def timm_classifier(model: Model) -> Case:
     def network() -> Network:
         classifier = timm.create_model(f"hf_hub:{model.source}", pretrained=True)
+        return Network(_Logits(classifier), ["pixel_values"], ["logits"])
+
+    return Case(network, partial(_batches, model))
+
+
+def untrained_classifier(model: Model) -> Case:
+    """Seeded random weights, with the batch norms' statistics taken from the photographs."""
+
+    @torch.no_grad()
+    def network() -> Network:
+        torch.manual_seed(0)
+        classifier = torchvision.models.get_model(model.source)
+        for layer in classifier.modules():
+            if isinstance(layer, torch.nn.BatchNorm2d):
+                layer.momentum = 1.0
+        pictures = _batches(replace(model, shape=(8, *model.shape[1:])), Split.INPUTS)
+        classifier(torch.from_numpy(np.concatenate([each["pixel_values"] for each in pictures])))
         return Network(_Logits(classifier), ["pixel_values"], ["logits"])
 
     return Case(network, partial(_batches, model))

@@ -22,6 +22,8 @@ _LOADERS = {
     "detector": vision.detector,
     "resnet": vision.resnet,
     "timm": vision.timm_classifier,
+    "torchvision": vision.untrained_classifier,
+    "layouts": documents.layout_reader,
     "pages": documents.page_reader,
     "lines": documents.line_reader,
     "speech-encoder": speech.speech_encoder,

@@ -113,7 +113,7 @@ def _outcome(result: Result, folder: Path) -> Outcome:
         backend=checked.backend,
         error=None if error == math.inf else error,
         latency_ms=checked.latency.median_ms if checked.latency else None,
-        estimated_cost=None if checked.latency else cost,
+        estimated_cost=None if checked.latency or result.dla else cost,
         fp32_nodes=len(result.plan.fp32_nodes),
         summary=tuple(f"{label:<9}{text}" for label, text in lines.items() if label != "Wrote"),
         warnings=result.warnings,

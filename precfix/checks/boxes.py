@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from precfix.checks.detections import Detections, Layout, Outputs
+from precfix.checks.heads import Heads
 from precfix.checks.score import Grade, graded
 from precfix.graph.weights import Array
 
@@ -22,7 +23,7 @@ _MISSING = 20.0  # the ratio of a detection with nothing like it
 
 @dataclass(frozen=True)
 class BoxCheck:
-    layout: Layout
+    layout: Layout | Heads
     threshold: float
     least_iou: float
     tolerance: float
@@ -35,7 +36,7 @@ class BoxCheck:
         lowest = max(self.threshold - 2 * _SCORE * self.tolerance, self.threshold / 10)
         ours, theirs = (self.layout.decode(side, lowest) for side in (want, got))
         # A few pixels are much of a tiny box, so all grow by the tolerance's share of the picture.
-        growth = self.tolerance / 2 * float(np.abs(self.layout.boxes.of(want)).max(initial=0))
+        growth = self.tolerance / 2 * self.layout.extent(want)
         worst = Grade(0.0, rule="boxes")
         for side, other, fault in ((ours, theirs, "misses"), (theirs, ours, "makes up")):
             kept = self._after_nms(side)
@@ -53,7 +54,7 @@ class BoxCheck:
         while order.size and len(kept) < _MOST_KEPT:
             kept.append(order[:1])
             best, order = found.taking(order[:1]), order[1:]
-            if not self.layout.labels:  # rows with a label have been through NMS
+            if not self.layout.is_final:
                 rest = found.taking(order)
                 order = order[~_alike(best, rest) | (_iou(best.boxes, rest.boxes, 0) <= _NMS_IOU)]
         return kept

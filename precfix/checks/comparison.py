@@ -198,7 +198,7 @@ class Comparison:
             for function in () if name in unsound else self._criteria.functions.get(name, ()):
                 yield _Finding(name, name, None, function.grade(expected.outputs[name], got))
         if (boxes := self._criteria.boxes) and not unsound & boxes.layout.outputs:
-            table = expected.ties.get(name := boxes.layout.boxes.output, _FIRM).table
+            table = expected.ties.get(name := boxes.layout.main, _FIRM).table
             spared = table.missing + table.extra if table else 0
             yield _Finding(name, name, None, boxes.grade(expected.outputs, actual, spared))
 

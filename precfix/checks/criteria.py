@@ -8,8 +8,9 @@ from fnmatch import fnmatchcase
 from precfix.checks.boxes import LEAST_IOU, THRESHOLD, BoxCheck
 from precfix.checks.comparison import Comparison, Criteria
 from precfix.checks.decisions import counted, random_outputs, shaped_by_chance
-from precfix.checks.detections import Outputs, find_layout
+from precfix.checks.detections import Outputs
 from precfix.checks.fitting import fitted
+from precfix.checks.heads import find_detector
 from precfix.checks.rules import DEFAULT, FINITE, RANDOM, Rule
 from precfix.checks.user import OutputFunction, Recording, TaskMetric
 from precfix.errors import InputError
@@ -125,7 +126,7 @@ class Checks:
         asked = {n: c for n, found in self._given.items() for c in found if c.kind == "boxes"}
         if not asked:
             return None
-        layout = find_layout(examples, list(asked))
+        layout = find_detector(examples, list(asked))
         strays = [name for name in asked if not layout or name not in layout.outputs]
         if not layout or any(asked[name].output == name for name in strays):
             shapes = (
@@ -133,14 +134,15 @@ class Checks:
             )
             raise InputError(
                 f"--check boxes finds no decoded boxes with scores in {', '.join(shapes)}. It "
-                "reads YOLO's layouts, tables of detections, and outputs of boxes and scores. "
+                "reads YOLO's layouts, tables of detections, outputs of boxes and scores, and "
+                "heads with distributions of distances. "
                 "Name all the outputs that hold those, or give a function of your own."
             )
         for name in strays:
             self._given[name] = tuple(c for c in self._given[name] if c.kind != "boxes")
             if not self._given[name]:
                 del self._given[name]
-        check = asked[layout.boxes.output]
+        check = asked[layout.main]
         return BoxCheck(layout, check.at or THRESHOLD, check.limit or LEAST_IOU, self.tolerance)
 
     def _try_users_code(self, reference: Mapping[str, Outputs]) -> None:
@@ -165,7 +167,7 @@ def _unexercised(
     rules: Mapping[str, tuple[Rule, ...]], boxes: BoxCheck | None, reference: Mapping[str, Outputs]
 ) -> Iterator[str]:
     if boxes and not any(map(boxes.finds_any, reference.values())):
-        yield boxes.layout.boxes.output
+        yield boxes.layout.main
     for name, rule in ((name, rule) for name, found in rules.items() for rule in found):
         if rule.kind in ("iou", "ctc") and not any(
             rule.finds_any(outputs[name]) for outputs in reference.values()

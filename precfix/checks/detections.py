@@ -78,6 +78,20 @@ class Layout:
     def outputs(self) -> set[str]:
         return {part.output for part in (self.boxes, self.scores, self.labels) if part}
 
+    @property
+    def main(self) -> str:
+        """The output that the check is filed under."""
+        return self.boxes.output
+
+    @property
+    def is_final(self) -> bool:
+        """Whether the rows have been through NMS."""
+        return self.labels is not None
+
+    def extent(self, outputs: Outputs) -> float:
+        """About the picture's size, in the boxes' unit."""
+        return float(np.abs(self.boxes.of(outputs)).max(initial=0))
+
     def decode(self, outputs: Outputs, least: float) -> Detections:
         """Each box and class with a score of at least `least`."""
         scores = self.scores.of(outputs)

@@ -7,7 +7,8 @@ import numpy as np
 
 from precfix.checks import tasks
 from precfix.checks.axes import channel_axis, has_time_first
-from precfix.checks.detections import Outputs, find_layout
+from precfix.checks.detections import Outputs
+from precfix.checks.heads import find_detector
 from precfix.checks.measures import is_exact
 from precfix.checks.rules import Rule
 from precfix.errors import InputError
@@ -76,7 +77,7 @@ def _class_axis(model: Model, name: str, check: Check, values: Sequence[Array]) 
 def fitting_tasks(model: Model, samples: Sequence[Outputs], names: Collection[str]) -> list[Check]:
     """The task checks that the outputs of these `names` look made for."""
     floats = [name for name in names if model.is_float(name) and samples[0][name].size]
-    if layout := find_layout(samples, list(names)):
+    if layout := find_detector(samples, list(names)):
         return [Check("boxes", "" if len(names) == 1 else name) for name in sorted(layout.outputs)]
     found = ((name, next(_tasks(model, name, [s[name] for s in samples]), None)) for name in floats)
     checks = [replace(c, output="" if len(names) == 1 else name) for name, c in found if c]
