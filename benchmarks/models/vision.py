@@ -66,7 +66,10 @@ def timm_classifier(model: Model) -> Case:
 
 
 def untrained_classifier(model: Model) -> Case:
-    """Seeded random weights, with the batch norms' statistics taken from the photographs."""
+    """Seeded random weights. The batch norms' statistics, and a class each, come from 64 crops.
+
+    A random last layer would leave all classes nearly tied, unlike any trained one.
+    """
 
     @torch.no_grad()
     def network() -> Network:
@@ -76,7 +79,13 @@ def untrained_classifier(model: Model) -> Case:
             if isinstance(layer, torch.nn.BatchNorm2d):
                 layer.momentum = 1.0
         pictures = _batches(replace(model, shape=(8, *model.shape[1:])), Split.INPUTS)
-        classifier(torch.from_numpy(np.concatenate([each["pixel_values"] for each in pictures])))
+        classifier.fc = torch.nn.Identity()
+        features = classifier(
+            torch.from_numpy(np.concatenate([p["pixel_values"] for p in pictures]))
+        )
+        classifier.fc = torch.nn.Linear(*reversed(features.shape))
+        classifier.fc.weight.copy_(torch.nn.functional.normalize(features - features.mean(0)))
+        classifier.fc.bias.copy_(-classifier.fc.weight @ features.mean(0))
         return Network(_Logits(classifier), ["pixel_values"], ["logits"])
 
     return Case(network, partial(_batches, model))
