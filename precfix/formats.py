@@ -22,12 +22,21 @@ FP16 = Format("fp16", 10, 65504.0, 2.0**-14, 2.0**-24, 2.0**11)
 BF16 = Format("bf16", 16, 3.3895313892515355e38, 2.0**-126, 2.0**-133, 2.0**8)
 
 # The format that each target computes in. "fp32" serves baselines and equivalence checks.
-TARGET_FORMATS = {"fp16": FP16, "bf16": BF16, "dla": FP16, "fp32": FP32}
+TARGET_FORMATS = {"bf16": BF16, "fp32": FP32} | dict.fromkeys(
+    ("fp16", "int8", "dla", "dla-int8"), FP16
+)
+DLA_TARGETS = {"dla": "fp16", "dla-int8": "int8"}  # each with its like on the GPU
+INT8_TARGETS = ("int8", "dla-int8")
+INT8_STEPS = 127  # on either side of 0
 
-
-ON_GPU = "GPU FP16"  # the label of a plan for DLA that is built for the GPU alone
+WITHOUT_INT8 = "repaired FP16"  # the label of a plan for INT8 with no layer in it
 
 
 def plain_label(target: str) -> str:
-    """What conversion with no repair is called."""
-    return f"plain {target.upper()}"
+    """What conversion with no repair and no quantization is called."""
+    return f"plain {target.replace('-int8', '').replace('int8', 'fp16').upper()}"
+
+
+def gpu_label(target: str) -> str:
+    """What a plan for DLA is called that is built for the GPU alone."""
+    return f"GPU {DLA_TARGETS.get(target, target).upper()}"

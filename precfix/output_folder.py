@@ -16,10 +16,10 @@ from precfix.files import content_hash, locked, scratch_folder, write_atomically
 MODEL, ENGINE, SCALED = "model.onnx", "model.engine", "model.fp32.onnx"
 PLAN, WEIGHTS, REPORT, PAGE = "plan.yaml", "plan.weights.npz", "report.json", "report.html"
 SCRIPT, TRTEXEC, DEEPSTREAM = "build_engine.py", "trtexec.sh", "deepstream.txt"
-POLYGRAPHY, TIMINGS = "polygraphy_build.py", "timing.cache"
+POLYGRAPHY, TIMINGS, CALIBRATION = "polygraphy_build.py", "timing.cache", "calibration.cache"
 NAMES = (
     *(MODEL, f"{MODEL}.data", SCALED, f"{SCALED}.data", ENGINE),
-    *(PLAN, WEIGHTS, REPORT, PAGE, SCRIPT, TRTEXEC, DEEPSTREAM, POLYGRAPHY, TIMINGS),
+    *(PLAN, WEIGHTS, REPORT, PAGE, SCRIPT, TRTEXEC, DEEPSTREAM, POLYGRAPHY, TIMINGS, CALIBRATION),
 )
 # Beside a result that passed, one that failed goes here.
 FAILED = "failed"

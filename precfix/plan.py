@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
-from precfix.formats import TARGET_FORMATS, Format
+from precfix.formats import DLA_TARGETS, TARGET_FORMATS, Format
 from precfix.platforms import Platform
 
 if TYPE_CHECKING:
@@ -57,13 +57,17 @@ class ConstantEdit:
 
 @dataclass(frozen=True)
 class RoundedWeight:
-    """A constant input of one node after compensated rounding. It is `values * 2**exponent`."""
+    """A constant input of one node after compensated rounding. It is `values * 2**exponent`.
+
+    One that is rounded `for_int8` serves only an INT8 node, and the others only the rest.
+    """
 
     node: str
     input: int
     exponent: int
     sha256: str
     values: NDArray[Any] = field(compare=False, repr=False)
+    for_int8: bool = False
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,7 @@ class Plan:
     """Every float node has the target's type and device, unless it is among the `layers`.
 
     Whatever DLA refuses runs on the GPU too. Names are those of the model once it is legalized for
-    the `platform`, and rewritten.
+    the `platform`, and rewritten. The INT8 targets' type is FP16: their INT8 nodes are listed.
     """
 
     target: str = "fp16"
@@ -85,6 +89,9 @@ class Plan:
     rounded_weights: tuple[RoundedWeight, ...] = ()  # FP32 layers keep their own weights
     platform: Platform = field(default_factory=Platform)
     max_dla_segments: int | None = None  # an engine with more has failed
+    int8_ranges: Mapping[str, float] = field(default_factory=dict)  # the true value of 127 steps
+    int8_outputs: bool = False  # whether INT8 layers store INT8 too, as with a calibration cache
+    channel_exponents: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
 
     @property
     def format(self) -> Format:
@@ -92,7 +99,7 @@ class Plan:
 
     @property
     def device(self) -> Literal["gpu", "dla"]:
-        return "dla" if self.target == "dla" else "gpu"
+        return "dla" if self.target in DLA_TARGETS else "gpu"
 
     @cached_property
     def fp32_nodes(self) -> tuple[Layer, ...]:
@@ -107,6 +114,20 @@ class Plan:
     @cached_property
     def pinned(self) -> frozenset[str]:
         return frozenset(layer.name for layer in self.fp32_nodes)
+
+    @cached_property
+    def int8(self) -> frozenset[str]:
+        return frozenset(layer.name for layer in self.layers if layer.dtype == "int8")
+
+    @cached_property
+    def weights_in_use(self) -> tuple[RoundedWeight, ...]:
+        """The rounded weights that suit their layers' types."""
+        narrow = (each for each in self.rounded_weights if each.node not in self.pinned)
+        return tuple(each for each in narrow if each.for_int8 == (each.node in self.int8))
+
+    @cached_property
+    def listed_on_gpu(self) -> frozenset[str]:
+        return frozenset(layer.name for layer in self.layers if layer.device == "gpu")
 
     @cached_property
     def exponents(self) -> Mapping[str, int]:

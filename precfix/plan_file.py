@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import yaml
 
 from precfix import __version__
-from precfix.formats import TARGET_FORMATS
+from precfix.formats import FP32, INT8_TARGETS, TARGET_FORMATS
 from precfix.options import Options, nearest, values
 from precfix.output_folder import WEIGHTS
 from precfix.plan import ConstantEdit, Layer, Plan, Rescale, RoundedWeight, Scale, grouped
@@ -29,13 +29,23 @@ _HEADER = """\
 _RECORDS = ("fixed_nodes", "dla", "inputs", "outputs", "environment", "verified")
 _SHORTHANDS = ("fp32_nodes", "gpu_nodes")
 _PLAN_LISTS = ("layers", *_SHORTHANDS, "split_products", "scales", "rescales", "constants")
+_FOR_INT8 = ("int8_outputs", "int8_ranges", "channel_exponents")
 _SETTINGS = (
     *("format", "model", "platform", "target", "io_dtype", "rewrites", "rounded_weights"),
     *("max_dla_segments", "shapes", "options"),
 )
-_KEYS = (*_SETTINGS, *_PLAN_LISTS, *_RECORDS)
+_KEYS = (*_SETTINGS, *_PLAN_LISTS, *_FOR_INT8, *_RECORDS)
 # These are written with their innermost lists and mappings on one line.
-_COMPACT = {*_PLAN_LISTS, "shapes", "options", "fixed_nodes", "dla", "inputs", "outputs"}
+_COMPACT = {
+    *_PLAN_LISTS,
+    "channel_exponents",
+    "shapes",
+    "options",
+    "fixed_nodes",
+    "dla",
+    "inputs",
+    "outputs",
+}
 _LARGEST_EXPONENT = 126
 
 T = TypeVar("T")
@@ -97,6 +107,9 @@ def dump_plan(result: Result, options: Options) -> str:
         "scales": [asdict(item) for item in plan.scales],
         "rescales": [asdict(item) for item in plan.rescales],
         "constants": [asdict(item) for item in plan.constants],
+        "int8_outputs": plan.int8_outputs,
+        "int8_ranges": dict(plan.int8_ranges),
+        "channel_exponents": dict(plan.channel_exponents),
         "rounded_weights": plan.rounded_weights
         and {"file": WEIGHTS, "sha256": weights_hash(plan.rounded_weights)},
         "shapes": result.shapes,
@@ -181,6 +194,9 @@ def read_plan(path: Path) -> StoredPlan:
         io_dtype=_field(top, "io_dtype", values.one_of("fp16"), "") or None,
         rewrites=_field(top, "rewrites", _texts, ()),
         layers=_layers(top, default),
+        int8_outputs=_field(top, "int8_outputs", values.switch, False),
+        int8_ranges=_by_name(top, "int8_ranges", values.number(above=0, most=FP32.largest)),
+        channel_exponents=_by_name(top, "channel_exponents", _exponents),
         split_products=_field(top, "split_products", _texts, ()),
         rounded_weights=_rounded_weights(top, default),
         scales=tuple(
@@ -236,7 +252,9 @@ def _migrate_format_1(top: Section) -> None:
 def _layers(top: Section, default: Plan) -> tuple[Layer, ...]:
     """A shorthand wins over `layers`, and FP32 over a mere move to the GPU."""
     found: dict[str, Layer] = {}
-    dtypes = dict.fromkeys((default.format.name, "fp32"))
+    dtypes = dict.fromkeys(
+        (default.format.name, "fp32", *["int8"] * (default.target in INT8_TARGETS))
+    )
     for entry in _entries(top, "layers", ("dtype", "device", "reason", "nodes")):
         dtype = _field(entry, "dtype", values.one_of(*dtypes), default.format.name)
         devices = ("gpu",) if dtype == "fp32" else tuple(dict.fromkeys((default.device, "gpu")))
@@ -272,6 +290,15 @@ def _field(section: Section, key: str, parse: Callable[[Any], T], default: T | N
         raise section.error(f"`{key}` cannot be {value!r:.60}: give {error}.", key) from error
 
 
+def _by_name(top: Section, key: str, parse: Callable[[Any], T]) -> dict[str, T]:
+    section = _field(top, key, _section, Section(top.path, 1))
+    return {name: _field(section, name, parse) for name in section}
+
+
+def _exponents(value: Any) -> tuple[int, ...]:
+    return tuple(map(_exponent, _list(value)))
+
+
 def _known_keys(section: Section, known: tuple[str, ...]) -> None:
     for key in section:
         if key not in known:
@@ -304,7 +331,7 @@ def _operand(entry: Section) -> tuple[str, int]:
 
 def _edit(entry: Section) -> ConstantEdit:
     reason: Any = _field(entry, "reason", values.one_of("mask", "bound", "epsilon"))
-    value = _field(entry, "value", values.number(above=0, most=TARGET_FORMATS["fp32"].largest))
+    value = _field(entry, "value", values.number(above=0, most=FP32.largest))
     return ConstantEdit(*_operand(entry), reason, value)
 
 

@@ -20,7 +20,8 @@ def written_options(options: Options) -> dict[str, Any]:
     for check in options.check:
         rules.setdefault(check.output, []).append(_CODE * bool(check.function) + str(check))
     metric = options.metric and f"{_CODE}{Check('function', function=options.metric)}"
-    special, usual = {"check": rules, "metric": metric}, Options()
+    special = {"tolerance": options.effective_tolerance, "check": rules, "metric": metric}
+    usual = Options()
     chosen = (n for n in REMEMBERED if n == "tolerance" or getattr(options, n) != getattr(usual, n))
     return {name: special.get(name, getattr(options, name)) for name in chosen}
 

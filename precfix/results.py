@@ -186,6 +186,7 @@ class Trial:
     engine_bytes: int | None = None
     engine_types: EngineTypes | None = None
     chosen: bool = False
+    int8_nodes: int = 0
 
 
 @dataclass(frozen=True)
@@ -246,6 +247,34 @@ class DlaUse:
 
 
 @dataclass(frozen=True)
+class Sensitivity:
+    """One fused group: the `error` that it alone causes in INT8, emulated, as a share of the limit.
+
+    `share` is its part of the multiply-adds. Groups of little error are measured together.
+    """
+
+    nodes: tuple[str, ...]
+    error: float
+    share: float
+    in_int8: bool
+
+
+@dataclass(frozen=True)
+class Int8Use:
+    """`layers` of the `products` with weights are INT8, with `share` of their multiply-adds.
+
+    `all_int8` is the emulated accuracy before any move. `dropped` says why a plan has no INT8.
+    """
+
+    share: float
+    layers: int
+    products: int
+    all_int8: Accuracy | None
+    sensitivity: tuple[Sensitivity, ...] = ()
+    dropped: str | None = None
+
+
+@dataclass(frozen=True)
 class Binding:
     """An input or output. `bytes` is its buffer's size at the largest shape, where known."""
 
@@ -283,6 +312,7 @@ class Verification:
     sequences: int = 0  # with --state, how many the samples form
     evidence: Evidence | None = None  # None where no real sample is any
     input_ranges: Mapping[str, bool] = field(default_factory=dict)  # without such: which fit
+    reference: str | None = None  # what gave the right outputs, unless the model did in FP32
 
     @property
     def passed(self) -> bool:
@@ -316,6 +346,7 @@ class Result:
     candidates: tuple[Trial, ...] = ()
     tensors: tuple[TensorProfile, ...] = ()
     dla: DlaUse | None = None
+    int8: Int8Use | None = None
     task_hint: TaskHint | None = None
     platform: Platform = field(default_factory=Platform)
     legalized: Mapping[str, int] = field(default_factory=dict)

@@ -17,10 +17,12 @@ from precfix.plan import RoundedWeight
 _TYPES = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16}
 
 
-def rounded_weight(node: str, index: int, exponent: int, values: NDArray[Any]) -> RoundedWeight:
-    digest = hashlib.sha256(repr((node, index, exponent, values.shape)).encode())
+def rounded_weight(
+    node: str, index: int, exponent: int, values: NDArray[Any], for_int8: bool = False
+) -> RoundedWeight:
+    digest = hashlib.sha256(repr((node, index, exponent, values.shape, for_int8)).encode())
     digest.update(values.tobytes())
-    return RoundedWeight(node, index, exponent, digest.hexdigest(), values)
+    return RoundedWeight(node, index, exponent, digest.hexdigest(), values, for_int8)
 
 
 def weights_hash(weights: Iterable[RoundedWeight]) -> str:
@@ -35,6 +37,7 @@ def write_weights(path: Path, weights: Sequence[RoundedWeight]) -> None:
         nodes=[weight.node for weight in weights],
         inputs=[weight.input for weight in weights],
         exponents=[weight.exponent for weight in weights],
+        for_int8=[weight.for_int8 for weight in weights],
         **arrays,
     )
 
@@ -48,10 +51,10 @@ def read_weights(path: Path, sha256: str, dtype: str) -> tuple[RoundedWeight, ..
         raise InputError(f"The plan's rounded weights {path} are missing. {remedy}")
     try:
         with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as stored:
-            columns = (stored[key].tolist() for key in ("nodes", "inputs", "exponents"))
+            columns = (stored[key].tolist() for key in ("nodes", "inputs", "exponents", "for_int8"))
             weights = tuple(
-                rounded_weight(node, index, exponent, stored[str(position)].view(_TYPES[dtype]))
-                for position, (node, index, exponent) in enumerate(zip(*columns, strict=True))
+                rounded_weight(node, index, exponent, stored[str(i)].view(_TYPES[dtype]), int8)
+                for i, (node, index, exponent, int8) in enumerate(zip(*columns, strict=True))
             )
     except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{path} is damaged: {first_line(error)}. {remedy}") from error

@@ -31,7 +31,8 @@ class FakeEngines:
 
     `broken(plan)` is the share of a plan's outputs that is lost,
     `noisy(plan)` is how many runs in five are spoilt a little,
-    `unbuildable(plan)` fails its build, and `milliseconds(plan)` is its latency. `refused` are
+    `unbuildable(plan)` fails its build, and `milliseconds(plan)` is its latency, of which
+    `profile(candidate)` has each node's. `refused` are
     the nodes that its builder keeps off DLA, beyond the documented ones.
     """
 
@@ -39,10 +40,18 @@ class FakeEngines:
     parallel_builds = 1
 
     def __init__(
-        self, folder, broken=None, noisy=None, unbuildable=None, milliseconds=None, refused=()
+        self,
+        folder,
+        broken=None,
+        noisy=None,
+        unbuildable=None,
+        milliseconds=None,
+        refused=(),
+        profile=None,
     ):
         self._noisy, self._refused = noisy or (lambda plan: False), set(refused)
         self._rng = np.random.default_rng(0)
+        self._profile = profile or (lambda candidate: {})
         self.plans = []
         self.timings = 0
         self._folder = folder
@@ -69,7 +78,7 @@ class FakeEngines:
             return None
         plan = candidate.plan
         on_gpu = self._refused | plan.pinned | {node.name for node in plan.gpu_nodes}
-        if plan.target != "dla":
+        if plan.device != "dla":
             return Build(1.0, 64)
         model = candidate.structure.model
         on_gpu |= dla_refusals(model, plan.platform).keys()
@@ -97,6 +106,9 @@ class FakeEngines:
 
     def compute(self, candidate, samples, indices):
         return Emulator().outputs(candidate, samples, indices)
+
+    def profile(self, candidate, samples, index):
+        return self._profile(candidate)
 
     def time(self, candidates, samples, index):
         self.timings += 1

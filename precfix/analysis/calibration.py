@@ -22,9 +22,11 @@ from precfix.graph.runtime import RuntimeFailure, Session
 from precfix.graph.structure import Structure
 from precfix.graph.weights import Array
 from precfix.progress import Progress, Step
-from precfix.samples.saved_outputs import SavedReference
 from precfix.samples.store import SampleSet
 from precfix.samples.synthetic import usual_ranges
+
+# The right outputs, for a sample's index and the model's own outputs.
+Answers = Callable[[int, Mapping[str, Any]], Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class Calibration:
         structure: Structure,
         sentinels: Sentinels,
         reference: Reference,
-        saved: SavedReference | None = None,
+        saved: Answers | None = None,
     ) -> Observations:
         """Observe, and give `reference` the outputs of all samples.
 
@@ -85,7 +87,7 @@ class Calibration:
         samples, model = self.samples, without_plugins(structure.model)
 
         def keep(index: int, own: Mapping[str, Any]) -> None:
-            reference.outputs.put(index, saved.outputs(index, own) if saved else own)
+            reference.outputs.put(index, saved(index, own) if saved else own)
 
         seen, session = self.observe(structure, sentinels, keep), None
         for index in sorted(set(range(len(samples))).difference(self.indices)):

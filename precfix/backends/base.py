@@ -49,7 +49,7 @@ class Candidate:
 
     @cached_property
     def fingerprint(self) -> str:
-        if self.plan.target != "dla":
+        if self.plan.device != "dla":
             return fingerprint(self.model)
         return digest(fingerprint(self.model), sorted(node.name for node in self.plan.gpu_nodes))
 
@@ -95,6 +95,9 @@ class EngineBackend(Backend, Protocol):
 
     def build(self, candidate: Subject) -> Build:
         """Build the engine unless it exists, or raise CandidateError."""
+
+    def profile(self, candidate: Subject, samples: SampleSet, index: int) -> Mapping[str, float]:
+        """The milliseconds of each node that the engine's layers can be traced to."""
 
     def time(
         self, candidates: Sequence[Subject], samples: SampleSet, index: int

@@ -59,8 +59,8 @@ def with_exact_weights(model: Model) -> Model:
 
 def as_computed(subject: Subject) -> Model:
     """The typed model, with what its device does beyond rounding."""
-    if isinstance(subject, Candidate) and subject.plan.target == "dla":
-        moved, own = {layer.name for layer in subject.plan.layers}, subject.structure.model.nodes
+    if isinstance(subject, Candidate) and subject.plan.device == "dla":
+        moved, own = subject.plan.listed_on_gpu, subject.structure.model.nodes
         return saturating(subject.model, with_inserted(subject.model, own, moved))
     return subject.model
 

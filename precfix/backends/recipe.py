@@ -12,7 +12,7 @@ from precfix.backends.base import Candidate, Subject
 from precfix.cache import digest
 from precfix.errors import InputError
 from precfix.files import content_hash
-from precfix.formats import BF16, FP16
+from precfix.formats import BF16, DLA_TARGETS, FP16
 from precfix.graph.dialects import RECURRENT
 from precfix.graph.export import fingerprint
 from precfix.graph.model import Model, Node
@@ -23,8 +23,9 @@ from precfix.legalize.operators import RANGE_KEEPING
 from precfix.legalize.refusals import Refusal
 from precfix.machine import Environment
 from precfix.options import Options
+from precfix.plan import Plan
 from precfix.platforms import Platform, Release
-from precfix.repairs.convert import convert
+from precfix.repairs.convert import convert, convert_with_ranges
 from precfix.repairs.placement import with_inserted
 from precfix.samples.shapes import Profile
 
@@ -58,7 +59,7 @@ def choose_typing(platform: Platform, wanted: str, target: str) -> str:
     """DLA takes strongly typed networks only from TensorRT 11."""
     if wanted != "auto":
         return wanted
-    weak = target == "dla" and ("weak" in platform.typings or not platform.is_classic)
+    weak = target in DLA_TARGETS and ("weak" in platform.typings or not platform.is_classic)
     return "weak" if weak else platform.typings[0]
 
 
@@ -75,7 +76,7 @@ def check_options(platform: Platform, environment: Environment, options: Options
     if 0 < environment.dla_cores <= options.dla_core:
         cores = " or ".join(map(str, range(environment.dla_cores)))
         raise InputError(f"The board has no DLA core {options.dla_core}. Give --dla-core {cores}.")
-    if options.target != "dla" or not platform.is_classic:
+    if options.target not in DLA_TARGETS or not platform.is_classic:
         return
     if not platform.dla_chips and not environment.dla_cores:
         raise InputError(f"{name} cannot use DLA. Use --target fp16, or JetPack 6 or 7.2.2.")
@@ -129,12 +130,12 @@ class Recipes:
         plan, model, wide = candidate.plan, candidate.model, sorted(candidate.plan.pinned)
         required = [*wide]
         settings: dict[str, Any] = {"typing": typing}
-        if typing == "strong" and plan.target != "dla":
+        if typing == "strong" and plan.device != "dla":
             return self._recipe(candidate, model, settings, release)
         if typing == "weak":
-            model, wide = _for_weak_typing(candidate, release)
+            model, wide, ranges = _for_weak_typing(candidate, release)
             flags, free = _flags(model), candidate.structure.precisions.free
-            narrow = plan.target == "dla" or not plan.pinned.issuperset(free)
+            narrow = plan.device == "dla" or not plan.pinned.issuperset(free)
             if narrow and plan.format.onnx_type in _FLAGS:
                 flags.add(_FLAGS[plan.format.onnx_type])
             if not flags:  # every layer is FP32 then, with no pin
@@ -143,7 +144,14 @@ class Recipes:
             tf32 = bool(flags) and _WITH_PRODUCTS.isdisjoint(model.nodes[n].op for n in wide)
             settings |= {"flags": sorted(flags), "precisions": {"float32": wide}}
             settings |= {"obey": True, "tf32": tf32}
-        if plan.target == "dla":
+            if ranges:
+                precisions = {"float32": wide, "float16": _kept_from_int8(model, plan, ranges)}
+                settings |= {
+                    "flags": [*sorted(flags), "INT8"],
+                    "precisions": precisions,
+                    "ranges": ranges,
+                }
+        if plan.device == "dla":
             moved = [layer.name for layer in plan.gpu_nodes]
             required += moved
             on_gpu = with_inserted(model, candidate.structure.model.nodes, {*moved, *wide})
@@ -186,15 +194,21 @@ def plugin_hashes(options: Options) -> list[str]:
         ) from error
 
 
-def _for_weak_typing(candidate: Candidate, release: Release) -> tuple[Model, list[str]]:
-    """The scaled model in FP32, legalized, and the nodes of it that must stay in FP32.
+def _for_weak_typing(
+    candidate: Candidate, release: Release
+) -> tuple[Model, list[str], dict[str, float]]:
+    """The scaled model in FP32, legalized; its nodes that must stay in FP32; and its INT8 ranges.
 
     Only a plan for another release leaves operators to lower. No sample has shown the ranges inside
     those, so they stay in FP32 unless the rule is known to keep the range.
     """
     plan, fixed = candidate.plan, candidate.structure.precisions.fixed
     # Only classic TensorRT has weak typing, and its FP32 products are not rounded.
-    scaled = convert(candidate.structure, replace(plan, target="fp32", split_products=()))
+    in_fp32 = replace(plan, target="fp32", split_products=())
+    if plan.int8_outputs:
+        scaled, ranges = convert_with_ranges(candidate.structure, in_fp32)
+    else:
+        scaled, ranges = convert(candidate.structure, in_fp32), {}
     wide = {*plan.pinned, *(name for name, why in fixed.items() if why != "quantized")}
     wide.update(_wide_shifts(candidate, scaled, frozenset(wide)))
     legal = legalize(scaled, release)
@@ -203,7 +217,14 @@ def _for_weak_typing(candidate: Candidate, release: Release) -> tuple[Model, lis
         lowered = origin.op not in RANGE_KEEPING and (last is None or last.op != origin.op)
         if origin.name in wide or (lowered and any(map(scaled.is_float, origin.outputs))):
             wide.add(name)
-    return legal.model, sorted(wide.intersection(legal.model.nodes))
+    return legal.model, sorted(wide.intersection(legal.model.nodes)), ranges
+
+
+def _kept_from_int8(model: Model, plan: Plan, ranges: Mapping[str, float]) -> list[str]:
+    """The FP16 products that read an INT8 tensor, and whose weights the builder might quantize."""
+    products = (node for node in model.nodes.values() if node.kind in PRODUCTS)
+    tempting = (node.name for node in products if node.inputs[0] in ranges)
+    return [name for name in tempting if name not in plan.int8 and name not in plan.pinned]
 
 
 def _results(model: Model) -> dict[str, list[str]]:

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from precfix.formats import DLA_TARGETS
+
 # Runs of one engine may differ by this share of the tolerance.
 _ALLOWED = 0.1
 _ON_DLA, _ON_GPU = (3, 48), (2, 16)
@@ -15,7 +17,7 @@ def repeats_for(samples: int, target: str) -> int:
 
     The races seen between GPU kernels spoil most replays of a CUDA graph, so there fewer do.
     """
-    repeats, runs = _ON_DLA if target == "dla" else _ON_GPU
+    repeats, runs = _ON_DLA if target in DLA_TARGETS else _ON_GPU
     return max(repeats, -(-runs // samples))
 
 

@@ -1,6 +1,7 @@
 """The TensorRT back end: turns candidates into jobs for the worker."""
 
 import io
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -227,6 +228,26 @@ class TensorRTBackend:
         graph = not any(self._recipes.of(candidate).uses_dla for candidate in candidates)
         paths = ([self._host.product(self._engine(each)) for each in group] for group in groups)
         return [t for group in paths for t in self._time(group, samples.get(index), graph)]
+
+    def profile(self, candidate: Subject, samples: SampleSet, index: int) -> Mapping[str, float]:
+        """A layer's time is shared among its nodes. One on DLA tells nothing of them."""
+        rows = [row for row in self.layers(candidate) if row["nodes"] and row["device"] == "gpu"]
+        if not rows:
+            return {}
+        job = {"kind": "profile", "engine": self._host.product(self._engine(candidate))}
+        try:
+            with self._job(job | {"sample": self._send_sample(samples.get(index))}) as done:
+                times = done.result["milliseconds"]
+        except CandidateError:  # like a timing that fails, it loses no plan
+            return {}
+        found: defaultdict[str, float] = defaultdict(float)
+        for row in (row for row in rows if "ForeignNode[" not in row["name"]):
+            # The copies that convert a layer's tensors are named after it.
+            own = (t for name, t in times.items() if f" to {name}".endswith(f" to {row['name']}"))
+            share = sum(own) / len(row["nodes"])
+            for node in row["nodes"]:
+                found[node] += share
+        return dict(found)
 
     def _fit_together(self, candidates: Sequence[Subject]) -> bool:
         builds = [self.build(candidate) for candidate in candidates]

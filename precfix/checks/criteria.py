@@ -32,7 +32,8 @@ class Checks:
     """
 
     def __init__(self, model: Model, options: Options, state: Collection[str] = ()) -> None:
-        self.tolerance, self._model, outputs = options.tolerance, model, model.graph.outputs
+        self.tolerance = options.effective_tolerance
+        self._model, outputs = model, model.graph.outputs
         _check_names(options.check, outputs)
         self._random = random_outputs(model)
         self._given = {

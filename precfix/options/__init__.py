@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from precfix.errors import InputError
+from precfix.formats import INT8_TARGETS
 from precfix.options.checks import CheckOptions
 from precfix.options.engine import EngineOptions
 from precfix.options.inputs import InputOptions
@@ -17,6 +18,10 @@ from precfix.options.spec import Spec
 @dataclass(frozen=True)
 class Options(EngineOptions, SearchOptions, CheckOptions, InputOptions, MainOptions):
     """Fields follow the bases from last to first, which is their order in --help."""
+
+    @property
+    def effective_tolerance(self) -> float:
+        return self.tolerance or (5e-2 if self.target in INT8_TARGETS else 1e-2)
 
 
 SPECS: Mapping[str, Spec] = {item.name: item.metadata["spec"] for item in fields(Options)}

@@ -102,8 +102,8 @@ def _part(text: str, kind: str, role: str, parse: Callable[[Any], float]) -> flo
 # fmt: off
 @dataclass(frozen=True)
 class CheckOptions:
-    tolerance: float = option(
-        1e-2, "The largest relative L2 error of any output on any sample.",
+    tolerance: float | None = option(
+        None, "The largest relative L2 error of any output on any sample: 0.01, or 0.05 for INT8.",
         values.number(above=0), "ERROR", "Check", ALL)
     check: tuple[Check, ...] = option(
         (), "Another rule for some outputs. For a task: top1, top5, iou, ctc or boxes. "

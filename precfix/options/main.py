@@ -12,8 +12,9 @@ from precfix.platforms import parse_dla
 @dataclass(frozen=True)
 class MainOptions:
     target: str = option(
-        "fp16", "What to repair the model for: a precision on the GPU, or DLA.",
-        values.one_of("fp16", "bf16", "dla"), "fp16|bf16|dla", "Main", SEARCHING)
+        "fp16", "What to repair the model for: a precision on the GPU, or DLA in FP16 or INT8.",
+        values.one_of("fp16", "bf16", "int8", "dla", "dla-int8"), "fp16|bf16|int8|dla|dla-int8",
+        "Main", SEARCHING)
     output: Path = option(
         Path("precfix-out"), "The folder for the results.",
         values.path, "DIR", "Main", WRITING)
@@ -36,7 +37,8 @@ class MainOptions:
         2, "The most runs of layers on DLA. Each takes one of a core's few loadables.",
         values.whole(1), "N", "Main", ("repair",))
     reference: Path | None = option(
-        None, "The right outputs, in place of the FP32 model's: .npz files, or Polygraphy's JSON.",
+        None, "The right outputs, in place of the model's own: .npz files, Polygraphy's JSON, or "
+        "the FP32 original of a quantized model.",
         values.path, "PATH", "Check", ALL)
     observed: Path | None = option(
         None, "The outputs that your own program got for the first sample: .npz, .npy or raw.",

@@ -20,7 +20,7 @@ class SearchOptions:
         STRATEGIES, "The repairs that may be used.",
         values.some_of(*STRATEGIES), "LIST", "Search", ("repair",), repeatable=True)
     keep_fp32: tuple[str, ...] = _nodes("Nodes to keep in FP32: names, globs or operator types.")
-    keep_fp16: tuple[str, ...] = _nodes("Nodes never to move to FP32, given in the same way.")
+    keep_fp16: tuple[str, ...] = _nodes("Nodes to keep out of FP32 and INT8, given likewise.")
     explore: bool = option(
         False, "Build more plans and rewrites, in case one is faster. TensorRT-RTX always does.",
         values.switch, "", "Search", ("repair",))

@@ -6,19 +6,21 @@ error into the terms that are still to come. That adds no node.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from precfix.analysis.trace import Tracer
+from precfix.formats import INT8_STEPS
 from precfix.graph.model import Model, Node, Sample
 from precfix.graph.plugins import without_plugins
 from precfix.graph.structure import Structure
 from precfix.graph.weights import Array, numpy_type
 from precfix.plan import RoundedWeight
 from precfix.progress import Progress, Step
+from precfix.repairs.int8.groups import channel_steps
 from precfix.repairs.scaling import Reads
 from precfix.weights_file import rounded_weight
 
@@ -29,15 +31,24 @@ _BLOCK = 256
 # this many patches, and so does each term whose covariance with others is used.
 _FEWEST_PATCHES, _PATCHES_A_TERM = 5, 8
 _DAMPING = 0.01
+_BIAS_STEP = 1 / 16  # of an INT8 weight's, so that a bias is rounded late and finely
 _BATCH = 32  # of terms whose errors are passed on together
 
 
 def compensated_weights(
-    structure: Structure, reads: Reads, samples: Iterable[Sample], count: int, progress: Progress
+    structure: Structure,
+    reads: Reads,
+    samples: Iterable[Sample],
+    count: int,
+    progress: Progress,
+    int8: Collection[str] | None = None,
 ) -> tuple[RoundedWeight, ...]:
-    """For each Conv, Gemm and MatMul with constant weights. `count` is the number of samples."""
+    """For each Conv, Gemm and MatMul with constant weights, or to INT8 for those in `int8`.
+
+    `count` is the number of samples.
+    """
     model = structure.model
-    nodes = [model.nodes[name] for name in structure.rules]
+    nodes = [model.nodes[name] for name in structure.rules if int8 is None or name in int8]
     moments = _Moments(model, [node for node in nodes if _has_weights(model, node)])
     tracer = Tracer(without_plugins(model))
     for done, sample in enumerate(samples if moments.patches else ()):
@@ -47,7 +58,9 @@ def compensated_weights(
     for done, name in enumerate(moments.patches):
         progress(Step("Rounding the weights", done, len(moments.patches)))
         if moments.patches[name] >= _FEWEST_PATCHES:
-            found += _rounded(model, model.nodes[name], reads, list(moments.trusted(name)), dtype)
+            means, blocks = moments.means(name), list(moments.trusted(name))
+            grid = dtype if int8 is None else np.dtype(np.int8)
+            found += _rounded(model, model.nodes[name], reads, blocks, means, grid)
     return tuple(found)
 
 
@@ -73,6 +86,10 @@ class _Moments:
         self._model, self._rng = model, np.random.default_rng(0)
         self.patches = {node.name: 0 for node in nodes}
         self._blocks: dict[str, list[Array]] = {}
+
+    def means(self, name: str) -> Array:
+        """Indexed by group and term."""
+        return np.concatenate([sums[:, 0, 1:] / sums[:, 0, :1] for sums in self._blocks[name]], 1)
 
     def trusted(self, name: str) -> Iterator[Array]:
         """H with only those covariances that the number of distinct patches supports."""
@@ -129,9 +146,9 @@ class _Moments:
 
 
 def _rounded(
-    model: Model, node: Node, reads: Reads, blocks: list[Array], dtype: np.dtype[Any]
+    model: Model, node: Node, reads: Reads, blocks: list[Array], means: Array, dtype: np.dtype[Any]
 ) -> Iterator[RoundedWeight]:
-    """The bias is the weight of a first term that is always 1."""
+    """The bias is the weight of a first term that is always 1. INT8's values are stored in FP16."""
     kernel, groups = model.weights[node.inputs[1]].array(), len(blocks[0])
     by_result = node.kind == "Conv" or node.attribute("transB", 0)
     rows = kernel.reshape(len(kernel), -1) if by_result else kernel.T
@@ -141,26 +158,64 @@ def _rounded(
         rows = np.concatenate([bias.reshape(-1, 1), rows], axis=1)
         exponents.insert(0, reads.get((node.name, 2), 0))
     terms = rows.reshape(groups, -1, rows.shape[1]).swapaxes(1, 2)  # by group, term and result
-    stored, scales = np.empty(terms.shape, dtype), np.ldexp(1.0, exponents)
-    for number, block in enumerate(blocks):
-        part = slice(number * _BLOCK, (number + 1) * _BLOCK)
-        units = scales[part, None]
-        stored[:, part] = _round_block(terms[:, part] / units, block * (units * units.T), dtype)
+    units = np.ldexp(1.0, exponents)[:, None]
+    if for_int8 := dtype == np.int8:
+        stored = (_in_int8(terms, blocks, means, has_bias) / units).astype(np.float16)
+    else:
+        stored = np.empty(terms.shape, dtype)
+        for part, block in _parts(blocks):
+            weights, moments = terms[:, part] / units[part], block * (units[part] * units[part].T)
+            stored[:, part] = _round_block(weights, weights, moments, lambda x, _: x.astype(dtype))
     rows = stored.swapaxes(1, 2).reshape(len(rows), -1)
     if has_bias:
-        yield rounded_weight(node.name, 2, exponents[0], rows[:, 0].reshape(bias.shape).copy())
+        values = rows[:, 0].reshape(bias.shape).copy()
+        yield rounded_weight(node.name, 2, exponents[0], values, bool(for_int8))
     rows = rows[:, int(has_bias) :]
     values = (rows if by_result else rows.T).reshape(kernel.shape).copy()
-    yield rounded_weight(node.name, 1, exponents[-1], values)
+    yield rounded_weight(node.name, 1, exponents[-1], values, bool(for_int8))
 
 
-def _round_block(weights: Array, moments: Array, dtype: np.dtype[Any]) -> Array:
-    """`weights` are indexed by group, term and result. The costliest terms are rounded first."""
+def _parts(blocks: list[Array]) -> Iterator[tuple[slice, Array]]:
+    return ((slice(i * _BLOCK, (i + 1) * _BLOCK), block) for i, block in enumerate(blocks))
+
+
+def _in_int8(terms: Array, blocks: list[Array], means: Array, has_bias: bool) -> Array:
+    """Each result's largest weight stays, since it sets the step. The bias takes the mean error."""
+    kernel = terms[:, int(has_bias) :]
+    steps = np.empty(terms.shape)
+    steps[:] = channel_steps(kernel.swapaxes(1, 2).reshape(-1, kernel.shape[1]), 0).reshape(
+        len(terms), 1, -1
+    )
+    steps[:, : int(has_bias)] *= _BIAS_STEP
+
+    def nearest(values: Array, step: Array) -> Array:
+        found: Array = np.rint(values / step) * step
+        return found
+
+    stored = np.empty(terms.shape)
+    for part, block in _parts(blocks):
+        stored[:, part] = _round_block(terms[:, part].astype(float), steps[:, part], block, nearest)
+    largest = INT8_STEPS * steps[:, -1:]
+    peaks = int(has_bias) + np.abs(kernel).argmax(axis=1, keepdims=True)
+    stored[:, int(has_bias) :] = stored[:, int(has_bias) :].clip(-largest, largest)
+    np.put_along_axis(stored, peaks, np.take_along_axis(terms, peaks, 1), 1)
+    if has_bias and np.isfinite(means).all():
+        stored[:, 0] += np.einsum("gtr,gt->gr", terms - stored, means)
+    return stored
+
+
+def _round_block(
+    weights: Array, steps: Array, moments: Array, rounding: Callable[[Array, Array], Array]
+) -> Array:
+    """`weights` are indexed by group, term and result. The costliest terms are rounded first.
+
+    A weight's rounding error is in proportion to its entry in `steps`, which `rounding` gets too.
+    """
     with np.errstate(all="ignore"):
-        nearest = weights.astype(dtype)
+        nearest = rounding(weights, steps)
     if not (np.isfinite(moments).all() and np.isfinite(nearest).all()):
         return nearest
-    power, sizes = np.einsum("gii->gi", moments), np.square(weights).mean(axis=2)
+    power, sizes = np.einsum("gii->gi", moments), np.square(steps).mean(axis=2)
     cost = power * sizes
     order = np.argsort(-cost, axis=1, kind="stable")
     group = np.arange(len(weights))[:, None]
@@ -174,7 +229,7 @@ def _round_block(weights: Array, moments: Array, dtype: np.dtype[Any]) -> Array:
     inverse = np.linalg.inv(moments / spread[:, None] / spread[..., None])
     passed = np.linalg.cholesky(inverse) / spread[..., None]
     passed /= np.einsum("gii->gi", passed)[:, None]  # column j: what each term takes of j's error
-    values, errors = weights[group, order], np.zeros_like(weights)
+    values, errors, steps = weights[group, order], np.zeros_like(weights), steps[group, order]
     alive = values != 0  # zeros stay, since sparse kernels rely on them
     for start in range(0, values.shape[1], _BATCH):
         batch = slice(start, start + _BATCH)
@@ -182,7 +237,7 @@ def _round_block(weights: Array, moments: Array, dtype: np.dtype[Any]) -> Array:
         for j in range(start, min(start + _BATCH, values.shape[1])):
             wanted = values[:, j] - (passed[:, j, None, start:j] @ errors[:, start:j])[:, 0]
             with np.errstate(over="ignore"):
-                values[:, j] = (wanted * alive[:, j]).astype(dtype)
+                values[:, j] = rounding(wanted * alive[:, j], steps[:, j])
             errors[:, j] = wanted - values[:, j]
     if not np.isfinite(values).all():
         return nearest

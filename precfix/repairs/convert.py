@@ -26,6 +26,7 @@ from precfix.graph.structure import Structure
 from precfix.graph.weights import DOUBLE, FLOAT, FLOATS, Weight
 from precfix.legalize.dla.limits import MOST_BOUND, clip_bounds
 from precfix.plan import ConstantEdit, Plan, RoundedWeight
+from precfix.repairs.int8.quantizers import stored_ranges, with_quantizers
 from precfix.repairs.products import with_split_products
 from precfix.repairs.references import check_references
 from precfix.repairs.scaling import operand_exponents
@@ -54,8 +55,15 @@ class _Scope:
 
 def convert(structure: Structure, plan: Plan) -> Model:
     """The result keeps the names, order and types of the model's inputs and outputs."""
-    typed = _Converter(structure, plan).run()
+    converter = _Converter(structure, plan)
+    typed = with_quantizers(structure.model, converter.run(), plan, converter.reads)
     return with_split_products(structure.model, typed, plan.split_products)
+
+
+def convert_with_ranges(structure: Structure, plan: Plan) -> tuple[Model, dict[str, float]]:
+    """The model with no Q/DQ, and in its place the ranges that a calibration cache would have."""
+    typed = (converter := _Converter(structure, plan)).run()
+    return typed, stored_ranges(structure.model, typed, plan, converter.reads)
 
 
 def edited(weight: Weight, edit: ConstantEdit | RoundedWeight) -> Weight:
@@ -73,14 +81,11 @@ class _Converter:
     def __init__(self, structure: Structure, plan: Plan) -> None:
         check_references(structure, plan)
         self._structure, self._model, self._plan = structure, structure.model, plan
-        self._for_dla = plan.target == "dla" or bool(plan.platform.dla)  # in FP32 form too
-        self._reads = operand_exponents(structure, plan)
+        self._for_dla = plan.device == "dla" or bool(plan.platform.dla)  # in FP32 form too
+        self.reads = operand_exponents(structure, plan)
         self._edits = {(edit.node, edit.input): edit for edit in plan.constants}
-        self._rounded = {
-            (each.node, each.input): each
-            for each in plan.rounded_weights
-            if each.node not in plan.pinned
-        }
+        self._rounded = {(each.node, each.input): each for each in plan.weights_in_use}
+        self._wide = plan.pinned | plan.int8  # Q and DQ take FP32
         self._names = Names.beside(self._model)
         self._stored: dict[str, tuple[str, _Form]] = {}
         self._values: dict[str, Value] = {}
@@ -131,7 +136,7 @@ class _Converter:
         free = self._structure.precisions.free.get(node.name)
         if free is None or not (slot in free.operands if slot >= 0 else ~slot in free.results):
             return FLOAT if dtype == DOUBLE and self._takes_any_float(node) else dtype
-        return FLOAT if node.name in self._plan.pinned else self._plan.format.onnx_type
+        return FLOAT if node.name in self._wide else self._plan.format.onnx_type
 
     def _takes_any_float(self, node: Node) -> bool:
         """TensorRT has no FP64, so it goes wherever that changes no more than the rounding."""
@@ -160,7 +165,7 @@ class _Converter:
 
     def _leaves_dla_if_scaled(self, node: Node) -> bool:
         """A Clip whose scaled bound DLA refuses runs unscaled, and flattens any overflow."""
-        if not self._for_dla or node.kind != "Clip" or node.name in self._plan.pinned:
+        if not self._for_dla or node.kind != "Clip" or node.name in self._wide:
             return False
         low, high = clip_bounds(self._model, node) or (math.nan, math.nan)
         scaled = math.ldexp(high, -self._plan.exponents.get(node.outputs[0], 0))
@@ -204,7 +209,7 @@ class _Converter:
         rule = self._structure.rules.get(node.name)
         for attribute in rule.attributes if rule else ():
             if attribute.slot >= 0:
-                exponent = self._reads.get((node.name, attribute.slot), 0)
+                exponent = self.reads.get((node.name, attribute.slot), 0)
             else:
                 exponent = self._plan.exponents.get(self._model.nodes[node.name].outputs[0], 0)
             if exponent:
@@ -238,7 +243,7 @@ class _Converter:
     def _operand(self, node: Node, slot: int, scope: _Scope) -> str:
         if not (name := node.operands[slot]):
             return name
-        form = _Form(self._precision(node, slot, name), self._reads.get((node.name, slot), 0))
+        form = _Form(self._precision(node, slot, name), self.reads.get((node.name, slot), 0))
         if name in self._model.weights:
             use = node.name, slot
             return self._constant(name, form, self._edits.get(use) or self._rounded.get(use))

@@ -13,6 +13,7 @@ from precfix.plan import Plan
 # Rough properties of a GPU, in the time that it takes to move one narrow element.
 _MULTIPLY_ADDS_PER_ELEMENT = 200.0
 _FP32_ARITHMETIC = 6.0
+INT8_TIME = 0.55  # of a layer's time in FP16
 _FUSED_SHARE = 0.25  # most elementwise nodes fuse into a neighbour
 
 
@@ -30,7 +31,7 @@ class Cost:
 
 
 def cost_of(model: Model, seen: Observations, plan: Plan) -> Cost:
-    """`model` is the plan's, but with its split products still whole. They are priced here."""
+    """`model` is the plan's, but with no split product and no INT8. Those are priced here."""
     sizes = {name: weight.size for name, weight in model.weights.items()}
     sizes |= {name: found.size for name, found in seen.ranges.items()}
     inserted, fp32_work, split = 0, 0.0, frozenset(plan.split_products)
@@ -50,6 +51,7 @@ def cost_of(model: Model, seen: Observations, plan: Plan) -> Cost:
             time = once * (3 if node.name in split else 1)
         else:
             time = _FUSED_SHARE * (size * (2 if wide else 1) if node.kind in MOVEMENT else traffic)
+        time *= INT8_TIME if node.name in plan.int8 else 1
         adds_node = not source and node.op not in ("Cast", "Identity")
         at_binding = not model.interface.keys().isdisjoint((*node.inputs, *node.outputs))
         by_node[node.name] = 0.0 if adds_node and at_binding else time  # it fuses with the Cast

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, chain
 
+from precfix.formats import DLA_TARGETS
 from precfix.graph.model import Model
 from precfix.legalize.refusals import Refusal
 from precfix.plan import Layer, Plan, grouped
@@ -36,8 +37,7 @@ class Placer:
         """With the builder's refusals, given what the plan's engine runs on the GPU."""
         if on_gpu is None:
             return self
-        asked = {layer.name for layer in plan.layers}
-        return replace(self, refused=frozenset(on_gpu) - (asked - self.refused))
+        return replace(self, refused=frozenset(on_gpu) - (plan.listed_on_gpu - self.refused))
 
     def tightened(self, plan: Plan, built: Sequence[Sequence[str]]) -> "Placer":
         """For an engine over the limit. Unexplained cuts cost the lightest segments."""
@@ -48,9 +48,9 @@ class Placer:
 
     def placed(self, plan: Plan) -> Plan:
         """Move what the limit on segments asks for. A plan that empties DLA is one for the GPU."""
-        taken, on_gpu = {layer.name for layer in plan.layers}, self._on_gpu(plan)
+        taken, on_gpu = plan.listed_on_gpu, self._on_gpu(plan)
         if plan.gpu_nodes and not self.partition.on_dla(on_gpu):
-            return replace(plan, target="fp16", layers=plan.fp32_nodes)
+            return replace(plan, target=DLA_TARGETS[plan.target], layers=plan.fp32_nodes)
         surplus = self.partition.surplus(on_gpu, self.limit)
         others = self.partition.on_dla(on_gpu | surplus)[1:] if self.prunes else ()
         small = (part for part in others if part.share < self._crossings(part))
@@ -58,7 +58,8 @@ class Placer:
         reasons |= dict.fromkeys(surplus, f"{OVER_LIMIT}: the limit is {self.limit}")
         reasons |= {name: TOO_SMALL for part in small for name in part.nodes}
         moved = (name for name in self.partition.sources if name in reasons and name not in taken)
-        groups = grouped([*plan.layers, *(Layer(name, reasons[name], "fp16") for name in moved)])
+        kept = (x for x in plan.layers if x.name in taken or x.name not in reasons)
+        groups = grouped([*kept, *(Layer(name, reasons[name], "fp16") for name in moved)])
         layers = tuple(chain.from_iterable(groups.values()))
         return replace(plan, layers=layers, max_dla_segments=self.limit)
 
@@ -104,9 +105,9 @@ class Placer:
         return _WAIT + 2 * sum(self.sizes.get(name, 0) for name in crossing) / self.partition.total
 
     def _on_gpu(self, plan: Plan) -> frozenset[str]:
-        if plan.target != "dla":
+        if plan.device != "dla":
             return frozenset(self.partition.sources)
-        return self.refused.union(layer.name for layer in plan.layers if layer.device == "gpu")
+        return self.refused | plan.listed_on_gpu
 
 
 def with_inserted(model: Model, own: Collection[str], on_gpu: Collection[str]) -> set[str]:

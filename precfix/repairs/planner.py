@@ -7,11 +7,21 @@ from itertools import chain
 
 from precfix.analysis.reference import Observations
 from precfix.analysis.stress import reaching
-from precfix.plan import Layer, Plan, Rescale, Scale, grouped
+from precfix.plan import Layer, Plan, Rescale, RoundedWeight, Scale, grouped
 from precfix.repairs.constants import constant_edits
 from precfix.repairs.headroom import Load, crowded, starved
 from precfix.repairs.scaling import Reads, node_exponents, operand_exponents
 from precfix.repairs.solver import Solution
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """The fused `groups` that are INT8 unless a move says otherwise, and what they need then."""
+
+    groups: tuple[tuple[str, ...], ...]
+    ranges: Mapping[str, float]
+    outputs: bool
+    weights: tuple[RoundedWeight, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -22,12 +32,26 @@ class Planner:
     base: Plan
     solution: Solution
     headroom: float
+    int8: Quantization | None = None
 
     def plan(self, layers: Mapping[str, Layer]) -> Plan:
         """Constants are rewritten to suit the layers."""
-        groups = grouped(layers[name] for name in self.seen.model.nodes if name in layers)
+        device, fused = self.base.device, self.int8.groups if self.int8 else ()
+        whole = (names for names in fused if layers.keys().isdisjoint(names))
+        layers = {**layers, **{n: Layer(n, "speed", "int8", device) for ns in whole for n in ns}}
+        listed = (layers[name] for name in self.seen.model.nodes if name in layers)
+        groups = grouped(replace(x, device="gpu") if x.device != device else x for x in listed)
         plan = replace(self._scaled, layers=tuple(chain.from_iterable(groups.values())))
+        if self.int8 and plan.int8:
+            plan = self._quantized(plan, self.int8)
         return replace(plan, constants=constant_edits(self.seen, plan, self.reads))
+
+    def _quantized(self, plan: Plan, int8: Quantization) -> Plan:
+        nodes = map(self.seen.model.nodes.__getitem__, plan.int8)
+        touched = {name for node in nodes for name in node.inputs + node.outputs}
+        ranges = {name: value for name, value in int8.ranges.items() if name in touched}
+        weights = (*plan.rounded_weights, *(w for w in int8.weights if w.node in plan.int8))
+        return replace(plan, int8_ranges=ranges, int8_outputs=int8.outputs, rounded_weights=weights)
 
     @cached_property
     def crowded(self) -> Mapping[str, Load]:

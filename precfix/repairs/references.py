@@ -24,6 +24,16 @@ def check_references(structure: Structure, plan: Plan) -> None:
                 f"The plan splits the product '{name}', which is not a Conv, Gemm or MatMul in "
                 "FP32 that can be split. Remove it from `split_products`."
             )
+    for node in (node for node in model.nodes.values() if node.name in plan.int8):
+        computed = (name for name in node.inputs + node.outputs if name not in model.weights)
+        unknown = [
+            name for name in computed if model.is_float(name) and name not in plan.int8_ranges
+        ]
+        if unknown or node.name not in structure.rules or node.bodies:
+            raise InputError(
+                f"The plan has '{node.name}' in INT8, but it cannot be, or one of its tensors has "
+                "no range in `int8_ranges`. Take the node out of that list."
+            )
     for rounded in plan.rounded_weights:
         weight = model.weights.get(_float_operand(model, rounded.node, rounded.input))
         if weight is None or weight.shape != rounded.values.shape:

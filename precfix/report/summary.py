@@ -5,7 +5,7 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from precfix.formats import ON_GPU, plain_label
+from precfix.formats import WITHOUT_INT8, gpu_label, plain_label
 from precfix.results import (
     Accuracy,
     Binding,
@@ -16,6 +16,7 @@ from precfix.results import (
     Environment,
     Evidence,
     Fault,
+    Int8Use,
     Latency,
     OffDla,
     Result,
@@ -65,6 +66,8 @@ def summary(result: Result) -> list[Line]:
     lines.append(("Done", _done(result)))
     if result.engine_types:
         lines.append(("Ran", _ran(result, result.engine_types)))
+    if result.int8:
+        lines.append(("INT8", _int8(result.int8)))
     if result.dla:
         lines += [("DLA", _dla(result.dla)), *_off_dla(result.dla.off_dla)]
     if cost := _cost(result):
@@ -139,6 +142,16 @@ def _latency_text(latency: Latency) -> str:
     return f"{latency.median_ms:.3f} ms (spread {latency.spread_ms:.3f})"
 
 
+def _int8(use: Int8Use) -> str:
+    layers = f"{use.layers} of {count(use.products, 'layer')}"
+    text = f"{layers}, {work_text(use.share)} of the multiply-adds"
+    text = f"none, since {use.dropped}" if use.dropped else text
+    if not use.all_int8 or use.all_int8.holds:
+        return text
+    worst = f", most at {use.sensitivity[0].nodes[0]}" if use.sensitivity else ""
+    return f"{text}; all in INT8 gives {error_text(use.all_int8)} (emulated){worst}"
+
+
 def _dla(use: DlaUse) -> str:
     text = f"{work_text(use.share)} of the work, in {count(use.loadables, 'segment')}"
     text += " (from the engine)" if use.confirmed else " (predicted)"
@@ -208,6 +221,8 @@ def verified_lines(checked: Verification, environment: Environment) -> Iterator[
     row = checked.accuracy.worst_row_error
     compared = row is not None and checked.accuracy.error != math.inf
     yield "Verified", f"{samples} on {where}" + (f"; worst row {row:.1e}" if compared else "")
+    if checked.reference:
+        yield "Against", checked.reference
     if metric := checked.accuracy.metric:
         yield (
             "Metric",
@@ -310,7 +325,7 @@ def _done(result: Result) -> str:
         steps.append(f"inserted {count(inserted, 'scaling node')}")
     if plan.constants:
         steps.append(f"rewrote {count(len(plan.constants), 'constant')}")
-    if rounded := {weight.node for weight in plan.rounded_weights} - plan.pinned:
+    if rounded := {weight.node for weight in plan.weights_in_use}:
         steps.append(f"rounded the weights of {count(len(rounded), 'layer')} so that errors cancel")
     if plan.fp32_nodes:
         reasons = Counter(pin.reason for pin in plan.fp32_nodes)
@@ -336,8 +351,8 @@ def _cost(result: Result) -> str | None:
     others = {trial.label: trial.latency for trial in result.candidates if trial.latency}
     ratios = [
         f"{latency.median_ms / other.median_ms:.2f}x {name}"
-        + f" ({other.median_ms:.3f} ms)" * (name == ON_GPU)
-        for name in (label, ON_GPU, "FP32")
+        + f" ({other.median_ms:.3f} ms)" * name.startswith("GPU")
+        for name in (label, WITHOUT_INT8, gpu_label(result.plan.target), "FP32")
         if (other := others.get(name))
     ]
     return ", ".join([_latency_text(latency), *ratios])

@@ -1,4 +1,4 @@
-"""Read outputs that the user saved: as the reference, or as their own program got them."""
+"""Outputs from elsewhere: as the reference, or as the user's own program got them."""
 
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
@@ -9,6 +9,7 @@ import numpy as np
 
 from precfix.errors import InputError
 from precfix.graph.model import Model
+from precfix.graph.runtime import RuntimeFailure, Session
 from precfix.graph.weights import Array, type_name
 from precfix.samples.exchange import read_json_outputs
 from precfix.samples.folders import ARRAYS, entries
@@ -16,6 +17,7 @@ from precfix.samples.limits import check_size
 from precfix.samples.numpy_files import open_npy, open_npz
 from precfix.samples.pictures import kind
 from precfix.samples.shapes import fits, show
+from precfix.samples.store import SampleSet
 
 
 def read_outputs(model: Model, path: Path) -> dict[str, Array]:
@@ -114,6 +116,35 @@ class SavedReference:
                 f"{file} holds NaN in '{name}', so it cannot be the right answer. "
                 "Save the outputs of a run in FP32."
             )
+
+
+def is_model(reference: Path | None) -> bool:
+    return reference is not None and kind(reference) == ".onnx"
+
+
+class ModelReference:
+    """The outputs of another model with the same inputs, such as a quantized model's original."""
+
+    def __init__(self, model: Model, original: Model, samples: SampleSet) -> None:
+        ours, theirs = model.graph, original.graph
+        if set(ours.inputs) != set(theirs.inputs) or not set(ours.outputs) <= set(theirs.outputs):
+            raise InputError(
+                f"--reference maps ({', '.join(theirs.inputs)}) to ({', '.join(theirs.outputs)}), "
+                f"but the model ({', '.join(ours.inputs)}) to ({', '.join(ours.outputs)}). Give "
+                "the model that this one was made from."
+            )
+        self._original, self._samples, self._session = original, samples, list[Session]()
+
+    def outputs(self, index: int, own: Mapping[str, Any]) -> dict[str, Any]:
+        try:
+            self._session = self._session or [Session(self._original)]
+            found = self._session[0].run(self._samples.get(index))
+        except RuntimeFailure as error:
+            raise InputError(
+                f"--reference does not run on sample {self._samples.labels[index]}: {error}. Give "
+                "the model that this one was made from."
+            ) from error
+        return {name: found[name] for name in own}
 
 
 def _like(own: Array, saved: Array) -> Array:

@@ -1,6 +1,6 @@
 """Measure proposals on the search samples: emulated, or as engines, which alone have a latency."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 
@@ -71,6 +71,7 @@ class Evaluator:
         trial = Trial(
             str(proposal), self.name, accuracy, *counts, cost.estimate / (plain or 1) or 1
         )
+        trial = replace(trial, int8_nodes=len(proposal.plan.int8))
         self.trials[proposal.candidate.fingerprint] = trial
         outcome = accuracy.failure or f"the next input's bound is {accuracy.bound:.2f} of the limit"
         self.explain(f"{'Accepted' if accuracy.holds else 'Rejected'} {trial.label}: {outcome}")
@@ -128,6 +129,15 @@ class EngineEvaluator(Evaluator):
         self.trials = {key: replace(trial, latency=None) for key, trial in self.trials.items()}
         for proposal, record in zip(ran.values(), records if ran else (), strict=True):
             self._amend(proposal, latency=record and Latency(**record))
+
+    def profile(self, proposal: Proposal) -> Mapping[str, float]:
+        """Each node's milliseconds, as far as an engine that ran tells them."""
+        samples = self.judge.reference.samples
+        return (
+            self.backend.profile(proposal.candidate, samples, self._timed)
+            if self._has_run(proposal)
+            else {}
+        )
 
     def _has_run(self, proposal: Proposal) -> bool:
         return bool((trial := self.trial(proposal)) and trial.accuracy.samples)

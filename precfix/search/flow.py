@@ -5,14 +5,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from precfix.errors import BackendError
-from precfix.formats import ON_GPU
+from precfix.formats import DLA_TARGETS, INT8_TARGETS, gpu_label
 from precfix.legalize.dla.limits import CHIPS
 from precfix.repairs.headroom import strain
 from precfix.results import Trial
 from precfix.search.evaluator import EngineEvaluator, Evaluator
+from precfix.search.int8 import in_int8, no_faster_in_int8
 from precfix.search.problem import Move, Problem, Proposal, to_fp32
 from precfix.search.promote import promote
-from precfix.search.ranking import Ranked, ranked_moves
+from precfix.search.ranking import Ranked, ranked_for_fp16, ranked_for_fp32
 from precfix.search.starts import accuracy_of, most_promising, starts, with_rounded_weights
 
 # Free repairs and a few layers can make up for so much more error in a faster start.
@@ -27,7 +28,8 @@ _SPREADS = 3
 class Search:
     """Afterwards, `start` is the free repair that the result grew from, and `ranking` its moves.
 
-    `free` is that start with any rounded weights: the best that was had with no move.
+    `free` is that start with any rounded weights: the best that was had with no move. For INT8,
+    those are of the search in FP16, and `all_int8` and `sensitivity` are their like.
 
     Under `weak` typing the builder may pick FP32 anywhere, so an engine's pass proves no layer safe
     in FP16. What the emulator needs then stays.
@@ -46,6 +48,8 @@ class Search:
         self.start: Proposal | None = None
         self.free: Proposal | None = None
         self.ranking: list[Ranked] = []
+        self.all_int8: Proposal | None = None
+        self.sensitivity: list[Ranked] = []
 
     def run(self, original: Problem, problems: Iterable[Problem]) -> Proposal | None:
         """The `original` model gives the baselines. None if the budget allows no measurement."""
@@ -73,7 +77,12 @@ class Search:
     def _finish(self, original: Problem, pools: list[list[Proposal]]) -> Proposal | None:
         if self.engines:
             return self._on_engines(original, self._finalists(pools), self.engines)
-        return self._emulated([proposal for pool in pools for proposal in pool])
+        found = self._emulated([proposal for pool in pools for proposal in pool])
+        quantizes = original.options.target in INT8_TARGETS and not found.planner.int8
+        if not quantizes or not self.emulator.holds(found):
+            return found
+        self.all_int8 = in_int8(found, self.emulator, self.indices, weak=self._weak)
+        return self._mend(self.all_int8, self.emulator)
 
     def _emulated(self, pool: list[Proposal]) -> Proposal:
         """A broken start with less FP32 than the best may still be the cheaper one to mend."""
@@ -85,10 +94,11 @@ class Search:
         return _least_wrong(mended, self.emulator)
 
     def _mend(self, start: Proposal, judge: Evaluator, *, free_only: bool = False) -> Proposal:
-        self.start = start
+        self.start = self.start if start.planner.int8 else start
         if judge.accuracy(start) and judge.holds(start):
             return promote(start, start.moves, judge, ranked=False)
-        self.free = rounded = with_rounded_weights(start, judge, self.indices)
+        rounded = with_rounded_weights(start, judge, self.indices)
+        self.free = self.free if start.planner.int8 else rounded
         if judge.holds(rounded) or free_only:
             return promote(rounded, rounded.moves, judge) if judge.holds(rounded) else rounded
         tried = [rounded]
@@ -124,15 +134,30 @@ class Search:
     ) -> Iterator[tuple[Proposal, list[Move], bool]]:
         """Each kind of move, the cheapest first, with whether their order is informative."""
         problem, accuracy = start.problem, accuracy_of(start, judge)
-        if start.placer and judge is self.engines and problem.allows("fallback"):
+        if (
+            start.placer
+            and judge is self.engines
+            and problem.allows("fallback")
+            and (not start.plan.int8 or accuracy.unstable)
+        ):
             reason = "unstable on DLA" if accuracy.unstable else "wrong on DLA"
             moves = start.placer.fallbacks(start.plan, reason)
             yield _unlimited(start), [*start.moves, *moves], False
         twins = _on_gpu(start)
+        if start.plan.int8:
+            judge.explain(f"Nothing free makes {start} hold, so its layers are ranked for FP16")
+            ranking = ranked_for_fp16(start, self.emulator)
+            self.sensitivity = self.sensitivity or ranking
+            judge.least_spread = 0.0 if accuracy.broken else accuracy.spread
+            yield start, [*start.moves, *(entry.move for entry in ranking)], True
+            judge.measure([start := start.without_int8])
+            if not judge.trial(start):
+                return
+            accuracy = accuracy_of(start, judge)
         if not problem.allows("pin") or (twins and judge.holds(twins[0])):
             return  # the fault is DLA's, and FP32 would only hide a move to the GPU
         judge.explain(f"Nothing free makes {start} hold, so its layers are ranked for FP32")
-        self.ranking = ranked_moves(start, self.emulator)
+        self.ranking = ranked_for_fp32(start, self.emulator)
         moves = [entry.move for entry in self.ranking]
         emulated = self.emulator.accuracy(start)
         grave = [entry.move for entry in self.ranking if entry.gain > 1]
@@ -160,7 +185,8 @@ class Search:
         self, original: Problem, finalists: list[Proposal], engines: EngineEvaluator
     ) -> Proposal | None:
         finalists = [_within_limit(proposal, engines) for proposal in finalists]
-        baselines = [*(_on_gpu(finalists[0]) or [original.wide]), original.plain]
+        plain = finalists[0].without_int8 if finalists[0].plan.int8 else original.plain
+        baselines = [*(_on_gpu(finalists[0]) or [original.wide]), plain]
         engines.measure([finalists[0], *baselines, *finalists[1:]])
         if not any(map(engines.holds, finalists)):
             engines.measure([original.wide])  # TensorRT itself may be at fault
@@ -169,12 +195,14 @@ class Search:
         _check_that_any_ran(original, engines)
         engines.time([*finalists, *baselines])
         start = _fastest(_within_reach(finalists, engines) or finalists, engines)
-        if not engines.holds(start):
+        unbuilt = start.plan.int8 and not accuracy_of(start, engines).samples
+        if not engines.holds(start) and not (unbuilt and engines.holds(plain)):
             finalists += self._mend_engine(start, engines, any(map(engines.holds, finalists)))
         holding = list(filter(engines.holds, finalists))
         finalists += [faster for p in holding for faster in _for_speed(p, engines)]
         engines.time([*finalists, *baselines, *filter(None, [self.free])])
-        return _choose(finalists, original, engines)
+        best = _choose(finalists, original, engines)
+        return _unless_no_faster(best, plain, engines) if best.plan.int8 else best
 
     def _finalists(self, pools: list[list[Proposal]]) -> list[Proposal]:
         """Fused kernels round less often than the emulator, so a near miss is built too."""
@@ -244,13 +272,18 @@ def _within_limit(proposal: Proposal, engines: EngineEvaluator) -> Proposal:
 
 def _on_gpu(proposal: Proposal) -> list[Proposal]:
     """The baseline that tells a fault of DLA's from one of the plan's."""
-    planner = replace(proposal.planner, base=replace(proposal.planner.base, target="fp16"))
-    twin = replace(proposal, label=ON_GPU, planner=planner, placer=None)
-    return [twin] if proposal.placer else []
+    if not proposal.placer:
+        return []
+    target = (base := proposal.planner.base).target
+    planner = replace(proposal.planner, base=replace(base, target=DLA_TARGETS[target]))
+    return [replace(proposal, label=gpu_label(target), planner=planner, placer=None)]
 
 
 def _for_speed(proposal: Proposal, engines: EngineEvaluator) -> Iterator[Proposal]:
-    """Moves that only an engine can judge: plugins out of FP32."""
+    """Moves that only an engine can judge: slow layers out of INT8, and plugins out of FP32."""
+    if proposal.plan.int8 and (slower := no_faster_in_int8(proposal, engines)):
+        engines.measure([fewer := proposal.making([*proposal.moves, *slower])])
+        yield fewer
     if plugins := [(layer,) for layer in proposal.requires if layer.reason == "plugin"]:
         others = tuple(layer for layer in proposal.requires if layer.reason != "plugin")
         yield promote(replace(proposal, requires=others), [*plugins, *proposal.moves], engines)
@@ -269,6 +302,13 @@ def _choose(finalists: list[Proposal], original: Problem, engines: EngineEvaluat
     engines.explain(f"Chose {best}: no other that holds is faster beyond noise")
     faster = wide.accuracy.holds and ours.latency and _is_slower(ours, wide)
     return replace(_as_fp32(original, "speed"), minimal_on=engines.name) if faster else best
+
+
+def _unless_no_faster(int8: Proposal, fp16: Proposal, engines: EngineEvaluator) -> Proposal:
+    ours, theirs = engines.trial(int8), engines.trial(fp16)
+    if not ours or not theirs or not theirs.accuracy.holds:
+        return int8
+    return int8 if ours.accuracy.holds and _is_slower(theirs, ours) else fp16
 
 
 def _as_fp32(problem: Problem, reason: str) -> Proposal:

@@ -8,13 +8,14 @@ from functools import cached_property
 
 from precfix.analysis.reference import Observations
 from precfix.backends.base import Candidate
-from precfix.formats import plain_label
+from precfix.formats import WITHOUT_INT8, plain_label
 from precfix.graph.patterns import matching
 from precfix.graph.plugins import plugin_nodes
 from precfix.options import Options
 from precfix.plan import Layer, Plan
 from precfix.platforms import Platform
 from precfix.repairs.cost import Cost, cost_of
+from precfix.repairs.int8.given import Quantized
 from precfix.repairs.placement import Placer
 from precfix.repairs.planner import Planner
 from precfix.repairs.products import sum_in
@@ -22,10 +23,16 @@ from precfix.repairs.solver import Solution
 
 # The nodes of one fusion group, each with the type and device that the move gives it.
 Move = tuple[Layer, ...]
+# The reasons of moves from INT8 to FP16.
+OUT_OF_INT8 = INACCURATE, NO_FASTER = "quantization", "no faster in INT8"
 
 
 def to_fp32(names: Iterable[str], reason: str) -> Move:
     return tuple(Layer(name, reason) for name in names)
+
+
+def to_fp16(proposal: Proposal, names: Iterable[str], reason: str) -> Move:
+    return tuple(Layer(name, reason, "fp16", proposal.planner.base.device) for name in names)
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +69,7 @@ class Proposal:
     @cached_property
     def cost(self) -> Cost:
         whole = replace(self, split=False) if self.plan.split_products else self
+        whole = whole.without_int8 if self.planner.int8 else whole
         return cost_of(whole.candidate.model, self.planner.seen, self.plan)
 
     @cached_property
@@ -69,30 +77,48 @@ class Proposal:
         """The work in FP32, and for DLA also that on the GPU and in crossings."""
         return self.cost.fp32_work + (self.placer.price(self.plan) if self.placer else 0.0)
 
+    @cached_property
+    def without_int8(self) -> Proposal:
+        requires = tuple(layer for layer in self.requires if layer.reason not in OUT_OF_INT8)
+        moves = tuple(move for move in self.moves if move[0].reason not in OUT_OF_INT8)
+        planner = replace(self.planner, int8=None)
+        return replace(self, label=WITHOUT_INT8, planner=planner, requires=requires, moves=moves)
+
     def making(self, moves: Iterable[Move]) -> Proposal:
         return replace(self, moves=tuple(moves), minimal_on=None)
 
     def __str__(self) -> str:
         plan, parts = self.plan, [self.label]
         parts += ["rounded weights"] if plan.rounded_weights else []
+        parts += [f"{len(plan.int8)} in INT8"] if plan.int8 else []
         parts += [f"{len(plan.fp32_nodes)} in FP32"] if plan.fp32_nodes else []
         parts += [f"{len(plan.split_products)} split"] if plan.split_products else []
         parts += [f"{len(plan.gpu_nodes)} moved to the GPU"] if plan.gpu_nodes else []
-        return self.label if self.label == "FP32" else ", ".join(parts)
+        return self.label if self.label in ("FP32", WITHOUT_INT8) else ", ".join(parts)
 
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """One form of the model, under the user's options. `rewrites` led to that form."""
+    """One form of the model, under the user's options. `rewrites` led to that form.
+
+    All its plans have what `base` has. `quantized` is how the model came, if it had Q/DQ.
+    """
 
     seen: Observations
     options: Options
     platform: Platform = field(default_factory=Platform)
     rewrites: tuple[str, ...] = ()
     placer: Placer | None = None
+    base: Plan = field(default_factory=Plan)
+    quantized: Quantized | None = None
 
     def allows(self, strategy: str) -> bool:
         return strategy in self.options.strategies
+
+    @cached_property
+    def named(self) -> set[str]:
+        """The nodes that the user has given a type, which rewrites must leave."""
+        return matching(self.seen.model, (*self.options.keep_fp32, *self.options.keep_fp16))
 
     @cached_property
     def unpinnable(self) -> frozenset[str]:
@@ -112,7 +138,8 @@ class Problem:
 
     def planner(self, seen: Observations, solution: Solution) -> Planner:
         target, io_dtype = self.options.target, self.options.io_dtype
-        base = Plan(target, self.rewrites, io_dtype=io_dtype, platform=self.platform)
+        base = replace(self.base, target=target, rewrites=self.rewrites, io_dtype=io_dtype)
+        base = replace(base, platform=self.platform)
         return Planner(seen, base, solution, self.options.headroom)
 
     @cached_property

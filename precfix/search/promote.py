@@ -40,7 +40,7 @@ def promote(
     try:
         search.run(ranked=ranked)
         layers = [layer for move in search.best for layer in move]
-        if len(search.best) < len(layers) <= _FEW_NODES:
+        if len(search.best) < len(layers) <= _FEW_NODES and not start.planner.int8:
             judge.explain(f"{len(layers)} nodes are left, so each is tried by itself")
             search = Pruning([(layer,) for layer in layers], holds)
             search.run(ranked=False)

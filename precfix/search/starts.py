@@ -1,10 +1,10 @@
 """The repairs that cost no time: scales, and compensated rounding of the weights."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from precfix.analysis.reference import Observations
-from precfix.plan import Layer
+from precfix.plan import Layer, RoundedWeight
 from precfix.repairs.compensation import compensated_weights
 from precfix.repairs.solver import CARES, Care, Solution, solve, underflows
 from precfix.results import Accuracy
@@ -67,26 +67,31 @@ def accuracy_of(proposal: Proposal, judge: Evaluator) -> Accuracy:
 
 def with_rounded_weights(start: Proposal, judge: Evaluator, indices: list[int]) -> Proposal:
     """Keep compensated rounding where it measures better, or where a larger fault hides that."""
-    if (
-        not start.problem.allows("round")
-        or start.planner.base.rounded_weights
-        or len(indices) < _FEWEST_TO_ROUND
-        or not judge.budget.grants_step()
-    ):
+    planner = start.planner
+    if planner.int8 or planner.base.rounded_weights or not may_round(start, judge, indices):
         return start
     judge.explain(f"{start} leaves too little margin, so its weights are rounded to cancel")
-    planner, samples = start.planner, map(judge.judge.reference.samples.get, indices)
-    structure, count = planner.seen.structure, len(indices)
-    weights = compensated_weights(structure, planner.reads, samples, count, judge.progress)
-    planner = replace(planner, base=replace(planner.base, rounded_weights=weights))
-    before, after = (
-        accuracy_of(start, judge),
-        judge.accuracy(new := replace(start, planner=planner)),
+    weights = rounded_weights(start, judge, indices)
+    new = replace(
+        start, planner=replace(planner, base=replace(planner.base, rounded_weights=weights))
     )
-    better = (
-        after and after.samples and (after.bound < before.bound or after.holds or before.broken)
-    )
-    return new if better else start
+    before, after = accuracy_of(start, judge), judge.accuracy(new)
+    if after and after.samples and (after.bound < before.bound or after.holds or before.broken):
+        return new
+    return start
+
+
+def may_round(start: Proposal, judge: Evaluator, indices: list[int]) -> bool:
+    enough = len(indices) >= _FEWEST_TO_ROUND
+    return start.problem.allows("round") and enough and judge.budget.grants_step()
+
+
+def rounded_weights(
+    start: Proposal, judge: Evaluator, indices: list[int], int8: Collection[str] | None = None
+) -> tuple[RoundedWeight, ...]:
+    structure, reads = start.planner.seen.structure, start.planner.reads
+    samples = map(judge.judge.reference.samples.get, indices)
+    return compensated_weights(structure, reads, samples, len(indices), judge.progress, int8)
 
 
 def _proposals(problem: Problem) -> Iterator[Proposal]:

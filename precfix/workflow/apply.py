@@ -1,10 +1,12 @@
 """`apply`: rebuild from a plan, with no search."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from precfix.backends.base import Candidate
 from precfix.errors import InputError
+from precfix.graph.model import Sample
 from precfix.graph.plugins import PluginStructure
 from precfix.options import Options
 from precfix.output_folder import check_output
@@ -12,6 +14,7 @@ from precfix.plan_file import StoredPlan
 from precfix.plan_options import require_functions
 from precfix.repairs.compensation import compensated_weights
 from precfix.repairs.headroom import crowded
+from precfix.repairs.int8.ranges import activation_ranges
 from precfix.repairs.scaling import operand_exponents
 from precfix.results import Result, Verification
 from precfix.samples.read import has_inputs
@@ -56,8 +59,8 @@ def apply(session: Session, stored: StoredPlan, plan_path: Path) -> Result:
     model = as_planned(session.structure.model, stored.plan, profile)
     candidate = Candidate(PluginStructure(model, session.structure.target), stored.plan)
     _ = candidate.model  # a plan that does not fit is refused before any long step
-    if stored.plan.rounded_weights and stored.model_sha256 != session.sha256:
-        candidate = _rounded_anew(session, candidate)
+    if stored.model_sha256 != session.sha256:
+        candidate = _calibrated_anew(session, candidate)
     backend, builds = session.tensorrt(profile), 0
     if session.runs_engines and not backend.built(candidate):
         session.progress("Building the engine")
@@ -87,12 +90,24 @@ def _check_model(session: Session, stored: StoredPlan, path: Path) -> None:
         raise InputError("With --new-weights the plan must be verified again. Give --inputs.")
 
 
-def _rounded_anew(session: Session, candidate: Candidate) -> Candidate:
-    """The plan's rounded weights are those of the old model."""
+def _calibrated_anew(session: Session, candidate: Candidate) -> Candidate:
+    """The plan's rounded weights and INT8 ranges are those of the old model."""
     structure, plan, indices = candidate.structure, candidate.plan, session.split.search
-    samples, reads = map(session.complete_samples.get, indices), operand_exponents(structure, plan)
-    weights = compensated_weights(structure, reads, samples, len(indices), session.progress)
-    return Candidate(structure, replace(plan, rounded_weights=weights))
+
+    def samples() -> Iterator[Sample]:
+        return map(session.complete_samples.get, indices)
+
+    reads, progress = operand_exponents(structure, plan), session.progress
+    kinds = dict.fromkeys(plan.int8 if each.for_int8 else None for each in plan.rounded_weights)
+    weights = [
+        weight
+        for int8 in kinds
+        for weight in compensated_weights(structure, reads, samples(), len(indices), progress, int8)
+    ]
+    if layers := [name for name in structure.model.nodes if name in plan.int8]:
+        ranges = activation_ranges(structure.model, layers, samples(), on_dla=plan.device == "dla")
+        plan = replace(plan, int8_ranges=ranges)
+    return Candidate(structure, replace(plan, rounded_weights=tuple(weights)))
 
 
 def _lacking_headroom(session: Session, candidate: Candidate) -> list[str]:

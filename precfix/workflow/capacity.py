@@ -2,6 +2,7 @@
 
 import os
 
+from precfix.formats import DLA_TARGETS
 from precfix.graph.model import Model
 from precfix.graph.runtime import cpu_count
 from precfix.machine import Environment
@@ -24,7 +25,7 @@ def mismatch(found: Environment, wanted: Platform) -> str | None:
 
 def lack(found: Environment, target: str) -> str | None:
     """Why a machine that builds engines builds none for this target."""
-    if found.builds and target == "dla" and not found.dla_cores:
+    if found.builds and target in DLA_TARGETS and not found.dla_cores:
         return "this machine has no DLA"
     capability = float(found.compute_capability or _FIRST_WITH_BF16)
     if found.builds and target == "bf16" and capability < _FIRST_WITH_BF16:

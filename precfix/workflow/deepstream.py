@@ -20,7 +20,8 @@ def deepstream_config(
     model: Model, settings: Mapping[str, Any], result: Result, options: Options
 ) -> str:
     lines = [*_comments(settings, result), "[property]", f"model-engine-file={settings['engine']}"]
-    lines.append("network-mode=2")
+    lines.append(f"network-mode={1 if result.plan.int8 else 2}")
+    lines += [f"int8-calib-file={settings['calibration']}"] if settings.get("ranges") else []
     first = settings["profile"].get(model.graph.inputs[0]) if model.graph.inputs else None
     _, usual, largest = first["shapes"] if first else ((), (), ())
     lines += [f"batch-size={largest[0]}"] if largest else []

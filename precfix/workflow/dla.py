@@ -83,14 +83,14 @@ def _legalized(session: Session, original: Problem, profile: Profile) -> Problem
     options, seen, platform = original.options, original.seen, original.platform
     if not original.placer or not original.placer.documented:
         return None
-    chosen = matching(seen.model, (*options.keep_fp32, *options.keep_fp16))
-    before, model = applicable(seen.model, SAFER, platform, chosen)
+    before, model = applicable(seen.model, SAFER, platform, original.named)
     legal = legalize_for_dla(at_fixed_shapes(model, profile), platform)
     options = _naming_parts(options, model, legal)
     chosen = matching(legal.model, (*options.keep_fp32, *options.keep_fp16))
     after, model = applicable(legal.model, ["fold-affine"], platform, chosen)
     seen = observations(session, PluginStructure(model, seen.structure.target), seen)
-    return Problem(seen, options, platform, (*before, FOR_DLA, *after))
+    made = (*original.rewrites, *before, FOR_DLA, *after)
+    return replace(original, seen=seen, options=options, rewrites=made, placer=None)
 
 
 def _naming_parts(options: Options, model: Model, legal: Legalized) -> Options:
@@ -123,7 +123,7 @@ def dla_use(original: Problem, winner: Proposal, build: Build | None) -> DlaUse 
     return DlaUse(
         share=sum(part.share for part in on_dla),
         segments=tuple(parts),
-        confirmed=on_gpu is not None or plan.target != "dla",
+        confirmed=on_gpu is not None or plan.device != "dla",
         reasons=reasons,
         loadables=len(on_dla) if not build or build.loadables is None else build.loadables,
         share_before=sum(part.share for part in before),

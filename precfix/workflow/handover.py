@@ -3,8 +3,9 @@
 import ast
 import pprint
 import shlex
+import struct
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -20,10 +21,12 @@ from precfix.backends.worker.standalone import choose_recipe
 from precfix.backends.worker.trt import WorkerError
 from precfix.backends.worker.trtexec import UnknownLayers, trtexec_command
 from precfix.cache import Cache
+from precfix.formats import DLA_TARGETS, INT8_STEPS
 from precfix.graph.export import save
 from precfix.legalize import explained
 from precfix.options import Options
 from precfix.output_folder import (
+    CALIBRATION,
     DEEPSTREAM,
     ENGINE,
     MODEL,
@@ -46,6 +49,7 @@ _TENSORRT_TYPES = {"FLOAT16": "HALF", "BFLOAT16": "BF16", "DOUBLE": "FLOAT"}
 _BOARD_ENGINE = "board.engine"
 # trtexec's flags change with these releases.
 _TRTEXEC_RELEASES = (OLDEST, (8, 4), (8, 6), (10, 0), NEWEST)
+_USUAL_RELEASE = (10, 3)
 _ASK_RELEASE = r"trtexec --help 2>&1 | sed -n 's/.*TensorRT v\([0-9]*\).*/\1/p' | head -n 1"
 _POLYGRAPHY = f'''"""The build of {SCRIPT}, as a network and a configuration for Polygraphy:
 
@@ -86,10 +90,21 @@ def write_handover(
         POLYGRAPHY: _POLYGRAPHY,
         DEEPSTREAM: deepstream_config(candidate.model, settings[0], result, options),
     }
+    for each in (each for each in settings if each.get("ranges")):
+        release = result.platform.release if result.platform.is_classic else _USUAL_RELEASE
+        texts[CALIBRATION] = _calibration_cache(each["ranges"], release)
     for name, text in texts.items():
         (folder / name).write_text(text, encoding="utf-8", newline="\n")
     scaled = [save(recipe.model, folder / SCALED) for recipe, _ in offered if recipe.is_weak]
     return [*reversed(scaled[0] if scaled else []), *(folder / name for name in texts)]
+
+
+def _calibration_cache(ranges: Mapping[str, float], release: Release) -> str:
+    """DLA takes only the entropy calibrator's name, whatever chose the ranges."""
+    steps = (
+        f"{one_line(n)}: {struct.pack('>f', top / INT8_STEPS).hex()}\n" for n, top in ranges.items()
+    )
+    return f"TRT-{_number(release)}-EntropyCalibration2\n{''.join(steps)}"
 
 
 def _offered(
@@ -115,7 +130,7 @@ def _offered(
 
 
 def _first_release(typing: str, target: str) -> tuple[Release, str]:
-    if typing == "strong" and target == "dla":
+    if typing == "strong" and target in DLA_TARGETS:
         return NEWEST, "takes no strongly typed network on DLA. Run precfix with no --typing"
     if typing == "strong" or target == "bf16":
         return (10, 0), "has no BF16. Run precfix with --target fp16"
@@ -146,6 +161,7 @@ def _shared_settings(
     return {
         "engine": _BOARD_ENGINE if is_taken else ENGINE,
         "timings": TIMINGS if (folder / TIMINGS).exists() else None,
+        "calibration": CALIBRATION,
         "module": found.module if found.runs else "tensorrt",
         "plugins": [p.name if is_elsewhere else str(p.absolute()) for p in options.plugin],
         "listing_plugins": [path.name for path in options.plugin if lists_plugins(path)],
@@ -196,7 +212,7 @@ def _trtexec_script(
     branches = (f'[ "$release" -ge {_number(r)} ]; then\n{lines[r]}\n' for r in reversed(starts))
     return (
         f"{head}release=$({_ASK_RELEASE})\n"
-        f"release=${{release:-{_number((10, 3))}}}\n"
+        f"release=${{release:-{_number(_USUAL_RELEASE)}}}\n"
         f"if {'elif '.join(branches)}else\n{_trtexec_lines(settings, (8, 0), None)}\nfi\n"
     )
 

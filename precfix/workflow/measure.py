@@ -9,6 +9,10 @@ from precfix.results import Accuracy, Evidence, Latency, Verdict, Verification
 from precfix.samples.shapes import usual_sample
 from precfix.workflow.session import Session
 
+_ITSELF = (
+    "the quantized model itself, which hides the error of its INT8. Give --reference its original"
+)
+
 
 def verified(
     session: Session, backend: str, accuracy: Accuracy, latency: Latency | None
@@ -33,6 +37,11 @@ def verified(
         only_spread=checks.only_spread,
         nothing_found=bool(checks.unexercised),
         sequences=len(samples.sequences) - samples.derived if samples.state else 0,
+        reference=given.name
+        if (given := session.options.reference)
+        else _ITSELF
+        if session.is_quantized
+        else None,
         evidence=Evidence(accuracy.bound, count) if count and accuracy.passed else None,
     )
 

@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import replace
 
 from precfix.errors import InputError
+from precfix.formats import INT8_TARGETS
 from precfix.graph.fold import fold
 from precfix.graph.infer import infer
 from precfix.graph.load import normalized
@@ -12,13 +13,14 @@ from precfix.graph.opset import upgrade
 from precfix.options import Options
 from precfix.samples.shapes import Profile, show
 
-# ONNX allows BF16 in Conv, pooling and the rest only from here on.
-_BF16_OPSET = 22
+# From these on, ONNX allows BF16 in Conv and pooling, and a scale for each channel.
+_OPSETS = {"bf16": (22, "BF16"), **dict.fromkeys(INT8_TARGETS, (13, "INT8"))}
 
 
 def prepared(stored: Model, options: Options) -> Model:
     model = normalized(stored)
-    return normalized(upgrade(model, _BF16_OPSET, "BF16")) if options.target == "bf16" else model
+    needs = _OPSETS.get(options.target)
+    return normalized(upgrade(model, *needs)) if needs else model
 
 
 def graph_hash(stored: Model) -> str:

@@ -1,13 +1,14 @@
 """`repair` and `diagnose`."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 
 from precfix.backends.recipe import choose_typing
 from precfix.backends.tensorrt import TensorRTBackend
-from precfix.errors import BackendError
+from precfix.errors import BackendError, InputError
+from precfix.formats import DLA_TARGETS, INT8_TARGETS
 from precfix.graph.patterns import check_patterns
 from precfix.output_folder import check_output
 from precfix.platforms import Platform
@@ -23,6 +24,7 @@ from precfix.workflow.cautions import dla_cautions, engine_cautions, plan_cautio
 from precfix.workflow.deliver import deliver, describe
 from precfix.workflow.diagnosis import diagnosis
 from precfix.workflow.dla import dla_platform, dla_problems, dla_use, placed
+from precfix.workflow.int8 import check_int8, for_int8, int8_use, unquantized
 from precfix.workflow.measure import verified, without_luck
 from precfix.workflow.prepare import at_fixed_shapes
 from precfix.workflow.profile import tensor_profiles
@@ -54,7 +56,9 @@ def repair(session: Session) -> Result:
     check_patterns(session.structure.model, options)
     profile = session.profile()
     platform = session.platform
-    if options.target == "dla":
+    if options.target in INT8_TARGETS:
+        check_int8(session)
+    if options.target in DLA_TARGETS:
         platform = dla_platform(session)
         at_fixed_shapes(session.structure.model, profile)  # refuses others before any long step
     backend = session.tensorrt(profile)
@@ -77,6 +81,7 @@ def repair(session: Session) -> Result:
         candidates=tuple(_trials(session, outcome)),
         tensors=tuple(tensor_profiles(problem, winner.candidate, session.emulator)),
         dla=dla,
+        int8=int8_use(search, winner) if options.target in INT8_TARGETS else None,
         task_hint=task_hint(session, search, winner),
         builds=budget.builds,
     )
@@ -87,6 +92,10 @@ def diagnose(session: Session) -> Diagnosis:
     """Rounding faults show in no range, so this searches as `repair` does, on the emulator."""
     options = session.options
     session.begin_search(hold_out=False)
+    if options.target in INT8_TARGETS:
+        raise InputError(
+            "`precfix repair` finds the layers that INT8 harms. Use it, or --target fp16."
+        )
     problem = Problem(session.seen, replace(options, strategies=("scale", "constants", "pin")))
     emulator = _emulator(session, Budget(seconds=options.time_budget))
     search = Search(emulator, session.split.search)
@@ -153,14 +162,20 @@ def _search(
     options = session.options
     problem, emulator = Problem(session.seen, options, platform), _emulator(session, budget)
     engines, stages = None, list[Sequence[str]]([SAFER])
-    if backend and (options.explore or platform.builds_quickly):
+    quantizes = options.target in INT8_TARGETS
+    if backend and (options.explore or platform.builds_quickly) and not quantizes:
         engines, stages = _engines(session, emulator, backend), [FASTER, SAFER]
-    problems: Iterable[Problem] = chain([problem], rewritten_problems(session, problem, *stages))
+    problem = unquantized(session, problem) if quantizes else problem
+    problems: Iterator[Problem] = chain([problem], rewritten_problems(session, problem, *stages))
     if platform.dla:
         problem = placed(problem, session.profile(), lists_refused=not backend)
         problems = dla_problems(session, problem, session.profile())
+    if quantizes:
+        problems = (for_int8(session, first) for first in islice(problems, 1))
     weak = choose_typing(platform, options.typing, options.target) == "weak"
     search = Search(emulator, session.split.search, engines, weak=weak)
+    if earlier:
+        search.all_int8, search.sensitivity = earlier.search.all_int8, earlier.search.sensitivity
     winner = search.resume(problem, earlier.winner) if earlier else search.run(problem, problems)
     return _checked(session, problem, search, winner) if winner else None
 
@@ -182,7 +197,11 @@ def _verification(session: Session, outcome: _Outcome) -> Verification:
     if checked.evidence:
         # A trial that only the margin rejected would have less need of one with more samples.
         tried = (outcome.search.emulator.trials | judge.trials).values()
-        cheaper = (t for t in tried if t.fp32_nodes < trial.fp32_nodes)
+        cheaper = (
+            t
+            for t in tried
+            if (t.fp32_nodes, -t.int8_nodes) < (trial.fp32_nodes, -trial.int8_nodes)
+        )
         near = any(t.accuracy.passed and not t.accuracy.holds for t in (trial, *cheaper))
         count = session.split.evidence(outcome.search.indices)
         bound = max(trial.accuracy.bound, outcome.accuracy.ratio)  # a held-out sample may be worse

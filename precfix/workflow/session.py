@@ -11,7 +11,7 @@ from pathlib import Path
 
 import onnx
 
-from precfix.analysis.calibration import Calibration
+from precfix.analysis.calibration import Answers, Calibration
 from precfix.analysis.reference import Observations, Reference
 from precfix.analysis.sentinels import Sentinels, find_sentinels
 from precfix.backends.base import Backend
@@ -27,7 +27,7 @@ from precfix.checks.decisions import random_outputs
 from precfix.errors import BackendError, InputError
 from precfix.files import reported_file_errors, scratch_folder
 from precfix.formats import TARGET_FORMATS
-from precfix.graph.load import read_model
+from precfix.graph.load import normalized, read_model
 from precfix.graph.model import Model
 from precfix.graph.plugins import PluginStructure, plugin_nodes
 from precfix.graph.weights import array_digest
@@ -36,8 +36,9 @@ from precfix.machine import Environment
 from precfix.options import Options
 from precfix.platforms import Platform, named_platform
 from precfix.progress import Progress
+from precfix.repairs.rewrites.dequantize import is_quantized
 from precfix.samples.read import gather
-from precfix.samples.saved_outputs import SavedReference
+from precfix.samples.saved_outputs import ModelReference, SavedReference, is_model
 from precfix.samples.shapes import Profile, find_profile
 from precfix.samples.split import Split, split_samples
 from precfix.samples.store import SampleSet
@@ -71,6 +72,10 @@ class Session:
         self.name, self.sha256, self.files = stored.name, stored.sha256, stored.files
         self.graph_sha256, self.warnings = graph_hash(stored.model), list(stored.warnings)
         self.model_warnings = stored.warnings
+        self.is_quantized = is_quantized(stored.model)
+        if self.is_quantized and is_model(options.reference) and not made_for:
+            target = {"fp16": "int8", "dla": "dla-int8"}.get(options.target, options.target)
+            self.options = options = replace(options, target=target)
         legal = legalize(prepared(stored.model, options), (made_for or self.platform).release)
         self._declared = legal.model
         self.legalized = Counter(node.op for node in dict.fromkeys(legal.origins.values()))
@@ -147,16 +152,27 @@ class Session:
         return Calibration(samples, split.search, options.headroom, seed, self.progress)
 
     @cached_property
+    def original(self) -> Model | None:
+        """The model that --reference gives."""
+        path = self.options.reference
+        return normalized(read_model(path).model) if path and is_model(path) else None
+
+    @cached_property
     def _recorded(self) -> tuple[Reference, Observations]:
         options, model = self.options, self.structure.model
         checks = Checks(model, options, state_pairs(self._declared, options))
         samples, saved = self.complete_samples, options.reference
         reference = Reference(samples, self.split, checks, self._scratch / "reference")
+        answers: Answers | None = None
+        if self.original:
+            answers = ModelReference(model, self.original, samples).outputs
+        elif saved:
+            answers = SavedReference(model, saved, len(samples), checks.judged).outputs
         seen = self.calibration.record(
             self.structure,
             self.sentinels if "constants" in options.strategies else Sentinels(),
             reference,
-            SavedReference(model, saved, len(samples), checks.judged) if saved else None,
+            answers,
         )
         self.warnings += checks.fit(reference).warnings()
         if not options.state:

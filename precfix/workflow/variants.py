@@ -7,19 +7,19 @@ from precfix.analysis.ranges import SUMMING
 from precfix.analysis.reference import Observations
 from precfix.analysis.sentinels import Sentinels, find_sentinels
 from precfix.graph.model import Model
-from precfix.graph.patterns import matching
 from precfix.graph.plugins import PluginStructure
 from precfix.graph.structure import Structure
 from precfix.legalize.dla import legalize_for_dla
 from precfix.plan import Plan
+from precfix.repairs.int8.equalize import equalized
 from precfix.repairs.rewrites import applicable, rewritten
 from precfix.samples.shapes import Profile
 from precfix.search.problem import Problem
 from precfix.workflow.prepare import at_fixed_shapes
 from precfix.workflow.session import Session
 
-# The one rewrite that depends on the platform and the shapes too.
-FOR_DLA = "legalize-for-dla"
+# The rewrites that depend on more than the model: on the platform and shapes, and on samples.
+FOR_DLA, EQUALIZE = "legalize-for-dla", "equalize-channels"
 
 
 def as_planned(model: Model, plan: Plan, profile: Profile) -> Model:
@@ -27,6 +27,8 @@ def as_planned(model: Model, plan: Plan, profile: Profile) -> Model:
     for name in plan.rewrites:
         if name == FOR_DLA:
             model = legalize_for_dla(at_fixed_shapes(model, profile), plan.platform).model
+        elif name == EQUALIZE:
+            model = equalized(model, plan.channel_exponents)
         else:
             model = rewritten(model, [name])
     return model
@@ -36,14 +38,13 @@ def rewritten_problems(
     session: Session, original: Problem, *stages: Iterable[str]
 ) -> Iterator[Problem]:
     """The model after each stage of rewrites that changes it, prepared only when asked for."""
-    options, seen, made = original.options, original.seen, tuple[str, ...]()
-    chosen = matching(seen.model, (*options.keep_fp32, *options.keep_fp16))
+    options, seen, made = original.options, original.seen, original.rewrites
     for stage in stages if "rewrite" in options.strategies else ():
-        names, model = applicable(seen.model, stage, session.platform, chosen)
+        names, model = applicable(seen.model, stage, session.platform, original.named)
         if names:
             seen = observations(session, PluginStructure(model, seen.structure.target), seen)
             made += names
-            yield Problem(seen, options, original.platform, made)
+            yield replace(original, seen=seen, rewrites=made, placer=None)
 
 
 def observations(session: Session, rewritten: Structure, known: Observations) -> Observations:

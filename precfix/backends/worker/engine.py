@@ -179,6 +179,21 @@ class Engine:
         self._device.synchronize()
         return {name: self._fetch(name) for name in self.outputs}
 
+    def layer_times(self, runs: int) -> Dict[str, List[float]]:
+        """Run the bound sample under TensorRT's profiler."""
+        base: Any = self._trt.api.IProfiler
+        times: Dict[str, List[float]] = {}
+
+        class Profiler(base):  # type: ignore[misc]
+            def report_layer_time(self, name: str, milliseconds: float) -> None:
+                times.setdefault(name, []).append(milliseconds)
+
+        self._context.profiler = self._profiler = Profiler()
+        for _ in range(runs):
+            self.launch()
+            self._device.synchronize()
+        return times
+
     def _fetch(self, name: str) -> Any:
         if name in self._on_host:
             return self._on_host[name]

@@ -8,6 +8,7 @@ import numpy as np
 
 from .cuda import Device, as_graph, open_device
 from .engine import Engine, load_engine
+from .inspector import untagged
 from .lock import hold_gpu
 from .trt import TensorRT, WorkerError, read_optional
 
@@ -73,6 +74,16 @@ def time_engines(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
             index = (turn + step) % len(engines)
             rounds[index].append(_mean_time(device, launches[index], counts[index]))
     return {"milliseconds": rounds, "cuda_graph": replayed}
+
+
+def profile(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
+    """Each layer's median time, by its name without the inspector's tags."""
+    hold_gpu(alone=True)
+    trt, device = TensorRT(job["module"], job["plugins"]), open_device(job.get("cuda"))
+    engine = _load(trt, device, job["engine"], job["dla_core"])
+    engine.infer(_sample(job["sample"]))
+    times = engine.layer_times(_ROUNDS)
+    return {"milliseconds": {untagged(name): float(np.median(t)) for name, t in times.items()}}
 
 
 def _warm_up(device: Device, launch: Callable[[], None]) -> int:

@@ -29,6 +29,10 @@ def prepare(trt: TensorRT, setup: Setup, layers: LayerMap) -> None:
         layer.name = f"{layers.names[index]}<#{index}>"
 
 
+def untagged(name: str) -> str:
+    return re.sub(r"<#\d+>", "", name)
+
+
 def read_back(trt: TensorRT, setup: Setup, layers: LayerMap, engine: Any) -> Dict[str, Any]:
     """`narrowed` has the nodes whose FP32 pin was not kept, and `untold` those with no known type.
 
@@ -61,7 +65,7 @@ def read_back(trt: TensorRT, setup: Setup, layers: LayerMap, engine: Any) -> Dic
             narrowed |= members & layers.varying
         table.append(
             {
-                "name": re.sub(r"<#\d+>", "", entry["Name"]),
+                "name": untagged(entry["Name"]),
                 "device": "dla" if on_dla else "gpu",
                 "types": types,
                 "nodes": _nodes(layers, members & layers.varying),

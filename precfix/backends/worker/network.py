@@ -6,6 +6,7 @@ A recipe has `typing`, `profile` and `workspace`, and where they apply:
     tf32        whether FP32 products may round their operands as FP16 does
     nodes       the tensors that each node defines
     precisions  the nodes to hold at "float32" and at "float16", under weak typing
+    ranges      each INT8 tensor's largest magnitude, where the model has no Q/DQ
     obey        whether a precision that cannot be met fails the build
     dla_core    the core to build for
     gpu_nodes   the nodes to keep off DLA
@@ -104,6 +105,7 @@ class Setup:
             if not hasattr(api.BuilderFlag, name):
                 raise SetupError(f"{self._trt.name} has no {name}. Use TensorRT 10")
             self.config.set_flag(getattr(api.BuilderFlag, name))
+        self._set_ranges(layers, recipe.get("ranges", {}))
         self.pinned = [
             index
             for index in layers.select(recipe["precisions"].get("float32", ()))
@@ -114,6 +116,13 @@ class Setup:
         if self.choices["precisions"] or self.choices["output_types"]:
             how = "OBEY" if recipe["obey"] else "PREFER"
             self.config.set_flag(getattr(api.BuilderFlag, f"{how}_PRECISION_CONSTRAINTS"))
+
+    def _set_ranges(self, layers: LayerMap, ranges: Dict[str, float]) -> None:
+        """The builder may use INT8 for a layer whose tensors all have one, and for no other."""
+        given = [self.network.get_input(i) for i in range(self.network.num_inputs)]
+        for tensor in given + [tensor for layer in layers.layers for tensor in outputs_of(layer)]:
+            if tensor.name in ranges:
+                tensor.set_dynamic_range(-ranges[tensor.name], ranges[tensor.name])
 
     def _pin(self, layers: LayerMap, index: int, dtype: Any) -> bool:
         """Shapes, integers and booleans are left alone. Return whether the precision was set."""
@@ -130,7 +139,7 @@ class Setup:
         typed = [position for position, tensor in enumerate(outputs) if is_data(tensor)]
         if computes:
             layer.precision = dtype
-            self.choices["precisions"].append(layers.names[index])
+            self.choices["precisions"].append(f"{layers.names[index]}:{dtype.name}")
         for position in typed:
             layer.set_output_type(position, dtype)
         if typed:

@@ -24,6 +24,7 @@ def trtexec_command(
     flags += [f"--timingCacheFile={recipe['timings']}"] if recipe.get("timings") else []
     if recipe["typing"] == "weak":
         flags += [f"--{flag.lower()}" for flag in recipe["flags"]]
+        flags += [f"--calib={recipe['calibration']}"] if recipe.get("ranges") else []
         flags += _io_formats(recipe, version)
     elif version < (11, 0):
         flags.append("--stronglyTyped")
@@ -49,23 +50,29 @@ def _layer_flags(
 ) -> List[str]:
     pins, moves = any(recipe.get("precisions", {}).values()), bool(recipe.get("gpu_nodes"))
     if pins and version < (8, 4):
-        raise WorkerError("the plan keeps layers in FP32, and --layerPrecisions came with 8.4")
+        raise WorkerError(
+            "the plan sets the precision of layers, and --layerPrecisions came with 8.4"
+        )
     if moves and version < (8, 6):
         raise WorkerError("the plan keeps layers off DLA, and --layerDeviceTypes came with 8.6")
     if not pins and not moves:
         return []
     if choices is None:
         raise UnknownLayers("only the board's parser knows the names of the layers")
-    typed = [entry.rpartition(":") for entry in choices["output_types"]]
     listed = {
-        "layerPrecisions": [(name, "fp32") for name in choices["precisions"]],
-        "layerOutputTypes": [(name, _words(kinds.split("+"), "+")) for name, _, kinds in typed],
+        "layerPrecisions": _typed(choices["precisions"]),
+        "layerOutputTypes": _typed(choices["output_types"]),
         "layerDeviceTypes": [(name, "GPU") for name in choices["on_gpu"]],
     }
     flags = [f"--{flag}={_pairs(pairs, version)}" for flag, pairs in listed.items() if pairs]
     # --useDLACore sets "prefer" by itself, and only one of the two may be set.
     how = "obey" if recipe.get("dla_core") is None else "prefer"
     return ([f"--precisionConstraints={how}"] if pins else []) + flags
+
+
+def _typed(entries: Sequence[str]) -> List[Tuple[str, str]]:
+    parts = (entry.rpartition(":") for entry in entries)
+    return [(name, _words(kinds.split("+"), "+")) for name, _, kinds in parts]
 
 
 def _pairs(pairs: Sequence[Tuple[str, str]], version: Tuple[int, ...]) -> str:

@@ -14,6 +14,7 @@ from precfix.repairs.rewrites.affine import fold_affine
 from precfix.repairs.rewrites.batch_norm import fold_batch_norms
 from precfix.repairs.rewrites.channels import balance_channels
 from precfix.repairs.rewrites.deep_convs import transpose_deep_convs
+from precfix.repairs.rewrites.dequantize import without_quantizers
 from precfix.repairs.rewrites.hard_swish import fuse_hard_swish
 from precfix.repairs.rewrites.heads import pack_heads, pack_positions
 from precfix.repairs.rewrites.masks import drop_empty_masks, multiply_masks
@@ -26,6 +27,7 @@ from precfix.repairs.rewrites.sums import divide_sums
 
 # Each returns the model itself where it finds nothing to do.
 REWRITES: Mapping[str, Callable[[Model], Model]] = {
+    "drop-quantizers": without_quantizers,
     "fold-batch-norms": fold_batch_norms,
     "pack-positions": pack_positions,
     "pack-heads": pack_heads,

@@ -20,7 +20,7 @@ _POOLS = ("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool")
 
 
 @dataclass(frozen=True)
-class _Operand:
+class Operand:
     """A constant input, and its axis that runs along the channels."""
 
     node: Node
@@ -28,42 +28,55 @@ class _Operand:
     axis: int
 
 
-def balance_channels(model: Model) -> Model:
-    editor = Editor(model)
-    changed: dict[str, Node] = {}
-    renamed: dict[str, str] = {}
+class Rescaling:
+    """Divides channels by powers of two. The tensors that change are renamed with the `role`."""
 
-    def array(operand: _Operand) -> Array:
-        node = changed.get(operand.node.name, operand.node)
-        return editor.array(node.inputs[operand.index])
+    def __init__(self, editor: Editor, role: str) -> None:
+        self._editor, self._role = editor, role
+        self._changed: dict[str, Node] = {}
+        self._renamed: dict[str, str] = {}
 
-    for first in model.nodes.values():
-        if not (chain := _chain(editor, first)):
-            continue
-        makers, reader, tensors = chain
-        made = np.max([_peaks(array(maker), maker.axis) for maker in makers], axis=0)
-        if not (exponents := _exponents(made, _peaks(array(reader), reader.axis))).any():
-            continue
-        for operand in (*makers, reader):
-            values, node = array(operand), changed.get(operand.node.name, operand.node)
-            shift = exponents if operand is reader else -exponents
-            values = np.ldexp(values.swapaxes(operand.axis, -1), shift).swapaxes(operand.axis, -1)
-            inputs = list(node.inputs)
-            inputs[operand.index] = editor.weight(f"{node.name}/balanced", values.copy())
-            changed[node.name] = replace(node, inputs=tuple(inputs))
-        renamed |= {name: editor.names.fresh(f"{name}/balanced") for name in tensors}
+    def array(self, operand: Operand) -> Array:
+        node = self._changed.get(operand.node.name, operand.node)
+        return self._editor.array(node.inputs[operand.index])
 
-    def replacement(node: Node) -> list[Node] | None:
-        if renamed.keys().isdisjoint((*node.inputs, *node.outputs)):
+    def shift(
+        self, makers: list[Operand], readers: list[Operand], tensors: list[str], exponents: Array
+    ) -> None:
+        editor, role = self._editor, self._role
+        for operands, shift in ((makers, -exponents), (readers, exponents)):
+            for each in operands:
+                node = self._changed.get(each.node.name, each.node)
+                values = np.ldexp(self.array(each).swapaxes(each.axis, -1), shift)
+                inputs = list(node.inputs)
+                inputs[each.index] = editor.weight(
+                    f"{node.name}/{role}", values.swapaxes(each.axis, -1).copy()
+                )
+                self._changed[node.name] = replace(node, inputs=tuple(inputs))
+        self._renamed |= {name: editor.names.fresh(f"{name}/{role}") for name in tensors}
+
+    def finish(self) -> Model:
+        return self._editor.finish(self._replacement)
+
+    def _replacement(self, node: Node) -> list[Node] | None:
+        if (renamed := self._renamed).keys().isdisjoint((*node.inputs, *node.outputs)):
             return None
-        node = changed.get(node.name, node)
+        node = self._changed.get(node.name, node)
         inputs, outputs = (tuple(renamed.get(n, n) for n in s) for s in (node.inputs, node.outputs))
         return [replace(node, inputs=inputs, outputs=outputs)]
 
-    return editor.finish(replacement)
+
+def balance_channels(model: Model) -> Model:
+    rescaling = Rescaling(editor := Editor(model), "balanced")
+    for makers, reader, tensors in filter(None, (_chain(editor, n) for n in model.nodes.values())):
+        made = np.max([channel_peaks(rescaling.array(each), each.axis) for each in makers], axis=0)
+        exponents = _exponents(made, channel_peaks(rescaling.array(reader), reader.axis))
+        if exponents.any():
+            rescaling.shift(makers, [reader], tensors, exponents)
+    return rescaling.finish()
 
 
-def _peaks(values: Array, axis: int) -> Array:
+def channel_peaks(values: Array, axis: int) -> Array:
     peaks: Array = np.abs(np.moveaxis(values, axis, 0)).reshape(values.shape[axis], -1).max(axis=1)
     return peaks
 
@@ -79,7 +92,7 @@ def _exponents(made: Array, read: Array) -> Array:
     return exponents
 
 
-def _kernel(editor: Editor, node: Node, *, reads: bool) -> _Operand | None:
+def _kernel(editor: Editor, node: Node, *, reads: bool) -> Operand | None:
     """The weights of a product, along the channels that it reads or along those that it makes."""
     if node.kind not in ("Conv", "MatMul", "Gemm") or not editor.is_wide(node):
         return None
@@ -87,12 +100,12 @@ def _kernel(editor: Editor, node: Node, *, reads: bool) -> _Operand | None:
     if kernel is None or not kernel.size or node.attribute("transA", 0):
         return None
     if node.kind == "Conv":
-        return _Operand(node, 1, int(reads)) if node.attribute("group", 1) == 1 else None
+        return Operand(node, 1, int(reads)) if node.attribute("group", 1) == 1 else None
     makes_rows = bool(node.attribute("transB", 0))
-    return _Operand(node, 1, int(reads == makes_rows)) if len(kernel.shape) == 2 else None
+    return Operand(node, 1, int(reads == makes_rows)) if len(kernel.shape) == 2 else None
 
 
-def _chain(editor: Editor, first: Node) -> tuple[list[_Operand], _Operand, list[str]] | None:
+def _chain(editor: Editor, first: Node) -> tuple[list[Operand], Operand, list[str]] | None:
     """The constants that make the channels, the one that reads them, and the tensors between."""
     if not (kernel := _kernel(editor, first, reads=False)):
         return None
@@ -100,7 +113,7 @@ def _chain(editor: Editor, first: Node) -> tuple[list[_Operand], _Operand, list[
     channels = weights[first.inputs[1]].shape[kernel.axis]
     makers, tensors = [kernel], [first.outputs[0]]
     if any(first.inputs[2:]):
-        makers.append(_Operand(first, 2, 0))
+        makers.append(Operand(first, 2, 0))
     while len(uses := editor.model.uses(tensors[-1])) == 1:
         node, index = uses[0]
         if tensors[-1] in editor.model.interface:
@@ -110,7 +123,7 @@ def _chain(editor: Editor, first: Node) -> tuple[list[_Operand], _Operand, list[
             fits = index == 0 and all(bias and bias.shape == (channels,) for bias in given)
             return (makers, reader, tensors) if fits else None
         if node.kind == "Add" and not is_conv:
-            makers.append(_Operand(node, 1 - index, 0))
+            makers.append(Operand(node, 1 - index, 0))
         elif node.kind not in _POINTWISE + _POOLS * is_conv or any(node.outputs[1:]):
             break
         tensors.append(node.outputs[0])

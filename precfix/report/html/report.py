@@ -40,6 +40,7 @@ def render(result: Result) -> str:
         bindings=tables.bindings(result),
         environment=tables.environment(result),
         off_dla=result.dla and tables.off_dla(result.dla),
+        sensitivity=result.int8 and tables.sensitivity(result.int8),
         count=count,
         work_text=work_text,
     )
@@ -77,6 +78,8 @@ def _figures(result: Result) -> Iterator[tuple[str, str]]:
         yield f"{chosen.estimated_cost:.2f}x", f"estimated cost against {plain_label(plan.target)}"
     yield count(len(plan.fp32_nodes), "node"), "kept in FP32"
     yield count(len(plan.exponents), "tensor"), "scaled by a power of two"
+    if result.int8:
+        yield work_text(result.int8.share), "of the multiply-adds in INT8"
     if result.dla:
         yield (
             work_text(result.dla.share),

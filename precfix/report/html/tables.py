@@ -6,7 +6,16 @@ from dataclasses import dataclass, fields
 from itertools import starmap
 
 from precfix.report.summary import count, error_text, share_text, work_text
-from precfix.results import Accuracy, DlaUse, Fault, OutputErrors, Result, TensorProfile, Trial
+from precfix.results import (
+    Accuracy,
+    DlaUse,
+    Fault,
+    Int8Use,
+    OutputErrors,
+    Result,
+    TensorProfile,
+    Trial,
+)
 
 _WIDEST_NAMES = 56
 _MOST_STEPS = 8
@@ -154,9 +163,9 @@ def _changes(result: Result) -> Iterator[tuple[str, str | tuple[str, ...], str]]
         yield "Kept in FP32", pin.name, pin.reason
     for name in plan.split_products:
         yield "Split, for more digits", name, "TensorRT rounds FP32 products to TF32"
-    if rounded := [
-        w.node for w in plan.rounded_weights if w.input == 1 and w.node not in plan.pinned
-    ]:
+    if in_int8 := tuple(layer.name for layer in plan.layers if layer.dtype == "int8"):
+        yield "Quantized to INT8", in_int8, "the plan holds with these"
+    if rounded := [w.node for w in plan.weights_in_use if w.input == 1]:
         yield "Weights rounded with compensation", tuple(rounded), "their rounding errors cancel"
     for moved in plan.gpu_nodes:
         yield "Runs on the GPU", moved.name, moved.reason
@@ -171,6 +180,21 @@ def segments(dla: DlaUse, result: Result) -> Table:
         why = "; ".join(dict.fromkeys(reasons[name] for name in part.nodes if name in reasons))
         rows.append(Row((str(number), part.device.upper(), work_text(part.share), part.nodes, why)))
     return table("No.#|Device|Share#|Nodes@|Why on the GPU", rows)
+
+
+def sensitivity(use: Int8Use) -> Table:
+    rows = (
+        Row(
+            (
+                each.nodes,
+                f"{each.error:.2f}",
+                work_text(each.share),
+                "INT8" if each.in_int8 else "FP16",
+            )
+        )
+        for each in use.sensitivity
+    )
+    return table("Layer@|Its error alone, over the limit#|Multiply-adds#|Runs in", rows)
 
 
 def off_dla(dla: DlaUse) -> Table:

@@ -8,7 +8,7 @@ from . import release
 from .builder import Builder  # noqa: F401
 from .names import *  # noqa: F403
 from .parser import OnnxParser  # noqa: F401
-from .runtime import ICudaEngine, IOutputAllocator, Runtime  # noqa: F401
+from .runtime import ICudaEngine, IOutputAllocator, IProfiler, Runtime  # noqa: F401
 
 __version__ = release.TEXT
 

@@ -113,6 +113,7 @@ class Builder(Strict):
             workspace=config._pool or vars(config).get("max_workspace_size"),
             precisions={each.name: each._precision.name for each in layers if each._precision},
             output_types=[layer.name for layer in layers if layer._output_type],
+            ranges={t.name: t._range for t in network._tensors if t._range},
             on_gpu=[layer.name for layer in config._devices],
             dla_core=config.DLA_core,
         )
@@ -141,6 +142,8 @@ class Builder(Strict):
         types = [t.dtype for t in network._inputs] + [layer._precision for layer in pinned]
         if not network._strong and DataType.HALF in types and "FP16" not in flags:
             yield "fp16 precision has been set, but fp16 is not configured in the builder"
+        if "INT8" in flags and not any(t._range for t in network._tensors):
+            yield "calibration failure occurred with no scaling factors detected"
         for tensor in network._inputs:
             if tensor.is_shape_tensor and tensor.name not in profile._values:
                 yield f"the profile has no values for the shape input {tensor.name}"
@@ -168,6 +171,9 @@ class Builder(Strict):
             layer._computes = (heeded and layer._precision) or usual
             if layer._stores in FLOATS:
                 layer._stores = (heeded and layer._output_type) or usual
+        computed = [t for t in (*layer._inputs, layer._output) if t not in network._constants]
+        ranged = computed and all(tensor._range for tensor in computed)
+        layer._in_int8 = "INT8" in config._flags and bool(ranged) and not layer._precision
         wanted = config._devices.get(layer, config.default_device_type) == DeviceType.DLA
         bounds = config._profile._shapes.values() if config._profile else ()
         able = config.can_run_on_DLA(layer) and layer._computes == DataType.HALF

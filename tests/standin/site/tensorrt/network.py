@@ -13,7 +13,13 @@ class ITensor(Strict):
 
     def __init__(self, name, dtype, shape=()):
         self._offer(name=name, dtype=dtype, shape=shape, is_shape_tensor=False)
-        self._data_dependent = False
+        self._data_dependent, self._range = False, None
+
+    @only(until=(11, 0))
+    def set_dynamic_range(self, min, max):
+        assert min == -max
+        self._range = max
+        return True
 
 
 class ILayer(Strict):
@@ -61,6 +67,8 @@ class INetworkDefinition(Strict):
 
     num_inputs = property(lambda self: len(self._inputs))
     num_layers = property(lambda self: len(self._layers))
+    _tensors = property(lambda self: self._inputs + [layer._output for layer in self._layers])
+    _constants = property(lambda self: [x._output for x in self._layers if not x._inputs])
 
     def get_input(self, index):
         return self._inputs[index]

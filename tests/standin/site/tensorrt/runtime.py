@@ -19,6 +19,15 @@ def _rounded(values, dtype, saturate=False):
     return values.astype(_NUMPY[dtype.name])
 
 
+def _quantized(layer, operands):
+    """The builder gives each result's weights a scale of their own, and leaves a bias alone."""
+    for slot, (tensor, values) in enumerate(zip(layer._inputs, operands)):
+        top = tensor._range
+        if slot == 1 and not top and layer._op in ("Conv", "MatMul"):
+            top = np.abs(values).max((1, 2, 3) if layer._op == "Conv" else 0, keepdims=True)
+        yield values if top is None else np.rint(values / top * 127).clip(-128, 127) * top / 127
+
+
 def _compute(network, inputs):
     """Kernels work in FP32 on rounded operands. DLA saturates."""
     values = dict(inputs)
@@ -29,6 +38,8 @@ def _compute(network, inputs):
             else values[t]
             for t in layer._inputs
         ]
+        if layer._in_int8:
+            operands = list(_quantized(layer, operands))
         if layer._op in OPERATORS:
             result = OPERATORS[layer._op][1](layer._attributes, *operands)
         else:
@@ -39,9 +50,17 @@ def _compute(network, inputs):
     return {tensor: _rounded(values[tensor], tensor.dtype) for tensor in network._outputs}
 
 
+def _milliseconds(layer):
+    return 0.5 if layer._in_int8 else 2.0 if layer._computes == DataType.FLOAT else 1.0
+
+
 class IOutputAllocator:
     def __init__(self):
         self._initialised = True
+
+
+class IProfiler:
+    pass
 
 
 class Runtime(Strict):
@@ -106,11 +125,13 @@ class ICudaEngine(Strict):
 
 
 class IExecutionContext(Strict):
+    _writable = {"profiler": ((0, 0),)}  # noqa: RUF012
+
     def __init__(self, engine):
         self._engine, self._network = engine, engine._network
         self._shapes = {t: t.shape for t in self._network._inputs if -1 not in t.shape}
         self._values, self._addresses, self._allocators = {}, {}, {}
-        self._last = None, None
+        self._last, self.profiler = (None, None), None
 
     def _within(self, given, bounds):
         low, _, high = bounds
@@ -169,7 +190,9 @@ class IExecutionContext(Strict):
                 allocator.notify_shape(tensor.name, array.shape)
             gpu.write(self._addresses[tensor], array.tobytes())
         work = [layer for layer in layers if layer._inputs and layer._op != "Cast"]
-        gpu.spend(sum(2.0 if layer._computes == DataType.FLOAT else 1.0 for layer in work))
+        gpu.spend(sum(map(_milliseconds, work)))
+        for layer in work if self.profiler else ():
+            self.profiler.report_layer_time(layer.name, _milliseconds(layer))
         return True
 
     @_by_number

@@ -1,0 +1,68 @@
+"""Choose each tensor's INT8 range by the error that it gives, from streamed histograms."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from scipy.cluster.hierarchy import DisjointSet
+
+from precfix.analysis.trace import Tracer
+from precfix.formats import INT8_STEPS
+from precfix.graph.model import Model, Node, Sample
+from precfix.graph.plugins import without_plugins
+from precfix.graph.weights import Array
+
+# A magnitude's bin is the start of its FP32 bits: 16 bins to a power of two, with no range to know.
+_SHIFT = 19
+_BINS = 0x7F800000 >> _SHIFT
+_EDGES = (np.arange(_BINS, dtype=np.uint32) << _SHIFT).view(np.float32).astype(np.float64)
+_MOST_CLIPPED = 6 * 16  # bins below the peak that are tried as the range
+# These hand values on as they are. With one range on both sides they need no conversion.
+_PASSING = frozenset({"Concat", "MaxPool", "Resize", "Slice", "Split", "Reshape", "Transpose"})
+
+
+def activation_ranges(
+    model: Model, layers: Iterable[str], samples: Iterable[Sample], *, on_dla: bool
+) -> dict[str, float]:
+    """The magnitude that 127 stands for in each tensor of the `layers`.
+
+    Memory does not grow with the number of samples.
+    """
+    nodes = map(model.nodes.__getitem__, layers)
+    touched = dict.fromkeys(name for node in nodes for name in node.inputs + node.outputs)
+    tensors = [name for name in touched if model.is_float(name) and name not in model.weights]
+    counts = {name: np.zeros(_BINS) for name in tensors}
+
+    def observe(_node: Node | None, names: tuple[str, ...], values: Mapping[str, Any]) -> None:
+        for name in counts.keys() & names:
+            bits = np.abs(values[name], dtype=np.float32).reshape(-1).view(np.uint32) >> _SHIFT
+            counts[name] += np.bincount(bits, minlength=_BINS)[:_BINS]
+
+    tracer = Tracer(without_plugins(model))
+    for sample in samples:
+        tracer.run(sample, observe)
+    found: dict[str, float] = {}
+    for tied in _ties(model, tensors, _PASSING | {"AveragePool"} if on_dla else _PASSING):
+        found |= dict.fromkeys(tied, best_range(np.sum([counts[name] for name in tied], axis=0)))
+    return {name: found[name] for name in tensors}
+
+
+def _ties(model: Model, tensors: Collection[str], ops: Collection[str]) -> Iterable[set[str]]:
+    joined = DisjointSet(tensors)
+    for node in (node for node in model.nodes.values() if node.kind in ops):
+        data = node.inputs if node.op == "Concat" else node.inputs[:1]
+        for name in (*node.outputs, *data):
+            joined.add(name)
+            joined.merge(name, node.outputs[0])
+    return filter(None, (subset.intersection(tensors) for subset in joined.subsets()))
+
+
+def best_range(counts: Array) -> float:
+    """The range with the least squared error, from rounding and from clipping together."""
+    if not (filled := np.flatnonzero(counts[1:-1]) + 1).size:
+        return 1.0
+    sizes = (_EDGES[filled] + _EDGES[filled + 1]) / 2
+    ranges = _EDGES[max(1, filled[-1] - _MOST_CLIPPED) : filled[-1] + 2, None]
+    step = ranges / INT8_STEPS
+    errors = np.where(sizes < step / 2, sizes**2, step**2 / 12 + np.maximum(sizes - ranges, 0) ** 2)
+    return float(f"{ranges[(errors @ counts[filled]).argmin(), 0]:.4g}")

@@ -1,0 +1,102 @@
+"""What a repair for INT8 adds: the form of the model that is quantized, and the account of it."""
+
+from dataclasses import replace
+
+from precfix.errors import InputError
+from precfix.graph.model import Model
+from precfix.graph.plugins import PluginStructure
+from precfix.repairs.int8.equalize import channel_exponents, equalized
+from precfix.repairs.int8.given import quantization_of, unrounded_weights
+from precfix.repairs.int8.groups import multiply_adds, weight_axis
+from precfix.repairs.rewrites import SAFER, applicable
+from precfix.results import Int8Use, Sensitivity
+from precfix.search.flow import Search
+from precfix.search.problem import Problem, Proposal
+from precfix.workflow.session import Session
+from precfix.workflow.variants import EQUALIZE, observations
+
+
+def check_int8(session: Session) -> None:
+    if session.samples.random:
+        raise InputError(
+            "INT8's ranges come from the samples, so made-up ones will not do. Give real ones with "
+            "--inputs: 8 or more, and better a few dozen."
+        )
+    if session.is_quantized and not session.options.reference:
+        raise InputError(
+            "The model is quantized already, so it cannot be its own reference. Give its FP32 "
+            "original with --reference."
+        )
+
+
+def _with_model(session: Session, problem: Problem, model: Model, *rewrites: str) -> Problem:
+    seen = observations(
+        session, PluginStructure(model, problem.seen.structure.target), problem.seen
+    )
+    return replace(problem, seen=seen, rewrites=(*problem.rewrites, *rewrites))
+
+
+def unquantized(session: Session, original: Problem) -> Problem:
+    """A model that came with Q/DQ keeps its ranges, and gains no INT8 layer."""
+    if not session.is_quantized:
+        return original
+    names, model = applicable(original.seen.model, ["drop-quantizers"], original.platform)
+    weights = tuple(unrounded_weights(model, session.original)) if session.original else ()
+    problem = replace(
+        _with_model(session, original, model, *names),
+        base=replace(original.base, rounded_weights=weights),
+    )
+    return replace(problem, quantized=quantization_of(original.seen.model))
+
+
+def for_int8(session: Session, problem: Problem) -> Problem:
+    """Folded and equalized. Neither changes what FP16 computes by more than rounding."""
+    if problem.quantized or not problem.allows("rewrite"):
+        return problem
+    stage = [name for name in SAFER if name not in problem.rewrites and not problem.placer]
+    names, model = applicable(problem.seen.model, stage, problem.platform, problem.named)
+    session.progress("Measuring each channel")
+    exponents = channel_exponents(model, map(session.complete_samples.get, session.split.search))
+    if exponents:
+        names, model = (*names, EQUALIZE), equalized(model, exponents)
+    problem = replace(problem, base=replace(problem.base, channel_exponents=exponents))
+    return _with_model(session, problem, model, *names) if names else problem
+
+
+def int8_use(search: Search, winner: Proposal) -> Int8Use:
+    seen, plan, start = winner.planner.seen, winner.plan, search.all_int8
+    work = {}
+    for node in seen.model.nodes.values():
+        tensors = [seen.ranges.get(name) for name in (*node.inputs[:1], *node.outputs[:1])]
+        if weight_axis(seen.model, node) is not None and all(tensors):
+            work[node.name] = multiply_adds(seen.model, node, *(t.size for t in tensors if t))
+    total = sum(work.values()) or 1.0
+    entries = (([layer.name for layer in each.move], each.gain) for each in search.sensitivity)
+    sensitivity = (
+        Sensitivity(tuple(names), gain**0.5, work.get(names[0], 0) / total, names[0] in plan.int8)
+        for names, gain in entries
+    )
+    trial = start and start.plan.int8 and search.emulator.trial(start)
+    return Int8Use(
+        share=sum(value for name, value in work.items() if name in plan.int8) / total,
+        layers=len(plan.int8.intersection(work)),
+        products=len(work),
+        all_int8=trial.accuracy if trial else None,
+        sensitivity=tuple(sorted(sensitivity, key=lambda each: -each.error)),
+        dropped=_dropped(search, winner),
+    )
+
+
+def _dropped(search: Search, winner: Proposal) -> str | None:
+    if winner.plan.int8:
+        return None
+    if not search.all_int8:
+        return "not even FP16 holds"
+    if not search.all_int8.plan.int8:
+        return "no layer is of a size that gains by it"
+    built = [t for t in search.judge.trials.values() if search.engines and t.int8_nodes]
+    if any(trial.accuracy.holds for trial in built):
+        return "the INT8 engine was no faster than FP16"
+    if built and not any(trial.accuracy.samples for trial in built):
+        return f"TensorRT did not build it: {built[0].accuracy.failure}"
+    return "no layer holds in it. A task check, or a looser --tolerance, would allow more"
