@@ -16,6 +16,7 @@ from tests.models import Example, matrix
 from tests.test_compensation import OFFSET, centred
 from tests.test_headroom import through
 from tests.test_heads import PACKED, positioned
+from tests.test_int8 import LARGE
 from tests.test_long_sums import DEEP_CONV, FEED_FORWARD
 from tests.test_pooled_stems import POOLED_STEM
 from tests.test_products import PHASES
@@ -194,3 +195,13 @@ def test_bf16_runs(repair_on_gpu):
     assert result.verification.proven
     assert 1e-4 < result.verification.accuracy.error < 1e-2
     assert np.isfinite(result.verification.latency.median_ms)
+
+
+def test_int8_is_kept_only_where_its_engine_is_faster(repair_on_gpu):
+    result = repair_on_gpu(LARGE, target="int8")
+    print(
+        [(t.label, t.backend, t.accuracy.error, t.latency) for t in result.candidates], result.int8
+    )
+    assert result.verification.proven and bool(result.plan.int8) != bool(result.int8.dropped)
+    fp16 = engines(result)["plain FP16"].latency
+    assert result.verification.latency.median_ms <= fp16.median_ms

@@ -1,6 +1,7 @@
 """Real engines of classic TensorRT, in the Python that PRECFIX_TEST_CLASSIC_PYTHON names."""
 
 import os
+import subprocess
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from tests import zoo
 from tests.models import Example, matrix
 from tests.standin.sshd import write_script
 from tests.test_handover import script
+from tests.test_int8 import LARGE
 from tests.test_typing import NON_ZERO
 
 PYTHON = os.environ.get("PRECFIX_TEST_CLASSIC_PYTHON")
@@ -124,3 +126,30 @@ def test_a_plugin_of_tensorrt_itself_runs(host, tmp_path):
     samples = [{"x": corners, "z": each} for each in scores]
     result = precfix.repair(model, samples, output=tmp_path / "out", max_builds=1, **host)
     assert result.verification.proven
+
+
+def test_int8_is_faster_and_errs_as_emulated_with_ranges_and_with_the_cache(
+    on_host, host, tmp_path
+):
+    result, out = on_host(LARGE, target="int8"), tmp_path / "out"
+    assert result.verification.proven and result.int8.share == 1
+    emulated = pytest.approx(result.int8.all_int8.error, rel=0.2)
+    print(result.int8.all_int8.error, result.verification.accuracy.error)
+    assert result.verification.accuracy.error == emulated
+    tool = [PYTHON, "-c", "import polygraphy.tools; polygraphy.tools.main()", "convert"]
+    flags = "--fp16 --int8 --calibration-cache calibration.cache --load-timing-cache timing.cache"
+    subprocess.run(
+        [*tool, "model.fp32.onnx", *flags.split(), "-o", "c.engine"], cwd=out, check=True
+    )
+    check = precfix.verify(LARGE.model(), out / "c.engine", LARGE.samples(), tolerance=0.05, **host)
+    print(check.verification.accuracy.error)
+    assert check.verification.accuracy.error == emulated
+
+
+def test_q_and_dq_err_as_emulated(repair, host, tmp_path):
+    emulated = repair(LARGE, target="int8").verification.accuracy.error
+    given = LARGE.model(), tmp_path / "out/plan.yaml", LARGE.samples()
+    result = precfix.apply(*given, output=tmp_path / "again", **host)
+    print(emulated, result.verification.accuracy.error, *summary(result), sep="\n")
+    assert result.verification.proven and not (tmp_path / "again/calibration.cache").exists()
+    assert result.verification.accuracy.error == pytest.approx(emulated, rel=0.2)

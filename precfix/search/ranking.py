@@ -10,7 +10,8 @@ from precfix.search.evaluator import Evaluator
 from precfix.search.problem import INACCURATE, Move, Proposal, to_fp16, to_fp32
 
 # A region is halved while it has more than this part of the squared error, or of the limit.
-_RESOLUTION = 1 / 32
+# INT8 has error in every layer and keeps those with the least, so it tells smaller ones apart.
+_RESOLUTION, _INT8_RESOLUTION = 1 / 32, 1 / 512
 _SAMPLES = 3  # the hardest so far
 
 
@@ -70,7 +71,7 @@ def _ranked(
 
     floor = error(range(0)) if start.planner.int8 else 0.0  # what FP16 leaves
     whole = share(range(len(moves)))
-    enough = min(whole, 1) * _RESOLUTION
+    enough = min(whole, 1) * (_INT8_RESOLUTION if start.planner.int8 else _RESOLUTION)
     divide(range(len(moves)), whole)
     ranked = [Ranked(move, gains[i], costs[i]) for i, move in enumerate(moves)]
     return sorted(ranked, key=lambda entry: (-entry.gain / entry.cost, entry.cost))

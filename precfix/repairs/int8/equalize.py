@@ -3,7 +3,7 @@
     g(x W / s) (s V) = g(x W) V, where s has a power of two for each channel
 
 That moves the unevenness into V, whose input channels share a range too. So the two split it, as in
-SmoothQuant, unless V is depthwise and can take it all.
+SmoothQuant, in the way that gives the least error.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -18,13 +18,15 @@ from precfix.graph.model import SHAPE_READERS, Model, Node, Sample
 from precfix.graph.plugins import without_plugins
 from precfix.graph.weights import Array
 from precfix.repairs.int8.groups import weight_axis
-from precfix.repairs.rewrites.channels import Operand, Rescaling, channel_peaks
+from precfix.repairs.rewrites.channels import Operand, Rescaling
 from precfix.repairs.rewrites.matching import Editor
 
 _POINTWISE = frozenset({"Relu", "LeakyRelu", "Identity"})
 _SPATIAL = frozenset({"MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "Resize"})
 # A channel that the samples leave quiet may wake on other inputs, so it gains at most this much.
 _MOST_GAIN_BITS, _MOST_LOSS_BITS = 2, 8
+_SHARES = (0.25, 0.5, 0.75, 1)  # of the unevenness that the weights take
+_CLEARLY = 4  # a lesser gain in the error's power does not carry over to other inputs
 
 
 @dataclass
@@ -49,34 +51,43 @@ def channel_exponents(model: Model, samples: Iterable[Sample]) -> dict[str, tupl
             rows = np.moveaxis(values[name], axes[name], -1)
             rows = rows.reshape(-1, rows.shape[-1])
             peaks[name] = np.maximum(peaks.get(name, 0), np.abs(rows).max(axis=0))
-            powers[name] = powers.get(name, 0) + np.square(rows, dtype=np.float64).mean(axis=0)
+            powers[name] = np.maximum(powers.get(name, 0), np.square(rows, dtype=float).mean(0))
 
     tracer = Tracer(without_plugins(model))
     for sample in samples if regions else ():
         tracer.run(sample, observe)
-    # A peak alone would go by a few values.
-    sizes = {name: np.sqrt(peaks[name] * np.sqrt(powers[name])) for name in peaks}
-    found = {name: _exponents(model, region, sizes) for name, region in regions.items()}
+    found = {name: _exponents(model, region, peaks, powers) for name, region in regions.items()}
     return {name: tuple(map(int, each)) for name, each in found.items() if each.any()}
 
 
-def _exponents(model: Model, region: _Region, sizes: Mapping[str, Array]) -> Array:
-    def bits(rows: Sequence[Array]) -> Array:
-        """Above the usual channel, where each row counts alike."""
-        most = np.max([row / (row.max() or 1) for row in rows], axis=0)
-        usual = np.median(most[most > 0]) if most.any() else 1
-        found: Array = np.log2(np.where(most > 0, most / usual, 1))
-        return found
-
-    read = [sizes.get(each.node.inputs[0]) for each in region.readers]
-    if any(row is None or not np.isfinite(row).all() for row in read):
+def _exponents(
+    model: Model, region: _Region, peaks: Mapping[str, Array], powers: Mapping[str, Array]
+) -> Array:
+    """Of several ways to split the unevenness, the one with the least error, if it clearly pays."""
+    names = [each.node.inputs[0] for each in region.readers]
+    if not all(name in peaks and 0 < peaks[name].max() < np.inf for name in names):
         return np.zeros(1)
-    wanted = bits([row for row in read if row is not None])
-    if mixing := [each for each in region.readers if each.node.attribute("group", 1) == 1]:
-        kernels = [channel_peaks(model.weights[x.node.inputs[1]].array(), x.axis) for x in mixing]
-        wanted = (wanted - bits(kernels)) / 2
-    found: Array = np.rint(wanted).clip(-_MOST_GAIN_BITS, _MOST_LOSS_BITS)
-    return found
+
+    def noise(exponents: Array) -> float:
+        pairs = zip(region.readers, names, strict=True)
+        return sum(_noise(model, r, peaks[n], powers[n], np.exp2(exponents)) for r, n in pairs)
+
+    most = np.max([peaks[name] / peaks[name].max() for name in names], axis=0)
+    bits = np.log2(np.where(most > 0, most / np.median(most[most > 0]), 1))
+    splits = (np.rint(bits * share).clip(-_MOST_GAIN_BITS, _MOST_LOSS_BITS) for share in _SHARES)
+    best = min(splits, key=noise)
+    return best if noise(best) * _CLEARLY < noise(0 * best) else np.zeros(1)
+
+
+def _noise(model: Model, reader: Operand, peaks: Array, powers: Array, factors: Array) -> float:
+    """The power of a product's rounding errors, up to a constant."""
+    kernel = np.moveaxis(model.weights[reader.node.inputs[1]].array(), reader.axis, 0)
+    squares = np.square(kernel.reshape(*kernel.shape[:2], -1) * factors[:, None, None])
+    from_input = np.square(peaks / factors).max() * squares.sum()
+    if reader.node.attribute("group", 1) > 1:  # its weights have a step for each channel
+        return float(from_input)
+    steps = squares.max(axis=(0, 2)).sum() * squares.shape[2]
+    return float(from_input + steps * (powers / factors**2).sum())
 
 
 def equalized(model: Model, exponents: Mapping[str, Sequence[int]]) -> Model:

@@ -17,6 +17,9 @@ _SHIFT = 19
 _BINS = 0x7F800000 >> _SHIFT
 _EDGES = (np.arange(_BINS, dtype=np.uint32) << _SHIFT).view(np.float32).astype(np.float64)
 _MOST_CLIPPED = 6 * 16  # bins below the peak that are tried as the range
+# A range that is best for the samples clips the next input that is larger, and no sample shows it.
+# So it lies this many standard deviations above the mean of those that each sample would choose.
+_DEVIATIONS = 3
 # These hand values on as they are. With one range on both sides they need no conversion.
 _PASSING = frozenset({"Concat", "MaxPool", "Resize", "Slice", "Split", "Reshape", "Transpose"})
 
@@ -31,20 +34,24 @@ def activation_ranges(
     nodes = map(model.nodes.__getitem__, layers)
     touched = dict.fromkeys(name for node in nodes for name in node.inputs + node.outputs)
     tensors = [name for name in touched if model.is_float(name) and name not in model.weights]
-    counts = {name: np.zeros(_BINS) for name in tensors}
+    ties = list(_ties(model, tensors, _PASSING | {"AveragePool"} if on_dla else _PASSING))
+    places = {name: place for place, tied in enumerate(ties) for name in tied}
+    counts, sums = np.zeros((len(ties), _BINS)), np.zeros((3, len(ties)))
 
     def observe(_node: Node | None, names: tuple[str, ...], values: Mapping[str, Any]) -> None:
-        for name in counts.keys() & names:
+        for name in places.keys() & names:
             bits = np.abs(values[name], dtype=np.float32).reshape(-1).view(np.uint32) >> _SHIFT
-            counts[name] += np.bincount(bits, minlength=_BINS)[:_BINS]
+            counts[places[name]] += np.bincount(bits, minlength=_BINS)[:_BINS]
 
     tracer = Tracer(without_plugins(model))
     for sample in samples:
         tracer.run(sample, observe)
-    found: dict[str, float] = {}
-    for tied in _ties(model, tensors, _PASSING | {"AveragePool"} if on_dla else _PASSING):
-        found |= dict.fromkeys(tied, best_range(np.sum([counts[name] for name in tied], axis=0)))
-    return {name: found[name] for name in tensors}
+        best = np.array([_best_range(row) for row in counts])
+        sums += best > 0, best, best**2
+        counts[:] = 0
+    mean, square = sums[1:] / sums[0].clip(1)
+    ranges = mean + _DEVIATIONS * np.sqrt((square - mean**2).clip(0))
+    return {name: float(f"{ranges[places[name]] or 1:.4g}") for name in tensors}
 
 
 def _ties(model: Model, tensors: Collection[str], ops: Collection[str]) -> Iterable[set[str]]:
@@ -57,12 +64,12 @@ def _ties(model: Model, tensors: Collection[str], ops: Collection[str]) -> Itera
     return filter(None, (subset.intersection(tensors) for subset in joined.subsets()))
 
 
-def best_range(counts: Array) -> float:
-    """The range with the least squared error, from rounding and from clipping together."""
+def _best_range(counts: Array) -> float:
+    """The range with the least squared error, from rounding and clipping. 0 for all zeros."""
     if not (filled := np.flatnonzero(counts[1:-1]) + 1).size:
-        return 1.0
+        return 0.0
     sizes = (_EDGES[filled] + _EDGES[filled + 1]) / 2
     ranges = _EDGES[max(1, filled[-1] - _MOST_CLIPPED) : filled[-1] + 2, None]
     step = ranges / INT8_STEPS
     errors = np.where(sizes < step / 2, sizes**2, step**2 / 12 + np.maximum(sizes - ranges, 0) ** 2)
-    return float(f"{ranges[(errors @ counts[filled]).argmin(), 0]:.4g}")
+    return float(ranges[(errors @ counts[filled]).argmin(), 0])
