@@ -62,6 +62,7 @@ def timed_repair(
         "pinned": len(plan["fp32_nodes"]),
         "split_products": len(plan["split_products"]),
         "rounded_weights": bool(plan["rounded_weights"]),
+        "int8_share": (report["int8"] or {}).get("share"),
         "bound": (report["verification"]["evidence"] or {}).get("bound"),
         "minimal_on": report["verification"]["minimal_on"],
         "candidates": [
