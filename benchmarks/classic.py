@@ -22,8 +22,8 @@ from benchmarks.export import export
 from benchmarks.measure import accuracy_record, timed_repair, without_ranges
 from benchmarks.registry import Model, select
 from precfix.backends.judge import compare
+from precfix.config import gather_options
 from precfix.graph.export import save
-from precfix.options import Options
 from precfix.progress import silent
 from precfix.workflow.session import Session, open_session
 
@@ -49,8 +49,8 @@ class Bench:
 
     def session(self) -> AbstractContextManager[Session]:
         given = {"inputs": self.model.held_out, "check": self.model.check, "target": self.target}
-        options = Options(host=self.host, host_python=self.python, **given)
-        return open_session(self.model.onnx, options, silent)
+        given |= {"host": self.host, "host_python": self.python}
+        return open_session(self.model.onnx, gather_options("repair", None, given), silent)
 
     def once(self, name: str, step: Step) -> Record:
         """Run `step` in a folder of its own, unless its record is there."""
