@@ -129,7 +129,7 @@ def test_the_fingerprint_follows_content_and_not_places(jobs, tmp_path):
     (job,) = jobs("").jobs
     seen = [record.fingerprint(job)]
     copy = shutil.copytree(net, tmp_path / "copy", copy_function=shutil.copy)
-    same = {"inputs": copy / "inputs", "cache": copy, "tolerance": 1e-2}
+    same = {"inputs": copy / "inputs", "cache": copy, "headroom": 4.0}
     assert record.fingerprint(Job("x", copy / "model.onnx", copy, job.options | same)) == seen[0]
     for change in (
         lambda: (net / "w").write_bytes((net / "w").read_bytes()[::-1]),

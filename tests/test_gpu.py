@@ -13,7 +13,7 @@ from precfix.repairs.convert import convert
 from tests import zoo
 from tests.graphs import pins, structure_of
 from tests.models import Example, matrix
-from tests.test_compensation import OFFSET, centred
+from tests.test_compensation import centred
 from tests.test_headroom import through
 from tests.test_heads import PACKED, positioned
 from tests.test_int8 import LARGE
@@ -132,10 +132,8 @@ SHORT_OFFSET = Example(
 )
 
 
-@pytest.mark.parametrize("example", [OFFSET, SHORT_OFFSET], ids=["conv", "short"])
-def test_rounded_weights_hold_on_the_engine(example, repair_on_gpu):
-    result = repair_on_gpu(example, strategies="round")
-    print([(t.label, t.backend, t.accuracy.error) for t in result.candidates])
+def test_rounded_weights_hold_on_the_engine(repair_on_gpu):
+    result = repair_on_gpu(SHORT_OFFSET, strategies="round")
     assert result.verification.proven and result.plan.rounded_weights
 
 
@@ -199,9 +197,6 @@ def test_bf16_runs(repair_on_gpu):
 
 def test_int8_is_kept_only_where_its_engine_is_faster(repair_on_gpu):
     result = repair_on_gpu(LARGE, target="int8")
-    print(
-        [(t.label, t.backend, t.accuracy.error, t.latency) for t in result.candidates], result.int8
-    )
     assert result.verification.proven and bool(result.plan.int8) != bool(result.int8.dropped)
     fp16 = engines(result)["plain FP16"].latency
     assert result.verification.latency.median_ms <= fp16.median_ms

@@ -207,8 +207,9 @@ def test_each_version_gets_its_own_flags(version, changes, present, absent):
 )
 def test_a_plan_that_trtexec_cannot_express_says_why(version, changes, layers, reason):
     recipe = RECIPE | changes | {"precisions": {"float32": ["a"]}}
+    typed = [f"{layer}:FLOAT" for layer in layers]
     with pytest.raises(WorkerError, match=reason):
-        trtexec_command(recipe, version, CHOICES | {"precisions": layers})
+        trtexec_command(recipe, version, CHOICES | {"precisions": typed})
 
 
 def deepstream(folder):

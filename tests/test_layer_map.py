@@ -146,7 +146,7 @@ def test_pins_leave_shapes_integers_and_booleans_alone(tmp_path, monkeypatch):
         [re.sub(r"_\d+", "", entry) for entry in choices[key]]
         for key in ("precisions", "output_types")
     )
-    assert precisions == ["view", "pick", "top", "test", "choose"]
+    assert precisions == [f"{name}:FLOAT" for name in ("view", "pick", "top", "test", "choose")]
     ranks = types[2].partition("+")[2]
     assert ranks in ("INT32", "INT64")  # it depends on the release
     assert types == ["view:FLOAT", "pick:FLOAT", f"top:FLOAT+{ranks}", "choose:FLOAT"]

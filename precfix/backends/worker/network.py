@@ -20,6 +20,8 @@ from .trt import SetupError, TensorRT, WorkerError
 
 # Precision means something else to these, or nothing.
 _UNTYPED = ("SHAPE", "QUANTIZE", "DEQUANTIZE", "ASSERTION")
+# The data decides these layers' shapes. TensorRT 8.5 then needs a profile, even an empty one.
+_DATA_DEPENDENT = ("NON_ZERO", "NMS")
 
 
 class Setup:
@@ -82,7 +84,9 @@ class Setup:
 
         Return the inputs that set shapes.
         """
-        profile, needed, shape_inputs = self.builder.create_optimization_profile(), False, []
+        profile, shape_inputs = self.builder.create_optimization_profile(), []
+        layers = map(self.network.get_layer, range(self.network.num_layers))
+        needed = any(layer.type.name in _DATA_DEPENDENT for layer in layers)
         for index in range(self.network.num_inputs):
             tensor = self.network.get_input(index)
             known = ranges.get(tensor.name, {})
@@ -136,15 +140,14 @@ class Setup:
         inputs, outputs = inputs_of(layer), outputs_of(layer)
         computes = any(map(is_data, inputs or outputs))
         computes = computes and not (inputs and inputs[0].is_shape_tensor)
-        typed = [position for position, tensor in enumerate(outputs) if is_data(tensor)]
         if computes:
             layer.precision = dtype
             self.choices["precisions"].append(f"{layers.names[index]}:{dtype.name}")
-        for position in typed:
-            layer.set_output_type(position, dtype)
-        if typed:
-            # trtexec takes a type for every output, so the others' own types are noted too.
-            kinds = [dtype if i in typed else tensor.dtype for i, tensor in enumerate(outputs)]
+        if any(map(is_data, outputs)):
+            # An output with no type of its own would take the layer's, even a plugin's indices.
+            kinds = [dtype if is_data(tensor) else tensor.dtype for tensor in outputs]
+            for position, kind in enumerate(kinds):
+                layer.set_output_type(position, kind)
             listed = "+".join(kind.name for kind in kinds)
             self.choices["output_types"].append(f"{layers.names[index]}:{listed}")
         return computes

@@ -144,6 +144,8 @@ class Builder(Strict):
             yield "fp16 precision has been set, but fp16 is not configured in the builder"
         if "INT8" in flags and not any(t._range for t in network._tensors):
             yield "calibration failure occurred with no scaling factors detected"
+        if not config._profile and any(t._data_dependent for t in network._tensors):
+            yield "Profile kOPT values are not self-consistent. need profile"
         for tensor in network._inputs:
             if tensor.is_shape_tensor and tensor.name not in profile._values:
                 yield f"the profile has no values for the shape input {tensor.name}"
