@@ -222,9 +222,13 @@ def engines(monkeypatch, tmp_path, **behaviour):
     return {"target": "int8", "backend": "tensorrt", "no_engine": False}
 
 
-def test_an_engine_that_is_no_faster_gives_way_to_fp16(repair, monkeypatch, tmp_path):
-    result = repair(RESIDUAL, **engines(monkeypatch, tmp_path, milliseconds=lambda plan: 1.0))
-    assert result.verification.proven and not result.plan.int8
+@pytest.mark.parametrize("in_int8", [1.0, 3.0], ids=["level", "slower than FP32"])
+def test_an_engine_that_is_no_faster_gives_way_to_fp16(in_int8, repair, monkeypatch, tmp_path):
+    def milliseconds(plan):
+        return in_int8 if plan.int8 else 2.0 if plan.pinned else 1.0
+
+    result = repair(RESIDUAL, **engines(monkeypatch, tmp_path, milliseconds=milliseconds))
+    assert result.verification.proven and not result.plan.int8 and not result.plan.pinned
     assert "no faster than FP16" in lines(result)["INT8"]
 
 

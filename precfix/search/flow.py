@@ -201,8 +201,10 @@ class Search:
         holding = list(filter(engines.holds, finalists))
         finalists += [faster for p in holding for faster in _for_speed(p, engines)]
         engines.time([*finalists, *baselines, *filter(None, [self.free])])
-        best = _choose(finalists, original, engines)
-        return _unless_no_faster(best, plain, engines) if best.plan.int8 else best
+        holding = list(filter(engines.holds, finalists))
+        best = _fastest(holding, engines) if holding else _least_wrong(finalists, engines)
+        best = _unless_no_faster(best, plain, engines) if best.plan.int8 else best
+        return _or_fp32(best, original, engines)
 
     def _finalists(self, pools: list[list[Proposal]]) -> list[Proposal]:
         """Fused kernels round less often than the emulator, so a near miss is built too."""
@@ -289,14 +291,12 @@ def _for_speed(proposal: Proposal, engines: EngineEvaluator) -> Iterator[Proposa
         yield promote(replace(proposal, requires=others), [*plugins, *proposal.moves], engines)
 
 
-def _choose(finalists: list[Proposal], original: Problem, engines: EngineEvaluator) -> Proposal:
+def _or_fp32(best: Proposal, original: Problem, engines: EngineEvaluator) -> Proposal:
     """The whole FP32 engine wins where nothing else holds, or where it is faster beyond noise."""
-    holding = list(filter(engines.holds, finalists))
-    best = _fastest(holding, engines) if holding else _least_wrong(finalists, engines)
     wide, ours = engines.trial(original.wide), engines.trials[best.candidate.fingerprint]
     if not wide or original.unpinnable or original.placer:
         return best
-    if not holding:
+    if not ours.accuracy.holds:
         better = _least_wrong([best, original.wide], engines) is not best and wide.accuracy.passed
         return _as_fp32(original, "unresolved") if better else best
     engines.explain(f"Chose {best}: no other that holds is faster beyond noise")
