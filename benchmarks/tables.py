@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from statistics import fmean, geometric_mean
+from statistics import fmean
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -87,26 +87,6 @@ def _effort(records: dict[str, Record]) -> str:
             + [run["builds"], round(run["seconds"]), run["peak_memory_mb"]]
         )
     return _table(header, rows)
-
-
-def _speedup(records: dict[str, Record]) -> str:
-    broken = [name for name, record in records.items() if not record["engines"]["fp16"]["passed"]]
-    groups = {
-        "All that fail in plain FP16": broken,
-        "Those of them that pass in FP32": [
-            name for name in broken if records[name]["engines"]["fp32"]["passed"]
-        ],
-    }
-
-    def mean(names: Iterable[str]) -> str:
-        gains = [_ratio(records[n], "autocast") / _ratio(records[n], "precfix") for n in names]
-        return f"{geometric_mean(gains):.2f}"
-
-    rows = (
-        [label, len(names), mean(names), mean(n for n in names if not MODELS[n].altered)]
-        for label, names in groups.items()
-    )
-    return _table(["Cases", "Count", "Times as fast", "Without the altered ResNet"], rows)
 
 
 def _pins(records: dict[str, Record]) -> str:
@@ -242,7 +222,6 @@ def main() -> None:
     _fill(ROOT / "README.md", {"headline": _accuracy(headline, full=False)})
     parts = {
         "accuracy": _accuracy(records, full=True),
-        "speedup": _speedup(records),
         "effort": _effort(records),
         "pins": _pins(records),
         "rewrites": _rewrites(records),
