@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from precfix.backends.base import Candidate, Given
-from precfix.formats import BF16
 from precfix.graph.model import Model, Node, make_node
-from precfix.graph.structure import Structure
 from precfix.graph.weights import FLOAT
 from precfix.plan import Plan
-from precfix.platforms import Platform
-from precfix.repairs.rewrites import REWRITES, applicable
+from precfix.precision.structure import Structure
+from precfix.rewrites import REWRITES, applicable
+from precfix.targets.formats import BF16
+from precfix.targets.platforms import Platform
 
 
 def single_rewrites(original: Structure, platform: Platform) -> dict[str, Candidate]:

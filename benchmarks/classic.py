@@ -21,9 +21,9 @@ from typing import Any
 from benchmarks.export import export
 from benchmarks.measure import accuracy_record, timed_repair, without_ranges
 from benchmarks.registry import Model, select
-from precfix.backends.judge import compare
-from precfix.config import gather_options
-from precfix.graph.export import save
+from precfix.backends.comparator import compare
+from precfix.onnx_io.export import save
+from precfix.options.config import gather_options
 from precfix.progress import silent
 from precfix.workflow.session import Session, open_session
 

@@ -18,8 +18,8 @@ import onnx
 
 import precfix
 from benchmarks.registry import RESULTS
-from benchmarks.rounding import error_of, fp32_nodes, runner, with_rounding
 from benchmarks.small_models import KINDS, Sample
+from tests.oracle import error_of, fp32_nodes, runner, with_rounding
 
 SAMPLES, SEEDS, NEW_INPUTS = (1, 8, 64), 12, 500
 # Tolerances lie between these multiples of the median error that FP16's digits alone cause.

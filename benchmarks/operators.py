@@ -29,7 +29,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
 import precfix
-from benchmarks.rounding import error_of, fp32_nodes, peak_in, run, tensorrt_refusal, with_rounding
+from tests.oracle import error_of, fp32_nodes, peak_in, run, tensorrt_refusal, with_rounding
 
 TOLERANCE, ROOM = 1e-2, 65504 / 4
 REQUIRED_SHARE = 0.98

@@ -11,8 +11,8 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from benchmarks.registry import FOR_DLA, MODELS, OTHERS, RESULTS
-from precfix.repairs.rewrites import REWRITES
 from precfix.report.summary import work_text
+from precfix.rewrites import REWRITES
 
 ROOT = Path(__file__).resolve().parent.parent
 _HEADLINE = ("t5-small-16x128", "t5-base", "smollm2", "distilgpt2", "dinov2", "resnet50-x1500")

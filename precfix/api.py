@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import onnx
 
-from precfix.config import gather_options
 from precfix.errors import InputError
-from precfix.plan_file import read_plan
-from precfix.platforms import Platform, named_platform
+from precfix.options.config import gather_options
 from precfix.progress import Progress, silent
 from precfix.results import Check, Diagnosis, Result
+from precfix.storage.plan_file import read_plan
+from precfix.targets.platforms import Platform, named_platform
 from precfix.workflow import apply as applying
 from precfix.workflow import repair as repairing
 from precfix.workflow import verify as verifying

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
-from precfix.formats import DLA_TARGETS, TARGET_FORMATS, Format
-from precfix.platforms import Platform
+from precfix.targets.formats import DLA_TARGETS, TARGET_FORMATS, Format
+from precfix.targets.platforms import Platform
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from precfix.machine import Environment as Environment
 from precfix.plan import Plan
-from precfix.platforms import Platform
+from precfix.targets.environment import Environment as Environment
+from precfix.targets.platforms import Platform
 
 Cause = Literal[
     "overflow", "headroom", "accumulator", "constant", "underflow", "exactness", "rounding"

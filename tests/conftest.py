@@ -8,10 +8,10 @@ import pytest
 
 import precfix
 from precfix.backends import ssh
-from precfix.backends.environment import probe
 from precfix.backends.host import LocalHost
-from tests.standin import StandIn
-from tests.standin.sshd import running_sshd
+from precfix.backends.probe import probe
+from tests.fake_tensorrt import StandIn
+from tests.fake_tensorrt.sshd import running_sshd
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ from precfix.backends.base import Build
 from precfix.backends.emulator import Emulator
 from precfix.errors import CandidateError
 from precfix.graph.model import make_node
-from precfix.graph.rules import PRODUCTS
+from precfix.graph.operators import PRODUCTS
 from precfix.graph.weights import FLOAT, Weight
 from precfix.legalize.dla.limits import dla_refusals
 from precfix.repairs.partition import Partition

@@ -4,13 +4,13 @@ import numpy as np
 import onnx
 from hypothesis import strategies as st
 
-from precfix.formats import TARGET_FORMATS
-from precfix.graph.export import to_proto
-from precfix.graph.load import normalized, read_model
-from precfix.graph.structure import Structure
+from precfix.normalize.load import normalized, read_model
+from precfix.onnx_io.export import to_proto
 from precfix.plan import Layer, Plan, Scale
+from precfix.precision.structure import Structure
 from precfix.repairs.convert import convert
 from precfix.repairs.scaling import node_exponents
+from precfix.targets.formats import TARGET_FORMATS
 from tests.models import Example, matrix
 
 ROWS, WIDTH = 3, 8

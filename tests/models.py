@@ -8,7 +8,7 @@ import onnx
 import onnx.parser
 from onnx import numpy_helper
 
-from benchmarks.rounding import error_of, run, with_rounding
+from tests.oracle import error_of, run, with_rounding
 
 
 def as_stored(value):

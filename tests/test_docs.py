@@ -15,7 +15,7 @@ import typer.main
 from typer.testing import CliRunner
 
 from precfix.cli.commands import app
-from precfix.plan_file import _KEYS
+from precfix.storage.plan_file import _KEYS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

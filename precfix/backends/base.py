@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
 
-from precfix.cache import digest
-from precfix.graph.export import fingerprint
 from precfix.graph.model import Model
-from precfix.graph.structure import Structure
+from precfix.onnx_io.export import fingerprint
 from precfix.plan import Plan
+from precfix.precision.structure import Structure
 from precfix.repairs.convert import convert
 from precfix.results import EngineTypes, Latency
 from precfix.samples.store import SampleSet
+from precfix.storage.cache import digest
 
 
 class Subject(Protocol):

@@ -11,7 +11,7 @@ from typing import IO, Any, cast
 
 from precfix.backends.host import WORKER
 from precfix.errors import BackendError
-from precfix.files import content_hash
+from precfix.storage.files import content_hash
 
 _MARK = b"precfix-agent "
 _GARBLED = "something on the board prints into the connection"

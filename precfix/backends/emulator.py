@@ -14,12 +14,12 @@ from precfix.backends.base import Candidate, Subject
 from precfix.backends.saturation import saturating
 from precfix.errors import CandidateError
 from precfix.graph.model import Model, Names, Node, make_node
-from precfix.graph.normalize import retype
+from precfix.graph.operators import MOVEMENT
 from precfix.graph.plugins import without_plugins
-from precfix.graph.rules import MOVEMENT
-from precfix.graph.runtime import RuntimeFailure, Session
 from precfix.graph.weights import FLOAT, NARROW, Array, Weight
+from precfix.normalize.types import retype
 from precfix.repairs.placement import with_inserted
+from precfix.runtime.session import RuntimeFailure, Session
 from precfix.samples.store import SampleSet
 from precfix.samples.streams import Feedback
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from precfix.errors import BackendError, CandidateError, KilledError, ending
-from precfix.files import content_hash, write_atomically
+from precfix.storage.files import content_hash, write_atomically
 
 WORKER = Path(__file__).parent / "worker"
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)

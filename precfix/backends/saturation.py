@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from precfix.formats import FP16
 from precfix.graph.model import Model, Names, Node, Value, make_node
-from precfix.graph.opset import FIRST_WITH_CLIP_INPUTS
+from precfix.graph.operators import FIRST_WITH_CLIP_INPUTS
 from precfix.graph.weights import Weight
+from precfix.targets.formats import FP16
 
 
 def saturating(model: Model, on_gpu: Collection[str]) -> Model:

@@ -14,9 +14,9 @@ from typing import Any
 
 from precfix.backends.connection import Connection, ConnectionLost
 from precfix.backends.host import WORKER, Finished, finished
-from precfix.cache import digest
 from precfix.errors import BackendError
-from precfix.files import content_hash
+from precfix.storage.cache import digest
+from precfix.storage.files import content_hash
 
 # The seconds to wait before each new try at a connection that was lost.
 _PAUSES = (0.0, 2.0, 10.0)

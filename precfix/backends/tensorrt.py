@@ -16,21 +16,21 @@ import numpy as np
 import onnx
 
 from precfix.backends.base import Build, Candidate, Subject
+from precfix.backends.build_config import Recipe, Recipes, check_options, int32_bindings
 from precfix.backends.host import Finished, Host
-from precfix.backends.recipe import Recipe, Recipes, check_options, int32_bindings
-from precfix.cache import Cache, digest
 from precfix.errors import BackendError, CandidateError, InputError, KilledError
-from precfix.files import content_hash
-from precfix.graph.export import external, raw_bytes, to_proto
 from precfix.graph.model import Model, Sample
 from precfix.graph.weights import Array, Weight, array_digest
 from precfix.legalize import explained
+from precfix.onnx_io.export import external, raw_bytes, to_proto
 from precfix.options import Options
-from precfix.platforms import named_platform
 from precfix.results import EngineTypes, Environment, Latency
 from precfix.samples.shapes import Profile
 from precfix.samples.store import SampleSet
 from precfix.samples.streams import Feedback
+from precfix.storage.cache import Cache, digest
+from precfix.storage.files import content_hash
+from precfix.targets.platforms import named_platform
 
 # Outputs wait on disk until they are compared, and a check may end early. So jobs start small.
 _FIRST_JOB, _JOB_BYTES = 32, 2**27

@@ -25,10 +25,10 @@ from precfix.batch.settings import (
     setting,
     with_config,
 )
-from precfix.cache import digest
 from precfix.options import Options, nearest
-from precfix.output_folder import NAMES
-from precfix.yaml_file import Section, read_yaml
+from precfix.options.yaml_file import Section, read_yaml
+from precfix.storage.cache import digest
+from precfix.storage.output_folder import NAMES
 
 FILE_KEYS = ("output", "defaults", "matrix", "jobs")
 # The batch's own files, which lie beside the jobs' folders.

@@ -16,11 +16,11 @@ from google.protobuf.message import DecodeError
 
 from precfix import __version__
 from precfix.batch.job import LOCK, RECORD, Job, Outcome
-from precfix.cache import digest
 from precfix.errors import InputError
-from precfix.files import content_hash, write_atomically
-from precfix.graph.tensors import external_files
+from precfix.onnx_io.tensors import external_files
 from precfix.options import Options
+from precfix.storage.cache import digest
+from precfix.storage.files import content_hash, write_atomically
 
 # These change how long a job takes, but not what it gives.
 _INCIDENTAL = ("cache", "host_cache", "parallel_builds", "output")

@@ -15,9 +15,9 @@ from precfix.batch.job_file import INDEX, JSON, JUNIT, JobFile
 from precfix.batch.pools import Pool, dask_pool, local_pool
 from precfix.errors import BackendError, InputError, first_line
 from precfix.options import nearest
-from precfix.output_folder import clear_summaries, write_summaries
 from precfix.progress import Progress, silent
 from precfix.report.json_report import to_json
+from precfix.storage.output_folder import clear_summaries, write_summaries
 
 _PATIENCE_SECONDS = 0.5
 _LOST = Outcome.of_error("The scheduler went away, or dropped the job. Run the batch again.")

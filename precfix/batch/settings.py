@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from precfix.batch.job import paths_in
-from precfix.config import parse_section, read_config
 from precfix.errors import InputError
 from precfix.options import SPECS, flag, nearest, values
-from precfix.yaml_file import Section
+from precfix.options.config import parse_section, read_config
+from precfix.options.yaml_file import Section
 
 OPTIONS = tuple(name for name, spec in SPECS.items() if "repair" in spec.commands)
 # What a job may set beside the options of `repair`.

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
-from precfix.graph.fold import RANDOM
 from precfix.graph.model import SHAPE_READERS, Model, Node
-from precfix.graph.rules import COMPARISONS
+from precfix.graph.operators import COMPARISONS, RANDOM
 
 NMS = "NonMaxSuppression"
 _DECISIONS = (COMPARISONS - {"Equal"}) | {"ArgMax", "ArgMin", "TopK", NMS}

@@ -34,7 +34,7 @@ def doctor(**options: Any) -> None:
 
 
 def _examine(*, progress: Progress, config: str | None = None, **given: Any) -> "Checkup":
-    from precfix.config import gather_options
+    from precfix.options.config import gather_options
     from precfix.workflow.doctor import examine
 
     return examine(gather_options("doctor", config, given), progress)

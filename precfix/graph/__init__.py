@@ -1,1 +1,1 @@
-"""ONNX models in memory: load, normalise, run on the CPU and save."""
+"""The immutable graph, its lazy weights, and the means to edit it."""

@@ -7,7 +7,7 @@ import numpy as np
 from onnx import TensorProto
 
 from precfix.graph.model import Model, Names, Node, Value, make_node
-from precfix.graph.opset import FIRST_WITH_AXES_INPUT
+from precfix.graph.operators import FIRST_WITH_AXES_INPUT
 from precfix.graph.weights import Array, Weight
 
 Replacement = Callable[[Node], Sequence[Node] | None]

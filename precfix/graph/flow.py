@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from precfix.graph.model import SHAPE_READERS, Model, Node
-from precfix.graph.rules import COMPARISONS, MOVEMENT
+from precfix.graph.operators import COMPARISONS, MOVEMENT
 
 BOUNDED = COMPARISONS | {"Clip", "Min", "Max"}
 # These return one of the values that they were given.

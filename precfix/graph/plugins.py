@@ -2,11 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
 
 from precfix.graph.model import Model, Node, Value, is_standard, make_node
-from precfix.graph.precision import Precisions, float_slots, precisions
-from precfix.graph.structure import Structure
 from precfix.graph.weights import FLOAT
 
 _RUNTIME_DOMAINS = ("com.microsoft", "ai.onnx")
@@ -44,22 +41,3 @@ def without_plugins(model: Model) -> Model:
     given = {k: Value(FLOAT if model.is_float(n) else model.dtype(n)) for n, k in keys.items()}
     graph = replace(model.graph.expand(rule), inputs=(*model.graph.inputs, *given))
     return replace(model, graph=graph, values={**model.values, **given})
-
-
-class PluginStructure(Structure):
-    """Lets a plan choose a plugin's type. It has no scaling rule, so no scale passes through."""
-
-    @cached_property
-    def precisions(self) -> Precisions:
-        model, found = self.model, precisions(self.model, self.target)
-        typed = {
-            node.name: float_slots(model, node)
-            for node in plugin_nodes(model)
-            if found.fixed.get(node.name) == "operator"
-        }
-        free = {
-            name: typed.get(name) or found.free[name]
-            for name in model.nodes
-            if name in typed or name in found.free
-        }
-        return Precisions(free, {k: why for k, why in found.fixed.items() if k not in typed})

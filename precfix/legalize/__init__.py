@@ -15,7 +15,7 @@ from precfix.legalize.refusals import (
 )
 from precfix.legalize.rounds import Legalized, with_rules
 from precfix.legalize.surgery import Rule
-from precfix.platforms import NEWEST, Release, show_release
+from precfix.targets.platforms import NEWEST, Release, show_release
 
 
 def legalize(model: Model, release: Release) -> Legalized:

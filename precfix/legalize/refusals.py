@@ -10,11 +10,11 @@ from typing import Any
 import onnx
 from onnx import TensorProto
 
-from precfix.formats import BF16, FP16
 from precfix.graph.model import Model, Node, schema_of
 from precfix.graph.plugins import is_plugin
 from precfix.graph.weights import NARROW
-from precfix.platforms import NEWEST, OLDEST, Release
+from precfix.targets.formats import BF16, FP16
+from precfix.targets.platforms import NEWEST, OLDEST, Release
 
 NEVER = (99, 0)
 # Parsers before 10.0 read every later opset as if it were this one.

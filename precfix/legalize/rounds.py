@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from precfix.graph.fold import fold
-from precfix.graph.infer import infer
 from precfix.graph.model import Model, Names, Node
-from precfix.graph.normalize import expose_constants
 from precfix.legalize.surgery import Rule, Surgery, Unfit
+from precfix.normalize.fold import fold
+from precfix.normalize.infer import infer
+from precfix.normalize.types import expose_constants
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ import onnx
 import onnx_graphsurgeon as gs
 from onnx import helper
 
-from precfix.graph.export import node_proto, value_info
-from precfix.graph.functions import inlined
 from precfix.graph.model import Model, Names, Node, schema_of
-from precfix.graph.parse import from_proto
 from precfix.graph.weights import Array, numpy_type
+from precfix.onnx_io.export import node_proto, value_info
+from precfix.onnx_io.functions import inlined
+from precfix.onnx_io.parse import from_proto
 
 Tensor = Any  # one of onnx-graphsurgeon's, which has no types
 _REDUCE_AXES_INPUT = 18

@@ -6,13 +6,13 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from precfix.errors import InputError
-from precfix.formats import INT8_TARGETS
 from precfix.options.checks import CheckOptions
 from precfix.options.engine import EngineOptions
 from precfix.options.inputs import InputOptions
 from precfix.options.main import MainOptions
 from precfix.options.search import SearchOptions
 from precfix.options.spec import Spec
+from precfix.targets.formats import INT8_TARGETS
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 from precfix.options import values
 from precfix.options.spec import ALL, BUILDING, WRITING, option
-from precfix.platforms import parse_jetpack, parse_tensorrt
+from precfix.targets.platforms import parse_jetpack, parse_tensorrt
 
 _PROBING = (*BUILDING, "doctor")
 _REMOTE = (*ALL, "doctor")  # even `diagnose` needs an engine where the model has plugins

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from precfix.options import values
 from precfix.options.spec import ALL, BUILDING, SEARCHING, WRITING, option
-from precfix.platforms import parse_dla
+from precfix.targets.platforms import parse_dla
 
 
 # fmt: off

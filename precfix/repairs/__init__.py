@@ -1,1 +1,1 @@
-"""The repairs, one module a kind, and the conversion that applies a plan to a model."""
+"""Make a plan's parts (scales, constants, rounded weights, placement), and apply a plan."""

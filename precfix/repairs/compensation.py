@@ -12,17 +12,17 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from precfix.analysis.trace import Tracer
-from precfix.formats import INT8_STEPS
 from precfix.graph.model import Model, Node, Sample
 from precfix.graph.plugins import without_plugins
-from precfix.graph.structure import Structure
 from precfix.graph.weights import Array, numpy_type
 from precfix.plan import RoundedWeight
+from precfix.precision.structure import Structure
 from precfix.progress import Progress, Step
 from precfix.repairs.int8.groups import channel_steps
 from precfix.repairs.scaling import Reads
-from precfix.weights_file import rounded_weight
+from precfix.runtime.trace import Tracer
+from precfix.storage.weights_file import rounded_weight
+from precfix.targets.formats import INT8_STEPS
 
 _PATCHES_A_SAMPLE = 1024
 # Terms make up for each other only within a block, so H takes memory linear in a layer's width.

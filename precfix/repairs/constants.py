@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from precfix.analysis.ranges import peak_of
-from precfix.analysis.reference import Observations
-from precfix.analysis.sentinels import Epsilon, MaskGroup, Use
+from precfix.calibration.ranges import peak_of
+from precfix.calibration.special_constants import Epsilon, MaskGroup, Use
+from precfix.calibration.statistics import Observations
 from precfix.graph.model import Node
-from precfix.graph.rules import COMPARISONS
+from precfix.graph.operators import COMPARISONS
 from precfix.plan import ConstantEdit, Plan
 from precfix.repairs.scaling import Reads
 

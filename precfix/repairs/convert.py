@@ -6,9 +6,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from precfix.formats import FP16
-from precfix.graph.containers import ContainerCaster, element_type
-from precfix.graph.interface import declared
 from precfix.graph.model import (
     SHAPE_READERS,
     Graph,
@@ -19,17 +16,20 @@ from precfix.graph.model import (
     is_standard,
     make_node,
 )
-from precfix.graph.normalize import RESULT_TYPE_ATTRIBUTES
-from precfix.graph.opset import FIRST_WITH_CLIP_INPUTS
-from precfix.graph.rules import RELU_BEYOND
-from precfix.graph.structure import Structure
+from precfix.graph.operators import FIRST_WITH_CLIP_INPUTS
 from precfix.graph.weights import DOUBLE, FLOAT, FLOATS, Weight
 from precfix.legalize.dla.limits import MOST_BOUND, clip_bounds
+from precfix.normalize.interface import declared
+from precfix.normalize.types import RESULT_TYPE_ATTRIBUTES
+from precfix.onnx_io.containers import ContainerCaster, element_type
 from precfix.plan import ConstantEdit, Plan, RoundedWeight
+from precfix.precision.scaling_rules import RELU_BEYOND
+from precfix.precision.structure import Structure
 from precfix.repairs.int8.quantizers import stored_ranges, with_quantizers
 from precfix.repairs.products import with_split_products
 from precfix.repairs.references import check_references
 from precfix.repairs.scaling import operand_exponents
+from precfix.targets.formats import FP16
 
 # 2**14 and 2**-14 are the extreme powers of two whose reciprocals are normal in FP16 too.
 _LONGEST_FP16_STEP = 14

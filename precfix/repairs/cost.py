@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from precfix.analysis.reference import Observations
+from precfix.calibration.statistics import Observations
 from precfix.graph.model import SHAPE_READERS, Model, Node
-from precfix.graph.rules import CONVS, MOVEMENT, PRODUCTS
+from precfix.graph.operators import CONVS, MOVEMENT, PRODUCTS
 from precfix.graph.weights import NARROW
 from precfix.plan import Plan
 

@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from precfix.analysis.floors import SPARE_DIGITS
-from precfix.analysis.ranges import SUMMING
-from precfix.analysis.reference import Observations
-from precfix.analysis.stress import overflow_gain
+from precfix.calibration.floors import SPARE_DIGITS
+from precfix.calibration.ranges import SUMMING
+from precfix.calibration.statistics import Observations
+from precfix.calibration.stress import overflow_gain
 from precfix.graph.model import Node
-from precfix.graph.rules import OUT, tensor_at
 from precfix.plan import Plan
+from precfix.precision.scaling_rules import OUT, tensor_at
 from precfix.repairs.scaling import Reads
 
 # A tensor that grows less than the first does not follow the inputs. The second is for squares.

@@ -4,12 +4,12 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, chain
 
-from precfix.formats import DLA_TARGETS
 from precfix.graph.model import Model
 from precfix.legalize.refusals import Refusal
 from precfix.plan import Layer, Plan, grouped
 from precfix.repairs.partition import Partition
 from precfix.results import Segment
+from precfix.targets.formats import DLA_TARGETS
 
 # Besides the copying of its tensors, a segment costs about this share of the model's time in waits.
 _WAIT = 0.002

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 
-from precfix.analysis.reference import Observations
-from precfix.analysis.stress import reaching
+from precfix.calibration.statistics import Observations
+from precfix.calibration.stress import reaching
 from precfix.plan import Layer, Plan, Rescale, RoundedWeight, Scale, grouped
 from precfix.repairs.constants import constant_edits
 from precfix.repairs.headroom import Load, crowded, starved

@@ -15,7 +15,7 @@ import numpy as np
 
 from precfix.graph.edit import Edit, Steps
 from precfix.graph.model import Model, Node
-from precfix.graph.rules import CONVS
+from precfix.graph.operators import CONVS
 from precfix.graph.weights import Array, Weight
 
 _COARSENER = np.array(2.0**14, np.float32)

@@ -2,8 +2,8 @@
 
 from precfix.errors import InputError
 from precfix.graph.model import Model
-from precfix.graph.structure import Structure
 from precfix.plan import Plan
+from precfix.precision.structure import Structure
 from precfix.repairs.products import sum_in
 
 

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 
 from precfix.errors import InputError
 from precfix.graph.model import Node
-from precfix.graph.rules import slots, tensor_at
-from precfix.graph.structure import Structure
 from precfix.plan import Plan
+from precfix.precision.scaling_rules import slots, tensor_at
+from precfix.precision.structure import Structure
 
 Reads = Mapping[tuple[str, int], int]  # (node, operand) -> exponent, where that is not 0
 

@@ -10,11 +10,12 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from precfix.analysis.reference import Observations
-from precfix.analysis.sentinels import Use
+from precfix.calibration.special_constants import Use
+from precfix.calibration.statistics import Observations
 from precfix.graph.model import Node
-from precfix.graph.rules import OUT, PRODUCTS, slots, tensor_at
+from precfix.graph.operators import PRODUCTS
 from precfix.graph.weights import Array
+from precfix.precision.scaling_rules import OUT, slots, tensor_at
 from precfix.repairs.headroom import firm_ceilings, loads
 from precfix.repairs.linear import Expression, Program, combine
 

@@ -5,7 +5,6 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from precfix.formats import WITHOUT_INT8, gpu_label, plain_label
 from precfix.results import (
     Accuracy,
     Binding,
@@ -23,6 +22,7 @@ from precfix.results import (
     TaskHint,
     Verification,
 )
+from precfix.targets.formats import WITHOUT_INT8, gpu_label, plain_label
 
 Line = tuple[str, str]
 # What makes NaN comes first, and what has done no damage yet comes last.

@@ -11,9 +11,9 @@ import numpy as np
 from precfix.errors import InputError
 from precfix.graph.model import Model, Sample
 from precfix.graph.plugins import plugin_nodes
-from precfix.graph.runtime import RuntimeFailure, Session
 from precfix.graph.weights import Array
 from precfix.options import Options
+from precfix.runtime.session import RuntimeFailure, Session
 from precfix.samples.limits import check_size
 from precfix.samples.shapes import Sizes, find_profile, show
 from precfix.samples.store import DERIVED, SampleSet, Shapes

@@ -12,13 +12,13 @@ from pathlib import Path
 from precfix.errors import InputError
 from precfix.graph.model import Model
 from precfix.options import Options
-from precfix.output_folder import NAMES, holds_result, is_same
 from precfix.samples.check import as_array, check_names, only_input
 from precfix.samples.exchange import read_json, read_test_data
 from precfix.samples.numpy_files import open_npy, open_npz
 from precfix.samples.pictures import IMAGES, Contents, kind
 from precfix.samples.raw import read_raw
 from precfix.samples.stacks import InMemory, Labelled, Stack, unstacked
+from precfix.storage.output_folder import NAMES, holds_result, is_same
 
 ARRAYS = (".npz", ".npy")
 _RAW = (".bin", ".raw", ".dat")

@@ -9,8 +9,8 @@ import numpy as np
 
 from precfix.errors import InputError
 from precfix.graph.model import Model
-from precfix.graph.runtime import RuntimeFailure, Session
 from precfix.graph.weights import Array, type_name
+from precfix.runtime.session import RuntimeFailure, Session
 from precfix.samples.exchange import read_json_outputs
 from precfix.samples.folders import ARRAYS, entries
 from precfix.samples.limits import check_size

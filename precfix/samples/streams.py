@@ -10,9 +10,9 @@ import numpy as np
 from precfix.errors import InputError
 from precfix.graph.model import Model, Sample
 from precfix.graph.plugins import plugin_nodes
-from precfix.graph.runtime import RuntimeFailure, Session
 from precfix.graph.weights import Array, numpy_type, type_name
 from precfix.options import Options, values
+from precfix.runtime.session import RuntimeFailure, Session
 from precfix.samples.shapes import fits, show, with_flags
 from precfix.samples.store import SampleSet
 

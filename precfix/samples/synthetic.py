@@ -6,7 +6,7 @@ import numpy as np
 
 from precfix.errors import InputError
 from precfix.graph.model import Model, Sample
-from precfix.graph.rules import MOVEMENT
+from precfix.graph.operators import MOVEMENT
 from precfix.graph.weights import Array, numpy_type
 from precfix.options import Options
 from precfix.samples.limits import check_size

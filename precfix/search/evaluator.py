@@ -5,13 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 
 from precfix.backends.base import EngineBackend
-from precfix.backends.judge import Judge, Until
-from precfix.cache import Cache, digest
+from precfix.backends.comparator import Judge, Until
 from precfix.errors import BackendError
 from precfix.progress import Progress, Reason, Step
 from precfix.results import Accuracy, Latency, Trial
 from precfix.search.budget import Budget
 from precfix.search.problem import Proposal
+from precfix.storage.cache import Cache, digest
 
 
 class Evaluator:

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from precfix.errors import BackendError
-from precfix.formats import DLA_TARGETS, INT8_TARGETS, gpu_label
 from precfix.legalize.dla.limits import CHIPS
 from precfix.repairs.headroom import strain
 from precfix.results import Trial
@@ -15,6 +14,7 @@ from precfix.search.problem import Move, Problem, Proposal, to_fp32
 from precfix.search.promote import promote
 from precfix.search.ranking import Ranked, ranked_for_fp16, ranked_for_fp32
 from precfix.search.starts import accuracy_of, most_promising, starts, with_rounded_weights
+from precfix.targets.formats import DLA_TARGETS, INT8_TARGETS, gpu_label
 
 # Free repairs and a few layers can make up for so much more error in a faster start.
 _WITHIN_REACH = 1.5

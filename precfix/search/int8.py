@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from precfix.graph.model import Node
-from precfix.graph.patterns import matching
 from precfix.repairs.int8.groups import (
     ALSO_ON_DLA,
     PRODUCTS,
@@ -14,6 +13,7 @@ from precfix.repairs.int8.groups import (
 from precfix.repairs.int8.ranges import activation_ranges
 from precfix.repairs.planner import Quantization
 from precfix.search.evaluator import EngineEvaluator, Evaluator
+from precfix.search.named_nodes import matching
 from precfix.search.problem import NO_FASTER, Move, Proposal, to_fp16
 from precfix.search.starts import may_round, rounded_weights
 

@@ -6,20 +6,20 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from precfix.analysis.reference import Observations
 from precfix.backends.base import Candidate
-from precfix.formats import WITHOUT_INT8, plain_label
-from precfix.graph.patterns import matching
+from precfix.calibration.statistics import Observations
 from precfix.graph.plugins import plugin_nodes
 from precfix.options import Options
 from precfix.plan import Layer, Plan
-from precfix.platforms import Platform
 from precfix.repairs.cost import Cost, cost_of
 from precfix.repairs.int8.given import Quantized
 from precfix.repairs.placement import Placer
 from precfix.repairs.planner import Planner
 from precfix.repairs.products import sum_in
 from precfix.repairs.solver import Solution
+from precfix.search.named_nodes import matching
+from precfix.targets.formats import WITHOUT_INT8, plain_label
+from precfix.targets.platforms import Platform
 
 # The nodes of one fusion group, each with the type and device that the move gives it.
 Move = tuple[Layer, ...]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from precfix.graph.fusion import fusion_groups
+from precfix.precision.fusion import fusion_groups
 from precfix.progress import Step
 from precfix.repairs.cost import INT8_TIME
 from precfix.results import BROKEN

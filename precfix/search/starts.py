@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from precfix.analysis.reference import Observations
+from precfix.calibration.statistics import Observations
 from precfix.plan import Layer, RoundedWeight
 from precfix.repairs.compensation import compensated_weights
 from precfix.repairs.solver import CARES, Care, Solution, solve, underflows

@@ -7,11 +7,8 @@ from pathlib import Path
 from precfix.backends.base import Candidate
 from precfix.errors import InputError
 from precfix.graph.model import Sample
-from precfix.graph.plugins import PluginStructure
 from precfix.options import Options
-from precfix.output_folder import check_output
-from precfix.plan_file import StoredPlan
-from precfix.plan_options import require_functions
+from precfix.precision.structure import Structure
 from precfix.repairs.compensation import compensated_weights
 from precfix.repairs.headroom import crowded
 from precfix.repairs.int8.ranges import activation_ranges
@@ -19,6 +16,9 @@ from precfix.repairs.scaling import operand_exponents
 from precfix.results import Result, Verification
 from precfix.samples.read import has_inputs
 from precfix.samples.shapes import check_flags
+from precfix.storage.output_folder import check_output
+from precfix.storage.plan_file import StoredPlan
+from precfix.storage.plan_options import require_functions
 from precfix.workflow.deliver import deliver, describe
 from precfix.workflow.measure import measure
 from precfix.workflow.session import Session
@@ -57,7 +57,7 @@ def apply(session: Session, stored: StoredPlan, plan_path: Path) -> Result:
     check_flags(session.structure.model, options)
     profile = session.profile(sampled=checked)
     model = as_planned(session.structure.model, stored.plan, profile)
-    candidate = Candidate(PluginStructure(model, session.structure.target), stored.plan)
+    candidate = Candidate(Structure(model, session.structure.target), stored.plan)
     _ = candidate.model  # a plan that does not fit is refused before any long step
     if stored.model_sha256 != session.sha256:
         candidate = _calibrated_anew(session, candidate)

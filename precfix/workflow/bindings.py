@@ -3,13 +3,13 @@
 import math
 from dataclasses import replace
 
-from precfix.analysis.reference import Observations
+from precfix.calibration.statistics import Observations
 from precfix.errors import InputError
-from precfix.formats import FP16
 from precfix.graph.model import Model
 from precfix.graph.weights import FLOATS, numpy_type, type_name
 from precfix.results import Binding
 from precfix.samples.shapes import Profile
+from precfix.targets.formats import FP16
 
 
 def binding(model: Model, name: str, profile: Profile) -> Binding:

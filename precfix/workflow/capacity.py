@@ -2,11 +2,11 @@
 
 import os
 
-from precfix.formats import DLA_TARGETS
 from precfix.graph.model import Model
-from precfix.graph.runtime import cpu_count
-from precfix.machine import Environment
-from precfix.platforms import Platform
+from precfix.runtime.session import cpu_count
+from precfix.targets.environment import Environment
+from precfix.targets.formats import DLA_TARGETS
+from precfix.targets.platforms import Platform
 
 _CORES_A_BUILD, _BYTES_A_BUILD, _MODELS_A_BUILD, _MOST_PARALLEL = 4, 2**31, 8, 6
 _FIRST_WITH_BF16 = 8.0

@@ -7,11 +7,17 @@ from pathlib import Path
 from onnx import TensorProto
 
 from precfix.backends.base import Candidate
-from precfix.backends.recipe import int32_bindings
+from precfix.backends.build_config import int32_bindings
 from precfix.backends.tensorrt import TensorRTBackend
+from precfix.deployment.deepstream import binding_cautions
+from precfix.deployment.files import write_handover
 from precfix.errors import BackendError, CandidateError, KilledError
-from precfix.graph.export import save
-from precfix.output_folder import (
+from precfix.onnx_io.export import save
+from precfix.report.html import render
+from precfix.report.json_report import to_json
+from precfix.results import Accuracy, Result, Verification
+from precfix.samples.shapes import Profile
+from precfix.storage.output_folder import (
     ENGINE,
     MODEL,
     PAGE,
@@ -25,15 +31,9 @@ from precfix.output_folder import (
     replacing,
     spared,
 )
-from precfix.plan_file import dump_plan
-from precfix.report.html import render
-from precfix.report.json_report import to_json
-from precfix.results import Accuracy, Result, Verification
-from precfix.samples.shapes import Profile
-from precfix.weights_file import write_weights
+from precfix.storage.plan_file import dump_plan
+from precfix.storage.weights_file import write_weights
 from precfix.workflow.bindings import binding
-from precfix.workflow.deepstream import binding_cautions
-from precfix.workflow.handover import write_handover
 from precfix.workflow.session import Session
 
 

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from precfix.analysis.causes import exactness_faults, inheritors, range_faults, rounding_fault
 from precfix.backends.base import Given
 from precfix.backends.emulator import with_exact_activations, with_exact_weights
-from precfix.graph.rules import MOVEMENT
+from precfix.diagnosis.causes import exactness_faults, inheritors, range_faults, rounding_fault
+from precfix.graph.operators import MOVEMENT
 from precfix.results import Diagnosis, Fault, Rounding
 from precfix.search.flow import Search
 from precfix.search.problem import Problem, Proposal

@@ -6,19 +6,19 @@ from dataclasses import replace
 from precfix.backends.base import Build
 from precfix.errors import InputError
 from precfix.graph.model import Model
-from precfix.graph.patterns import matching
-from precfix.graph.plugins import PluginStructure
 from precfix.legalize.dla import legalize_for_dla
 from precfix.legalize.dla.limits import CHIPS, dla_refusals
 from precfix.legalize.rounds import Legalized
 from precfix.options import Options
-from precfix.platforms import Platform
+from precfix.precision.structure import Structure
 from precfix.repairs.partition import Partition
 from precfix.repairs.placement import OVER_LIMIT, TOO_SMALL, Placer
-from precfix.repairs.rewrites import SAFER, applicable
 from precfix.results import DlaUse, OffDla, Segment
+from precfix.rewrites import SAFER, applicable
 from precfix.samples.shapes import Profile
+from precfix.search.named_nodes import matching
 from precfix.search.problem import Problem, Proposal
+from precfix.targets.platforms import Platform
 from precfix.workflow.prepare import at_fixed_shapes
 from precfix.workflow.session import Session
 from precfix.workflow.variants import FOR_DLA, observations, rewritten_problems
@@ -88,7 +88,7 @@ def _legalized(session: Session, original: Problem, profile: Profile) -> Problem
     options = _naming_parts(options, model, legal)
     chosen = matching(legal.model, (*options.keep_fp32, *options.keep_fp16))
     after, model = applicable(legal.model, ["fold-affine"], platform, chosen)
-    seen = observations(session, PluginStructure(model, seen.structure.target), seen)
+    seen = observations(session, Structure(model, seen.structure.target), seen)
     made = (*original.rewrites, *before, FOR_DLA, *after)
     return replace(original, seen=seen, options=options, rewrites=made, placer=None)
 

@@ -9,23 +9,23 @@ from typing import Any, Literal
 import numpy as np
 
 from precfix.backends.base import Candidate, Given, Subject
-from precfix.backends.environment import open_host, probe
-from precfix.backends.recipe import choose_typing
+from precfix.backends.build_config import choose_typing
+from precfix.backends.probe import open_host, probe
 from precfix.backends.tensorrt import TensorRTBackend
-from precfix.cache import Cache
 from precfix.errors import CandidateError
-from precfix.files import reported_file_errors, scratch_folder
-from precfix.formats import FP16
-from precfix.graph.load import normalized, read_model
-from precfix.graph.structure import Structure
 from precfix.legalize.dla import legalize_for_dla
 from precfix.legalize.refusals import has_operator
-from precfix.machine import Environment
+from precfix.normalize.load import normalized, read_model
 from precfix.options import Options
 from precfix.plan import Layer, Plan
-from precfix.platforms import Platform
+from precfix.precision.structure import Structure
 from precfix.progress import Progress, silent
 from precfix.samples.store import SampleSet
+from precfix.storage.cache import Cache
+from precfix.storage.files import reported_file_errors, scratch_folder
+from precfix.targets.environment import Environment
+from precfix.targets.formats import FP16
+from precfix.targets.platforms import Platform
 from precfix.workflow.probes import Probe, dla_probes, gpu_probes
 
 Device = Literal["gpu", "dla"]

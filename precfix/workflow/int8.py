@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from precfix.errors import InputError
 from precfix.graph.model import Model
-from precfix.graph.plugins import PluginStructure
+from precfix.precision.structure import Structure
 from precfix.repairs.int8.equalize import channel_exponents, equalized
 from precfix.repairs.int8.given import quantization_of, unrounded_weights
 from precfix.repairs.int8.groups import multiply_adds, weight_axis
-from precfix.repairs.rewrites import SAFER, applicable
 from precfix.results import Int8Use, Sensitivity
+from precfix.rewrites import SAFER, applicable
 from precfix.search.flow import Search
 from precfix.search.problem import Problem, Proposal
 from precfix.workflow.session import Session
@@ -30,9 +30,7 @@ def check_int8(session: Session) -> None:
 
 
 def _with_model(session: Session, problem: Problem, model: Model, *rewrites: str) -> Problem:
-    seen = observations(
-        session, PluginStructure(model, problem.seen.structure.target), problem.seen
-    )
+    seen = observations(session, Structure(model, problem.seen.structure.target), problem.seen)
     return replace(problem, seen=seen, rewrites=(*problem.rewrites, *rewrites))
 
 

@@ -8,8 +8,8 @@ from precfix.backends.tensorrt import TensorRTBackend
 from precfix.errors import BackendError, CandidateError, InputError
 from precfix.graph.model import Value
 from precfix.graph.plugins import plugin_nodes, recorded_results
-from precfix.graph.structure import Structure
 from precfix.plan import Plan
+from precfix.precision.structure import Structure
 from precfix.samples.store import SampleSet
 
 

@@ -4,14 +4,14 @@ import hashlib
 from dataclasses import replace
 
 from precfix.errors import InputError
-from precfix.formats import INT8_TARGETS
-from precfix.graph.fold import fold
-from precfix.graph.infer import infer
-from precfix.graph.load import normalized
 from precfix.graph.model import Model
-from precfix.graph.opset import upgrade
+from precfix.normalize.fold import fold
+from precfix.normalize.infer import infer
+from precfix.normalize.load import normalized
+from precfix.normalize.opset import upgrade
 from precfix.options import Options
 from precfix.samples.shapes import Profile, show
+from precfix.targets.formats import INT8_TARGETS
 
 # From these on, ONNX allows BF16 in Conv and pooling, and a scale for each channel.
 _OPSETS = {"bf16": (22, "BF16"), **dict.fromkeys(INT8_TARGETS, (13, "INT8"))}

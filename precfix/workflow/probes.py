@@ -7,10 +7,10 @@ import numpy as np
 import onnx.parser
 from onnx import numpy_helper
 
-from precfix.formats import FP16
-from precfix.graph.load import read_model
-from precfix.graph.runtime import Session
 from precfix.graph.weights import Array
+from precfix.normalize.load import read_model
+from precfix.runtime.session import Session
+from precfix.targets.formats import FP16
 
 RIGHT, ROUNDED, WRONG = "right", "less exact", "wrong"
 INFINITE, SATURATED, ZEROS, UNSTABLE = "Inf or NaN", "saturates", "zeros", "differs between runs"

@@ -5,21 +5,21 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
 
-from precfix.backends.recipe import choose_typing
+from precfix.backends.build_config import choose_typing
 from precfix.backends.tensorrt import TensorRTBackend
 from precfix.errors import BackendError, InputError
-from precfix.formats import DLA_TARGETS, INT8_TARGETS
-from precfix.graph.patterns import check_patterns
-from precfix.output_folder import check_output
-from precfix.platforms import Platform
 from precfix.repairs.headroom import overflow_factor
-from precfix.repairs.rewrites import FASTER, SAFER
 from precfix.results import Accuracy, Diagnosis, Result, Trial, Verification
+from precfix.rewrites import FASTER, SAFER
 from precfix.samples.shapes import usual_sample
 from precfix.search.budget import Budget
 from precfix.search.evaluator import EngineEvaluator, Evaluator
 from precfix.search.flow import Search
+from precfix.search.named_nodes import check_patterns
 from precfix.search.problem import Problem, Proposal
+from precfix.storage.output_folder import check_output
+from precfix.targets.formats import DLA_TARGETS, INT8_TARGETS
+from precfix.targets.platforms import Platform
 from precfix.workflow.cautions import dla_cautions, engine_cautions, plan_cautions, unreached
 from precfix.workflow.deliver import deliver, describe
 from precfix.workflow.diagnosis import diagnosis
@@ -27,9 +27,9 @@ from precfix.workflow.dla import dla_platform, dla_problems, dla_use, placed
 from precfix.workflow.int8 import check_int8, for_int8, int8_use, unquantized
 from precfix.workflow.measure import verified, without_luck
 from precfix.workflow.prepare import at_fixed_shapes
-from precfix.workflow.profile import tensor_profiles
 from precfix.workflow.session import Session
 from precfix.workflow.task_hint import task_hint
+from precfix.workflow.tensor_errors import tensor_profiles
 from precfix.workflow.variants import rewritten_problems
 
 

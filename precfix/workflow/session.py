@@ -11,38 +11,40 @@ from pathlib import Path
 
 import onnx
 
-from precfix.analysis.calibration import Answers, Calibration
-from precfix.analysis.reference import Observations, Reference
-from precfix.analysis.sentinels import Sentinels, find_sentinels
 from precfix.backends.base import Backend
+from precfix.backends.comparator import Judge
+from precfix.backends.determinism import repeats_for
 from precfix.backends.emulator import Emulator
-from precfix.backends.environment import open_host, probe
 from precfix.backends.host import Host
-from precfix.backends.judge import Judge
-from precfix.backends.stability import repeats_for
+from precfix.backends.probe import open_host, probe
 from precfix.backends.tensorrt import TensorRTBackend
-from precfix.cache import Cache, digest
+from precfix.calibration.run import Answers, Calibration
+from precfix.calibration.special_constants import Sentinels, find_sentinels
+from precfix.calibration.statistics import Observations
 from precfix.checks.criteria import Checks
 from precfix.checks.decisions import random_outputs
+from precfix.checks.reference import Reference
 from precfix.errors import BackendError, InputError
-from precfix.files import reported_file_errors, scratch_folder
-from precfix.formats import TARGET_FORMATS
-from precfix.graph.load import normalized, read_model
 from precfix.graph.model import Model
-from precfix.graph.plugins import PluginStructure, plugin_nodes
+from precfix.graph.plugins import plugin_nodes
 from precfix.graph.weights import array_digest
 from precfix.legalize import explained, legalize, obstacle
-from precfix.machine import Environment
+from precfix.normalize.load import normalized, read_model
 from precfix.options import Options
-from precfix.platforms import Platform, named_platform
+from precfix.precision.structure import Structure
 from precfix.progress import Progress
-from precfix.repairs.rewrites.dequantize import is_quantized
+from precfix.rewrites.dequantize import is_quantized
 from precfix.samples.read import gather
 from precfix.samples.saved_outputs import ModelReference, SavedReference, is_model
 from precfix.samples.shapes import Profile, find_profile
 from precfix.samples.split import Split, split_samples
 from precfix.samples.store import SampleSet
 from precfix.samples.streams import likely_state, state_pairs
+from precfix.storage.cache import Cache, digest
+from precfix.storage.files import reported_file_errors, scratch_folder
+from precfix.targets.environment import Environment
+from precfix.targets.formats import TARGET_FORMATS
+from precfix.targets.platforms import Platform, named_platform
 from precfix.workflow.bindings import check_fp16_interface, with_fp16_interface
 from precfix.workflow.capacity import affordable_builds, lack, mismatch
 from precfix.workflow.plugins import with_plugin_results
@@ -80,7 +82,7 @@ class Session:
         self._declared = legal.model
         self.legalized = Counter(node.op for node in dict.fromkeys(legal.origins.values()))
         model = with_fp16_interface(self._declared) if options.io_dtype else self._declared
-        self.structure = PluginStructure(model, TARGET_FORMATS[options.target])
+        self.structure = Structure(model, TARGET_FORMATS[options.target])
 
     @property
     def seconds(self) -> float:
@@ -117,7 +119,7 @@ class Session:
             )
         self.progress("Running the plugins in an FP32 engine")
         legal = legalize(self._declared, self.platform.release).model
-        structure = PluginStructure(legal, self.structure.target)
+        structure = Structure(legal, self.structure.target)
         backend, folder = self.tensorrt(self.profile()), self._scratch / "complete"
         return with_plugin_results(structure, self.samples, backend, folder)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from precfix.backends.judge import Judge
+from precfix.backends.comparator import Judge
 from precfix.checks.criteria import Checks
 from precfix.checks.fitting import fitting_tasks
 from precfix.results import TaskHint

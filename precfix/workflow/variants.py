@@ -3,16 +3,15 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from precfix.analysis.ranges import SUMMING
-from precfix.analysis.reference import Observations
-from precfix.analysis.sentinels import Sentinels, find_sentinels
+from precfix.calibration.ranges import SUMMING
+from precfix.calibration.special_constants import Sentinels, find_sentinels
+from precfix.calibration.statistics import Observations
 from precfix.graph.model import Model
-from precfix.graph.plugins import PluginStructure
-from precfix.graph.structure import Structure
 from precfix.legalize.dla import legalize_for_dla
 from precfix.plan import Plan
+from precfix.precision.structure import Structure
 from precfix.repairs.int8.equalize import equalized
-from precfix.repairs.rewrites import applicable, rewritten
+from precfix.rewrites import applicable, rewritten
 from precfix.samples.shapes import Profile
 from precfix.search.problem import Problem
 from precfix.workflow.prepare import at_fixed_shapes
@@ -42,7 +41,7 @@ def rewritten_problems(
     for stage in stages if "rewrite" in options.strategies else ():
         names, model = applicable(seen.model, stage, session.platform, original.named)
         if names:
-            seen = observations(session, PluginStructure(model, seen.structure.target), seen)
+            seen = observations(session, Structure(model, seen.structure.target), seen)
             made += names
             yield replace(original, seen=seen, rewrites=made, placer=None)
 

@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 import onnx
 
-from precfix.analysis.buffers import as_read, explain, impossible_values
 from precfix.backends.base import Given
-from precfix.backends.judge import compare
+from precfix.backends.comparator import compare
+from precfix.diagnosis.buffers import as_read, explain, impossible_values
 from precfix.errors import BackendError, CandidateError, InputError
-from precfix.graph.load import read_model
 from precfix.graph.model import Sample
 from precfix.graph.plugins import without_plugins
-from precfix.graph.runtime import RuntimeFailure
-from precfix.graph.runtime import Session as CpuSession
 from precfix.graph.weights import numpy_type, type_name
 from precfix.legalize import explained, obstacle
+from precfix.normalize.load import read_model
 from precfix.results import Binding, Check, Verification
+from precfix.runtime.session import RuntimeFailure
+from precfix.runtime.session import Session as CpuSession
 from precfix.samples.saved_outputs import read_outputs
 from precfix.samples.shapes import usual_sample
 from precfix.workflow.bindings import binding

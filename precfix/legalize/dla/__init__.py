@@ -11,7 +11,7 @@ from precfix.legalize.dla.limits import dla_refusals
 from precfix.legalize.dla.windows import WINDOWS, padded_conv
 from precfix.legalize.rounds import Legalized, with_rules
 from precfix.legalize.surgery import Rule
-from precfix.platforms import Platform
+from precfix.targets.platforms import Platform
 
 _RULES = {**ARITHMETIC, **WINDOWS}
 # Nothing exact cures the other refusals.

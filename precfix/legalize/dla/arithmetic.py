@@ -5,12 +5,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from precfix.formats import FP16
 from precfix.graph.model import Model
-from precfix.graph.opset import FIRST_WITH_CLIP_INPUTS
-from precfix.graph.rules import PRODUCTS
+from precfix.graph.operators import FIRST_WITH_CLIP_INPUTS, PRODUCTS
 from precfix.legalize.dla.limits import MOST_BOUND, clip_bounds
 from precfix.legalize.surgery import Rule, Surgery, Tensor, Unfit
+from precfix.targets.formats import FP16
 
 # A factor beyond this would push ordinary values out of FP16's normal range.
 _MOST_SHRINKING = 64

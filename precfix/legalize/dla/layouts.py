@@ -10,12 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from precfix.graph.model import Model, Node
-from precfix.graph.rules import MOVEMENT
-from precfix.graph.runtime import Session, fragment
+from precfix.graph.operators import MOVEMENT
 from precfix.graph.weights import Array
 from precfix.legalize.dla.arithmetic import ARITHMETIC
 from precfix.legalize.dla.windows import conv
 from precfix.legalize.surgery import Surgery, Tensor, Unfit
+from precfix.runtime.session import Session, fragment
 
 _MOVES = MOVEMENT - {"Where", "Trilu", "Compress", "CenterCropPad"}
 ELEMENTWISE = frozenset(

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from precfix.graph.model import SHAPE_READERS, Model, Node
 from precfix.legalize.refusals import NEVER, Refusal
-from precfix.platforms import OLDEST, Platform, Release, show_release
+from precfix.targets.platforms import OLDEST, Platform, Release, show_release
 
 Fault = tuple[str, str]  # the reason by which a rule is found, and the limit in words
 

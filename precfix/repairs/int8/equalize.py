@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from precfix.analysis.trace import Tracer
 from precfix.errors import InputError
 from precfix.graph.model import SHAPE_READERS, Model, Node, Sample
 from precfix.graph.plugins import without_plugins
 from precfix.graph.weights import Array
 from precfix.repairs.int8.groups import weight_axis
-from precfix.repairs.rewrites.channels import Operand, Rescaling
-from precfix.repairs.rewrites.matching import Editor
+from precfix.rewrites.channels import Operand, Rescaling
+from precfix.rewrites.matching import Editor
+from precfix.runtime.trace import Tracer
 
 _POINTWISE = frozenset({"Relu", "LeakyRelu", "Identity"})
 _SPATIAL = frozenset({"MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "Resize"})

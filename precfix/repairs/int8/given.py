@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from precfix.formats import INT8_STEPS
 from precfix.graph.model import Model, Node
 from precfix.graph.weights import Array
 from precfix.plan import RoundedWeight
 from precfix.repairs.int8.groups import PRODUCTS, channel_steps
-from precfix.repairs.rewrites.dequantize import quantizer_before, quantizer_limits
-from precfix.weights_file import rounded_weight
+from precfix.rewrites.dequantize import quantizer_before, quantizer_limits
+from precfix.storage.weights_file import rounded_weight
+from precfix.targets.formats import INT8_STEPS
 
 
 @dataclass(frozen=True)

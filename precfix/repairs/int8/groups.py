@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from precfix.formats import INT8_STEPS
 from precfix.graph.model import Model, Node
 from precfix.graph.weights import Array
-from precfix.repairs.rewrites.channels import channel_peaks
+from precfix.rewrites.channels import channel_peaks
+from precfix.targets.formats import INT8_STEPS
 
 PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 _ACTIVATIONS = ("Relu", "LeakyRelu", "Clip")

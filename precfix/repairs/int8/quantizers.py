@@ -11,12 +11,12 @@ from dataclasses import replace
 import numpy as np
 from onnx import TensorProto
 
-from precfix.formats import INT8_STEPS
 from precfix.graph.model import Model, Names, Node, Value, make_node
 from precfix.graph.weights import FLOAT, Array, Weight
 from precfix.plan import Plan
 from precfix.repairs.int8.groups import boundary, channel_steps, fused_groups, weight_axis
 from precfix.repairs.scaling import Reads
+from precfix.targets.formats import INT8_STEPS
 
 
 def stored_ranges(original: Model, typed: Model, plan: Plan, reads: Reads) -> dict[str, float]:

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
-from precfix.analysis.trace import Tracer
-from precfix.formats import INT8_STEPS
 from precfix.graph.model import Model, Node, Sample
 from precfix.graph.plugins import without_plugins
 from precfix.graph.weights import Array
+from precfix.runtime.trace import Tracer
+from precfix.targets.formats import INT8_STEPS
 
 # A magnitude's bin is the start of its FP32 bits: 16 bins to a power of two, with no range to know.
 _SHIFT = 19

@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from precfix.formats import plain_label
 from precfix.report.html import figure, tables
 from precfix.report.html.candidate_chart import candidate_chart
 from precfix.report.html.page import fill
 from precfix.report.html.tensor_charts import error_chart, range_chart
 from precfix.report.summary import cause_text, count, error_text, summary, work_text
 from precfix.results import Result
+from precfix.targets.formats import plain_label
 
 # These lines of the summary have a place of their own on the page.
 _SHOWN_ELSEWHERE = ("Verdict", "Bindings", "Wrote", "On GPU")

@@ -14,9 +14,9 @@ import numpy as np
 from markupsafe import Markup
 from numpy.typing import NDArray
 
-from precfix.formats import FP16, Format
 from precfix.report.html import figure as ink
 from precfix.results import TensorProfile
+from precfix.targets.formats import FP16, Format
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

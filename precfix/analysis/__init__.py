@@ -1,1 +1,0 @@
-"""What the full-precision model does on the samples, and what follows from that."""

@@ -1,0 +1,75 @@
+"""How small the values before a Log or a division can get, whether or not a sample shows it.
+
+Under a Log, the floor is the answer for silence, and every value down to it gives another. So it
+must survive in the guard, and in the sums of magnitudes that lead to the guard.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+
+from precfix.calibration.ranges import Ranges, peak_of
+from precfix.calibration.special_constants import Use, find_guards, is_invisible
+from precfix.graph.model import Model, Node
+from precfix.graph.operators import MOVEMENT, PRODUCTS, power_of
+from precfix.precision.scaling_rules import OUT, slots, tensor_at
+
+Floors = Mapping[Use, float]  # by node and slot, the smallest magnitude that must stay normal
+
+# A subnormal value that has lost so many bits is still within 1%.
+SPARE_DIGITS = 4
+_PASSING = MOVEMENT | {"Add", "Sum", "Min", "Max", "Clip", "Cast", "ReduceSum", "ReduceMean"}
+_PROBABILITIES = frozenset({"Softmax", "Sigmoid"})
+# With no floor, a probability can be as small as FP32 allows.
+_LEAST_PROBABILITY = 1e-37
+
+
+def find_floors(model: Model, ranges: Ranges) -> Floors:
+    least: dict[str, float] = {}
+    floors: dict[Use, float] = {}
+    for guard in find_guards(model):
+        if is_invisible(model, guard):
+            continue
+        readers = (reader for name in guard.chain for reader, _ in model.uses(name))
+        spare = 2.0**SPARE_DIGITS if all(reader.kind == "Log" for reader in readers) else 1.0
+        result = model.nodes[guard.use[0]].outputs[0]
+        least[result] = min(least.get(result, math.inf), guard.value * spare)
+        for name, (factor, power) in guard.chain.items():
+            if power > 0:
+                floor = abs(factor) * guard.value**power * spare
+                floors |= {(node.name, slot): floor for node, slot in model.uses(name)}
+    for node in model.nodes.values():
+        if node.kind == "Log" and _origin(model, node.inputs[0]) in _PROBABILITIES:
+            least[node.inputs[0]] = floors[node.name, 0] = _LEAST_PROBABILITY
+    for node in reversed(list(model.nodes.values())):
+        if (floor := least.get(node.outputs[0], 0.0)) and node.kind not in ("Relu", "Abs"):
+            floors[node.name, OUT] = floor
+            for slot, needed in _operand_floors(model, node, floor, ranges):
+                name = tensor_at(node, slot)
+                floors[node.name, slot] = min(floors.get((node.name, slot), math.inf), needed)
+                least[name] = min(least.get(name, math.inf), needed)
+    return floors
+
+
+def _origin(model: Model, tensor: str) -> str | None:
+    """The operator that computed a tensor, before it was moved about."""
+    while (node := model.producers.get(tensor)) and node.kind in (MOVEMENT | {"Cast"}) - {"Where"}:
+        tensor = node.inputs[0]
+    return node.kind if node else None
+
+
+def _operand_floors(
+    model: Model, node: Node, floor: float, ranges: Ranges
+) -> Iterator[tuple[int, float]]:
+    """Small values of mixed signs come from cancellation, which no range preserves."""
+    data = [slot for slot in slots(node) if slot >= 0 and node.operands[slot] in ranges]
+    if node.bodies or any(ranges[node.operands[slot]].negative for slot in data):
+        return
+    constants = [model.weights[name] for name in node.inputs if name in model.weights]
+    if node.kind in _PASSING:
+        yield from ((slot, floor) for slot in data)
+    elif power_of(model, node) == 0.5:
+        yield 0, floor**2
+    elif node.kind in PRODUCTS | {"Mul"} and len(data) == 1 and constants:
+        factors = constants[0].array()
+        if factors.min() >= 0 and (gain := peak_of(factors)):
+            yield data[0], floor / gain

@@ -1,0 +1,117 @@
+"""What each operand and result asks of its format: how large it gets, and how small it may."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from precfix.calibration.ranges import Ranges, peak_of, probe
+from precfix.calibration.special_constants import Sentinels, divisor_operand
+from precfix.graph.model import SHAPE_READERS, Model, Node
+from precfix.graph.operators import MOVEMENT, NORMS, power_of
+from precfix.precision.scaling_rules import slots, tensor_at
+
+# Operators whose result has an absolute error no smaller than that of their operands.
+_ADDITIVE = MOVEMENT | {"Add", "Sub", "Sum", "Min", "Max", "Clip", "Cast", "Neg", "Abs", "Relu"}
+_SUMS = frozenset({"ReduceSum", "ReduceL1"})
+_BIAS_SLOTS = {"Conv": 2, "ConvTranspose": 2, "Gemm": 2, "BatchNormalization": 2}
+
+
+@dataclass(frozen=True)
+class Demand:
+    """`finest` is the smallest magnitude that needs the format's full precision."""
+
+    peak: float
+    finest: float
+    constant: bool = False
+
+
+Demands = Mapping[tuple[str, int], Demand]  # by node and slot; absent where no sample reached
+
+
+def find_demands(model: Model, ranges: Ranges, sentinels: Sentinels) -> Demands:
+    """Walk backwards, because whether small values matter depends on what is done with them.
+
+    A row of small squares matters if its mean is divided by. A small bias does not.
+    """
+
+    @cache
+    def constant(name: str) -> tuple[float, float, float]:
+        values = model.weights[name].array()
+        sizes = np.abs(probe(values)).astype(np.float64)
+        sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
+        if not sizes.size:
+            return peak_of(values), math.inf, math.inf
+        return peak_of(values), float(np.sqrt(np.mean(sizes**2))), float(sizes.min())
+
+    demands: dict[tuple[str, int], Demand] = {}
+    finest = {name: ranges[name].typical for name in model.graph.outputs if name in ranges}
+    for node in reversed(list(model.nodes.values())):
+        if node.kind in SHAPE_READERS:
+            continue
+        for slot in slots(node):
+            name = tensor_at(node, slot)
+            if slot < 0 and name in ranges:
+                seen = ranges[name]
+                demands[node.name, slot] = Demand(seen.peak, finest.get(name, seen.typical))
+            elif slot >= 0 and name in ranges:
+                wanted = _inherited(model, node, slot, finest, ranges)
+                wanted = wanted or _own(model, node, slot, ranges)
+                finest[name] = min(finest.get(name, math.inf), wanted)
+                demands[node.name, slot] = Demand(ranges[name].peak, wanted)
+            elif (node.name, slot) in sentinels.uses:
+                continue
+            elif name in model.weights and model.is_float(name):
+                peak, usual, least = constant(name)
+                wanted = _constant_need(model, node, slot, usual, least, finest)
+                demands[node.name, slot] = Demand(peak, wanted, constant=True)
+    return demands
+
+
+def _own(model: Model, node: Node, slot: int, ranges: Ranges) -> float:
+    seen = ranges[node.operands[slot]]
+    if divisor_operand(model, node) == slot:
+        return seen.least
+    return seen.weakest_row if node.kind in NORMS and slot == 0 else seen.typical
+
+
+def _inherited(
+    model: Model, node: Node, slot: int, finest: Mapping[str, float], ranges: Ranges
+) -> float | None:
+    """What an operand needs so that the node's result gets what it needs."""
+    out, name = node.outputs[0], node.operands[slot]
+    wanted = finest.get(out, math.inf)
+    if not math.isfinite(wanted) or out not in ranges or node.bodies:
+        return None
+    terms = max(1.0, ranges[name].size / max(1, ranges[out].size))
+    if node.kind in _ADDITIVE or node.kind == "ReduceMean":
+        return wanted
+    if node.kind in _SUMS:
+        return wanted / terms
+    if node.kind == "ReduceL2":
+        return wanted / math.sqrt(terms)
+    if node.kind == "ReduceSumSquare":
+        return math.sqrt(wanted / terms)
+    power = power_of(model, node)
+    if power and 0.25 <= power <= 2:
+        return float(wanted ** (1 / power))
+    if node.kind == "Mul" and (factor := model.scalar(node.inputs[1 - slot])):
+        return wanted / abs(factor) if math.isfinite(factor) else None
+    return None
+
+
+def _constant_need(
+    model: Model, node: Node, slot: int, usual: float, least: float, finest: Mapping[str, float]
+) -> float:
+    if divisor_operand(model, node) == slot:
+        return least
+    if node.kind == "BatchNormalization" and slot == 4:
+        return float(max(least, node.attribute("epsilon", 1e-5)))
+    if node.kind == "BatchNormalization" and slot == 3:
+        return math.inf  # the mean is only ever subtracted from the input
+    added = node.kind in _ADDITIVE or slot == _BIAS_SLOTS.get(
+        node.kind, 2 if node.kind in NORMS else None
+    )
+    return finest.get(node.outputs[0], usual) if added else usual

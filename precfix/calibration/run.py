@@ -1,0 +1,155 @@
+"""Run the full-precision model over the samples, and keep its outputs and ranges."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from precfix.calibration.ranges import RangeRecorder, Ranges, keep_probes
+from precfix.calibration.special_constants import Sentinels
+from precfix.calibration.statistics import Observations
+from precfix.calibration.stress import Peaks, with_growth, with_table_extremes
+from precfix.calibration.ties import TieFinder
+from precfix.checks.reference import Reference
+from precfix.errors import InputError
+from precfix.graph.model import Model
+from precfix.graph.plugins import without_plugins
+from precfix.graph.weights import Array
+from precfix.precision.structure import Structure
+from precfix.progress import Progress, Step
+from precfix.runtime.session import RuntimeFailure, Session
+from precfix.runtime.trace import Tracer
+from precfix.samples.store import SampleSet
+from precfix.samples.synthetic import usual_ranges
+
+# The right outputs, for a sample's index and the model's own outputs.
+Answers = Callable[[int, Mapping[str, Any]], Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """The samples at `indices` give the ranges. With a `seed`, usual input ranges run too."""
+
+    samples: SampleSet
+    indices: Sequence[int]
+    headroom: float
+    seed: int | None
+    progress: Progress
+
+    def observe(
+        self,
+        structure: Structure,
+        sentinels: Sentinels,
+        keep: Callable[[int, Mapping[str, Any]], None] | None = None,
+        known: Ranges | None = None,
+    ) -> Observations:
+        """Stream every tensor's range. `keep`, if given, receives each sample's index and outputs.
+
+        Where all ranges are `known`, one sample is enough to measure the sums inside the kernels.
+        """
+        model, samples, indices = structure.model, self.samples, self.indices
+        tracer, first = Tracer(without_plugins(model)), samples.get(indices[0])
+        recorder = RangeRecorder(model, sentinels, structure.target, known or {})
+        is_new = not known or any(model.is_float(n) and n not in known for n in model.producers)
+        probes, peaks = dict[str, Array](), Peaks(model, sentinels)
+        for done, index in enumerate(indices if is_new else indices[:1]):
+            self.progress(Step("Running the FP32 reference", done, len(indices)))
+            observers = (recorder,) if done else (recorder, partial(keep_probes, probes), peaks)
+            with _running(samples.labels[index]):
+                results = tracer.run(samples.get(index), *observers)
+            _refuse_nan(model, results, recorder.ranges, samples.labels[index], samples.random)
+            if keep:
+                keep(index, results)
+        ranges: Ranges = recorder.ranges
+        self.progress("Running inputs beyond the samples")
+        if is_new:
+            ranges = with_growth(tracer, ranges, peaks, first, self.headroom)
+            ranges = with_table_extremes(model, sentinels, ranges, first)
+        usual = {} if self.seed is None else usual_ranges(model, first, self.seed)
+        reached = {label: found for label in usual if (found := peaks.on(tracer, usual[label]))}
+        flags = _flags(samples, indices)
+        return Observations(structure, ranges, sentinels, probes, first, flags, reached)
+
+    def record(
+        self,
+        structure: Structure,
+        sentinels: Sentinels,
+        reference: Reference,
+        saved: Answers | None = None,
+    ) -> Observations:
+        """Observe, and give `reference` the outputs of all samples.
+
+        `saved` outputs, one for each sample, replace the model's own as the right answers.
+        """
+        samples, model = self.samples, without_plugins(structure.model)
+
+        def keep(index: int, own: Mapping[str, Any]) -> None:
+            reference.outputs.put(index, saved(index, own) if saved else own)
+
+        seen, session = self.observe(structure, sentinels, keep), None
+        for index in sorted(set(range(len(samples))).difference(self.indices)):
+            with _running(samples.labels[index]):
+                session = session or Session(model)
+                results = session.run(samples.get(index))
+            if _holds_nan(model, results):  # a trace finds where it begins
+                replace(self, indices=[index]).observe(structure, sentinels)
+            keep(index, results)
+        finder = TieFinder(model, seen.ranges, seen.probes, reference.checks.tolerance)
+        for index in range(len(samples)) if finder.needed else ():
+            self.progress(Step("Looking for near-ties", index, len(samples)))
+            reference.ties.put(index, finder.ties(samples.get(index), reference.outputs.get(index)))
+        return seen
+
+
+@contextmanager
+def _running(label: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeFailure as error:
+        raise InputError(
+            f"ONNX Runtime cannot run the FP32 model on sample {label}: {error}. "
+            "Check that the sample suits the model, and that the model runs in ONNX Runtime."
+        ) from error
+
+
+def _flags(samples: SampleSet, indices: Sequence[int]) -> frozenset[str]:
+    """Made-up samples tell nothing of what an integer input holds."""
+    first = samples.get(indices[0])
+    found = {name for name, values in first.items() if _is_integer(values)}
+    for index in indices if found and not samples.random else ():
+        sample = samples.get(index)
+        found = {name for name in found if np.isin(sample[name], (0, 1)).all()}
+    return frozenset(() if samples.random else found)
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "iu"
+
+
+def _holds_nan(model: Model, outputs: Mapping[str, Any]) -> str | None:
+    """The first output that does."""
+    floats = (name for name, values in outputs.items() if model.is_float(name) and values.size)
+    return next((name for name in floats if math.isnan(np.max(outputs[name]))), None)
+
+
+def _refuse_nan(
+    model: Model, outputs: Mapping[str, Any], ranges: Ranges, sample: str, random: bool
+) -> None:
+    if name := _holds_nan(model, outputs):
+        first = next((tensor for tensor, seen in ranges.items() if seen.non_finite), name)
+        node = model.producers.get(first)
+        where = f"node '{node.name}' ({node.op})" if node else f"the input '{first}'"
+        remedy = (
+            "Give real samples with --inputs, or a suitable --input-range."
+            if random
+            else "Check the sample and its preprocessing."
+        )
+        raise InputError(
+            f"Output '{name}' holds NaN in FP32 on sample {sample}, so the model or the "
+            f"inputs are at fault, not the precision. Values stop being finite at {where}. "
+            f"{remedy}"
+        )

@@ -1,0 +1,68 @@
+"""All that calibration has found out about one model."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from precfix.calibration.exactness import exact_nodes
+from precfix.calibration.floors import Floors, find_floors
+from precfix.calibration.ranges import Ranges
+from precfix.calibration.requirements import Demands, find_demands
+from precfix.calibration.special_constants import Sentinels
+from precfix.calibration.stress import at_gain, reaching
+from precfix.graph.model import Model, Sample
+from precfix.graph.weights import Array
+from precfix.precision.structure import Structure
+
+
+@dataclass(frozen=True)
+class Observations:
+    """A model's structure together with what the samples did to it.
+
+    `probes` has some values of every numeric tensor, on the first `sample`. `flags` are the integer
+    inputs that hold only 0 and 1. Where the samples say nothing of the inputs' range,
+    `input_ranges` has each tensor's peak for the usual ones, from the narrowest on.
+    """
+
+    structure: Structure
+    ranges: Ranges
+    sentinels: Sentinels = field(default_factory=Sentinels)
+    probes: Mapping[str, Array] = field(default_factory=dict)
+    sample: Sample = field(default_factory=dict)
+    flags: frozenset[str] = frozenset()
+    input_ranges: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+
+    @property
+    def model(self) -> Model:
+        return self.structure.model
+
+    @cached_property
+    def demands(self) -> Demands:
+        return find_demands(self.model, self.ranges, self.sentinels)
+
+    def widened(self, headroom: float) -> Iterator["Observations"]:
+        """Versions that allow for inputs beyond the samples, from the widest on."""
+        levels, ranges = [], self.ranges
+        for peaks in self.input_ranges.values():
+            levels.append(ranges := reaching(ranges, peaks, headroom))
+        if not levels and any(seen.growth > 1 for seen in ranges.values()):
+            levels = [at_gain(ranges, share) for share in (0.5, 1.0)]
+        return (replace(self, ranges=level) for level in reversed(levels))
+
+    @cached_property
+    def floors(self) -> Floors:
+        return find_floors(self.model, self.ranges)
+
+    @cached_property
+    def exact(self) -> Mapping[str, str]:
+        """The nodes that must stay in FP32 whatever the samples show, each with the reason."""
+        return exact_nodes(self.structure, self.ranges, self.sentinels, self.flags)
+
+    @cached_property
+    def unreached(self) -> tuple[str, ...]:
+        """Float nodes in bodies that no sample entered."""
+        return tuple(
+            node.name
+            for node in self.model.nodes.values()
+            if any(self.model.is_float(name) and name not in self.ranges for name in node.outputs)
+        )

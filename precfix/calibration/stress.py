@@ -1,0 +1,121 @@
+"""Find what tensors reach on inputs that no sample shows: larger ones, and rare tokens."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from precfix.calibration.ranges import Range, Ranges, peak_of, without_sentinels
+from precfix.calibration.special_constants import Sentinels
+from precfix.graph.edit import Edit, Steps
+from precfix.graph.model import Model, Node, Sample
+from precfix.graph.plugins import without_plugins
+from precfix.graph.weights import numpy_type
+from precfix.runtime.session import RuntimeFailure
+from precfix.runtime.trace import Tracer
+
+# One run stands for many inputs of its kind, some of which go further.
+_MARGIN = 1.5
+
+
+class Peaks:
+    """An observer for `Tracer` that keeps each float tensor's largest magnitude, and no more."""
+
+    def __init__(self, model: Model, sentinels: Sentinels) -> None:
+        self.model, self.sentinels = model, sentinels
+        self.found: dict[str, float] = {}
+
+    def __call__(
+        self, node: Node | None, names: tuple[str, ...], tensors: Mapping[str, Any]
+    ) -> None:
+        for name in filter(self.model.is_float, names):
+            window = self.sentinels.windows.get(name)
+            values = without_sentinels(tensors[name], window) if window else tensors[name]
+            self.found[name] = max(self.found.get(name, 0.0), peak_of(values))
+
+    def on(self, tracer: Tracer, samples: Iterable[Sample]) -> dict[str, float] | None:
+        """The peaks on other samples. None if the FP32 model cannot take those."""
+        peaks = Peaks(self.model, self.sentinels)
+        try:
+            for sample in samples:
+                outputs = tracer.run(sample, peaks)
+                if any(np.isnan(v).any() for k, v in outputs.items() if self.model.is_float(k)):
+                    return None
+        except RuntimeFailure:
+            return None
+        return peaks.found
+
+
+def with_growth(
+    tracer: Tracer, ranges: Ranges, peaks: Peaks, sample: Sample, gain: float
+) -> Ranges:
+    """Run `sample`, which gave `peaks`, `gain` times larger. Float masks stay as they are."""
+    model = peaks.model
+    signals = {
+        name: sample[name].astype(np.float32) * np.float32(gain)
+        for name in filter(model.is_float, model.graph.inputs)
+        if not np.isin(sample[name], (0, 1)).all()
+    }
+    larger = peaks.on(tracer, [{**sample, **signals}]) if signals and gain > 1 else None
+
+    def grown(name: str, seen: Range) -> Range:
+        before, after = peaks.found.get(name), (larger or {}).get(name)
+        if not before or not after:
+            return seen
+        # A value that this sample leaves near 0 can grow by any factor and still be small.
+        steepest = max(gain**2, after / seen.peak if seen.peak else 0.0)
+        return replace(seen, growth=min(after / before, steepest))
+
+    return {name: grown(name, seen) for name, seen in ranges.items()}
+
+
+def at_gain(ranges: Ranges, share: float) -> Ranges:
+    """Ranges that allow for inputs `headroom**share` times larger."""
+    grown = {name: seen.peak * seen.growth**share for name, seen in ranges.items()}
+    return reaching(ranges, {k: v for k, v in grown.items() if ranges[k].growth > 1}, _MARGIN)
+
+
+def reaching(ranges: Ranges, peaks: Mapping[str, float], margin: float) -> Ranges:
+    """Ranges that allow for `margin` times these peaks too."""
+    return {
+        name: replace(seen, reach=max(seen.reach, margin * peaks.get(name, 0.0)))
+        for name, seen in ranges.items()
+    }
+
+
+def overflow_gain(seen: Range, limit: float, headroom: float) -> float:
+    """How many times larger the inputs must be for a tensor to reach `limit`, by a power law."""
+    if seen.growth <= 1 or not seen.peak:
+        return math.inf
+    steps = math.log(limit / seen.peak) / math.log(seen.growth)
+    return float(headroom ** min(steps, 12))
+
+
+def with_table_extremes(
+    model: Model, sentinels: Sentinels, ranges: Ranges, sample: Sample
+) -> Ranges:
+    """Run the model with each lookup's largest row in place of those that the sample picks."""
+    edit, data = Edit(model), model.downstream(model.graph.inputs)
+
+    def replacement(node: Node) -> list[Node] | None:
+        if node.kind != "Gather" or node.inputs[1] not in data:
+            return None
+        table, seen = model.weights.get(node.inputs[0]), ranges.get(node.outputs[0])
+        if table is None or seen is None:
+            return None
+        values = np.moveaxis(table.array(), node.attribute("axis", 0), 0)
+        if peak_of(values) <= seen.raw_peak:
+            return None
+        rows = values.reshape(len(values), -1)
+        row = np.maximum(rows.max(axis=1), -rows.min(axis=1)).argmax()
+        steps, index = Steps(edit, node), node.inputs[1]
+        largest = steps.constant("row", np.array(row, numpy_type(model.dtype(index))))
+        index = steps.add("Add", steps.add("Sub", index, index), largest)
+        return [*steps.nodes, replace(node, inputs=(node.inputs[0], index))]
+
+    if (stressed := edit.finish(replacement)) is model:
+        return ranges
+    peaks = Peaks(model, sentinels).on(Tracer(without_plugins(stressed)), [sample])
+    return reaching(ranges, peaks or {}, _MARGIN)

@@ -1,0 +1,53 @@
+"""The outputs that count as right."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from precfix.checks.comparison import Comparison, Expected
+from precfix.checks.criteria import Checks, examples_of
+from precfix.samples.split import Split
+from precfix.samples.store import SampleSet, Shelf
+
+
+class Reference(Mapping[str, Mapping[str, Any]]):
+    """The right outputs, by the sample's label. They are kept on disk, so memory stays flat."""
+
+    def __init__(self, samples: SampleSet, split: Split, checks: Checks, folder: Path) -> None:
+        self.samples, self.checks = samples, checks
+        self.outputs, self.ties = Shelf(folder / "outputs"), Shelf(folder / "ties")
+        self.units = {samples.labels[index]: unit for index, unit in split.counted.items()}
+        self._indices = {label: index for index, label in enumerate(samples.labels)}
+
+    def __getitem__(self, label: str) -> Mapping[str, Any]:
+        return self.outputs.get(self._indices[label])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._indices)
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    @property
+    def examples(self) -> list[Mapping[str, Any]]:
+        return examples_of(self)
+
+    def under(self, checks: Checks) -> "Reference":
+        other = copy.copy(self)
+        other.checks = checks
+        return other
+
+    def comparison(self) -> Comparison:
+        return self.checks.comparison(self.units)
+
+    def always_empty(self) -> list[str]:
+        """Outputs that hold no value on any sample, such as the boxes where nothing is detected."""
+        empty = [*self.outputs.get(0)]
+        for index in range(len(self.outputs)):
+            outputs = self.outputs.get(index) if empty else {}
+            empty = [name for name in empty if getattr(outputs[name], "size", 1) == 0]
+        return empty
+
+    def expected(self, index: int) -> Expected:
+        return Expected(self.outputs.get(index), self.ties.get(index) if len(self.ties) else {})

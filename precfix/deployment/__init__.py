@@ -1,0 +1,1 @@
+"""The files that build and deploy a plan without precfix."""

@@ -1,0 +1,110 @@
+"""The lines that DeepStream's nvinfer needs to run the engine."""
+
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from precfix.errors import InputError
+from precfix.graph.model import Model
+from precfix.options import Options
+from precfix.results import Result
+from precfix.samples.images import CHANNEL_COUNTS, normalisation
+from precfix.storage.output_folder import SCRIPT
+
+_HALF = ("float16", "bfloat16")
+
+
+def deepstream_config(
+    model: Model, settings: Mapping[str, Any], result: Result, options: Options
+) -> str:
+    lines = [*_comments(settings, result), "[property]", f"model-engine-file={settings['engine']}"]
+    lines.append(f"network-mode={1 if result.plan.int8 else 2}")
+    lines += [f"int8-calib-file={settings['calibration']}"] if settings.get("ranges") else []
+    first = settings["profile"].get(model.graph.inputs[0]) if model.graph.inputs else None
+    _, usual, largest = first["shapes"] if first else ((), (), ())
+    lines += [f"batch-size={largest[0]}"] if largest else []
+    lines += _picture(usual[1:], options) if len(usual) == 4 else []
+    names = (
+        one_line(name).replace("\\", "\\\\").replace(";", r"\;") for name in model.graph.outputs
+    )
+    lines.append(f"output-blob-names={';'.join(names)}")
+    if "dla_core" in settings:
+        lines += ["enable-dla=1", f"use-dla-core={settings['dla_core']}"]
+    return "".join(f"{line}\n" for line in lines)
+
+
+def binding_cautions(result: Result) -> list[str]:
+    """Only a model that takes pictures may be meant for nvinfer."""
+    half = [each for each in (*result.inputs, *result.outputs) if each.type in _HALF]
+    if not half or not result.inputs or len(result.inputs[0].shape) != 4:
+        return []
+    return [
+        f"The binding '{half[0].name}' is {half[0].type}. DeepStream's own preprocessing and "
+        "parsers use float32 whatever the binding, and would give garbage. For them, keep FP32 "
+        "bindings."
+    ]
+
+
+def _comments(settings: Mapping[str, Any], result: Result) -> Iterator[str]:
+    yield from _comment(
+        "Lines for the configuration of nvinfer. Leave `onnx-file` out: with it, nvinfer answers "
+        "an engine that does not load by building its own, which does not follow the plan."
+    )
+    if not result.platform.is_classic or result.verification.engine == "absent":
+        yield from _comment(f"First build the engine with {SCRIPT}, where DeepStream runs.")
+    for side, bindings in (("Input", result.inputs), ("Output", result.outputs)):
+        for binding in bindings:
+            yield from _comment(f"{side} {binding.name}: {binding.type} {list(binding.shape)}")
+    for caution in binding_cautions(result):
+        yield from _comment(f"WARNING: {caution}")
+    for path in settings["plugins"]:
+        yield from _comment(
+            f"Add {path} to LD_PRELOAD. `custom-lib-path` takes only one library, your parser's."
+        )
+
+
+def _picture(sizes: Sequence[int], options: Options) -> Iterator[str]:
+    """nvinfer takes the sizes as channels, height and width in either layout."""
+    is_last = sizes[0] not in CHANNEL_COUNTS and sizes[2] in CHANNEL_COUNTS
+    is_last = options.image_layout == "nhwc" if options.image_layout else is_last
+    channels, height, width = (sizes[2], *sizes[:2]) if is_last else sizes
+    yield f"infer-dims={channels};{height};{width}"
+    yield f"network-input-order={int(is_last)}"
+    if options.image_std is None:
+        yield from _comment(
+            "Add your net-scale-factor, offsets and model-color-format. precfix writes them where "
+            "it is given --image-mean and --image-std."
+        )
+        return
+    try:
+        mean, deviation = normalisation(options, channels, required=True)
+    except InputError as error:  # the samples were arrays, so the result does not depend on it
+        yield from _comment(f"The preprocessing is left out. {error}")
+        return
+    if (spread := np.abs(deviation / deviation.mean() - 1).max()) > 0:
+        yield from _comment(
+            f"WARNING: nvinfer has one factor for all channels, so they are up to {spread:.1%} "
+            "off, which was not checked. For exact inputs, divide by the deviations in the model."
+        )
+    yield f"net-scale-factor={1 / float(deviation.mean()):.9g}"
+    yield f"offsets={';'.join(f'{value:.7g}' for value in np.broadcast_to(mean, channels))}"
+    yield f"model-color-format={2 if channels == 1 else int(options.image_order == 'bgr')}"
+    yield f"maintain-aspect-ratio={int(options.image_fit == 'letterbox')}"
+    if options.image_fit == "letterbox":
+        yield from (
+            *_comment("nvinfer pads with black; the samples had grey."),
+            "symmetric-padding=1",
+        )
+    elif options.image_fit == "crop":
+        yield from _comment("nvinfer stretches pictures; the samples were cropped. Crop before it.")
+
+
+def one_line(text: str) -> str:
+    """Names come from the model, and must not start a line of their own in a script."""
+    return "".join(c if c.isprintable() else "?" for c in text)
+
+
+def _comment(text: str) -> Iterator[str]:
+    return (f"# {line}" for line in textwrap.wrap(one_line(text), 98))

@@ -1,0 +1,67 @@
+"""Read options from a YAML file, and merge them with those given directly."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from precfix.errors import InputError
+from precfix.options import SPECS, Options, flag, parse_option
+from precfix.options.yaml_file import Section, read_yaml
+
+
+def gather_options(
+    command: str,
+    config: str | os.PathLike[str] | None,
+    given: Mapping[str, Any],
+    defaults: Mapping[str, Any] | None = None,
+) -> Options:
+    """Keywords win over the file. One file serves all commands, so its other keys are ignored."""
+    stored = read_config(Path(config)) if config is not None else {}
+    chosen = {name: value for name, value in stored.items() if command in SPECS[name].commands}
+    for name, value in (parse_option(k, v) for k, v in given.items() if v is not None):
+        if command not in SPECS[name].commands:
+            raise InputError(f"{flag(name)} does not apply to {command}. Leave it out.")
+        chosen[name] = value
+    return Options(**{**(defaults or {}), **chosen})
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    return parse_section(read_yaml(path, "a config file"))
+
+
+def parse_section(section: Section, skip: tuple[str, ...] = ()) -> dict[str, Any]:
+    """An empty key keeps its default, and paths are relative to the file."""
+    found = {}
+    for key, given in section.items():
+        if isinstance(given, list) and given:
+            given = [item for item in given if item is not None] or None
+        if key in skip or given is None:
+            continue
+        try:
+            name, value = parse_option(key, given)
+        except InputError as error:
+            raise section.error(str(error), key) from error
+        if name in found:
+            raise section.error(f"'{key}' is given twice, in two spellings. Keep one.", key)
+        if name == "inputs" and not isinstance(value, Path | tuple):
+            raise section.error(
+                "`inputs` takes a path or a list of paths. For a file for each input, "
+                "use `load-inputs`.",
+                key,
+            )
+        found[name] = _anchored(value, section.path.parent)
+    return found
+
+
+def _anchored(value: Any, folder: Path) -> Any:
+    """The value with every path in it taken from `folder`."""
+    if isinstance(value, Path):
+        return folder / value
+    if isinstance(value, tuple):
+        return tuple(_anchored(item, folder) for item in value)
+    if is_dataclass(value) and not isinstance(value, type):
+        parts = {part.name: _anchored(getattr(value, part.name), folder) for part in fields(value)}
+        return replace(value, **parts)
+    return value

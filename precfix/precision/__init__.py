@@ -1,0 +1,1 @@
+"""Which tensors take a node's precision, and how scales pass through it."""

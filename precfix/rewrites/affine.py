@@ -1,0 +1,111 @@
+"""Fold constant scales and shifts into the weights of a product that stands next to them.
+
+    product(x, w) * s + t = product(x, w * s) + t     after a Conv, ConvTranspose or Gemm
+    conv(x * s + t, w)    = conv(x + t / s, w * s)    before a Conv
+                          = conv(x, w * s) + sum(w t) if it has no padding
+
+Each node that goes is one rounding less, of its result and of its constant. What lands in weights
+can then be rounded with compensation.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from precfix.graph.edit import Steps
+from precfix.graph.model import Model, Node
+from precfix.graph.weights import Array
+from precfix.rewrites.batch_norm import affine_step
+from precfix.rewrites.matching import Editor
+
+_AFFINE = ("BatchNormalization", "Mul", "Add", "Div")
+
+
+def fold_affine(model: Model) -> Model:
+    for fold in (_fold_after, _fold_before):
+        model = _folded(Editor(model), fold)
+    return model
+
+
+def _folded(editor: Editor, fold: Callable[[Editor, Node], dict[str, list[Node]]]) -> Model:
+    model, found = editor.model, dict[str, list[Node]]()
+    for node in model.nodes.values():
+        constant = all(name in model.weights for name in node.inputs[1:] if name)
+        if node.kind in ("Conv", "ConvTranspose", "Gemm") and constant and editor.is_wide(node):
+            found |= fold(editor, node)
+    return editor.finish(lambda node: found.get(node.name))
+
+
+def _step(editor: Editor, node: Node, channels: int, rank: int) -> tuple[Array, Array] | None:
+    if node.kind != "Div":
+        return affine_step(editor, node, channels, rank)
+    constant = node.inputs[1] in editor.model.weights
+    found = affine_step(editor, replace(node, op="Mul"), channels, rank) if constant else None
+    return (1 / found[0], found[1]) if found and found[0].all() else None
+
+
+def _bias(editor: Editor, node: Node, channels: int) -> Array | None:
+    """None if it is not one number for each channel."""
+    if not any(node.inputs[2:]):
+        return np.zeros(channels)
+    values = editor.array(node.inputs[2])
+    return values.astype(np.float64) if values.shape == (channels,) else None
+
+
+def _with(editor: Editor, node: Node, source: str, kernel: Array, bias: Array) -> Node:
+    parts = (("weight", kernel), ("bias", bias))
+    names = (editor.weight(f"{node.name}/affine_{k}", v.astype(np.float32)) for k, v in parts)
+    return replace(node, inputs=(source, *names))
+
+
+def _fold_after(editor: Editor, node: Node) -> dict[str, list[Node]]:
+    kernel = editor.array(node.inputs[1])
+    axis = int(
+        node.kind == "ConvTranspose" or (node.kind == "Gemm" and not node.attribute("transB"))
+    )
+    channels, plain = kernel.shape[axis], node.attribute("beta", 1.0) == 1
+    if (axis and node.attribute("group", 1) != 1) or not plain:
+        return {}
+    if (shift := _bias(editor, node, channels)) is None:
+        return {}
+    scale, last = np.ones(channels), node
+    while reader := editor.sole_reader(last.outputs[0], *_AFFINE):
+        if (step := _step(editor, reader, channels, kernel.ndim)) is None:
+            break
+        scale, shift, last = scale * step[0], shift * step[0] + step[1], reader
+    if last is node:
+        return {}
+    kernel = kernel * scale.reshape(-1, *[1] * (kernel.ndim - 1 - axis))
+    made = replace(_with(editor, node, node.inputs[0], kernel, shift), outputs=last.outputs[:1])
+    return {node.name: [], last.name: [made]}
+
+
+def _fold_before(editor: Editor, conv: Node) -> dict[str, list[Node]]:
+    """A shift of the model's own input stays, since it may take away a large offset."""
+    model, kernel, groups = editor.model, editor.array(conv.inputs[1]), conv.attribute("group", 1)
+    if conv.kind != "Conv" or (bias := _bias(editor, conv, len(kernel))) is None:
+        return {}
+    channels, source, count = kernel.shape[1] * groups, conv.inputs[0], 0
+    scale, shift = np.ones(channels), np.zeros(channels)
+    while (maker := model.producers.get(source)) and maker.kind in _AFFINE:
+        data = [name for name in maker.inputs if name not in model.weights]
+        shape = model.value(data[0]).shape if len(data) == 1 else None
+        step = _step(editor, maker, channels, kernel.ndim)
+        alone = len(model.uses(source)) == 1 and source not in model.interface
+        fits = shape is not None and len(shape) == kernel.ndim and shape[1] == channels
+        if not (step and alone and fits and step[0].all()) or data[0] in model.graph.inputs:
+            break
+        scale, shift, source, count = scale * step[0], shift + scale * step[1], data[0], count + 1
+    padded = any(conv.attribute("pads", ())) or b"SAME" in conv.attribute("auto_pad", b"")
+    keeps_shift, steps = padded and shift.any(), Steps(editor, conv)
+    if count <= keeps_shift:
+        return {}
+    grouped = kernel.reshape(groups, len(kernel) // groups, kernel.shape[1], -1).astype(np.float64)
+    if keeps_shift:
+        offset = (shift / scale).reshape(-1, *[1] * (kernel.ndim - 2)).astype(np.float32)
+        source = steps.add("Add", source, steps.constant("offset", offset))
+    else:
+        bias = bias + (grouped * shift.reshape(groups, 1, -1, 1)).sum(axis=(2, 3)).reshape(-1)
+    kernel = (grouped * scale.reshape(groups, 1, -1, 1)).reshape(kernel.shape)
+    return {conv.name: [*steps.nodes, _with(editor, conv, source, kernel, bias)]}

@@ -1,0 +1,58 @@
+"""Take the Q/DQ out of a quantized model. Unlike other rewrites, this changes its results."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from precfix.graph.edit import Steps
+from precfix.graph.model import Model, Node
+from precfix.rewrites.matching import Editor
+from precfix.runtime.session import Session, fragment
+
+
+def is_quantized(model: Model) -> bool:
+    return any(node.kind == "DequantizeLinear" for node in model.nodes.values())
+
+
+def quantizer_before(model: Model, node: Node) -> Node | None:
+    """The Q before a DQ, if both have constant scales."""
+    source = model.producers.get(node.inputs[0]) if node.kind == "DequantizeLinear" else None
+    if not source or source.kind != "QuantizeLinear":
+        return None
+    settings = (*node.inputs[1:], *source.inputs[1:])
+    return source if all(name in model.weights for name in settings if name) else None
+
+
+def quantizer_limits(model: Model, quantizer: Node) -> tuple[float, float] | None:
+    """The least and the largest value that one of a single scale can give."""
+    step, given = model.scalar(quantizer.inputs[1]), any(quantizer.inputs[2:])
+    zero = model.weights[quantizer.inputs[2]].array() if given else np.zeros((), np.uint8)
+    if step is None or zero.dtype.kind not in "iu":
+        return None
+    whole = np.iinfo(zero.dtype)
+    return (whole.min - zero.item()) * step, (whole.max - zero.item()) * step
+
+
+def without_quantizers(model: Model) -> Model:
+    """A range that starts at 0 stays as a Clip, since quantizers leave out the Relu before it."""
+    editor, sources = Editor(model), dict[str, str]()
+
+    def replacement(node: Node) -> list[Node] | None:
+        steps, quantizer = Steps(editor, node), quantizer_before(model, node)
+        if quantizer:
+            source = sources.get(quantizer.inputs[0], quantizer.inputs[0])
+            limits = None if source in model.weights else quantizer_limits(model, quantizer)
+            if limits and not limits[0]:
+                bounds = (steps.constant("bound", np.array(x, np.float32)) for x in limits)
+                return steps.end("Clip", source, *bounds)
+        elif node.kind == "DequantizeLinear" and model.weights.keys() >= set(node.needs):
+            (values,) = Session(fragment(model, (node,), {}), threads=1, lean=True).run({}).values()
+            source = steps.constant("weight", values)
+        elif sources.keys().isdisjoint(node.inputs):
+            return None
+        else:
+            return [replace(node, inputs=tuple(sources.get(name, name) for name in node.inputs))]
+        sources[node.outputs[0]] = source
+        return steps.end("Identity", source)  # for an output, or a body that reads it
+
+    return editor.finish(replacement)

@@ -1,0 +1,75 @@
+"""Small steps from which patterns are matched."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from precfix.graph.edit import Edit, Replacement
+from precfix.graph.model import Model, Node
+from precfix.graph.weights import FLOAT, Array
+from precfix.normalize.infer import infer
+
+
+class Editor(Edit):
+    """Finds patterns in a full-precision model, and replaces them."""
+
+    def __init__(self, model: Model, overlooked: Collection[str] = ()) -> None:
+        """Operators in `overlooked` do not count among a tensor's readers."""
+        super().__init__(model)
+        self._overlooked = overlooked
+
+    def origin(self, tensor: str) -> str:
+        """Look through nodes that change nothing."""
+        while (node := self.model.producers.get(tensor)) and self._is_transparent(node):
+            tensor = node.inputs[0]
+        return tensor
+
+    def _is_transparent(self, node: Node) -> bool:
+        same_type = node.inputs and self.model.dtype(node.inputs[0]) == FLOAT
+        return bool(same_type) and node.kind in ("Identity", "Cast") and self.is_wide(node)
+
+    def is_wide(self, node: Node) -> bool:
+        return self.model.dtype(node.outputs[0]) == FLOAT
+
+    def made_by(self, tensor: str, *kinds: str) -> Node | None:
+        node = self.model.producers.get(self.origin(tensor))
+        return node if node and node.kind in kinds else None
+
+    def sole_reader(self, tensor: str, *kinds: str) -> Node | None:
+        uses = [use for use in self.model.uses(tensor) if use[0].kind not in self._overlooked]
+        if len(uses) != 1 or tensor in self.model.interface:
+            return None
+        node = uses[0][0]
+        if self._is_transparent(node):
+            return self.sole_reader(node.outputs[0], *kinds)
+        return node if node.kind in kinds else None
+
+    def with_constant(self, node: Node | None) -> tuple[str, Array] | None:
+        """For a node of two inputs of which one is constant: the other, and the constant."""
+        for variable, constant in either_way(node):
+            if constant in self.model.weights and variable not in self.model.weights:
+                return variable, self.model.weights[constant].array()
+        return None
+
+    def rank(self, tensor: str) -> int | None:
+        shape = self.model.value(tensor).shape
+        return None if shape is None else len(shape)
+
+    def axes(self, reduction: Node) -> list[int] | None:
+        if len(reduction.inputs) > 1 and reduction.inputs[1]:
+            given = self.model.weights.get(reduction.inputs[1])
+            return None if given is None else [int(axis) for axis in given.array().reshape(-1)]
+        return list(reduction.attribute("axes", [])) or None
+
+    def finish(self, replacement: Replacement) -> Model:
+        """Types and shapes are inferred anew."""
+        changed = super().finish(replacement)
+        return (
+            changed if changed is self.model else infer(replace(changed, values=self.model.values))
+        )
+
+
+def either_way(node: Node | None) -> list[tuple[str, str]]:
+    """A commutative node's two inputs, in both orders."""
+    if node is None or len(node.inputs) != 2:
+        return []
+    return [(node.inputs[0], node.inputs[1]), (node.inputs[1], node.inputs[0])]

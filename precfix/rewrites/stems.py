@@ -1,0 +1,70 @@
+"""Give the Conv with which a network halves an image many channels, and no stride.
+
+Three channels fill a kernel badly. So the padded image is dealt into parts, by even and odd rows
+and by four neighbouring columns, which become channels, and the weights likewise. The product is
+then written as a ConvTranspose, which is faster and adds up in FP32.
+"""
+
+import itertools
+
+import numpy as np
+
+from precfix.graph.edit import Steps
+from precfix.graph.model import Model, Node
+from precfix.graph.operators import FIRST_WITH_PAD_INPUT
+from precfix.graph.weights import Weight
+from precfix.rewrites.convs import is_plain, mirrored
+from precfix.rewrites.matching import Editor
+
+_STRIDE = 2
+_ROWS, _COLUMNS = 2, 4
+_MOST_CHANNELS = 4
+
+
+def transpose_stems(model: Model) -> Model:
+    editor = Editor(model)
+
+    def replacement(node: Node) -> list[Node] | None:
+        return _transposed(Steps(editor, node)) if is_stem(editor, node) else None
+
+    return editor.finish(replacement)
+
+
+def is_stem(editor: Editor, node: Node) -> bool:
+    if editor.model.opset < FIRST_WITH_PAD_INPUT:
+        return False
+    if node.kind != "Conv" or not (is_plain(editor.model, node) and editor.is_wide(node)):
+        return False
+    _, channels, *taps = editor.model.weights[node.inputs[1]].shape
+    halves = node.attribute("strides") == [_STRIDE] * 2 and min(taps) > 1
+    return halves and channels <= _MOST_CHANNELS and max(node.attribute("dilations", [1])) == 1
+
+
+def _transposed(steps: Steps) -> list[Node]:
+    image, kernel, *bias = filter(None, steps.node.inputs)
+    high, wide = steps.editor.model.weights[kernel].shape[2:]
+    top, left, bottom, right = steps.node.attribute("pads", [0] * 4)
+    rows, columns = -high % _ROWS, -wide % _COLUMNS  # of zeros, so that the kernel deals evenly
+    pads = steps.integers("pads", 0, 0, top, left, 0, 0, bottom + rows, right + columns)
+    image = steps.add("Pad", image, pads)
+    values = np.pad(steps.editor.array(kernel), [(0, 0), (0, 0), (0, rows), (0, columns)])
+    starts = list(itertools.product(range(_ROWS), range(_COLUMNS)))
+    dealt = np.concatenate([values[:, :, r::_ROWS, c::_COLUMNS] for r, c in starts], axis=1)
+    dilations = [_ROWS // _STRIDE, _COLUMNS // _STRIDE]
+    return steps.end(
+        "ConvTranspose",
+        steps.add("Concat", *(_part(steps, image, *start) for start in starts), axis=1),
+        steps.constant("kernel", mirrored(Weight.of(dealt))),
+        *bias,
+        dilations=dilations,
+        pads=[(taps - 1) * step for taps, step in zip(dealt.shape[2:], dilations, strict=True)] * 2,
+    )
+
+
+def _part(steps: Steps, image: str, row: int, column: int) -> str:
+    """An earlier start has an earlier end, so that all parts have one size."""
+    rows, columns = (
+        slice(row, row + 1 - _ROWS, _STRIDE),
+        slice(column, column + 1 - _COLUMNS, _STRIDE),
+    )
+    return steps.cut(image, {2: rows, 3: columns})

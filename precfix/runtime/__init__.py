@@ -1,0 +1,1 @@
+"""Run a model on the CPU, in ONNX Runtime."""

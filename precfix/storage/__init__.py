@@ -1,0 +1,1 @@
+"""The files that precfix keeps: the output folder, plans and the cache."""

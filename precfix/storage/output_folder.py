@@ -1,0 +1,163 @@
+"""The folder of a result. Only files that precfix wrote, and that are unchanged, are replaced."""
+
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from precfix.errors import InputError
+from precfix.storage.files import content_hash, locked, scratch_folder, write_atomically
+
+MODEL, ENGINE, SCALED = "model.onnx", "model.engine", "model.fp32.onnx"
+PLAN, WEIGHTS, REPORT, PAGE = "plan.yaml", "plan.weights.npz", "report.json", "report.html"
+SCRIPT, TRTEXEC, DEEPSTREAM = "build_engine.py", "trtexec.sh", "deepstream.txt"
+POLYGRAPHY, TIMINGS, CALIBRATION = "polygraphy_build.py", "timing.cache", "calibration.cache"
+NAMES = (
+    *(MODEL, f"{MODEL}.data", SCALED, f"{SCALED}.data", ENGINE),
+    *(PLAN, WEIGHTS, REPORT, PAGE, SCRIPT, TRTEXEC, DEEPSTREAM, POLYGRAPHY, TIMINGS, CALIBRATION),
+)
+# Beside a result that passed, one that failed goes here.
+FAILED = "failed"
+# The hashes of the files as they were written, and the start of the folders for changed ones.
+_MANIFEST, _KEPT = ".precfix.json", "kept-"
+_BATCH_MANIFEST = ".precfix-batch.json"
+
+
+def holds_result(folder: Path) -> bool:
+    return (
+        os.path.exists(folder / _MANIFEST) or {"precfix", "plan"} <= _json(folder / REPORT).keys()
+    )
+
+
+def check_output(folder: Path, inputs: Iterable[Path], plan: Path | None = None) -> None:
+    """Refuse, before any work, a folder that cannot take the results. `plan` is being applied."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()  # it has no name, so a kill leaves nothing
+        for part in folder.parts:
+            with suppress(FileNotFoundError):
+                (nearest / part).lstat()  # refuses a name that is too long
+    except OSError as error:
+        cause = f"{nearest} is a file" if nearest.is_file() else error.strerror
+        raise InputError(
+            f"Results cannot be written in {folder}: {cause}. Choose another --output."
+        ) from error
+    for place in (folder, folder / FAILED):
+        for source in inputs:
+            if any(is_same(place / name, source) for name in NAMES):
+                raise InputError(
+                    f"Writing to {folder} would overwrite the input {source}. "
+                    "Choose another --output."
+                )
+    present = [n for n in NAMES if os.path.lexists(folder / n) and n not in spared(folder, plan)]
+    if present and not holds_result(folder):
+        raise _foreign(folder, present)
+
+
+def _foreign(folder: Path, names: Iterable[str]) -> InputError:
+    return InputError(
+        f"{folder} holds {', '.join(names)}, which precfix did not write and would replace. "
+        "Choose another --output."
+    )
+
+
+def is_same(path: Path, other: Path) -> bool:
+    return os.path.exists(path) and os.path.exists(other) and path.samefile(other)
+
+
+def spared(folder: Path, plan: Path | None) -> tuple[str, ...]:
+    """A plan that is applied in its own folder stays as it is."""
+    return (PLAN, WEIGHTS) if plan and is_same(folder / PLAN, plan) else ()
+
+
+def destination(folder: Path, passed: bool) -> Path:
+    earlier = holds_result(folder) and _json(folder / REPORT).get("passed") is not False
+    return folder / FAILED if earlier and not passed else folder
+
+
+def changed_files(folder: Path, keep: Collection[str] = ()) -> list[str]:
+    """The files in a result's places that are not known to be as precfix wrote them."""
+    present = (name for name in NAMES if name not in keep and os.path.lexists(folder / name))
+    return _changed(folder, present, _json(folder / _MANIFEST))
+
+
+def _changed(folder: Path, present: Iterable[str], written: Mapping[str, str]) -> list[str]:
+    return [
+        name
+        for name in present
+        if not (folder / name).is_file() or written.get(name) != content_hash(folder / name)
+    ]
+
+
+def place_for_changed(folder: Path) -> Path:
+    return next(p for n in count(1) if not os.path.lexists(p := folder / f"{_KEPT}{n}"))
+
+
+def _set_aside(folder: Path, names: Iterable[str]) -> None:
+    aside = place_for_changed(folder)
+    for name in names:
+        aside.mkdir(exist_ok=True)
+        (folder / name).rename(aside / name)
+
+
+@contextmanager
+def replacing(folder: Path, keep: Collection[str] = ()) -> Iterator[Path]:
+    """Yield a folder to write in. Its files replace the earlier result only once all are whole.
+
+    Nothing of the earlier one stays, apart from the names in `keep`. Changed files are moved aside.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    with scratch_folder(folder) as stage:
+        yield stage
+        hashes = {path.name: content_hash(path) for path in sorted(stage.iterdir())}
+        kept = {name: value for name, value in _json(folder / _MANIFEST).items() if name in keep}
+        (stage / _MANIFEST).write_text(json.dumps(hashes | kept, indent=2), encoding="utf-8")
+        for path in stage.iterdir():
+            with path.open("r+b") as stream:
+                os.fsync(stream.fileno())
+        with locked(folder, wait=True):  # two runs must not interleave their files
+            _set_aside(folder, changed_files(folder, keep))
+            # The engine goes first, so that a kill never leaves it beside another model.
+            for name in (ENGINE, *set(NAMES).difference(hashes, keep)):
+                (folder / name).unlink(missing_ok=True)
+            for name in (_MANIFEST, *sorted(hashes, key=ENGINE.__eq__)):
+                (stage / name).replace(folder / name)
+            _remove_result(folder / FAILED)
+
+
+def clear_summaries(folder: Path, names: Sequence[str]) -> None:
+    """Make room for a batch's own files, of which the first is its JSON."""
+    written = _json(folder / _BATCH_MANIFEST)
+    present = [name for name in names if os.path.lexists(folder / name)]
+    if present and not written and "jobs" not in _json(folder / names[0]):
+        raise _foreign(folder, present)
+    changed = _changed(folder, present, written)
+    _set_aside(folder, changed)
+    for name in set(present).difference(changed):
+        (folder / name).unlink(missing_ok=True)
+
+
+def write_summaries(folder: Path, contents: Mapping[str, bytes]) -> None:
+    hashes = {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
+    for name, content in {_BATCH_MANIFEST: json.dumps(hashes).encode(), **contents}.items():
+        write_atomically(folder / name, content)
+
+
+def _remove_result(folder: Path) -> None:
+    if os.path.exists(folder / _MANIFEST) and not changed_files(folder):
+        for name in (*NAMES, _MANIFEST):
+            (folder / name).unlink(missing_ok=True)
+        with suppress(OSError):  # it holds other files too
+            folder.rmdir()
+
+
+def _json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}

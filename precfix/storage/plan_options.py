@@ -1,0 +1,78 @@
+"""The options that a plan remembers: its check, its preprocessing and its state."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from precfix.errors import InputError
+from precfix.options import SPECS, Options, flag, nearest, parse_option
+from precfix.options.checks import Check
+from precfix.options.yaml_file import Section
+
+_IMAGES = tuple(name for name in SPECS if name.startswith("image_"))
+REMEMBERED = ("tolerance", "check", "metric", "metric_drop", "state", *_IMAGES)
+# A plan names a user's function so, and is never a reason to run it.
+_CODE = "function "
+
+
+def written_options(options: Options) -> dict[str, Any]:
+    """As a config file would have them. Defaults are left out, apart from the tolerance."""
+    rules: dict[str, list[str]] = {}
+    for check in options.check:
+        rules.setdefault(check.output, []).append(_CODE * bool(check.function) + str(check))
+    metric = options.metric and f"{_CODE}{Check('function', function=options.metric)}"
+    special = {"tolerance": options.effective_tolerance, "check": rules, "metric": metric}
+    usual = Options()
+    chosen = (n for n in REMEMBERED if n == "tolerance" or getattr(options, n) != getattr(usual, n))
+    return {name: special.get(name, getattr(options, name)) for name in chosen}
+
+
+def read_options(section: Section) -> tuple[dict[str, Any], dict[str, str]]:
+    """The parsed options, and apart from them the functions that others name, by option."""
+    parsed, code = {}, {}
+    for key, given in section.items():
+        if (name := key.replace("-", "_")) not in REMEMBERED:
+            raise section.error(f"a plan has no option '{key}'. {nearest(name, REMEMBERED)}", key)
+        if given is None:
+            continue
+        if function := given if name == "metric" else name == "check" and _function_in(given):
+            code[name] = str(function).removeprefix(_CODE)
+            continue
+        try:
+            parsed[name] = parse_option(name, given)[1]
+        except InputError as error:
+            raise section.error(str(error), key) from error
+    return parsed, code
+
+
+def format_1_options(verified: Section) -> Section:
+    """Format 1 has the tolerance and each output's rules only in its record."""
+
+    def marked(rule: str) -> str:
+        try:
+            parse_option("check", rule)
+        except InputError:  # the name of a function that was given in Python
+            return _CODE + rule
+        return rule
+
+    options, checks = Section(verified.path, verified.line), verified.get("checks")
+    options["tolerance"] = verified.get("tolerance")
+    if isinstance(checks, Mapping):
+        options["check"] = {k: [*map(marked, str(v).split(", "))] for k, v in checks.items()}
+    return options
+
+
+def _function_in(rules: object) -> str | None:
+    if isinstance(rules, Mapping | list):
+        items = rules.values() if isinstance(rules, Mapping) else rules
+        return next(filter(None, map(_function_in, items)), None)
+    text = str(rules)
+    return text if text.startswith(_CODE) or ".py" in text else None
+
+
+def require_functions(code: Mapping[str, str], options: Options) -> None:
+    for name, function in code.items():
+        if not getattr(options, name):
+            raise InputError(
+                f"The plan was checked with your function {function}, and precfix runs no code "
+                f"that only a plan names. Give {flag(name)} again."
+            )

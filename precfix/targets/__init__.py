@@ -1,0 +1,1 @@
+"""What a plan is made for: number formats, TensorRT releases, and the machine at hand."""

@@ -1,0 +1,118 @@
+"""The bound on the next input's error, what counts as evidence for it, and what is held out."""
+
+import numpy as np
+import pytest
+
+from benchmarks.coverage import measure
+from benchmarks.small_models import KINDS
+from precfix.checks.criteria import Checks
+from precfix.checks.score import Score
+from precfix.report.summary import summary
+from tests import zoo
+from tests.checks.test_rules import TWO_HEADS, judged
+from tests.graphs import written
+from tests.loading import loaded, options
+from tests.models import Example, emulated_error, matrix
+
+
+def bound(ratios, **more):
+    return Score(tuple(ratios), max(ratios), **more).bound()
+
+
+@pytest.mark.parametrize("count", [6, 48])
+@pytest.mark.parametrize("spread", [0.05, 0.3, 0.8])
+def test_about_one_new_ratio_in_a_hundred_is_beyond_the_bound(count, spread):
+    draws = np.exp(np.random.default_rng(0).normal(0, spread, (300, count + 100)))
+    assert np.mean([row[count:] > bound(row[:count]) for row in draws]) < 0.01 + spread / 100
+
+
+def test_few_or_widely_varying_samples_demand_more_margin():
+    steady, varying = [0.45, 0.5, 0.55], [0.2, 0.5, 0.55]
+    assert bound([0.5]) > bound(steady) > bound(steady * 20) > 0.55
+    assert bound(varying) > bound(steady) < bound(steady, least_spread=0.5)
+    assert bound(steady, noise=0.9) > bound(steady)
+
+
+def close(expected, actual):
+    return bool(np.abs(actual - expected).max() < 0.05)
+
+
+def mean_error(expected, actual):
+    return 1 - max(np.abs(expected[s]["y"] - actual[s]["y"]).mean() for s in actual)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"check": "l2:0.02"},
+        {"check": "abs:0.05"},
+        {"check": "cosine:0.9995"},
+        {"check": "top1"},
+        {"check": close},
+        {"check": "ignore", "metric": mean_error},
+    ],
+    ids=lambda given: str(given["check"])[:16],
+)
+def test_every_kind_of_check_grades_how_near_it_came_to_failing(given):
+    rng = np.random.default_rng(0)
+    wanted, noise = np.float32(rng.normal(size=(2, 8, 200, 10)))
+    checks = Checks(loaded(TWO_HEADS), options(**given))
+    found = [
+        judged(zip(wanted, wanted + size * noise, strict=True), checks.comparison())
+        for size in 0.002 * 1.2 ** np.arange(30)
+    ]
+    passing = [each for each in found if each.passed]
+    assert passing[0].holds and not passing[-1].holds and not found[-1].passed
+    assert passing[0].ratio < passing[-1].ratio / 2 and 0.7 < passing[-1].ratio <= 1
+
+
+def test_validation_samples_shape_no_range(repair):
+    samples = zoo.CONV_OVERFLOW.samples()
+    brighter = [{"x": s["x"] * (1.9 if i % 4 == 3 else 1)} for i, s in enumerate(samples)]
+    first, second = (repair(zoo.CONV_OVERFLOW, inputs=given) for given in (samples, brighter))
+    assert first.plan == second.plan and first.diagnosis.faults == second.diagnosis.faults
+    assert (second.verification.held_out, second.verification.evidence.samples) == (2, 6)
+
+
+def test_a_validation_sample_that_fails_joins_the_search_and_is_no_longer_held_out(repair):
+    samples = [
+        {"x": s["x"] / (1 if i == 7 else 500)} for i, s in enumerate(zoo.CONV_OVERFLOW.samples())
+    ]
+    result = repair(zoo.CONV_OVERFLOW, inputs=samples)
+    assert (result.verification.held_out, result.verification.evidence.samples) == (0, 8)
+    assert emulated_error(zoo.CONV_OVERFLOW.model(), written(result), samples) < 1e-2
+
+
+def test_copies_count_once(repair):
+    two = zoo.CONV_OVERFLOW.samples(2)
+    once, often = (repair(zoo.CONV_OVERFLOW, inputs=given) for given in (two, two * 8))
+    assert often.verification.evidence == once.verification.evidence
+    assert often.verification.held_out == 0 and "14 of the samples are copies" in often.warnings[0]
+
+
+def test_zeros_prove_nothing_and_leave_the_usual_ranges_covered(repair):
+    result = repair(zoo.CONV_OVERFLOW, inputs=[{"x": np.zeros((1, 3, 12, 12), np.float32)}])
+    assert "only on all-zero inputs" in dict(summary(result))["Verdict"]
+    assert result.verification.verdict == "unproven" and result.verification.evidence is None
+    pictures = zoo.CONV_OVERFLOW.samples()
+    assert emulated_error(zoo.CONV_OVERFLOW.model(), written(result), pictures) < 1e-2
+
+
+@pytest.mark.parametrize(("ids", "counted"), [(np.ones, 0), (np.arange, 1)])
+def test_zeros_beside_a_mask_are_blank_but_not_beside_tokens(ids, counted, repair):
+    example = Example(
+        "(float[4,8] x, int64[4] ids) => (float[4,8] y) { e = Gather(table, ids)  y = Add(x, e) }",
+        lambda rng: {"x": np.zeros((4, 8)), "ids": ids(4, dtype=np.int64)},
+        {"table": matrix(4, 8)},
+    )
+    assert bool(repair(example).verification.evidence) == counted
+
+
+def test_passes_hold_on_new_inputs_without_keeping_everything_in_fp32():
+    """The quick version of benchmarks/coverage.py."""
+    runs = [measure(kind, seed, 8) for kind in KINDS for seed in (0, 1)]
+    assert {run.verdict for run in runs} == {"passed"}
+    assert np.mean([run.failed / run.tried for run in runs]) <= 0.01
+    assert max(run.failed / run.tried for run in runs) <= 0.05
+    assert np.mean([run.failed_with_scales / run.tried for run in runs]) > 0.1
+    assert np.mean([run.fp32_work for run in runs]) < 0.65

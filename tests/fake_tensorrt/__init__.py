@@ -1,0 +1,111 @@
+"""A machine with classic TensorRT and a GPU, played by the packages in `site` for the real worker.
+
+It shows that the worker makes the calls that each version has. It shows nothing about kernels.
+"""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from precfix.backends.base import Candidate
+from precfix.backends.probe import open_host, probe
+from precfix.backends.tensorrt import TensorRTBackend
+from precfix.normalize.load import normalized, read_model
+from precfix.options import Options
+from precfix.plan import Layer, Plan
+from precfix.precision.structure import Structure
+from precfix.samples.shapes import find_profile
+from precfix.samples.store import SampleSet
+from precfix.storage.cache import Cache
+from precfix.targets.formats import FP16
+
+SITE = Path(__file__).parent / "site"
+VERSIONS = ("8.2.1.9", "8.5.2.2", "8.6.2", "10.3.0", "11.4.1")
+
+_PLUGIN = """
+void standin_plugin_Twice(float *values, long count, int is_half) {
+    for (long i = 0; i < count; i++) values[i] = is_half ? 0 : 2 * values[i];
+}
+"""
+
+
+class StandIn:
+    """`falls_back` names layers that quietly leave DLA, and `wrong_on_dla` those that it spoils.
+
+    A builder that `disobeys` ignores precision constraints; one that `refuses` rejects the GPU.
+    An inspector that `garbles` gives broken JSON. A `lucky` builder finds FP32 the faster, and a
+    process that loads more than `most_engines` is killed.
+    """
+
+    def __init__(self, folder, version="10.3.0", **settings):
+        self.log = folder / "standin.log"
+        self.settings = {
+            "module": "tensorrt",
+            "version": version,
+            "capability": [8, 7],
+            "dla_cores": 0,
+            "falls_back": [],
+            "wrong_on_dla": [],
+            "disobeys": False,
+            "refuses": False,
+            "garbles": False,
+            "lucky": False,
+            "most_engines": 99,
+            "log": str(self.log),
+        } | settings
+
+    @property
+    def variables(self):
+        return {"PYTHONPATH": str(SITE), "STANDIN": json.dumps(self.settings)}
+
+    def install(self, monkeypatch):
+        """Workers that start from now on find the stand-in."""
+        for name, value in self.variables.items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setenv("PRECFIX_TENSORRT", self.settings["module"])
+        return self
+
+    def events(self, kind):
+        lines = self.log.read_text().split("\n")[:-1] if self.log.exists() else []
+        return [entry for entry in map(json.loads, lines) if entry["event"] == kind]
+
+
+def twice_plugin(folder, extra=""):
+    """A library with the stand-in's operator Twice, which is right in FP32 and 0 in FP16."""
+    if not shutil.which("cc"):
+        pytest.skip("no C compiler")
+    path = folder / "libtwice.so"
+    command = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", path]
+    subprocess.run(command, input=_PLUGIN + extra, text=True, check=True)
+    return path
+
+
+def candidate_for(example, fp32=(), gpu=(), **plan):
+    structure = Structure(normalized(read_model(example.model()).model), FP16)
+    layers = [Layer(name, "user") for name in fp32] + [Layer(name, "user", "fp16") for name in gpu]
+    return Candidate(structure, Plan(layers=tuple(layers), **plan))
+
+
+class Rig:
+    """The TensorRT back end for one example, with no search around it."""
+
+    def __init__(self, folder, example, **options):
+        self.example, self.options = example, Options(**options)
+        self.cache = Cache(folder / "cache")
+        self.host = open_host(self.options, folder / "scratch", self.cache.engines)
+        self.environment = probe(self.host)
+        labelled = ((str(index), sample) for index, sample in enumerate(example.samples(3)))
+        self.samples = SampleSet(labelled, folder / "samples")
+        self.profile = find_profile(self.candidate().structure.model, self.options, self.samples)
+        self.backend = TensorRTBackend(
+            self.host, self.environment, self.cache, self.profile, self.options
+        )
+
+    def candidate(self, **plan):
+        return candidate_for(self.example, **plan)
+
+    def outputs(self, subject):
+        return [found["y"] for found in self.backend.outputs(subject, self.samples, range(3))]
