@@ -5,13 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from precfix.targets.formats import DLA_TARGETS, TARGET_FORMATS, Format
+from pydantic import Field
+
+from precfix.targets.formats import DLA_TARGETS, FP32, TARGET_FORMATS, Format
 from precfix.targets.platforms import Platform
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+Exponent = Annotated[int, Field(ge=-126, le=126)]
+Magnitude = Annotated[float, Field(gt=0, le=FP32.largest)]
+Input = Annotated[int, Field(ge=0)]
 
 
 @dataclass(frozen=True)
@@ -28,9 +34,9 @@ class Layer:
 class Scale:
     """Tensors that are stored as `true value / 2**exponent`."""
 
-    exponent: int
-    reason: str
-    tensors: tuple[str, ...]
+    exponent: Exponent
+    reason: str = "user"
+    tensors: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -38,8 +44,8 @@ class Rescale:
     """The exponent at which a node reads one input, where the scales leave a choice."""
 
     node: str
-    input: int
-    exponent: int
+    input: Input
+    exponent: Exponent
 
 
 @dataclass(frozen=True)
@@ -50,9 +56,9 @@ class ConstantEdit:
     """
 
     node: str
-    input: int
+    input: Input
     reason: Literal["mask", "bound", "epsilon"]
-    value: float
+    value: Magnitude
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ import typer.main
 from typer.testing import CliRunner
 
 from precfix.cli.commands import app
-from precfix.storage.plan_file import _KEYS
+from precfix.storage.plan_schema import PlanFile
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -122,7 +122,7 @@ def test_every_flag_exists(page):
 
 def test_every_key_of_a_plan_is_documented():
     rows = re.findall(r"^\| (`.*?) \|", text_of(ROOT / "docs" / "plan.md"), re.MULTILINE)
-    assert set(_KEYS) <= set(re.findall(r"`(\w+)`", " ".join(rows)))
+    assert set(PlanFile.__annotations__) <= set(re.findall(r"`(\w+)`", " ".join(rows)))
 
 
 def test_the_script_reproduces_the_bundled_example(checkout):

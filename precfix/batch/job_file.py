@@ -25,7 +25,8 @@ from precfix.batch.settings import (
     setting,
     with_config,
 )
-from precfix.options import Options, nearest
+from precfix.options import Options
+from precfix.options.validation import nearest
 from precfix.options.yaml_file import Section, read_yaml
 from precfix.storage.cache import digest
 from precfix.storage.output_folder import NAMES

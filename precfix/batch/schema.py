@@ -2,24 +2,13 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import fields
 from typing import Any
 
 from precfix.batch.settings import JOB_KEYS, NAME, OPTIONS
-from precfix.options import SPECS, Options
+from precfix.options import SPECS, TYPES, Options
+from precfix.options.validation import adapter
 
 Schema = dict[str, Any]
-_WITH_UNITS = ("TIME", "SIZE")
-# By the start of an option's annotation. YAML 1.1 takes 1e-2 for text, so numbers may be text.
-_TYPES = {
-    "bool": ["boolean"],
-    "int": ["integer"],
-    "float": ["number", "string"],
-    "str": ["string"],
-    "pathlib.": ["string"],
-    "tuple[str,": ["string", "array"],
-}
-_ANY = ["string", "number", "array", "object"]
 
 
 def schema_text() -> str:
@@ -72,26 +61,12 @@ def _list(description: str, items: Schema) -> Schema:
 
 
 def _values() -> Iterator[tuple[str, Schema]]:
-    for name, help in JOB_KEYS.items():
-        numeric = ["number"] if name == "timeout" else []
-        yield name, {"description": help, "type": [*numeric, "string", "null"]}
-    for field in (field for field in fields(Options) if field.name in OPTIONS):
-        spec, annotation = SPECS[field.name], str(field.type).removeprefix("<class '")
-        types = next(
-            (found for start, found in _TYPES.items() if annotation.startswith(start)), _ANY
-        )
-        if spec.metavar in _WITH_UNITS:
-            types = ["number", "string"]
-        elif spec.repeatable and "array" not in types:
-            types = [*types, "array"]
-        elif ":" in spec.metavar and "array" in types and "object" not in types:
-            types = [*types, "object"]
-        value: Schema = {"description": spec.help}
-        if types == ["string"] and "|" in spec.metavar and spec.metavar.islower():
-            value["enum"] = [*spec.metavar.split("|"), None]
-        else:
-            value["type"] = [*types, "null"]
-        default = getattr(Options(), field.name)
+    helps = {name: help for name, (_, help) in JOB_KEYS.items()}
+    helps |= {name: SPECS[name].help for name in OPTIONS}
+    for name, help in helps.items():
+        kind = JOB_KEYS[name][0] if name in JOB_KEYS else TYPES[name]
+        value = {"description": help, **adapter(kind | None).json_schema()}
+        default = getattr(Options(), name, None)
         if default and isinstance(default, str | float | int | tuple):
             value["default"] = default
-        yield field.name, value
+        yield name, value

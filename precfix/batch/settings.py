@@ -10,16 +10,18 @@ from typing import Any
 
 from precfix.batch.job import paths_in
 from precfix.errors import InputError
-from precfix.options import SPECS, flag, nearest, values
+from precfix.options import SPECS, flag
 from precfix.options.config import parse_section, read_config
+from precfix.options.validation import nearest, validated
+from precfix.options.values import Duration, FilePath
 from precfix.options.yaml_file import Section
 
 OPTIONS = tuple(name for name, spec in SPECS.items() if "repair" in spec.commands)
 # What a job may set beside the options of `repair`.
-JOB_KEYS = {
-    "model": "The FP32 ONNX model.",
-    "config": "A YAML file of options, as for --config. The keys beside it win over it.",
-    "timeout": "End the job as an error after this long, such as 90, 5m or 1h.",
+JOB_KEYS: dict[str, tuple[Any, str]] = {
+    "model": (FilePath, "The FP32 ONNX model."),
+    "config": (FilePath, "A YAML file of options, as for --config. The keys beside it win."),
+    "timeout": (Duration, "End the job as an error after this long, such as 90, 5m or 1h."),
 }
 # These paths need not exist yet, or may lie on a board.
 _UNCHECKED = ("output", "cache", "plugin")
@@ -125,11 +127,12 @@ def setting(section: Section, key: str, written: Any) -> Setting:
 
 def _job_value(section: Section, key: str, written: Any) -> Any:
     try:
-        if key == "timeout":
-            return values.duration(written)
-        path = section.path.parent / values.path(written)
+        value = validated(JOB_KEYS[key][0], written)
     except ValueError as error:
         raise section.error(f"`{key}` cannot be {written!r:.80}: give {error}.", key) from error
+    if key == "timeout":
+        return value
+    path = section.path.parent / value
     _require(section, key, path)
     if key == "model":
         return path

@@ -15,8 +15,9 @@ from precfix.checks.rules import DEFAULT, FINITE, RANDOM, Rule
 from precfix.checks.user import OutputFunction, Recording, TaskMetric
 from precfix.errors import InputError
 from precfix.graph.model import Model
-from precfix.options import Options, nearest
+from precfix.options import Options
 from precfix.options.checks import Check
+from precfix.options.validation import nearest
 from precfix.samples.store import DERIVED
 
 # These rules do not compare rows by place.

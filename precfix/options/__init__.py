@@ -1,7 +1,6 @@
 """Every option, defined once. Flags, config files, job files and Python keywords come from here."""
 
-import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -12,6 +11,7 @@ from precfix.options.inputs import InputOptions
 from precfix.options.main import MainOptions
 from precfix.options.search import SearchOptions
 from precfix.options.spec import Spec
+from precfix.options.validation import nearest, validated
 from precfix.targets.formats import INT8_TARGETS
 
 
@@ -25,17 +25,11 @@ class Options(EngineOptions, SearchOptions, CheckOptions, InputOptions, MainOpti
 
 
 SPECS: Mapping[str, Spec] = {item.name: item.metadata["spec"] for item in fields(Options)}
+TYPES: Mapping[str, Any] = {item.name: item.type for item in fields(Options)}
 
 
 def flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
-
-
-def nearest(word: object, known: Iterable[str]) -> str:
-    """The end of a message about an unknown key."""
-    choices = list(known)
-    close = difflib.get_close_matches(str(word), choices, n=1, cutoff=0.5)
-    return f"Did you mean '{close[0]}'?" if close else f"Use one of: {', '.join(choices)}."
 
 
 def parse_option(key: str, value: Any) -> tuple[str, Any]:
@@ -44,6 +38,6 @@ def parse_option(key: str, value: Any) -> tuple[str, Any]:
     if name not in SPECS:
         raise InputError(f"There is no option '{key}'. {nearest(name, SPECS)}")
     try:
-        return name, SPECS[name].parse(value)
+        return name, validated(TYPES[name], value)
     except ValueError as error:
         raise InputError(f"{flag(name)} cannot be {value!r:.80}: give {error}.") from error

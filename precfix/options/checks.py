@@ -2,29 +2,35 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from precfix.options import sources, values
-from precfix.options.spec import ALL, SEARCHING, option
+from precfix.options.spec import SEARCHING, option
+from precfix.options.validation import validated
+from precfix.options.values import (
+    Number,
+    Positive,
+    Whole,
+    parsed_by,
+)
 
 _RULES = (
     "a rule such as l2:0.02, abs:0.5, cosine:0.999, top5, iou, ctc, boxes, equal:0.95, finite, "
     "ignore or mine.py:check, after OUTPUT= if it is for one output"
 )
-_SHARE = values.number(above=0, most=1)
-_LIMITS = {
-    "l2": values.number(above=0),
-    "abs": values.number(least=0),
-    **dict.fromkeys(("cosine", "equal", "top", "iou", "ctc", "boxes"), _SHARE),
-}
+_Share = Annotated[Positive, Field(le=1)]
+_LIMITS: dict[str, Any] = {"l2": Positive, "abs": Annotated[Number, Field(ge=0)]}
+_LIMITS |= dict.fromkeys(("cosine", "equal", "top", "iou", "ctc", "boxes"), _Share)
 # What a task check takes after an @.
-_SETTINGS: dict[str, tuple[str, Callable[[Any], float]]] = {
-    "top": ("axis", values.whole(-32)),
-    "iou": ("threshold", values.number()),
-    "ctc": ("blank", values.whole(-1)),
-    "boxes": ("least score", _SHARE),
+_SETTINGS: dict[str, tuple[str, Any]] = {
+    "top": ("axis", Annotated[Whole, Field(ge=-32)]),
+    "iou": ("threshold", Number),
+    "ctc": ("blank", Annotated[Whole, Field(ge=-1)]),
+    "boxes": ("least score", _Share),
 }
 _NEED_A_LIMIT = ("abs", "cosine")
 _RULE = re.compile(
@@ -75,7 +81,7 @@ def _checks(value: Any) -> Iterator[Check]:
 
 def _rule(text: str) -> Check:
     if ".py" in text:
-        return Check("function", function=sources.function("check")(text))
+        return Check("function", function=sources.function("check", text))
     if not (found := _RULE.fullmatch(text.lower())):
         raise ValueError(_RULES)
     kind, limit, at = found["kind"] or "top", found["limit"], found["at"]
@@ -92,9 +98,9 @@ def _rule(text: str) -> Check:
     )
 
 
-def _part(text: str, kind: str, role: str, parse: Callable[[Any], float]) -> float:
+def _part(text: str, kind: str, role: str, number: Any) -> Any:
     try:
-        return parse(text)
+        return validated(number, text)
     except ValueError as error:
         raise ValueError(f"{error} as the {role} of {kind}") from error
 
@@ -102,20 +108,19 @@ def _part(text: str, kind: str, role: str, parse: Callable[[Any], float]) -> flo
 # fmt: off
 @dataclass(frozen=True)
 class CheckOptions:
-    tolerance: float | None = option(
+    tolerance: Positive | None = option(
         None, "The largest relative L2 error of any output on any sample: 0.01, or 0.05 for INT8.",
-        values.number(above=0), "ERROR", "Check", ALL)
-    check: tuple[Check, ...] = option(
+        "ERROR", "Check")
+    check: Annotated[tuple[Check, ...], parsed_by(checks)] = option(
         (), "Another rule for some outputs. For a task: top1, top5, iou, ctc or boxes. "
         "Or l2:ERROR, abs:ERROR, cosine:LEAST, equal:SHARE, finite, ignore, or FILE.py:NAME.",
-        checks, "[OUTPUT=]RULE", "Check", ALL, repeatable=True)
-    metric: sources.Function | None = option(
+        "[OUTPUT=]RULE", "Check", repeatable=True)
+    metric: Annotated[sources.Function, sources.parsed_as("metric")] | None = option(
         None, "A function that scores all samples at once, such as mAP. Higher is better.",
-        sources.function("metric"), "FILE.py[:NAME]", "Check", ALL)
-    metric_drop: float = option(
-        1e-2, "The share of the FP32 model's score that may be lost.",
-        values.number(least=0, most=1), "SHARE", "Check", ALL)
-    headroom: float = option(
+        "FILE.py[:NAME]", "Check")
+    metric_drop: Annotated[Number, Field(ge=0, le=1)] = option(
+        1e-2, "The share of the FP32 model's score that may be lost.", "SHARE", "Check")
+    headroom: Annotated[Number, Field(ge=1, le=4096)] = option(
         4.0, "How many times its observed peak each narrow tensor must be able to hold.",
-        values.number(least=1, most=4096), "FACTOR", "Check", SEARCHING)
+        "FACTOR", "Check", SEARCHING)
 # fmt: on

@@ -3,16 +3,21 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from precfix.options import sources, values
-from precfix.options.spec import ALL, option
-
-Shapes = Mapping[str, tuple[int, ...]]
+from precfix.options.spec import option
+from precfix.options.values import (
+    Count,
+    Index,
+    Shapes,
+    one_of,
+    parsed_by,
+)
 
 
 def _shapes(help: str) -> Any:
-    return option({}, help, values.shapes, "NAME:1x3x8x8", "Inputs", ALL, repeatable=True)
+    return option({}, help, "NAME:1x3x8x8", "Inputs", repeatable=True)
 
 
 def _image_size(value: Any) -> tuple[int, int]:
@@ -38,49 +43,41 @@ def _state(value: Any) -> tuple[str, ...]:
 # fmt: off
 @dataclass(frozen=True)
 class InputOptions:
-    inputs: Path | Iterable[Any] | None = option(
+    inputs: Annotated[Path | Iterable[Any], parsed_by(sources.samples)] | None = option(
         None, "Real samples: .npz, .npy, Polygraphy's .json, ONNX test data or images, as a file, "
         "a folder or a glob. Without samples, inputs are made up.",
-        sources.samples, "PATH", "Inputs", ALL, repeatable=True)
-    load_inputs: tuple[sources.InputFile, ...] = option(
+        "PATH", "Inputs", repeatable=True)
+    load_inputs: Annotated[tuple[sources.InputFile, ...], parsed_by(sources.input_files)] = option(
         (), "Raw or .npy values for each input, as trtexec takes them.",
-        sources.input_files, "NAME:FILE", "Inputs", ALL, repeatable=True)
-    data_loader_script: sources.Function | None = option(
+        "NAME:FILE", "Inputs", repeatable=True)
+    data_loader_script: Annotated[sources.Function, sources.parsed_as("load_data")] | None = option(
         None, "A function that yields samples, as Polygraphy takes it: load_data unless named.",
-        sources.function("load_data"), "FILE.py[:NAME]", "Inputs", ALL)
-    state: tuple[str, ...] = option(
+        "FILE.py[:NAME]", "Inputs")
+    state: Annotated[tuple[str, ...], parsed_by(_state)] = option(
         (), "Feed an output back as an input. Each folder's samples then form a sequence.",
-        _state, "OUTPUT:INPUT", "Inputs", ALL, repeatable=True)
-    max_samples: int | None = option(
-        None, "Read only the first N samples.",
-        values.whole(1), "N", "Inputs", ALL)
-    input_range: tuple[float, float] | None = option(
+        "OUTPUT:INPUT", "Inputs", repeatable=True)
+    max_samples: Count | None = option(
+        None, "Read only the first N samples.", "N", "Inputs")
+    input_range: Annotated[tuple[float, float], parsed_by(values.interval)] | None = option(
         None, "The range of made-up float inputs. Unless given, the usual ranges are covered.",
-        values.interval, "LOW:HIGH", "Inputs", ALL)
-    seed: int = option(
-        0, "The seed of made-up inputs.",
-        values.whole(0), "N", "Inputs", ALL)
+        "LOW:HIGH", "Inputs")
+    seed: Index = option(
+        0, "The seed of made-up inputs.", "N", "Inputs")
     shapes: Shapes = _shapes("The shape of each dynamic input.")
     min_shapes: Shapes = _shapes("The least shapes that the engine must take.")
     opt_shapes: Shapes = _shapes("The shapes to optimise and time the engine for.")
     max_shapes: Shapes = _shapes("The largest shapes that the engine must take.")
-    image_mean: tuple[float, ...] | None = option(
-        None, "Subtracted from each pixel: one number, or one for each channel.",
-        values.numbers, "MEAN", "Images", ALL)
-    image_std: tuple[float, ...] | None = option(
+    image_mean: Annotated[tuple[float, ...], parsed_by(values.numbers)] | None = option(
+        None, "Subtracted from each pixel: one number, or one for each channel.", "MEAN", "Images")
+    image_std: Annotated[tuple[float, ...], parsed_by(_deviations)] | None = option(
         None, "Divides each pixel: 255 gives 0..1, and 1 keeps 0..255. Below 1, this and the mean "
-        "apply to pixels in 0..1, as in torchvision.",
-        _deviations, "STD", "Images", ALL)
-    image_size: tuple[int, int] | None = option(
-        None, "The size to bring images to, where the model leaves it open.",
-        _image_size, "HxW", "Images", ALL)
-    image_layout: str | None = option(
-        None, "Where the channels are, if the model's shape does not tell.",
-        values.one_of("nchw", "nhwc"), "nchw|nhwc", "Images", ALL)
-    image_order: str = option(
-        "rgb", "The order of the colours.",
-        values.one_of("rgb", "bgr"), "rgb|bgr", "Images", ALL)
-    image_fit: str = option(
-        "stretch", "How to bring an image to the size.",
-        values.one_of("stretch", "crop", "letterbox"), "stretch|crop|letterbox", "Images", ALL)
+        "apply to pixels in 0..1, as in torchvision.", "STD", "Images")
+    image_size: Annotated[tuple[int, int], parsed_by(_image_size)] | None = option(
+        None, "The size to bring images to, where the model leaves it open.", "HxW", "Images")
+    image_layout: Annotated[str, one_of("nchw", "nhwc")] | None = option(
+        None, "Where the channels are, if the model's shape does not tell.", "nchw|nhwc", "Images")
+    image_order: Annotated[str, one_of("rgb", "bgr")] = option(
+        "rgb", "The order of the colours.", "rgb|bgr", "Images")
+    image_fit: Annotated[str, one_of("stretch", "crop", "letterbox")] = option(
+        "stretch", "How to bring an image to the size.", "stretch|crop|letterbox", "Images")
 # fmt: on

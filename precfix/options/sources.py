@@ -31,20 +31,20 @@ class InputFile:
 Function = Script | Callable[..., Any]
 
 
-def function(default_name: str) -> Callable[[Any], Function]:
-    """`file.py:name`, `file.py` for the default name, or a callable."""
+def function(default_name: str, value: Any) -> Function:
+    """Parse `file.py:name`, `file.py` for the default name, or a callable."""
+    if isinstance(value, Script) or callable(value):
+        found: Function = value
+        return found
+    text = str(value).strip() if isinstance(value, str | os.PathLike) else ""
+    file, name = (text, default_name) if text.endswith(".py") else text.rpartition(":")[::2]
+    if not file.endswith(".py") or not name.isidentifier():
+        raise ValueError(f"a Python file and a function in it, such as mine.py:{default_name}")
+    return Script(values.path(file), name)
 
-    def parse(value: Any) -> Function:
-        if isinstance(value, Script) or callable(value):
-            found: Function = value
-            return found
-        text = str(value).strip() if isinstance(value, str | os.PathLike) else ""
-        file, name = (text, default_name) if text.endswith(".py") else text.rpartition(":")[::2]
-        if not file.endswith(".py") or not name.isidentifier():
-            raise ValueError(f"a Python file and a function in it, such as mine.py:{default_name}")
-        return Script(values.path(file), name)
 
-    return parse
+def parsed_as(default_name: str) -> object:
+    return values.parsed_by(lambda value: function(default_name, value), str)
 
 
 def samples(value: Any) -> Path | Iterable[Any]:

@@ -1,6 +1,5 @@
 """How an option is declared."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,29 +12,24 @@ BUILDING = ("repair", "verify", "apply")
 
 @dataclass(frozen=True)
 class Spec:
-    """`parse` takes text, or a value of the right type such as one that it has returned before.
-
-    It raises ValueError with a phrase that says what it wants. An empty `metavar` makes a switch.
-    """
+    """How an option appears on the command line. An empty `metavar` makes a switch."""
 
     help: str
-    parse: Callable[[Any], Any]
     metavar: str
     group: str
     commands: tuple[str, ...]
-    repeatable: bool = False
+    repeatable: bool
 
 
 def option(
     default: Any,
     help: str,
-    parse: Callable[[Any], Any],
     metavar: str,
     group: str,
-    commands: tuple[str, ...],
+    commands: tuple[str, ...] = ALL,
     *,
     repeatable: bool = False,
 ) -> Any:
-    """A dataclass field that carries its `Spec`."""
-    spec = Spec(help, parse, metavar, group, commands, repeatable)
+    """Make a dataclass field that carries its `Spec`. The field's type parses its values."""
+    spec = Spec(help, metavar, group, commands, repeatable)
     return field(default_factory=lambda: default, metadata={"spec": spec})

@@ -1,12 +1,21 @@
-"""Parsers of option values. Each takes text or a ready value; a ValueError says what it wants."""
+"""The types of option values. Each takes text, as a flag gives it, or a ready value.
+
+A parser's ValueError holds a phrase that says what it wants.
+"""
 
 import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
+from pydantic import BeforeValidator, Field, GetPydanticSchema, PlainValidator
+
+from precfix.targets.platforms import parse_dla, parse_jetpack, parse_tensorrt
+
+# The forms in which a job file may give a value that has a syntax of its own.
+AnyForm = str | float | list[Any] | dict[str, Any]
 _SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 _BYTES = {"": 2**20, "k": 2**10, "m": 2**20, "g": 2**30}
 # The colon that ends a name, and the sizes after it. Names may hold colons, as in `input:0`.
@@ -32,35 +41,14 @@ def _listed(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def number(
-    *, above: float = -math.inf, least: float = -math.inf, most: float = math.inf
-) -> Callable[[Any], float]:
-    def parse(value: Any) -> float:
-        if math.isfinite(found := _float(value)) and above < found and least <= found <= most:
-            return found
-        limits = [("above", above), ("of at least", least), ("at most", most)]
-        given = [f"{words} {limit:g}" for words, limit in limits if math.isfinite(limit)]
-        raise ValueError(f"a number {' and '.join(given)}".strip())
-
-    return parse
+def parsed_by(parse: Callable[[Any], Any], forms: Any = AnyForm) -> PlainValidator:
+    return PlainValidator(parse, json_schema_input_type=forms)
 
 
-def whole(least: int) -> Callable[[Any], int]:
-    def parse(value: Any) -> int:
-        if (found := _float(value)).is_integer() and found >= least:
-            return int(found)
-        raise ValueError(f"a whole number of at least {least}")
-
-    return parse
-
-
-def one_of(*choices: str) -> Callable[[Any], str]:
-    def parse(value: Any) -> str:
-        if (word := str(value).strip().lower()) in choices:
-            return word
-        raise ValueError(f"one of {', '.join(choices)}")
-
-    return parse
+def one_of(*choices: str) -> GetPydanticSchema:
+    """Limit text to these words, in any case."""
+    lower = BeforeValidator(lambda value: str(value).strip().lower())
+    return GetPydanticSchema(lambda _, handler: handler(Annotated[Literal[choices], lower]))
 
 
 def names(value: Any) -> tuple[str, ...]:
@@ -71,23 +59,6 @@ def names(value: Any) -> tuple[str, ...]:
     ):
         raise ValueError("names, as a list or separated by commas")
     return tuple(filter(None, (part.strip() for item in items for part in item.split(","))))
-
-
-def some_of(*choices: str) -> Callable[[Any], tuple[str, ...]]:
-    def parse(value: Any) -> tuple[str, ...]:
-        given = {name.lower() for name in names(value)}
-        if not given <= set(choices):
-            raise ValueError(f"some of {','.join(choices)}")
-        return tuple(choice for choice in choices if choice in given)
-
-    return parse
-
-
-def switch(value: Any) -> bool:
-    word = str(value).lower()
-    if word not in ("true", "yes", "on", "false", "no", "off"):
-        raise ValueError("true or false")
-    return word in ("true", "yes", "on")
 
 
 def path(value: Any) -> Path:
@@ -176,3 +147,18 @@ def sizes(value: Any) -> tuple[int, ...]:
     if len(found) > _MOST_AXES:
         raise ValueError(f"a shape of at most {_MOST_AXES} axes")
     return tuple(map(int, found))
+
+
+# YAML 1.1 takes 1e-2 for text, so a job file's numbers may be text.
+Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_float, float | str)]
+Whole = Annotated[int, BeforeValidator(_float)]
+Positive = Annotated[Number, Field(gt=0)]
+Count = Annotated[Whole, Field(ge=1)]
+Index = Annotated[Whole, Field(ge=0)]
+FilePath = Annotated[Path, parsed_by(path, str)]
+Duration = Annotated[float, parsed_by(duration, float | str)]
+Names = Annotated[tuple[str, ...], parsed_by(names, str | list[Any])]
+JetPack = Annotated[str, parsed_by(parse_jetpack, float | str)]
+Release = Annotated[str, parsed_by(parse_tensorrt, float | str)]
+Chip = Annotated[str, parsed_by(parse_dla, Literal["xavier", "orin"])]
+Shapes = Annotated[Mapping[str, tuple[int, ...]], parsed_by(shapes)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
 
@@ -45,8 +45,7 @@ def read_yaml(path: Path, what: str) -> Section:
             data = stream.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise InputError(f"{path} is over {MAX_BYTES >> 20} MiB, too large for {what}.")
-        events = yaml.parse(data, getattr(yaml, "CBaseLoader", yaml.BaseLoader))
-        content = _Builder(path, events).document()
+        documents = [found for found in _Loader(path, data).documents() if found is not None]
     except OSError as error:
         raise InputError(f"Cannot read {what} {path}: {error.strerror}. Check the path.") from error
     except yaml.MarkedYAMLError as error:
@@ -55,92 +54,69 @@ def read_yaml(path: Path, what: str) -> Section:
         raise InputError(f"{path}{line}: {error.problem}. Correct the YAML{hint}.") from error
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not text. Save {what} as YAML in UTF-8.") from error
-    if content is None:
-        return Section(path, 1)
+    if len(documents) > 1:
+        raise InputError(f"{path} holds several YAML documents. Keep one.")
+    content = documents[0] if documents else Section(path, 1)
     if not isinstance(content, Section):
         raise InputError(f"{path} is not {what}: it must consist of `key: value` lines.")
     return content
 
 
-class _Anchor(NamedTuple):
-    """A value, and what each alias of it adds."""
+class _Loader(yaml.composer.Composer, yaml.CBaseLoader):
+    """Composes in Python, where the limits can hold before the memory or the stack is spent."""
 
-    value: Any
-    items: int
-    characters: int
-    levels: int
+    def __init__(self, path: Path, data: bytes) -> None:
+        yaml.CBaseLoader.__init__(self, data)
+        yaml.composer.Composer.__init__(self)
+        self._path = path
+        self._items = self._characters = self._depth = 0
 
+    def documents(self) -> Iterator[Any]:
+        while self.check_node():
+            root = self.get_node()
+            self._items = 0  # they are counted again, with aliases expanded
+            yield self._value(root, 0)
 
-class _Builder:
-    """Builds values from parser events, so that the limits hold before memory is spent."""
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event: Any = self.peek_event()
+        self._count(event, self._depth)
+        if not isinstance(event, yaml.AliasEvent):
+            self.anchors.pop(event.anchor, None)  # YAML lets an anchor be defined again
+        elif event.anchor not in self.anchors:
+            raise self._error(event, f"*{event.anchor} refers to nothing. Quote it if it is text.")
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
 
-    def __init__(self, path: Path, events: Any) -> None:
-        self._path, self._events = path, events
-        self._anchors: dict[str, _Anchor] = {}
-        self._items = self._characters = self._deepest = 0
+    def _error(self, node: Any, message: str) -> InputError:
+        return InputError(f"{self._path}, line {node.start_mark.line + 1}: {message}")
 
-    def document(self) -> Any:
-        starts = (event for event in self._events if isinstance(event, yaml.NodeEvent))
-        found = (value for event in starts if (value := self._value(event, 0)) is not None)
-        first = next(found, None)
-        if next(found, None) is not None:
-            raise InputError(f"{self._path} holds several YAML documents. Keep one.")
-        return first
-
-    def _error(self, event: Any, message: str) -> InputError:
-        return InputError(f"{self._path}, line {event.start_mark.line + 1}: {message}")
-
-    def _count(self, event: Any, items: int, characters: int, depth: int) -> None:
-        self._items += items
-        self._characters += characters
-        self._deepest = max(self._deepest, depth)
+    def _count(self, node: Any, depth: int) -> None:
+        self._items += 1
         if self._items > MAX_ITEMS:
-            raise self._error(event, f"the file expands to over {MAX_ITEMS:,} items. Split it.")
+            raise self._error(node, f"the file expands to over {MAX_ITEMS:,} items. Split it.")
         if self._characters > MAX_BYTES:
-            raise self._error(event, f"the file expands to over {MAX_BYTES >> 20} MiB. Split it.")
+            raise self._error(node, f"the file expands to over {MAX_BYTES >> 20} MiB. Split it.")
         if depth > MAX_DEPTH:
-            raise self._error(event, f"the file nests deeper than {MAX_DEPTH} levels. Flatten it.")
+            raise self._error(node, f"the file nests deeper than {MAX_DEPTH} levels. Flatten it.")
 
-    def _value(self, event: Any, depth: int) -> Any:
-        if isinstance(event, yaml.AliasEvent):
-            if not (anchor := self._anchors.get(event.anchor or "")):
-                raise self._error(
-                    event, f"*{event.anchor} refers to nothing. Quote it if it is text."
-                )
-            self._count(event, anchor.items, anchor.characters, depth + anchor.levels)
-            return anchor.value
-        if not event.anchor:
-            return self._content(event, depth)
-        items, characters, deepest = self._items, self._characters, self._deepest
-        self._deepest = depth
-        value = self._content(event, depth)
-        self._anchors[event.anchor] = _Anchor(
-            value, self._items - items, self._characters - characters, self._deepest - depth
-        )
-        self._deepest = max(self._deepest, deepest)
-        return value
+    def _value(self, node: Any, depth: int) -> Any:
+        self._count(node, depth)
+        if isinstance(node, yaml.SequenceNode):
+            return [self._value(item, depth + 1) for item in node.value]
+        if isinstance(node, yaml.MappingNode):
+            return self._section(node, depth)
+        if len(node.value) > MAX_TEXT:
+            raise self._error(node, f"a value is over {MAX_TEXT:,} characters. Make it a list.")
+        self._characters += len(node.value)
+        return None if not node.style and node.value in _NULLS else node.value
 
-    def _content(self, event: Any, depth: int) -> Any:
-        if isinstance(event, yaml.ScalarEvent):
-            if len(event.value) > MAX_TEXT:
-                raise self._error(
-                    event, f"a value is over {MAX_TEXT:,} characters. Make it a list."
-                )
-            self._count(event, 1, len(event.value), depth)
-            return None if not event.style and event.value in _NULLS else event.value
-        self._count(event, 1, 0, depth)
-        if isinstance(event, yaml.SequenceStartEvent):
-            return [value for _, value in self._children(depth)]
-        return self._section(event, self._children(depth))
-
-    def _children(self, depth: int) -> Iterator[tuple[Any, Any]]:
-        while not isinstance(child := next(self._events), yaml.CollectionEndEvent):
-            yield child, self._value(child, depth + 1)
-
-    def _section(self, event: Any, children: Iterator[tuple[Any, Any]]) -> Section:
-        section = Section(self._path, event.start_mark.line + 1)
+    def _section(self, node: Any, depth: int) -> Section:
+        section = Section(self._path, node.start_mark.line + 1)
         merged: list[Any] = []
-        for (where, key), (_, value) in zip(children, children, strict=True):
+        for where, content in node.value:
+            key, value = self._value(where, depth + 1), self._value(content, depth + 1)
             if key == "<<":
                 merged += value if isinstance(value, list) else [value]
             elif not isinstance(key, str):
@@ -151,7 +127,7 @@ class _Builder:
                 section[key], section.lines[key] = value, where.start_mark.line + 1
         for other in merged:
             if not isinstance(other, Section):
-                raise self._error(event, "`<<` takes a mapping, or a list of them.")
+                raise self._error(node, "`<<` takes a mapping, or a list of them.")
             for key in (key for key in other if key not in section):
                 section[key], section.lines[key] = other[key], other.lines[key]
         return section

@@ -9,7 +9,8 @@ from typing import Any
 
 from precfix.errors import InputError
 from precfix.graph.model import Model, Sample
-from precfix.options import Options, nearest
+from precfix.options import Options
+from precfix.options.validation import nearest
 from precfix.samples.check import checked, fitted_shape
 from precfix.samples.derived import add_derived
 from precfix.samples.folders import Reader, column, without_inputs

@@ -5,7 +5,8 @@ from fnmatch import fnmatchcase
 
 from precfix.errors import InputError
 from precfix.graph.model import Model
-from precfix.options import Options, nearest
+from precfix.options import Options
+from precfix.options.validation import nearest
 
 
 def matching(model: Model, patterns: Iterable[str]) -> set[str]:

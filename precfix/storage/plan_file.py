@@ -1,27 +1,26 @@
 """Read and write plan.yaml."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any
 
 import yaml
 
 from precfix import __version__
-from precfix.options import Options, nearest, values
+from precfix.options import Options
+from precfix.options.validation import validated
+from precfix.options.values import JetPack, one_of
 from precfix.options.yaml_file import Section, read_yaml
-from precfix.plan import ConstantEdit, Layer, Plan, Rescale, RoundedWeight, Scale, grouped
+from precfix.plan import Layer, Plan, grouped
 from precfix.results import Accuracy, DlaUse, Result
 from precfix.storage.output_folder import WEIGHTS
 from precfix.storage.plan_options import format_1_options, read_options, written_options
+from precfix.storage.plan_schema import PlanFile, validate_plan
 from precfix.storage.weights_file import read_weights, weights_hash
-from precfix.targets.formats import FP32, INT8_TARGETS, TARGET_FORMATS
+from precfix.targets.formats import INT8_TARGETS
 from precfix.targets.platforms import (
-    Platform,
     named_platform,
-    parse_dla,
-    parse_jetpack,
-    parse_tensorrt,
 )
 
 FORMAT = 2
@@ -31,30 +30,11 @@ _HEADER = """\
 # Nodes have the target's type and device, unless `layers` gives others. For short, a name
 # in `fp32_nodes` gets FP32, and one in `gpu_nodes` leaves DLA.
 """
-# What follows the plan itself is a record. `apply` reads only whether it has failed.
-_RECORDS = ("fixed_nodes", "dla", "inputs", "outputs", "environment", "verified")
-_SHORTHANDS = ("fp32_nodes", "gpu_nodes")
-_PLAN_LISTS = ("layers", *_SHORTHANDS, "split_products", "scales", "rescales", "constants")
-_FOR_INT8 = ("int8_outputs", "int8_ranges", "channel_exponents")
-_SETTINGS = (
-    *("format", "model", "platform", "target", "io_dtype", "rewrites", "rounded_weights"),
-    *("max_dla_segments", "shapes", "options"),
+# The other keys are written with their innermost lists and mappings on one line.
+_IN_BLOCK_STYLE = (
+    *("format", "model", "platform", "target", "max_dla_segments", "io_dtype", "rewrites"),
+    *("int8_outputs", "int8_ranges", "rounded_weights", "environment", "verified"),
 )
-_KEYS = (*_SETTINGS, *_PLAN_LISTS, *_FOR_INT8, *_RECORDS)
-# These are written with their innermost lists and mappings on one line.
-_COMPACT = {
-    *_PLAN_LISTS,
-    "channel_exponents",
-    "shapes",
-    "options",
-    "fixed_nodes",
-    "dla",
-    "inputs",
-    "outputs",
-}
-_LARGEST_EXPONENT = 126
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -129,11 +109,11 @@ def dump_plan(result: Result, options: Options) -> str:
     }
     # A shorthand is offered only where its empty list is also the truth.
     always = ["layers", "scales"]
-    always += [key for key in _SHORTHANDS if not getattr(plan, key)]
+    always += [key for key in ("fp32_nodes", "gpu_nodes") if not getattr(plan, key)]
     text = _HEADER
     for key, value in document.items():
         if value or key in always:
-            style = None if key in _COMPACT else False
+            style = False if key in _IN_BLOCK_STYLE else None
             text += yaml.safe_dump(
                 {key: value},
                 default_flow_style=style,
@@ -180,190 +160,98 @@ def _minimality(result: Result) -> str | None:
 
 
 def read_plan(path: Path) -> StoredPlan:
-    top = read_yaml(path, "a plan")
-    if top.get("format") is None:
+    top = _without_empty(read_yaml(path, "a plan"))
+    if "format" not in top:
         raise top.error("this is not a plan: it has no `format`. Give the plan.yaml of a repair.")
-    if top["format"] == "1":
-        _migrate_format_1(top)
-    elif top["format"] != str(FORMAT):
+    if top["format"] not in ("1", str(FORMAT)):
         raise top.error(
             f"the plan has format {top['format']!s:.20}, and this precfix reads formats 1 to "
             f"{FORMAT}. Upgrade precfix.",
             "format",
         )
-    _known_keys(top, _KEYS)
-    default = Plan(_field(top, "target", values.one_of(*TARGET_FORMATS)))
+    record = top["verified"] if isinstance(top.get("verified"), Section) else Section(path, 1)
+    if top["format"] == "1":
+        _migrate_format_1(top, record)
+    stored = validate_plan(top)
+    options, functions = read_options(top.get("options", Section(path, 1)))
+    failed = record.get("verdict") == "failed"
+    return StoredPlan(
+        _plan(stored, top),
+        stored.model.sha256,
+        stored.model.graph_sha256,
+        {key: shapes for key, shapes in vars(stored.shapes).items() if shapes},
+        options,
+        functions,
+        failure=str(record.get("failure", "its check failed")) if failed else None,
+    )
+
+
+def _without_empty(value: Any) -> Any:
+    """Drop the keys and the list entries that were left empty."""
+    if isinstance(value, list):
+        return [_without_empty(item) for item in value if item is not None]
+    if isinstance(value, Section):
+        kept = {key: _without_empty(item) for key, item in value.items() if item is not None}
+        value.clear()
+        value.update(kept)
+    return value
+
+
+def _migrate_format_1(top: Section, record: Section) -> None:
+    """Make narrow products FP32 layers, and take the options from the record."""
+    narrow, listed = top.pop("narrow_products", []), top.get("fp32_nodes", [])
+    if not isinstance(narrow, list):
+        raise top.error("`narrow_products` takes a list.", "narrow_products")
+    if isinstance(listed, list):
+        top["fp32_nodes"] = narrow + listed
+    top["options"] = format_1_options(record)
+
+
+def _plan(stored: PlanFile, top: Section) -> Plan:
+    board, default, weights = stored.platform, Plan(stored.target), stored.rounded_weights
+    if board.jetpack and not board.tensorrt:
+        _parsed(top["platform"], "jetpack", JetPack)
+    # The other keys are the plan's fields as they stand.
+    alike = {name: value for name, value in vars(stored).items() if name in vars(default)}
     plan = replace(
-        default,
-        platform=_platform(_field(top, "platform", _section, Section(path, 1))),
-        max_dla_segments=_field(top, "max_dla_segments", values.whole(1), 0) or None,
-        io_dtype=_field(top, "io_dtype", values.one_of("fp16"), "") or None,
-        rewrites=_field(top, "rewrites", _texts, ()),
-        layers=_layers(top, default),
-        int8_outputs=_field(top, "int8_outputs", values.switch, False),
-        int8_ranges=_by_name(top, "int8_ranges", values.number(above=0, most=FP32.largest)),
-        channel_exponents=_by_name(top, "channel_exponents", _exponents),
-        split_products=_field(top, "split_products", _texts, ()),
-        rounded_weights=_rounded_weights(top, default),
-        scales=tuple(
-            Scale(
-                _field(e, "exponent", _exponent),
-                _field(e, "reason", _text, "user"),
-                _field(e, "tensors", _texts, ()),
-            )
-            for e in _entries(top, "scales", ("exponent", "reason", "tensors"))
-        ),
-        rescales=tuple(
-            Rescale(*_operand(entry), _field(entry, "exponent", _exponent))
-            for entry in _entries(top, "rescales", ("node", "input", "exponent"))
-        ),
-        constants=tuple(
-            map(_edit, _entries(top, "constants", ("node", "input", "reason", "value")))
-        ),
+        Plan(**alike),
+        platform=replace(named_platform(board.jetpack, board.tensorrt), dla=board.dla),
+        layers=_layers(stored, top, default),
+        rounded_weights=(),
     )
     if len(plan.exponents) != sum(len(scale.tensors) for scale in plan.scales):
         raise top.error("a tensor is listed twice under `scales`. Keep one entry.", "scales")
-    bounds = _field(top, "shapes", _section, Section(path, 1))
-    _known_keys(bounds, ("min", "opt", "max"))
-    shapes = {key: _field(bounds, key, values.shapes) for key in bounds if bounds[key]}
-    model = _field(top, "model", _section)
-    hashes = _field(model, "sha256", _text), _field(model, "graph_sha256", _text, "")
-    options, functions = read_options(_field(top, "options", _section, Section(path, 1)))
-    record = _record(top)
-    failed = record.get("verdict") == "failed"
-    failure = str(record.get("failure") or "its check failed") if failed else None
-    return StoredPlan(plan, *hashes, shapes, options, functions, failure)
+    if not weights:
+        return plan
+    rounded = read_weights(top.path.parent / weights.file, weights.sha256, plan.format.name)
+    return replace(plan, rounded_weights=rounded)
 
 
-def _platform(entry: Section) -> Platform:
-    _known_keys(entry, ("jetpack", "tensorrt", "dla"))
-    tensorrt = _field(entry, "tensorrt", parse_tensorrt, "")
-    jetpack = _field(entry, "jetpack", _text if tensorrt else parse_jetpack, "")
-    named = named_platform(jetpack or None, tensorrt or None)
-    return replace(named, dla=_field(entry, "dla", parse_dla, "") or None)
-
-
-def _record(top: Section) -> Section:
-    return found if isinstance(found := top.get("verified"), Section) else Section(top.path, 1)
-
-
-def _migrate_format_1(top: Section) -> None:
-    """Its `fp32_nodes` and `gpu_nodes` are format 2's shorthands. Narrow products become FP32."""
-    narrow = _field(top, "narrow_products", _texts, tuple[str, ...]())
-    top["fp32_nodes"] = [*narrow, *_field(top, "fp32_nodes", _list, list[Any]())]
-    top.pop("narrow_products", None)
-    top["options"] = format_1_options(_record(top))
-
-
-def _layers(top: Section, default: Plan) -> tuple[Layer, ...]:
-    """A shorthand wins over `layers`, and FP32 over a mere move to the GPU."""
+def _layers(stored: PlanFile, top: Section, default: Plan) -> tuple[Layer, ...]:
+    """Gather the layers. A shorthand wins over `layers`, and FP32 over a mere move to the GPU."""
     found: dict[str, Layer] = {}
-    dtypes = dict.fromkeys(
-        (default.format.name, "fp32", *["int8"] * (default.target in INT8_TARGETS))
-    )
-    for entry in _entries(top, "layers", ("dtype", "device", "reason", "nodes")):
-        dtype = _field(entry, "dtype", values.one_of(*dtypes), default.format.name)
-        devices = ("gpu",) if dtype == "fp32" else tuple(dict.fromkeys((default.device, "gpu")))
-        device: Any = _field(entry, "device", values.one_of(*devices), str(devices[0]))
-        for name in _field(entry, "nodes", _texts):
+    dtypes = [default.format.name, "fp32", *["int8"] * (default.target in INT8_TARGETS)]
+    for group, entry in zip(stored.layers, top.get("layers", ()), strict=True):
+        dtype = _choice(entry, "dtype", dtypes)
+        device = _choice(entry, "device", ["gpu"] if dtype == "fp32" else [default.device, "gpu"])
+        for name in group.nodes:
             if name in found:
                 raise entry.error(f"the node '{name}' is listed twice. Keep one entry.", "nodes")
-            found[name] = Layer(name, _field(entry, "reason", _text, "user"), dtype, device)
-    for name, reason in _shorthand(top, "gpu_nodes"):
-        dtype = found[name].dtype if name in found else default.format.name
-        found[name] = Layer(name, reason, dtype)
-    found |= {name: Layer(name, reason) for name, reason in _shorthand(top, "fp32_nodes")}
+            found[name] = Layer(name, group.reason, dtype, device)
+    for node in stored.gpu_nodes:
+        dtype = found[node.name].dtype if node.name in found else default.format.name
+        found[node.name] = Layer(node.name, node.reason, dtype)
+    found |= {node.name: Layer(node.name, node.reason) for node in stored.fp32_nodes}
     return tuple(found.values())
 
 
-def _rounded_weights(top: Section, default: Plan) -> tuple[RoundedWeight, ...]:
-    if top.get("rounded_weights") is None:
-        return ()
-    entry = _field(top, "rounded_weights", _section)
-    _known_keys(entry, ("file", "sha256"))
-    path = top.path.parent / _field(entry, "file", _text)
-    return read_weights(path, _field(entry, "sha256", _text), default.format.name)
+def _choice(entry: Section, key: str, choices: list[str]) -> Any:
+    """Read one of the choices, by default the first."""
+    return _parsed(entry, key, Annotated[str, one_of(*choices)]) if key in entry else choices[0]
 
 
-def _field(section: Section, key: str, parse: Callable[[Any], T], default: T | None = None) -> T:
-    if (value := section.get(key)) is None:
-        if default is None:
-            raise section.error(f"`{key}` is missing. Add it.", key)
-        return default
+def _parsed(entry: Section, key: str, kind: Any) -> Any:
     try:
-        return parse(value)
+        return validated(kind, entry[key])
     except ValueError as error:
-        raise section.error(f"`{key}` cannot be {value!r:.60}: give {error}.", key) from error
-
-
-def _by_name(top: Section, key: str, parse: Callable[[Any], T]) -> dict[str, T]:
-    section = _field(top, key, _section, Section(top.path, 1))
-    return {name: _field(section, name, parse) for name in section}
-
-
-def _exponents(value: Any) -> tuple[int, ...]:
-    return tuple(map(_exponent, _list(value)))
-
-
-def _known_keys(section: Section, known: tuple[str, ...]) -> None:
-    for key in section:
-        if key not in known:
-            raise section.error(f"a plan has no key '{key}' here. {nearest(key, known)}", key)
-
-
-def _entries(top: Section, key: str, known: tuple[str, ...]) -> Iterator[Section]:
-    for entry in _field(top, key, _list, list[Any]()):
-        if not isinstance(entry, Section):
-            raise top.error(f"each entry of `{key}` needs the keys {', '.join(known)}.", key)
-        _known_keys(entry, known)
-        yield entry
-
-
-def _shorthand(top: Section, key: str) -> Iterator[tuple[str, str]]:
-    """Each node's name and reason. A bare name is enough."""
-    for entry in _field(top, key, _list, list[Any]()):
-        if isinstance(entry, Section):
-            _known_keys(entry, ("name", "reason"))
-            yield _field(entry, "name", _text), _field(entry, "reason", _text, "user")
-        elif isinstance(entry, str):
-            yield entry, "user"
-        else:
-            raise top.error(f"each entry of `{key}` is a node's name, or has the key name.", key)
-
-
-def _operand(entry: Section) -> tuple[str, int]:
-    return _field(entry, "node", _text), _field(entry, "input", values.whole(0))
-
-
-def _edit(entry: Section) -> ConstantEdit:
-    reason: Any = _field(entry, "reason", values.one_of("mask", "bound", "epsilon"))
-    value = _field(entry, "value", values.number(above=0, most=FP32.largest))
-    return ConstantEdit(*_operand(entry), reason, value)
-
-
-def _exponent(value: Any) -> int:
-    if (exponent := values.whole(-_LARGEST_EXPONENT)(value)) > _LARGEST_EXPONENT:
-        raise ValueError(f"a whole number of at most {_LARGEST_EXPONENT}")
-    return exponent
-
-
-def _text(value: Any) -> str:
-    if not isinstance(value, str):
-        raise ValueError("text")
-    return value
-
-
-def _list(value: Any) -> list[Any]:
-    if not isinstance(value, list):
-        raise ValueError("a list")
-    return [item for item in value if item is not None]
-
-
-def _texts(value: Any) -> tuple[str, ...]:
-    return tuple(map(_text, _list(value)))
-
-
-def _section(value: Any) -> Section:
-    if not isinstance(value, Section):
-        raise ValueError("`key: value` pairs")
-    return value
+        raise entry.error(f"`{key}` cannot be {entry[key]!r:.60}: give {error}.", key) from error

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from precfix.errors import InputError
-from precfix.options import SPECS, Options, flag, nearest, parse_option
+from precfix.options import SPECS, Options, flag, parse_option
 from precfix.options.checks import Check
+from precfix.options.validation import nearest
 from precfix.options.yaml_file import Section
 
 _IMAGES = tuple(name for name in SPECS if name.startswith("image_"))

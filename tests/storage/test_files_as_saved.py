@@ -124,7 +124,7 @@ REFUSED = {
     "expands to over 8 MiB": laughs("x" * 2**16, 20, 3),
     "line 1: the file nests deeper than 32": "check: " + "[" * 99,
     "line 1: .*nest": "check: " + "[" * 10**5,
-    "line 33: the file nests deeper than 32": laughs("x", 1, 1200),
+    "the file nests deeper than 32 levels": laughs("x", 1, 1200),
 }
 
 
