@@ -1,9 +1,9 @@
 """Carry out one job in this process, unless it is finished and unchanged."""
 
+import fcntl
 import math
 import os
 import platform
-import sys
 import time
 import traceback
 from collections.abc import Iterator
@@ -56,11 +56,8 @@ def _held(job: Job) -> Iterator[None]:
     """Wait for another batch with this job, or for what is left of an earlier try at it."""
     job.folder.mkdir(parents=True, exist_ok=True)
     with (job.folder / LOCK).open("a") as lock:
-        if sys.platform != "win32":
-            import fcntl
-
-            with suppress(OSError):  # some network file systems have no locks
-                fcntl.flock(lock, fcntl.LOCK_EX)
+        with suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 
 

@@ -11,8 +11,8 @@ from precfix.calibration.special_constants import Sentinels, divisor_operand
 from precfix.checks import measures
 from precfix.graph.model import Model, Node
 from precfix.graph.weights import Array, Weight
-from precfix.runtime.session import RuntimeFailure, Session, fragment
-from precfix.targets.formats import Format
+from precfix.runtime.session import Session, fragment
+from precfix.targets.formats import FP32, Format
 
 _PROBE_SIZE, _BLOCK = 1024, 2**16
 SUMMING = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "ReduceSum"})
@@ -189,9 +189,5 @@ class RangeRecorder:
         feed = {
             n: np.abs(tensors[n]) if part.is_float(n) else tensors[n] for n in part.graph.inputs
         }
-        try:
-            return peak_of(
-                Session(replace(part, weights=weights), lean=True).run(feed)[node.outputs[0]]
-            )
-        except RuntimeFailure:
-            return 0.0
+        sums = Session(replace(part, weights=weights), lean=True).run(feed)[node.outputs[0]]
+        return FP32.largest if np.isinf(sums).any() else peak_of(sums)

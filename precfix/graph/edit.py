@@ -13,6 +13,15 @@ from precfix.graph.weights import Array, Weight
 Replacement = Callable[[Node], Sequence[Node] | None]
 
 
+class NotApplicable(Exception):
+    """A rule matches a node, but must leave it as it is. The message gives the reason."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise NotApplicable(reason)
+
+
 class Edit:
     """Collects the weights and tensors that replacements add to one model."""
 

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
+from precfix.graph.edit import NotApplicable
 from precfix.graph.model import Model, Names, Node
-from precfix.legalize.surgery import Rule, Surgery, Unfit
+from precfix.legalize.surgery import Rule, Surgery
 from precfix.normalize.fold import fold
 from precfix.normalize.infer import infer
 from precfix.normalize.types import expose_constants
@@ -33,7 +34,7 @@ def _round(model: Model, rules: Iterable[tuple[Node, Rule]], origins: dict[str, 
         if node.name not in parts:
             try:
                 parts[node.name] = part = rule(Surgery(model, node, names))
-            except Unfit:
+            except NotApplicable:
                 continue  # the refusal stands
             weights |= part.weights
             origins |= dict.fromkeys(part.nodes, origins.get(node.name, node))

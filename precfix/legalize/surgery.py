@@ -9,6 +9,7 @@ import onnx
 import onnx_graphsurgeon as gs
 from onnx import helper
 
+from precfix.graph.edit import NotApplicable
 from precfix.graph.model import Model, Names, Node, schema_of
 from precfix.graph.weights import Array, numpy_type
 from precfix.onnx_io.export import node_proto, value_info
@@ -18,10 +19,6 @@ from precfix.onnx_io.parse import from_proto
 Tensor = Any  # one of onnx-graphsurgeon's, which has no types
 _REDUCE_AXES_INPUT = 18
 _CALLS = "precfix.definitions"
-
-
-class Unfit(Exception):
-    """A rule does not cover this node, which stays refused."""
 
 
 class Surgery:
@@ -43,7 +40,7 @@ class Surgery:
     @property
     def rank(self) -> int:
         if (shape := self.model.value(self.node.inputs[0]).shape) is None:
-            raise Unfit("the rank of its input is unknown")
+            raise NotApplicable("the rank of its input is unknown")
         return len(shape)
 
     @property
@@ -52,12 +49,12 @@ class Surgery:
 
     def shape_of(self, tensor: str) -> tuple[int, ...]:
         if (shape := self.model.value(tensor).static_shape) is None:
-            raise Unfit("a shape is not fixed")
+            raise NotApplicable("a shape is not fixed")
         return shape
 
     def array(self, index: int) -> Array:
         if (weight := self.model.weights.get(self.node.inputs[index])) is None:
-            raise Unfit(f"its input {index} is not a constant")
+            raise NotApplicable(f"its input {index} is not a constant")
         return weight.array()
 
     def constant(self, index: int) -> list[int]:
@@ -79,7 +76,7 @@ class Surgery:
     def end(self, op: str, *inputs: Any, **attributes: Any) -> Model:
         """Add the last node, which takes over the name and the outputs, and return all."""
         if any(self.node.outputs[1:]) and op != self.node.op:
-            raise Unfit("it has more than one output")
+            raise NotApplicable("it has more than one output")
         outputs = [name for name in self.node.outputs if name]
         self._graph.outputs = self._layer(op, self.node.name, inputs, outputs, attributes)
         return self._exported()
@@ -88,7 +85,7 @@ class Surgery:
         """Make these the node's outputs. The node that makes the first takes over its name."""
         outputs = [name for name in self.node.outputs if name]
         if len(results) != len(outputs):
-            raise Unfit("it has more than one output")
+            raise NotApplicable("it has more than one output")
         self._graph.outputs = [
             each if each.inputs else self.add("Identity", each) for each in results
         ]
@@ -113,7 +110,7 @@ class Surgery:
         """The function by which ONNX itself defines the operator."""
         graph = gs.import_onnx(inlined(self._call()))
         if any(isinstance(value, gs.Graph) for n in graph.nodes for value in n.attrs.values()):
-            raise Unfit("ONNX defines it with control flow")
+            raise NotApplicable("ONNX defines it with control flow")
         for name, tensor in graph.tensors().items():
             if name not in (*self.node.inputs, *self.node.outputs):
                 tensor.name = self._fresh(name.split("__")[0])
@@ -134,7 +131,7 @@ class Surgery:
         types = [info.type.SerializeToString() for info in infos]
         function = _definition(schema, model.opset, call.SerializeToString(), types)
         if not function.node:
-            raise Unfit("ONNX gives no definition for these inputs")
+            raise NotApplicable("ONNX gives no definition for these inputs")
         opsets = [helper.make_opsetid("", model.opset), helper.make_opsetid(_CALLS, 1)]
         call.domain = function.domain = _CALLS
         del function.opset_import[:]

@@ -11,8 +11,6 @@ from precfix.runtime.session import RuntimeFailure, Session
 
 # A Loop's body is given the trip number and the condition before the values that it carries.
 _FIRST_CARRIED = 2
-# Before ONNX 1.24, value propagation spends memory on every element of any vector.
-_LONGEST_PROPAGATED = 2**24
 
 
 def infer(model: Model) -> Model:
@@ -41,11 +39,6 @@ def infer(model: Model) -> Model:
 def _inferred(model: Model) -> dict[str, Value]:
     proto = skeleton(model)
     for graph in graphs(proto.graph):
-        for step in graph.node:
-            if step.op_type == "GroupNormalization" and not step.domain:
-                # Before 1.24, ONNX infers nothing for it. Its result is like its first input.
-                step.op_type = "Identity"
-                del step.input[1:], step.attribute[:]
         computed = {name for node in graph.node for name in node.output}
         for info in graph.output:
             node = model.producers.get(info.name)
@@ -64,17 +57,10 @@ def _inferred(model: Model) -> dict[str, Value]:
 
 
 def _with_shapes(proto: onnx.ModelProto) -> onnx.ModelProto:
-    """Propagate values as well as shapes, where that is safe."""
-    plain = onnx.shape_inference.infer_shapes(proto)
-    for graph in graphs(plain.graph):
-        for info in (*graph.input, *graph.value_info):
-            sizes = info.type.tensor_type.shape.dim
-            if len(sizes) == 1 and sizes[0].dim_value > _LONGEST_PROPAGATED:
-                return plain
     try:
         return onnx.shape_inference.infer_shapes(proto, data_prop=True)
     except onnx.shape_inference.InferenceError:  # value propagation trips over some valid models
-        return plain
+        return onnx.shape_inference.infer_shapes(proto)
 
 
 def _untyped_results(model: Model) -> list[str]:

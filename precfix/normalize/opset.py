@@ -11,7 +11,7 @@ from precfix.graph.model import Model, Node, is_standard
 from precfix.normalize.infer import infer
 from precfix.onnx_io.export import is_large, skeleton
 from precfix.onnx_io.limits import all_nodes
-from precfix.onnx_io.parse import from_proto, graphs
+from precfix.onnx_io.parse import from_proto
 
 # ONNX's converter refuses unknown operators in the default domain, and passes over other domains.
 _APART = "precfix.plugins"
@@ -27,11 +27,6 @@ def upgrade(model: Model, opset: int, purpose: str) -> Model:
             f"The model has opset {model.opset}, {purpose} needs {opset}, and ONNX cannot convert "
             f"it ({first_line(error)}). Export the model with opset {opset} or later."
         ) from error
-    # Before ONNX 1.24, the converter forgets the types of sequences and optionals.
-    for graph in graphs(proto.graph):
-        for info in (*graph.input, *graph.output):
-            if (container := model.value(info.name).container) is not None:
-                info.type.CopyFrom(container)
     for node in all_nodes(proto.graph.node):
         node.domain = "" if node.domain == _APART else node.domain
     imports = [(o.domain, o.version) for o in proto.opset_import if o.domain != _APART]

@@ -91,7 +91,7 @@ def save(model: Model, path: Path) -> list[Path]:
 
 
 def _write_whole(model: Model, path: Path) -> None:
-    """A weight at a time, since serializing one proto takes three times the memory of them all.
+    """Write a weight at a time, since `onnx.save` takes three times the memory of them all.
 
     A message's fields may come in any order, but its length comes first: hence the spool.
     """
@@ -120,8 +120,8 @@ def raw_bytes(weight: Weight) -> bytes:
 
 
 def node_proto(node: Node) -> onnx.NodeProto:
-    """The node alone, with empty bodies."""
-    proto = onnx.NodeProto(name=node.name, op_type=node.op, domain=node.domain)
+    """Export the node alone, with empty bodies."""
+    proto = onnx.NodeProto(name=node.name, op_type=node.op, domain=node.domain or None)
     proto.input.extend(node.inputs)
     proto.output.extend(node.outputs)
     proto.attribute.extend(node.attributes.values())
@@ -161,18 +161,10 @@ def _fill_graph(proto: onnx.GraphProto, graph: Graph, model: Model) -> None:
     proto.input.extend(value_info(name, model.value(name)) for name in graph.inputs)
     proto.output.extend(value_info(name, model.value(name)) for name in graph.outputs)
     for node in graph.nodes:
-        _fill_node(proto.node.add(), node, model)
+        proto.node.append(node_proto(node))
+        for attribute in proto.node[-1].attribute if node.bodies else ():
+            if body := node.bodies.get(attribute.name):
+                _fill_graph(attribute.g, body, model)
         if not is_standard(node.op, node.domain):  # nothing else can tell its result's type
             inner = (name for name in node.outputs if name and name not in graph.outputs)
             proto.value_info.extend(value_info(name, model.value(name)) for name in inner)
-
-
-def _fill_node(proto: onnx.NodeProto, node: Node, model: Model) -> None:
-    proto.name, proto.op_type = node.name, node.op
-    if node.domain:
-        proto.domain = node.domain
-    proto.input.extend(node.inputs)
-    proto.output.extend(node.outputs)
-    proto.attribute.extend(node.attributes.values())
-    for name, body in node.bodies.items():
-        _fill_graph(proto.attribute.add(name=name, type=onnx.AttributeProto.GRAPH).g, body, model)

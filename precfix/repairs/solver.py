@@ -55,11 +55,15 @@ CARES = (
 
 @dataclass(frozen=True)
 class Solution:
-    """`reads` has the exponent of every operand. `pins` are nodes that no scale makes fit."""
+    """`reads` has the exponent of every operand. `pins` are nodes that no scale makes fit.
+
+    A solution that has `failed` has no scales, since the program could not be solved.
+    """
 
     exponents: Mapping[str, int] = field(default_factory=dict)
     reads: Mapping[Use, int] = field(default_factory=dict)
     pins: frozenset[str] = frozenset()
+    failed: bool = False
 
 
 def solve(
@@ -75,7 +79,7 @@ def solve(
         return Solution()
     found = first.solve()
     if found is None:
-        return Solution()
+        return Solution(failed=True)
     pins, muls = found
     return _Exponents(seen, care, headroom, pinned | pins, muls).solve(pins)
 
@@ -229,7 +233,8 @@ class _Layout(_Stage):
             muls = frozenset(
                 k for k, pair in self._shifts.items() if values[[*pair]].sum() > _EPSILON
             )
-            if last == (last := (pins, muls)) or not (pins or muls):
+            settled, last = last == (pins, muls), (pins, muls)
+            if settled or not (pins or muls):
                 break
             self._reprice(values, pins | self._pinned)
         return last
@@ -291,7 +296,7 @@ class _Exponents(_Stage):
 
     def solve(self, pins: frozenset[str]) -> Solution:
         if (values := self.program.solve()) is None:
-            return Solution()
+            return Solution(failed=True)
 
         def value(expression: Expression) -> int:
             return round(sum(factor * values[v] for v, factor in expression.items()))

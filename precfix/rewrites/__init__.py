@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from precfix.errors import InputError
 from precfix.graph.model import Model
 from precfix.legalize.refusals import has_operator
+from precfix.progress import Progress, Reason, silent
 from precfix.rewrites.affine import fold_affine
 from precfix.rewrites.batch_norm import fold_batch_norms
 from precfix.rewrites.channels import balance_channels
@@ -17,6 +18,7 @@ from precfix.rewrites.dequantize import without_quantizers
 from precfix.rewrites.hard_swish import fuse_hard_swish
 from precfix.rewrites.heads import pack_heads, pack_positions
 from precfix.rewrites.masks import drop_empty_masks, multiply_masks
+from precfix.rewrites.matching import Editor
 from precfix.rewrites.norms import fuse_layer_norms, fuse_rms_norms
 from precfix.rewrites.patches import multiply_patches
 from precfix.rewrites.pooled_stems import pool_stems
@@ -25,8 +27,7 @@ from precfix.rewrites.stems import transpose_stems
 from precfix.rewrites.sums import divide_sums
 from precfix.targets.platforms import Platform
 
-# Each returns the model itself where it finds nothing to do.
-REWRITES: Mapping[str, Callable[[Model], Model]] = {
+REWRITES: Mapping[str, Callable[[Editor], Model]] = {
     "drop-quantizers": without_quantizers,
     "fold-batch-norms": fold_batch_norms,
     "pack-positions": pack_positions,
@@ -72,29 +73,40 @@ _OPERATORS = {"fuse-layer-norms": "LayerNormalization", "fuse-rms-norms": "RMSNo
 
 
 def applicable(
-    model: Model, names: Iterable[str], platform: Platform, kept: Collection[str] = ()
+    model: Model,
+    names: Iterable[str],
+    platform: Platform,
+    kept: Collection[str] = (),
+    progress: Progress = silent,
 ) -> tuple[tuple[str, ...], Model]:
-    """Make those rewrites that find something and need no operator that the platform may lack.
+    """Make those rewrites that find something, and tell `progress` why any match is refused.
 
-    One that would take away a node in `kept`, or change its operator, is left out.
+    A rewrite is left out if the platform may lack its operator, or if it would take away a node in
+    `kept` or change its operator.
     """
     made = []
     for name in names:
         needed = _OPERATORS.get(name)
-        allowed = not needed or (platform.tensorrt and has_operator(needed, platform.release))
-        if not allowed or (changed := REWRITES[name](model)) is model:
+        if needed and not (platform.tensorrt and has_operator(needed, platform.release)):
             continue
-        if all(n in changed.nodes and changed.nodes[n].op == model.nodes[n].op for n in kept):
+        changed = REWRITES[name](editor := Editor(model))
+        for node, reason in editor.refusals.items():
+            progress(Reason(f"{name} leaves '{node}' alone: {reason}"))
+        lost = [
+            n for n in kept if n not in changed.nodes or changed.nodes[n].op != model.nodes[n].op
+        ]
+        if lost:
+            progress(Reason(f"{name} is left out: it would replace '{min(lost)}', which you named"))
+        elif changed is not model:
             made.append(name)
             model = changed
     return tuple(made), model
 
 
-def rewritten(model: Model, names: Iterable[str]) -> Model:
-    for name in names:
-        if name not in REWRITES:
-            raise InputError(
-                f"The plan asks for the rewrite '{name}'. Use one of: {', '.join(REWRITES)}."
-            )
-        model = REWRITES[name](model)
-    return model
+def rewritten(model: Model, name: str) -> Model:
+    """Make one rewrite. Where it finds nothing, the result is the very same model."""
+    if name not in REWRITES:
+        raise InputError(
+            f"The plan asks for the rewrite '{name}'. Use one of: {', '.join(REWRITES)}."
+        )
+    return REWRITES[name](Editor(model))

@@ -8,33 +8,25 @@ Each node that goes is one rounding less, of its result and of its constant. Wha
 can then be rounded with compensation.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
-from precfix.graph.edit import Steps
+from precfix.graph.edit import Steps, require
 from precfix.graph.model import Model, Node
 from precfix.graph.weights import Array
 from precfix.rewrites.batch_norm import affine_step
-from precfix.rewrites.matching import Editor
+from precfix.rewrites.matching import Changes, Editor
 
 _AFFINE = ("BatchNormalization", "Mul", "Add", "Div")
 
 
-def fold_affine(model: Model) -> Model:
-    for fold in (_fold_after, _fold_before):
-        model = _folded(Editor(model), fold)
-    return model
+def fold_affine(editor: Editor) -> Model:
+    return editor.on(editor.apply(_fold_after)).apply(_fold_before)
 
 
-def _folded(editor: Editor, fold: Callable[[Editor, Node], dict[str, list[Node]]]) -> Model:
-    model, found = editor.model, dict[str, list[Node]]()
-    for node in model.nodes.values():
-        constant = all(name in model.weights for name in node.inputs[1:] if name)
-        if node.kind in ("Conv", "ConvTranspose", "Gemm") and constant and editor.is_wide(node):
-            found |= fold(editor, node)
-    return editor.finish(lambda node: found.get(node.name))
+def _takes_folding(editor: Editor, node: Node, *kinds: str) -> bool:
+    return node.kind in kinds and editor.has_constant_weights(node) and editor.is_wide(node)
 
 
 def _step(editor: Editor, node: Node, channels: int, rank: int) -> tuple[Array, Array] | None:
@@ -45,12 +37,12 @@ def _step(editor: Editor, node: Node, channels: int, rank: int) -> tuple[Array, 
     return (1 / found[0], found[1]) if found and found[0].all() else None
 
 
-def _bias(editor: Editor, node: Node, channels: int) -> Array | None:
-    """None if it is not one number for each channel."""
+def _bias(editor: Editor, node: Node, channels: int) -> Array:
     if not any(node.inputs[2:]):
         return np.zeros(channels)
     values = editor.array(node.inputs[2])
-    return values.astype(np.float64) if values.shape == (channels,) else None
+    require(values.shape == (channels,), "its bias is not one number for each channel")
+    return values.astype(np.float64)
 
 
 def _with(editor: Editor, node: Node, source: str, kernel: Array, bias: Array) -> Node:
@@ -59,33 +51,35 @@ def _with(editor: Editor, node: Node, source: str, kernel: Array, bias: Array) -
     return replace(node, inputs=(source, *names))
 
 
-def _fold_after(editor: Editor, node: Node) -> dict[str, list[Node]]:
+def _fold_after(editor: Editor, node: Node) -> Changes:
+    if not _takes_folding(editor, node, "Conv", "ConvTranspose", "Gemm"):
+        return None
+    if not editor.sole_reader(node.outputs[0], *_AFFINE):
+        return None
     kernel = editor.array(node.inputs[1])
-    axis = int(
-        node.kind == "ConvTranspose" or (node.kind == "Gemm" and not node.attribute("transB"))
-    )
-    channels, plain = kernel.shape[axis], node.attribute("beta", 1.0) == 1
-    if (axis and node.attribute("group", 1) != 1) or not plain:
-        return {}
-    if (shift := _bias(editor, node, channels)) is None:
-        return {}
-    scale, last = np.ones(channels), node
+    outputs_first = node.kind == "Conv" or node.attribute("transB")
+    axis = 0 if outputs_first else 1
+    require(outputs_first or node.attribute("group", 1) == 1, "it is a grouped ConvTranspose")
+    require(node.attribute("beta", 1.0) == 1, "it scales its bias")
+    channels = kernel.shape[axis]
+    scale, shift, last = np.ones(channels), _bias(editor, node, channels), node
     while reader := editor.sole_reader(last.outputs[0], *_AFFINE):
         if (step := _step(editor, reader, channels, kernel.ndim)) is None:
             break
         scale, shift, last = scale * step[0], shift * step[0] + step[1], reader
     if last is node:
-        return {}
+        return None
     kernel = kernel * scale.reshape(-1, *[1] * (kernel.ndim - 1 - axis))
     made = replace(_with(editor, node, node.inputs[0], kernel, shift), outputs=last.outputs[:1])
     return {node.name: [], last.name: [made]}
 
 
-def _fold_before(editor: Editor, conv: Node) -> dict[str, list[Node]]:
+def _fold_before(editor: Editor, conv: Node) -> Changes:
     """A shift of the model's own input stays, since it may take away a large offset."""
+    if not _takes_folding(editor, conv, "Conv"):
+        return None
     model, kernel, groups = editor.model, editor.array(conv.inputs[1]), conv.attribute("group", 1)
-    if conv.kind != "Conv" or (bias := _bias(editor, conv, len(kernel))) is None:
-        return {}
+    bias = _bias(editor, conv, len(kernel))
     channels, source, count = kernel.shape[1] * groups, conv.inputs[0], 0
     scale, shift = np.ones(channels), np.zeros(channels)
     while (maker := model.producers.get(source)) and maker.kind in _AFFINE:
@@ -99,8 +93,9 @@ def _fold_before(editor: Editor, conv: Node) -> dict[str, list[Node]]:
         scale, shift, source, count = scale * step[0], shift + scale * step[1], data[0], count + 1
     padded = any(conv.attribute("pads", ())) or b"SAME" in conv.attribute("auto_pad", b"")
     keeps_shift, steps = padded and shift.any(), Steps(editor, conv)
-    if count <= keeps_shift:
-        return {}
+    if not count:
+        return None
+    require(count > keeps_shift, "it pads with zeros, so the shift before it must stay")
     grouped = kernel.reshape(groups, len(kernel) // groups, kernel.shape[1], -1).astype(np.float64)
     if keeps_shift:
         offset = (shift / scale).reshape(-1, *[1] * (kernel.ndim - 2)).astype(np.float32)
@@ -108,4 +103,4 @@ def _fold_before(editor: Editor, conv: Node) -> dict[str, list[Node]]:
     else:
         bias = bias + (grouped * shift.reshape(groups, 1, -1, 1)).sum(axis=(2, 3)).reshape(-1)
     kernel = (grouped * scale.reshape(groups, 1, -1, 1)).reshape(kernel.shape)
-    return {conv.name: [*steps.nodes, _with(editor, conv, source, kernel, bias)]}
+    return [*steps.nodes, _with(editor, conv, source, kernel, bias)]

@@ -10,23 +10,22 @@ from dataclasses import replace
 
 import numpy as np
 
-from precfix.graph.model import Model, Node
+from precfix.graph.edit import require
+from precfix.graph.model import Node
 from precfix.graph.weights import Array
-from precfix.rewrites.matching import Editor
+from precfix.rewrites.matching import SHARED_OUTPUT, Changes, Editor, for_each_node
 
 
-def fold_batch_norms(model: Model) -> Model:
-    editor = Editor(model)
-    folded: dict[str, list[Node]] = {}
-    for conv in model.nodes.values():
-        constant = all(name in model.weights for name in conv.inputs[1:] if name)
-        if conv.kind == "Conv" and constant and editor.is_wide(conv):
-            folded |= _fold(editor, conv)
-    return editor.finish(lambda node: folded.get(node.name))
-
-
-def _fold(editor: Editor, conv: Node) -> dict[str, list[Node]]:
+@for_each_node
+def fold_batch_norms(editor: Editor, conv: Node) -> Changes:
     weights = editor.model.weights
+    if conv.kind != "Conv" or not editor.is_wide(conv):
+        return None
+    if any(node.kind == "BatchNormalization" for node, _ in editor.model.uses(conv.outputs[0])):
+        require(editor.has_constant_weights(conv), "its weights are not constant")
+        require(editor.sole_reader(conv.outputs[0], "BatchNormalization"), SHARED_OUTPUT)
+    elif not editor.has_constant_weights(conv):
+        return None
     shape = weights[conv.inputs[1]].shape
     scale, shift = np.ones(shape[0]), np.zeros(shape[0])
     if len(conv.inputs) > 2 and conv.inputs[2]:
@@ -38,7 +37,7 @@ def _fold(editor: Editor, conv: Node) -> dict[str, list[Node]]:
         scale, shift = scale * step[0], shift * step[0] + step[1]
         last, scaled = reader, scaled or reader.kind != "Add"
     if not scaled:
-        return {}
+        return None
     kernel = weights[conv.inputs[1]].array() * scale.reshape(-1, *[1] * (len(shape) - 1))
     inputs = (
         conv.inputs[0],

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from precfix.graph.edit import require
 from precfix.graph.model import Model, Node
 from precfix.graph.weights import Array
 from precfix.rewrites.matching import Editor
@@ -66,9 +67,9 @@ class Rescaling:
         return [replace(node, inputs=inputs, outputs=outputs)]
 
 
-def balance_channels(model: Model) -> Model:
-    rescaling = Rescaling(editor := Editor(model), "balanced")
-    for makers, reader, tensors in filter(None, (_chain(editor, n) for n in model.nodes.values())):
+def balance_channels(editor: Editor) -> Model:
+    rescaling = Rescaling(editor, "balanced")
+    for _, (makers, reader, tensors) in editor.matches(_chain):
         made = np.max([channel_peaks(rescaling.array(each), each.axis) for each in makers], axis=0)
         exponents = _exponents(made, channel_peaks(rescaling.array(reader), reader.axis))
         if exponents.any():
@@ -120,8 +121,9 @@ def _chain(editor: Editor, first: Node) -> tuple[list[Operand], Operand, list[st
             break
         if (reader := _kernel(editor, node, reads=True)) and (node.kind == "Conv") == is_conv:
             given = (weights.get(maker.node.inputs[maker.index]) for maker in makers[1:])
-            fits = index == 0 and all(bias and bias.shape == (channels,) for bias in given)
-            return (makers, reader, tensors) if fits else None
+            by_channel = all(bias and bias.shape == (channels,) for bias in given)
+            require(by_channel, "what is added to its output is not a constant for each channel")
+            return None if index else (makers, reader, tensors)
         if node.kind == "Add" and not is_conv:
             makers.append(Operand(node, 1 - index, 0))
         elif node.kind not in _POINTWISE + _POOLS * is_conv or any(node.outputs[1:]):

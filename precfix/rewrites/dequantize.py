@@ -33,9 +33,9 @@ def quantizer_limits(model: Model, quantizer: Node) -> tuple[float, float] | Non
     return (whole.min - zero.item()) * step, (whole.max - zero.item()) * step
 
 
-def without_quantizers(model: Model) -> Model:
+def without_quantizers(editor: Editor) -> Model:
     """A range that starts at 0 stays as a Clip, since quantizers leave out the Relu before it."""
-    editor, sources = Editor(model), dict[str, str]()
+    model, sources = editor.model, dict[str, str]()
 
     def replacement(node: Node) -> list[Node] | None:
         steps, quantizer = Steps(editor, node), quantizer_before(model, node)

@@ -6,22 +6,18 @@ x * clip(x + 3, 0, 6) / 6 = x * HardSigmoid(x), with alpha = 1/6 and beta = 1/2
 import numpy as np
 
 from precfix.graph.edit import Steps
-from precfix.graph.model import Model, Node
-from precfix.rewrites.matching import Editor, either_way
+from precfix.graph.model import Node
+from precfix.rewrites.matching import Changes, Editor, either_way, for_each_node
 
 
-def fuse_hard_swish(model: Model) -> Model:
-    editor = Editor(model)
-
-    def replacement(node: Node) -> list[Node] | None:
-        if node.kind not in ("Mul", "Div") or not editor.is_wide(node):
-            return None
-        if not (x := _match(editor, node)):
-            return None
-        steps = Steps(editor, node)
-        return steps.end("Mul", x, steps.add("HardSigmoid", x, alpha=1 / 6, beta=0.5))
-
-    return editor.finish(replacement)
+@for_each_node
+def fuse_hard_swish(editor: Editor, node: Node) -> Changes:
+    if node.kind not in ("Mul", "Div") or not editor.is_wide(node):
+        return None
+    if not (x := _match(editor, node)):
+        return None
+    steps = Steps(editor, node)
+    return steps.end("Mul", x, steps.add("HardSigmoid", x, alpha=1 / 6, beta=0.5))
 
 
 def _match(editor: Editor, node: Node) -> str | None:

@@ -44,8 +44,9 @@ class _Projection:
     heads: _Heads
 
 
-def pack_heads(model: Model) -> Model:
-    editor = Editor(with_ranks(model), overlooked=SHAPE_READERS)
+def pack_heads(editor: Editor) -> Model:
+    model = editor.model
+    editor = editor.on(with_ranks(model), overlooked=SHAPE_READERS)
     changes = _packed(editor, _groups(_projections(editor)))
     for node in model.graph.nodes:
         if node.kind == "Split" and (parts := _parts(editor, node)):
@@ -53,8 +54,9 @@ def pack_heads(model: Model) -> Model:
     return editor.finish(lambda node: changes.get(node.name)) if changes else model
 
 
-def pack_positions(model: Model) -> Model:
-    editor = Editor(with_ranks(model), overlooked=SHAPE_READERS)
+def pack_positions(editor: Editor) -> Model:
+    model = editor.model
+    editor = editor.on(with_ranks(model), overlooked=SHAPE_READERS)
     groups = _groups(_before_positions(editor, found) for found in _projections(editor))
     mixed = (group for group in groups if len({p.product.inputs[0] for p in group}) > 1)
     changes = _packed(editor, mixed)
@@ -130,14 +132,17 @@ def _heads(editor: Editor, chain: Sequence[str], width: int) -> _Heads | None:
         return None
     sizes = sizes_of(editor.model, reshape.inputs[1])
     if sizes is None or len(sizes) != 4 or editor.rank(chain[-1]) != 3:
+        editor.refusals[reshape.name] = "the shape that it asks for cannot be traced"
         return None
     kept = [_is_kept(editor, chain, reshape, axis, sizes[axis]) for axis in (0, 1)]
     count, depth = (size if isinstance(size, int) else 0 for size in sizes[2:])
     if all(kept) and min(count, depth) == -1 and max(count, depth) > 0:
         count, depth = (width // depth, depth) if count == -1 else (count, width // count)
     # The number of elements is the same, so where three axes fit, the fourth does.
-    fits = any(kept) and count > 0 and count * depth == width
-    return _Heads(count, depth, transpose) if fits else None
+    if any(kept) and count > 0 and count * depth == width:
+        return _Heads(count, depth, transpose)
+    editor.refusals[reshape.name] = "it may change the axes of batch and tokens"
+    return None
 
 
 def _is_kept(editor: Editor, chain: Sequence[str], reshape: Node, axis: int, size: Size) -> bool:

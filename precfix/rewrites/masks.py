@@ -11,26 +11,21 @@ import math
 import numpy as np
 
 from precfix.calibration.special_constants import SMALLEST_MASK
-from precfix.graph.edit import Steps
+from precfix.graph.edit import Steps, require
 from precfix.graph.model import Model, Node
 from precfix.graph.weights import FLOAT
-from precfix.rewrites.matching import Editor, either_way
+from precfix.rewrites.matching import Changes, Editor, either_way, for_each_node
 
 _LONGEST = 512
 
 
-def drop_empty_masks(model: Model) -> Model:
-    editor = Editor(model)
-
-    def replacement(node: Node) -> list[Node] | None:
-        if node.kind != "Add" or not editor.sole_reader(node.outputs[0], "Softmax"):
-            return None
+@for_each_node
+def drop_empty_masks(editor: Editor, node: Node) -> Changes:
+    if node.kind == "Add" and editor.sole_reader(node.outputs[0], "Softmax"):
         for scores, mask in either_way(node):
-            if _changes_nothing(model, mask, scores):
+            if _changes_nothing(editor.model, mask, scores):
                 return Steps(editor, node).end("Identity", scores)
-        return None
-
-    return editor.finish(replacement)
+    return None
 
 
 def _changes_nothing(model: Model, mask: str, scores: str) -> bool:
@@ -42,29 +37,25 @@ def _changes_nothing(model: Model, mask: str, scores: str) -> bool:
     return all(own in (1, size) for own, size in sizes) and not weight.array().any()
 
 
-def multiply_masks(model: Model) -> Model:
-    editor = Editor(model)
-
-    def replacement(node: Node) -> list[Node] | None:
-        if node.kind != "Where" or not editor.is_wide(node):
-            return None
-        if any(
-            isinstance(n, int) and n > _LONGEST for n in model.value(node.outputs[0]).shape or ()
-        ):
-            return None
-        given = [model.scalar(name) for name in node.inputs[1:] if not editor.rank(name)]
-        if len(given) != 2 or 0 not in given or not _is_added(model, node.outputs[0]):
-            return None
-        mask = given[1 - given.index(0)]
-        if mask is None or not -math.inf < mask <= -SMALLEST_MASK:  # 0 * Inf would be NaN
-            return None
-        steps = Steps(editor, node)
-        hidden = steps.add("Cast", node.inputs[0], to=FLOAT)
-        if given[0] == 0:
-            hidden = steps.add("Sub", steps.constant("one", np.array(1, np.float32)), hidden)
-        return steps.end("Mul", hidden, steps.constant("mask", np.array(mask, np.float32)))
-
-    return editor.finish(replacement)
+@for_each_node
+def multiply_masks(editor: Editor, node: Node) -> Changes:
+    model = editor.model
+    if node.kind != "Where" or not editor.is_wide(node):
+        return None
+    given = [model.scalar(name) for name in node.inputs[1:] if not editor.rank(name)]
+    if len(given) != 2 or 0 not in given or not _is_added(model, node.outputs[0]):
+        return None
+    mask = given[1 - given.index(0)]
+    if mask is None or not mask <= -SMALLEST_MASK:
+        return None
+    require(math.isfinite(mask), "the mask is infinite, and 0 times that would be NaN")
+    sizes = [size for size in model.value(node.outputs[0]).shape or () if isinstance(size, int)]
+    require(max(sizes, default=0) <= _LONGEST, f"it covers over {_LONGEST} tokens")
+    steps = Steps(editor, node)
+    hidden = steps.add("Cast", node.inputs[0], to=FLOAT)
+    if given[0] == 0:
+        hidden = steps.add("Sub", steps.constant("one", np.array(1, np.float32)), hidden)
+    return steps.end("Mul", hidden, steps.constant("mask", np.array(mask, np.float32)))
 
 
 def _is_added(model: Model, tensor: str) -> bool:

@@ -1,21 +1,50 @@
-"""Small steps from which patterns are matched."""
+"""Match patterns, and apply a rule to each node of a model."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
+from typing import TypeVar
 
-from precfix.graph.edit import Edit, Replacement
+from precfix.graph.edit import Edit, NotApplicable, Replacement
 from precfix.graph.model import Model, Node
 from precfix.graph.weights import FLOAT, Array
 from precfix.normalize.infer import infer
 
+SHARED_OUTPUT = "other nodes read its output too"
+T = TypeVar("T")
+# What takes the place of the matched node, or of several nodes by name. None is no match.
+Changes = list[Node] | dict[str, list[Node]] | None
+RewriteRule = Callable[["Editor", Node], Changes]
+
 
 class Editor(Edit):
-    """Finds patterns in a full-precision model, and replaces them."""
+    """Finds patterns in an FP32 model, and replaces them. `refusals` has the reasons, by node."""
 
     def __init__(self, model: Model, overlooked: Collection[str] = ()) -> None:
         """Operators in `overlooked` do not count among a tensor's readers."""
         super().__init__(model)
         self._overlooked = overlooked
+        self.refusals: dict[str, str] = {}
+
+    def on(self, model: Model, overlooked: Collection[str] = ()) -> "Editor":
+        """Make an editor for another form of the model, which adds to the same refusals."""
+        other = Editor(model, overlooked)
+        other.refusals = self.refusals
+        return other
+
+    def matches(self, rule: Callable[["Editor", Node], T | None]) -> Iterator[tuple[Node, T]]:
+        """Yield what the rule makes of each node that it matches and does not refuse."""
+        for node in self.model.nodes.values():
+            try:
+                if found := rule(self, node):
+                    yield node, found
+            except NotApplicable as reason:
+                self.refusals[node.name] = str(reason)
+
+    def apply(self, rule: RewriteRule) -> Model:
+        changes: dict[str, list[Node]] = {}
+        for node, found in self.matches(rule):
+            changes |= found if isinstance(found, dict) else {node.name: found}
+        return self.finish(lambda node: changes.get(node.name))
 
     def origin(self, tensor: str) -> str:
         """Look through nodes that change nothing."""
@@ -29,6 +58,9 @@ class Editor(Edit):
 
     def is_wide(self, node: Node) -> bool:
         return self.model.dtype(node.outputs[0]) == FLOAT
+
+    def has_constant_weights(self, node: Node) -> bool:
+        return all(name in self.model.weights for name in node.inputs[1:] if name)
 
     def made_by(self, tensor: str, *kinds: str) -> Node | None:
         node = self.model.producers.get(self.origin(tensor))
@@ -66,6 +98,11 @@ class Editor(Edit):
         return (
             changed if changed is self.model else infer(replace(changed, values=self.model.values))
         )
+
+
+def for_each_node(rule: RewriteRule) -> Callable[[Editor], Model]:
+    """Make a rewrite of a whole model from a rule for one node."""
+    return lambda editor: editor.apply(rule)
 
 
 def either_way(node: Node | None) -> list[tuple[str, str]]:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from precfix.errors import InputError
+from precfix.graph.edit import NotApplicable
 from precfix.graph.model import Model, Node, make_node
 from precfix.graph.operators import power_of
 from precfix.graph.weights import Array
@@ -30,21 +31,22 @@ class _Norm:
     last: Node
 
 
-def fuse_layer_norms(model: Model) -> Model:
-    return _fuse(model, "LayerNormalization")
+def fuse_layer_norms(editor: Editor) -> Model:
+    return _fuse(editor, "LayerNormalization")
 
 
-def fuse_rms_norms(model: Model) -> Model:
-    return _fuse(model, "RMSNormalization")
+def fuse_rms_norms(editor: Editor) -> Model:
+    return _fuse(editor, "RMSNormalization")
 
 
-def _fuse(model: Model, op: str) -> Model:
-    if not _norms(Editor(model), op):
-        return model
+def _fuse(editor: Editor, op: str) -> Model:
+    if not (found := _norms(editor, op)):
+        return editor.model
     try:
-        editor = Editor(upgrade(model, _OPSETS[op], op))
-    except InputError:  # the model is fine as it is
-        return model
+        editor = editor.on(upgrade(editor.model, _OPSETS[op], op))
+    except InputError:
+        editor.refusals |= dict.fromkeys(found, f"ONNX cannot convert it to opset {_OPSETS[op]}")
+        return editor.model
     found = _norms(editor, op)
 
     def replacement(node: Node) -> list[Node] | None:
@@ -59,8 +61,7 @@ def _fuse(model: Model, op: str) -> Model:
 
 
 def _norms(editor: Editor, op: str) -> dict[str, _Norm]:
-    matches = (_match(editor, node) for node in editor.model.nodes.values())
-    return {norm.last.name: norm for norm in matches if norm and norm.op == op}
+    return {norm.last.name: norm for _, norm in editor.matches(_match) if norm.op == op}
 
 
 def _match(editor: Editor, node: Node) -> _Norm | None:
@@ -103,7 +104,7 @@ def _averaged(editor: Editor, tensor: str) -> str | None:
     return mean.inputs[0] if editor.axes(mean) in ([-1], [last]) else None
 
 
-def _with_affine(editor: Editor, node: Node, value: str, epsilon: float) -> _Norm | None:
+def _with_affine(editor: Editor, node: Node, value: str, epsilon: float) -> _Norm:
     op, source = "RMSNormalization", value
     if centred := editor.made_by(value, "Sub"):
         averaged = _averaged(editor, centred.inputs[1])
@@ -115,7 +116,7 @@ def _with_affine(editor: Editor, node: Node, value: str, epsilon: float) -> _Nor
     if step := _per_channel(editor, last, "Mul", width):
         last, gain = step
     elif width is None:
-        return None
+        raise NotApplicable("it has no gain, and its width is not fixed")
     else:
         gain = np.ones(width, np.float32)
     if op == "LayerNormalization":

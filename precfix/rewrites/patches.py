@@ -8,39 +8,28 @@ and TensorRT-RTX adds its hundreds of terms up in FP16.
 
 import math
 
-from precfix.graph.edit import Steps
-from precfix.graph.model import Model, Node
-from precfix.rewrites.matching import Editor
+from precfix.graph.edit import Steps, require
+from precfix.graph.model import Node
+from precfix.rewrites.matching import Changes, Editor, for_each_node
 
 _SMALLEST_PATCH = 16
 
 
-def multiply_patches(model: Model) -> Model:
-    editor = Editor(model)
-
-    def replacement(node: Node) -> list[Node] | None:
-        return _as_product(Steps(editor, node)) if _takes_patches(editor, node) else None
-
-    return editor.finish(replacement)
-
-
-def _takes_patches(editor: Editor, node: Node) -> bool:
-    model = editor.model
-    if node.kind != "Conv" or not editor.is_wide(node):
-        return False
-    if not all(name in model.weights for name in node.inputs[1:] if name):
-        return False
-    patch, image = model.weights[node.inputs[1]].shape[2:], model.value(node.inputs[0]).shape
-    plain = node.attribute("group", 1) == 1 and max(node.attribute("dilations", [1])) == 1
-    return (
-        plain
-        and not any(node.attribute("pads", []))
-        and len(patch) == 2
-        and math.prod(patch) >= _SMALLEST_PATCH
-        and tuple(node.attribute("strides", ())) == patch
-        and image is not None
-        and all(isinstance(a, int) and a % b == 0 for a, b in zip(image[2:], patch, strict=True))
-    )
+@for_each_node
+def multiply_patches(editor: Editor, node: Node) -> Changes:
+    if node.kind != "Conv" or not (editor.is_wide(node) and editor.has_constant_weights(node)):
+        return None
+    patch = editor.model.weights[node.inputs[1]].shape[2:]
+    if len(patch) != 2 or tuple(node.attribute("strides", ())) != patch:
+        return None
+    require(math.prod(patch) >= _SMALLEST_PATCH, "its patches are too small to gain")
+    require(not any(node.attribute("pads", [])), "it pads the image")
+    plain = node.attribute("group", 1) == max(node.attribute("dilations", [1])) == 1
+    require(plain, "it has groups or dilation")
+    image = (editor.model.value(node.inputs[0]).shape or (None,) * 4)[2:]
+    tiled = all(isinstance(a, int) and a % b == 0 for a, b in zip(image, patch, strict=True))
+    require(tiled, "the image's size is not a fixed multiple of the patch's")
+    return _as_product(Steps(editor, node))
 
 
 def _as_product(steps: Steps) -> list[Node]:

@@ -8,28 +8,19 @@ import itertools
 
 import numpy as np
 
-from precfix.graph.edit import Steps
-from precfix.graph.model import Model, Node
+from precfix.graph.edit import Steps, require
+from precfix.graph.model import Node
 from precfix.graph.weights import Array, Weight
 from precfix.rewrites.convs import mirrored
-from precfix.rewrites.matching import Editor
+from precfix.rewrites.matching import Changes, Editor, for_each_node
 from precfix.rewrites.stems import is_stem
 
 _BLOCK, _SETS = 4, 2
 _POOLING = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1, 1, 1, 1]}
 
 
-def pool_stems(model: Model) -> Model:
-    editor = Editor(model)
-
-    def replacement(node: Node) -> list[Node] | None:
-        conv = _stem_before(editor, node)
-        return _pooled(Steps(editor, node), conv) if conv else None
-
-    return editor.finish(replacement)
-
-
-def _stem_before(editor: Editor, pool: Node) -> Node | None:
+@for_each_node
+def pool_stems(editor: Editor, pool: Node) -> Changes:
     if pool.kind != "MaxPool" or any(pool.outputs[1:]) or max(pool.attribute("dilations", [1])) > 1:
         return None
     relu = editor.made_by(pool.inputs[0], "Relu")
@@ -37,14 +28,17 @@ def _stem_before(editor: Editor, pool: Node) -> Node | None:
     if not (relu and conv and is_stem(editor, conv)):
         return None
     alone = all(editor.sole_reader(node.outputs[0], "Relu", "MaxPool") for node in (conv, relu))
+    require(alone, "other nodes read the outputs of the Conv or the Relu")
     usual = all(pool.attribute(name) == value for name, value in _POOLING.items())
+    require(usual, "it is not 3 x 3 with a stride of 2 and a padding of 1")
     tensors = conv.inputs[0], conv.outputs[0], pool.outputs[0]
     sizes = [(editor.model.value(name).shape or (None,) * 4)[2:] for name in tensors]
     exact = all(
         isinstance(last, int) and (first, middle) == (_BLOCK * last, _SETS * last)
         for first, middle, last in zip(*sizes, strict=True)
     )
-    return conv if alone and usual and exact else None
+    require(exact, f"the image's size is not a fixed multiple of {_BLOCK}")
+    return _pooled(Steps(editor, pool), conv)
 
 
 def _pooled(steps: Steps, conv: Node) -> list[Node]:

@@ -11,26 +11,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from precfix.graph.edit import Steps
-from precfix.graph.model import Model, Node
-from precfix.rewrites.matching import Editor
+from precfix.graph.edit import Steps, require
+from precfix.graph.model import Node
+from precfix.rewrites.matching import Changes, Editor, for_each_node
 
 _FIRST_OPSET_WITH_ONE_SOFTMAX_AXIS = 13
 _FIRST_OPSET_WITH_MAX_AXES_INPUT = 18
 
 
-def stable_forms(model: Model) -> Model:
-    editor = Editor(model)
-
-    def replacement(node: Node) -> list[Node] | None:
-        if node.kind not in ("Log", "Div", "Reciprocal") or not editor.is_wide(node):
-            return None
-        forms = (
-            (_softplus, _log_sum_exp, _log_softmax) if node.kind == "Log" else (_sigmoid, _softmax)
-        )
-        return next(filter(None, (form(editor, Steps(editor, node)) for form in forms)), None)
-
-    return editor.finish(replacement)
+@for_each_node
+def stable_forms(editor: Editor, node: Node) -> Changes:
+    if node.kind not in ("Log", "Div", "Reciprocal") or not editor.is_wide(node):
+        return None
+    forms = (_softplus, _log_sum_exp, _log_softmax) if node.kind == "Log" else (_sigmoid, _softmax)
+    return next(filter(None, (form(editor, Steps(editor, node)) for form in forms)), None)
 
 
 def _one_plus_exp(editor: Editor, tensor: str) -> str | None:
@@ -97,6 +91,6 @@ def _softmax(editor: Editor, steps: Steps) -> list[Node] | None:
     if editor.origin(node.inputs[0]) != exp.outputs[0] or not total.attribute("keepdims", 1):
         return None
     is_last = axes[0] in (-1, (editor.rank(exp.inputs[0]) or 0) - 1)
-    if len(axes) > 1 or not (is_last or editor.model.opset >= _FIRST_OPSET_WITH_ONE_SOFTMAX_AXIS):
-        return None
+    any_axis = editor.model.opset >= _FIRST_OPSET_WITH_ONE_SOFTMAX_AXIS
+    require(len(axes) == 1 and (is_last or any_axis), "Softmax cannot take its axes")
     return steps.end("Softmax", exp.inputs[0], axis=axes[0])

@@ -9,35 +9,33 @@ import itertools
 
 import numpy as np
 
-from precfix.graph.edit import Steps
-from precfix.graph.model import Model, Node
+from precfix.graph.edit import Steps, require
+from precfix.graph.model import Node
 from precfix.graph.operators import FIRST_WITH_PAD_INPUT
 from precfix.graph.weights import Weight
 from precfix.rewrites.convs import is_plain, mirrored
-from precfix.rewrites.matching import Editor
+from precfix.rewrites.matching import Changes, Editor, for_each_node
 
 _STRIDE = 2
 _ROWS, _COLUMNS = 2, 4
 _MOST_CHANNELS = 4
 
 
-def transpose_stems(model: Model) -> Model:
-    editor = Editor(model)
-
-    def replacement(node: Node) -> list[Node] | None:
-        return _transposed(Steps(editor, node)) if is_stem(editor, node) else None
-
-    return editor.finish(replacement)
+@for_each_node
+def transpose_stems(editor: Editor, node: Node) -> Changes:
+    return _transposed(Steps(editor, node)) if is_stem(editor, node) else None
 
 
 def is_stem(editor: Editor, node: Node) -> bool:
-    if editor.model.opset < FIRST_WITH_PAD_INPUT:
-        return False
     if node.kind != "Conv" or not (is_plain(editor.model, node) and editor.is_wide(node)):
         return False
     _, channels, *taps = editor.model.weights[node.inputs[1]].shape
     halves = node.attribute("strides") == [_STRIDE] * 2 and min(taps) > 1
-    return halves and channels <= _MOST_CHANNELS and max(node.attribute("dilations", [1])) == 1
+    if not halves or channels > _MOST_CHANNELS:
+        return False
+    require(max(node.attribute("dilations", [1])) == 1, "the Conv has dilation")
+    require(editor.model.opset >= FIRST_WITH_PAD_INPUT, f"it needs opset {FIRST_WITH_PAD_INPUT}")
+    return True
 
 
 def _transposed(steps: Steps) -> list[Node]:

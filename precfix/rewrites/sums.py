@@ -11,9 +11,9 @@ import math
 
 import numpy as np
 
-from precfix.graph.edit import Steps
-from precfix.graph.model import Model, Node
-from precfix.rewrites.matching import Editor
+from precfix.graph.edit import NotApplicable, Steps, require
+from precfix.graph.model import Node
+from precfix.rewrites.matching import Changes, Editor, for_each_node
 
 _PARTS = 4
 _FEWEST_TERMS = 1024
@@ -21,16 +21,19 @@ _TERMS_A_COLUMN = 2
 _MOST_RESULTS = 2**17
 
 
-def divide_sums(model: Model) -> Model:
-    editor = Editor(model)
-
-    def replacement(node: Node) -> list[Node] | None:
-        shape = model.value(node.outputs[0]).static_shape
-        if shape and _is_by_matrix(editor, node) and _gains(model, node, shape):
-            return _divided(Steps(editor, node), shape)
+@for_each_node
+def divide_sums(editor: Editor, node: Node) -> Changes:
+    if not _is_by_matrix(editor, node):
         return None
-
-    return editor.finish(replacement)
+    matrix = editor.model.weights[node.inputs[1]].shape
+    terms, columns = matrix[::-1] if node.attribute("transB", 0) else matrix
+    if terms < max(_FEWEST_TERMS, _TERMS_A_COLUMN * columns):
+        return None
+    if not (shape := editor.model.value(node.outputs[0]).static_shape):
+        raise NotApplicable("its shape is not fixed")
+    require(not terms % _PARTS, f"its reduction size is no multiple of {_PARTS}")
+    require(0 < math.prod(shape) <= _MOST_RESULTS, "its output is large enough to fill a GPU")
+    return _divided(Steps(editor, node), shape)
 
 
 def _is_by_matrix(editor: Editor, node: Node) -> bool:
@@ -41,12 +44,6 @@ def _is_by_matrix(editor: Editor, node: Node) -> bool:
     unscaled = node.attribute("alpha", 1.0) == node.attribute("beta", 1.0) == 1
     plain = unscaled and not node.attribute("transA", 0)
     return plain and weight is not None and len(weight.shape) == 2
-
-
-def _gains(model: Model, node: Node, shape: tuple[int, ...]) -> bool:
-    terms = model.weights[node.inputs[1]].shape[1 if node.attribute("transB", 0) else 0]
-    long = terms >= max(_FEWEST_TERMS, _TERMS_A_COLUMN * shape[-1])
-    return long and not terms % _PARTS and 0 < math.prod(shape) <= _MOST_RESULTS
 
 
 def _divided(steps: Steps, shape: tuple[int, ...]) -> list[Node]:

@@ -36,8 +36,7 @@ def cpu_count() -> int:
     """The cores to use. PRECFIX_THREADS lowers it, for runs that share a machine."""
     if (given := os.environ.get("PRECFIX_THREADS", "")).isdecimal() and int(given):
         return int(given)
-    affinity = getattr(os, "sched_getaffinity", None)
-    return len(affinity(0)) if affinity else os.cpu_count() or 1
+    return len(os.sched_getaffinity(0))
 
 
 class Session:

@@ -6,7 +6,6 @@ the graph's order and one step behind the model.
 
 import ctypes
 import itertools
-import sys
 from collections import ChainMap
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -30,7 +29,7 @@ _BYTES_BETWEEN_TRIMS = 2**29
 
 def _trim_heap() -> None:
     """Small, lasting objects between freed tensors keep glibc from reusing or returning them."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
 

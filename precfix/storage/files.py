@@ -1,9 +1,9 @@
 """Hash files, and write them so that a crash, a kill or a full disk leaves the old content."""
 
+import fcntl
 import hashlib
 import os
 import shutil
-import sys
 import tempfile
 import time
 import uuid
@@ -70,13 +70,6 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
 @contextmanager
 def locked(folder: Path, *, wait: bool) -> Iterator[None]:
     """The system drops the lock however the process ends. Without `wait`, failure is an OSError."""
-    if sys.platform == "win32":
-        if not wait:
-            raise OSError("folders cannot be locked")
-        yield
-        return
-    import fcntl
-
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         with suppress(*([OSError] if wait else [])):  # some network file systems have no locks

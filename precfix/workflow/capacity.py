@@ -35,7 +35,7 @@ def lack(found: Environment, target: str) -> str | None:
 
 def affordable_builds(found: Environment, model: Model) -> int:
     """Classic TensorRT picks kernels by timing them, so its builds must not share the GPU."""
-    if found.module != "tensorrt_rtx" or found.host or not hasattr(os, "sysconf"):
+    if found.module != "tensorrt_rtx" or found.host:
         return 1
     weights = sum(weight.nbytes for weight in model.weights.values())
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2

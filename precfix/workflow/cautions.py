@@ -84,6 +84,10 @@ def plan_cautions(
                     "NaN. Allow the strategy `constants`."
                 )
                 break
+    if winner.planner.solution.failed:
+        cautions.append(
+            "The solver found no scales, so the plan has none and may be slow. Please report this."
+        )
     if budget.ended:
         cautions.append("The budget ended the search, so a faster or smaller plan may exist.")
     return cautions

@@ -83,7 +83,7 @@ def _legalized(session: Session, original: Problem, profile: Profile) -> Problem
     options, seen, platform = original.options, original.seen, original.platform
     if not original.placer or not original.placer.documented:
         return None
-    before, model = applicable(seen.model, SAFER, platform, original.named)
+    before, model = applicable(seen.model, SAFER, platform, original.named, session.progress)
     legal = legalize_for_dla(at_fixed_shapes(model, profile), platform)
     options = _naming_parts(options, model, legal)
     chosen = matching(legal.model, (*options.keep_fp32, *options.keep_fp16))

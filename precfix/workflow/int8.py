@@ -52,7 +52,9 @@ def for_int8(session: Session, problem: Problem) -> Problem:
     if problem.quantized or not problem.allows("rewrite"):
         return problem
     stage = [name for name in SAFER if name not in problem.rewrites and not problem.placer]
-    names, model = applicable(problem.seen.model, stage, problem.platform, problem.named)
+    names, model = applicable(
+        problem.seen.model, stage, problem.platform, problem.named, session.progress
+    )
     session.progress("Measuring each channel")
     exponents = channel_exponents(model, map(session.complete_samples.get, session.split.search))
     if exponents:

@@ -29,7 +29,7 @@ def as_planned(model: Model, plan: Plan, profile: Profile) -> Model:
         elif name == EQUALIZE:
             model = equalized(model, plan.channel_exponents)
         else:
-            model = rewritten(model, [name])
+            model = rewritten(model, name)
     return model
 
 
@@ -39,7 +39,9 @@ def rewritten_problems(
     """The model after each stage of rewrites that changes it, prepared only when asked for."""
     options, seen, made = original.options, original.seen, original.rewrites
     for stage in stages if "rewrite" in options.strategies else ():
-        names, model = applicable(seen.model, stage, session.platform, original.named)
+        names, model = applicable(
+            seen.model, stage, session.platform, original.named, session.progress
+        )
         if names:
             seen = observations(session, Structure(model, seen.structure.target), seen)
             made += names

@@ -62,7 +62,7 @@ GATE = "a = Add(x, three)  g = Clip(a, zero, six)"
 )
 def test_the_function_is_kept_with_fewer_nodes_or_the_model_is_left_alone(rewrite, body, left):
     proto = parse(f"(float[1,4,6,6] x) => (y) {{ {body} }}", **WEIGHTS)
-    found = to_proto(rewritten(structure_of(proto).model, [rewrite]))
+    found = to_proto(rewritten(structure_of(proto).model, rewrite))
     sample = {"x": np.float32(np.random.default_rng(0).normal(size=(1, 4, 6, 6)) * 3)}
     assert operators(found) == left.split()
     assert error_of(run(proto, sample), run(found, sample)) < 1e-6

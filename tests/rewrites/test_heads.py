@@ -12,7 +12,7 @@ from precfix.onnx_io.export import to_proto
 from precfix.plan import Plan
 from precfix.precision.structure import Structure
 from precfix.repairs.convert import convert
-from precfix.rewrites import REWRITES
+from precfix.rewrites import rewritten
 from precfix.targets.formats import FP32
 from tests.doubles import FakeEngines
 from tests.models import Example, emulated_error, matrix
@@ -86,7 +86,7 @@ LEFT = {
 
 def packed(example, name="pack-heads"):
     model = normalized(read_model(example.model()).model)
-    return model, REWRITES[name](model)
+    return model, rewritten(model, name)
 
 
 @pytest.mark.parametrize("form", PACKED)

@@ -7,7 +7,7 @@ import pytest
 import precfix
 from precfix.normalize.load import normalized, read_model
 from precfix.onnx_io.export import to_proto
-from precfix.rewrites import REWRITES
+from precfix.rewrites import rewritten
 from tests import zoo
 from tests.doubles import FakeEngines
 from tests.models import Example, emulated_error, matrix, parse
@@ -41,12 +41,12 @@ DEEP_CONV = Example(
 )
 
 
-def rewritten(name, body, shape, opset=17):
+def applied(name, body, shape, opset=17):
     used = {key: value for key, value in WEIGHTS.items() if key in body}
     text = f"(float[{','.join(map(str, shape))}] x) => (y) {{ {body} }}"
     proto = onnx.shape_inference.infer_shapes(parse(text, opset, **used))
     model = normalized(read_model(proto).model)
-    return proto, model, REWRITES[name](model)
+    return proto, model, rewritten(model, name)
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def rewritten(name, body, shape, opset=17):
     ],
 )
 def test_the_function_is_kept(name, body, shape, opset, brings):
-    proto, _, model = rewritten(name, body, shape, opset)
+    proto, _, model = applied(name, body, shape, opset)
     assert brings in {node.op for node in model.nodes.values()}
     onnx.checker.check_model(written := to_proto(model), full_check=True)
     sample = {"x": np.random.default_rng(0).normal(size=shape).astype(np.float32)}
@@ -99,7 +99,7 @@ def test_the_function_is_kept(name, body, shape, opset, brings):
     ],
 )
 def test_a_look_alike_is_left_alone(name, body, shape):
-    _, model, result = rewritten(name, body, shape)
+    _, model, result = applied(name, body, shape)
     assert result is model
 
 

@@ -32,7 +32,7 @@ POOLED_STEM = Example(
 )
 
 
-def rewritten(body, sizes="16,12", taps=(7, 7)):
+def applied(body, sizes="16,12", taps=(7, 7)):
     text = f"(float[N,3,{sizes}] x) => (float[N,8,H,W] y) {{ {body} }}"
     proto = parse(text, w=matrix(8, 3, *taps), b=BIAS)
     return proto, *applicable(normalized(read_model(proto).model), FASTER, Platform())
@@ -53,7 +53,7 @@ def test_the_function_is_kept(rows, columns, biased):
     sizes, taps, before, after = map(list, zip(rows, columns, strict=True))
     conv = f"c = Conv<strides=[2,2], pads={before + after}>(x, w{', b' * biased})"
     body = f"{conv}  r = Relu(c)  y = {POOL}(r)"
-    proto, made, model = rewritten(body, ",".join(map(str, sizes)), taps)
+    proto, made, model = applied(body, ",".join(map(str, sizes)), taps)
     assert made == ("pool-stems",)
     onnx.checker.check_model(written := to_proto(model), full_check=True)
     sample = {"x": np.random.default_rng(0).normal(size=(2, 3, *sizes)).astype(np.float32)}
@@ -76,7 +76,7 @@ def test_the_function_is_kept(rows, columns, biased):
     ],
 )
 def test_a_look_alike_is_only_transposed(body, sizes):
-    assert rewritten(f"{CONV}  {body}", sizes)[1] == ("transpose-stems",)
+    assert applied(f"{CONV}  {body}", sizes)[1] == ("transpose-stems",)
 
 
 def test_a_scale_passes_through_it(tmp_path, monkeypatch):

@@ -6,7 +6,8 @@ import pytest
 
 from precfix.normalize.load import normalized, read_model
 from precfix.onnx_io.export import to_proto
-from precfix.rewrites import REWRITES
+from precfix.rewrites import applicable, rewritten
+from precfix.targets.platforms import Platform
 from tests import zoo
 from tests.models import Example, emulated_error, matrix, parse
 from tests.oracle import run
@@ -42,7 +43,7 @@ def masked(choices):
 def rewrite(name, body, opset=17):
     proto = parse(f"(float[2,4,6,6] x) => (float[A,B,C,D] y) {{ {body} }}", opset, **WEIGHTS)
     model = normalized(read_model(proto).model)
-    return proto, model, REWRITES[name](model)
+    return proto, model, rewritten(model, name)
 
 
 @pytest.mark.parametrize(
@@ -119,8 +120,26 @@ def test_a_rewrite_keeps_the_function(name, body, ops):
     ],
 )
 def test_a_look_alike_is_left_alone(name, body):
-    _, model, rewritten = rewrite(name, body)
-    assert rewritten is model
+    _, model, result = rewrite(name, body)
+    assert result is model
+
+
+@pytest.mark.parametrize(
+    ("name", "body", "reason"),
+    [
+        ("multiply-masks", masked("zero, infinite"), "the mask is infinite"),
+        ("multiply-patches", "y = Conv<strides=[6,3], pads=[0,1,0,1]>(x, patch)", "it pads"),
+        (
+            "fold-affine",
+            "s = Add(x, channel)  r = Relu(s)  t = Add(r, channel)  y = Conv<pads=[1,1,1,1]>(t, w)",
+            "it pads with zeros",
+        ),
+    ],
+)
+def test_a_match_that_is_refused_has_its_reason(name, body, reason):
+    said = []
+    made, _ = applicable(rewrite(name, body)[1], [name], Platform(), progress=said.append)
+    assert not made and [reason in line and name in line for line in said] == [True]
 
 
 SOFTPLUS = Example(
@@ -183,7 +202,7 @@ OUTLIERS = {
 def test_balancing_channels_changes_no_bit_of_the_result(kind):
     example = OUTLIERS[kind]
     model = normalized(read_model(example.model()).model)
-    balanced = REWRITES["balance-channels"](model)
+    balanced = rewritten(model, "balance-channels")
     assert "c" not in balanced.producers  # it has other values now
     (sample,) = example.samples(1)
     np.testing.assert_array_equal(run(to_proto(balanced), sample), run(example.model(), sample))
@@ -193,7 +212,7 @@ def test_channels_are_not_balanced_across_a_node_that_would_notice():
     example = OUTLIERS["MatMul"]
     proto = parse(example.text.replace("LeakyRelu", "Tanh"), **example.weights)
     model = normalized(read_model(proto).model)
-    assert REWRITES["balance-channels"](model) is model
+    assert rewritten(model, "balance-channels") is model
 
 
 @pytest.mark.parametrize("kind", OUTLIERS)

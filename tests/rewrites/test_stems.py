@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import precfix
 from precfix.normalize.load import normalized, read_model
 from precfix.onnx_io.export import to_proto
-from precfix.rewrites import REWRITES
+from precfix.rewrites import rewritten
 from tests import zoo
 from tests.doubles import FakeEngines
 from tests.models import Example, emulated_error, matrix, parse
@@ -31,7 +31,7 @@ def transposed(attributes, shape, kernel, opset=17):
         y = Conv<{attributes}>(x, w, b) }}"""
     proto = parse(text, opset, w=matrix(6, *kernel), b=BIAS)
     model = normalized(read_model(proto).model)
-    return proto, model, REWRITES["transpose-stems"](model)
+    return proto, model, rewritten(model, "transpose-stems")
 
 
 @st.composite

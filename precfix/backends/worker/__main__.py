@@ -34,8 +34,7 @@ def _end_with_client() -> None:
 
 def _end_with_parent() -> None:
     """No thread runs while a hung call holds Python's lock, so the kernel is asked as well."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, int(signal.SIGKILL), 0, 0, 0)
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, int(signal.SIGKILL), 0, 0, 0)
 
 
 def main(folder: str) -> None:

@@ -1,8 +1,8 @@
 """Keep timings apart from all other GPU work that precfix does on this machine."""
 
+import fcntl
 import os
 import re
-import sys
 from typing import List
 
 _held: List[int] = []
@@ -13,10 +13,6 @@ def hold_gpu(alone: bool) -> None:
 
     Jobs queue at a gate, so that a waiting timing is not overtaken by one build after another.
     """
-    if sys.platform == "win32":
-        return
-    import fcntl
-
     while _held:  # two jobs that each waited with a share in hand would wait for ever
         os.close(_held.pop())
     visible = re.sub(r"\W", "_", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))[:64]

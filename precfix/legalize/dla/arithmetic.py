@@ -5,10 +5,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from precfix.graph.edit import NotApplicable
 from precfix.graph.model import Model
 from precfix.graph.operators import FIRST_WITH_CLIP_INPUTS, PRODUCTS
 from precfix.legalize.dla.limits import MOST_BOUND, clip_bounds
-from precfix.legalize.surgery import Rule, Surgery, Tensor, Unfit
+from precfix.legalize.surgery import Rule, Surgery, Tensor
 from precfix.targets.formats import FP16
 
 # A factor beyond this would push ordinary values out of FP16's normal range.
@@ -22,7 +23,7 @@ def _from_zero(cut: Surgery, x: Tensor, high: float) -> Tensor:
     if high >= _NO_BOUND:
         return cut.add("Relu", x)
     if not FP16.smallest_normal <= high <= MOST_BOUND * _MOST_SHRINKING:
-        raise Unfit("its bounds are too close or too far apart")
+        raise NotApplicable("its bounds are too close or too far apart")
     if not 1 <= high <= MOST_BOUND:
         factor = 2.0 ** (-math.floor(math.log2(high)) + (5 if high > 1 else 0))
         return cut.add("Mul", _from_zero(cut, cut.add("Mul", x, factor), high * factor), 1 / factor)
@@ -50,14 +51,14 @@ def _between(cut: Surgery, x: Tensor, low: float, high: float) -> Tensor:
 
 def _clip(cut: Surgery) -> Model:
     if not (bounds := clip_bounds(cut.model, cut.node)) or bounds[0] >= bounds[1]:
-        raise Unfit("its bounds are not constant, or leave no range")
+        raise NotApplicable("its bounds are not constant, or leave no range")
     return cut.end_with(_between(cut, cut.x, *bounds))
 
 
 def _gate(cut: Surgery, slope: float, offset: float) -> Tensor:
     """Clip(a x + b, 0, 1) = a Clip(x + b / a, 0, 1 / a), which is exact where it leaves 0."""
     if slope <= 0:
-        raise Unfit("its slope is not positive")
+        raise NotApplicable("its slope is not positive")
     shifted = cut.add("Add", cut.x, offset / slope) if offset else cut.x
     return cut.add("Mul", _from_zero(cut, shifted, 1 / slope), slope)
 
@@ -77,9 +78,9 @@ def _quotient(cut: Surgery) -> Model:
     with np.errstate(divide="ignore", over="ignore"):
         factor = 1 / cut.array(1)
     if not np.isfinite(factor).all():
-        raise Unfit("it divides by zero")
+        raise NotApplicable("it divides by zero")
     if (np.abs(np.frexp(factor)[0]) != 0.5).any() and _is_stepped(cut.model, cut.node.outputs[0]):
-        raise Unfit("its result is rounded to a whole number")
+        raise NotApplicable("its result is rounded to a whole number")
     return cut.end("Mul", cut.x, np.asarray(factor))
 
 
@@ -101,7 +102,7 @@ def _negation(cut: Surgery) -> Model:
 
 def _square(cut: Surgery) -> Model:
     if cut.model.scalar(cut.node.inputs[1]) != 2:
-        raise Unfit("it is no square")
+        raise NotApplicable("it is no square")
     return cut.end("Mul", cut.x, cut.x)
 
 

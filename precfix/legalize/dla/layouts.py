@@ -9,12 +9,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from precfix.graph.edit import NotApplicable
 from precfix.graph.model import Model, Node
 from precfix.graph.operators import MOVEMENT
 from precfix.graph.weights import Array
 from precfix.legalize.dla.arithmetic import ARITHMETIC
 from precfix.legalize.dla.windows import conv
-from precfix.legalize.surgery import Surgery, Tensor, Unfit
+from precfix.legalize.surgery import Surgery, Tensor
 from precfix.runtime.session import Session, fragment
 
 _MOVES = MOVEMENT - {"Where", "Trilu", "Compress", "CenterCropPad"}
@@ -54,13 +55,13 @@ def _coordinates(cut: Surgery, tensor: str, route: Route) -> tuple[Array, Array,
     """The channel, row and column that each value comes from, which all pictures must share."""
     source, shape = cut.shape_of(route.source), cut.shape_of(tensor)
     if not shape or shape[0] != source[0] or 0 in (*shape, *source):
-        raise Unfit("it changes the batch axis")
+        raise NotApplicable("it changes the batch axis")
     grids = [np.broadcast_to(g, source).astype(np.float32) for g in np.indices(source, sparse=True)]
     part = fragment(cut.model, route.nodes, {route.source: grids[0]})
     session = Session(part, threads=1, lean=True)
     picture, *found = (session.run({route.source: grid})[tensor].astype(int) for grid in grids)
     if (np.arange(shape[0]) != picture.T).any() or any((each != each[0]).any() for each in found):
-        raise Unfit("it mixes the pictures of a batch")
+        raise NotApplicable("it mixes the pictures of a batch")
     return found[0][0], found[1][0], found[2][0]
 
 
@@ -80,7 +81,7 @@ def _gathered(cut: Surgery, tensor: str, route: Route) -> Tensor:
     strides = [int(np.ptp(places[0][0, :2, 0]) or 1), int(np.ptp(places[1][0, 0, :2]) or 1)]
     taps = [channel, *(p - g * s for p, g, s in zip(places, grid, strides, strict=True))]
     if any((each != each[:, :1, :1]).any() for each in taps):
-        raise Unfit("no Conv moves values in this way")
+        raise NotApplicable("no Conv moves values in this way")
     read, *offsets = (each[:, 0, 0] for each in taps)
     window = [
         max(int(offset.max()) + 1, size - made * stride + 1)
@@ -107,7 +108,7 @@ def _spread(
     block, grid = channel[:, : window[0], : window[1]], np.indices(channel.shape[1:])
     regular = all((p == g // r).all() for p, g, r in zip(places, grid, window, strict=True))
     if not regular or not np.array_equal(channel, np.tile(block, source[1:])):
-        raise Unfit("no ConvTranspose moves values in this way")
+        raise NotApplicable("no ConvTranspose moves values in this way")
     kernel = _one_hot((source[0], *block.shape), block, *np.indices(block.shape))
     return cut.add("ConvTranspose", x, kernel, kernel_shape=window, strides=window)
 
@@ -115,7 +116,7 @@ def _spread(
 def _moved(cut: Surgery, routes: Mapping[str, Route]) -> Model:
     outputs = cut.node.outputs
     if not all(name in routes and len(cut.shape_of(name)) == 4 for name in outputs):
-        raise Unfit("its result is no picture")
+        raise NotApplicable("its result is no picture")
     return cut.end_with(*(_gathered(cut, name, routes[name]) for name in outputs))
 
 
@@ -124,11 +125,11 @@ def _conv_of_channels(cut: Surgery, route: Route) -> Model:
     kernel, (_, depth, *sizes) = cut.array(1), cut.shape_of(route.source)
     cheap = kernel.shape[1] >= depth or kernel.shape[2:] == (1, 1)
     if cut.node.attribute("group", 1) > 1 or list(cut.shape[2:]) != sizes or not cheap:
-        raise Unfit("it has groups, or would grow")
+        raise NotApplicable("it has groups, or would grow")
     channel, *places = _coordinates(cut, cut.node.inputs[0], route)
     in_place = all((p == g).all() for p, g in zip(places, np.indices(sizes), strict=True))
     if not in_place or (channel != channel[:, :1, :1]).any():
-        raise Unfit("more than channels are moved")
+        raise NotApplicable("more than channels are moved")
     moved = np.zeros((len(kernel), depth, *kernel.shape[2:]), kernel.dtype)
     np.add.at(moved.swapaxes(0, 1), channel[:, 0, 0], kernel.swapaxes(0, 1))
     return cut.end_alike(cut.outer(route.source), moved, *cut.inputs[2:])
@@ -138,7 +139,7 @@ def _product_of_rows(cut: Surgery, route: Route) -> Model:
     """Flatten(x) B + C is a Conv whose kernel covers the picture, flattened."""
     node, matrix = cut.node, cut.array(1)
     if len(cut.shape) != 2 or matrix.ndim != 2 or node.attribute("transA"):
-        raise Unfit("it does not multiply one row for each picture")
+        raise NotApplicable("it does not multiply one row for each picture")
     rows = node.attribute("alpha", 1.0) * (matrix if node.attribute("transB") else matrix.T)
     bias = [node.attribute("beta", 1.0) * _by_channel(cut, 2, len(rows))] if cut.input(2) else []
     kernel = np.zeros((len(rows), *cut.shape_of(route.source)[1:]), matrix.dtype)
@@ -148,7 +149,7 @@ def _product_of_rows(cut: Surgery, route: Route) -> Model:
 
 def _by_channel(cut: Surgery, index: int, channels: int) -> Array:
     if (values := cut.array(index)).shape not in ((), (1,), (1, 1), (channels,), (1, channels)):
-        raise Unfit("a constant differs between the pictures of a batch")
+        raise NotApplicable("a constant differs between the pictures of a batch")
     return np.broadcast_to(values.ravel(), channels)
 
 
@@ -163,13 +164,13 @@ def _before_flattening(cut: Surgery, routes: Mapping[str, Route]) -> Model:
             values = _by_channel(cut, index, shape[1]).reshape(1, -1, 1, 1)
             return values.copy() if cut.array(index).size > 1 else values[0, 0, 0, 0, ...]
         if name not in routes or cut.shape_of(routes[name].source) != (*shape, 1, 1):
-            raise Unfit("an operand is not a flattened picture of 1 by 1")
+            raise NotApplicable("an operand is not a flattened picture of 1 by 1")
         if not np.array_equal(_coordinates(cut, name, routes[name])[0], np.arange(shape[1])):
-            raise Unfit("its channels are moved")
+            raise NotApplicable("its channels are moved")
         return cut.outer(routes[name].source)
 
     if len(shape) != 2:
-        raise Unfit("it is not flat")
+        raise NotApplicable("it is not flat")
     attributes = {name: node.attribute(name) for name in node.attributes}
     operands = [operand(*each) for each in enumerate(node.inputs)]
     return cut.end_reshaped(cut.add(node.op, *operands, **attributes))
@@ -186,4 +187,4 @@ def without_route(cut: Surgery, routes: Mapping[str, Route]) -> Model:
         return _conv_of_channels(cut, route)
     if route and kind in ("Gemm", "MatMul"):
         return _product_of_rows(cut, route)
-    raise Unfit("it needs its operands as they are")
+    raise NotApplicable("it needs its operands as they are")

@@ -6,10 +6,11 @@ from itertools import zip_longest
 
 import numpy as np
 
+from precfix.graph.edit import NotApplicable
 from precfix.graph.model import Model
 from precfix.graph.weights import Array
 from precfix.legalize.dla.limits import MOST_WINDOW
-from precfix.legalize.surgery import Rule, Surgery, Tensor, Unfit
+from precfix.legalize.surgery import Rule, Surgery, Tensor
 
 _FIRST_WITH_SLICE_INPUTS = 10
 
@@ -56,7 +57,7 @@ def _reduction(cut: Surgery) -> Model:
     axes = {2, 3} if node.op.startswith("Global") else {axis % 4 for axis in given}
     op = "MaxPool" if "Max" in node.op else "AveragePool"
     if not axes or 0 in axes or (1 in axes and op == "MaxPool"):
-        raise Unfit("no pool reduces these axes")
+        raise NotApplicable("no pool reduces these axes")
     x = _pooled(cut, op, height if 2 in axes else 1, width if 3 in axes else 1)
     if 1 in axes:
         x = conv(cut, x, np.full((1, channels, 1, 1), 1 / channels))
@@ -68,7 +69,7 @@ def _geometry(cut: Surgery) -> tuple[list[int], list[int], list[int]]:
     node = cut.node
     dilated = max(node.attribute("dilations", [1])) > 1
     if dilated or node.attribute("ceil_mode") or b"SAME" in node.attribute("auto_pad", b""):
-        raise Unfit("its windows are not plain")
+        raise NotApplicable("its windows are not plain")
     strides, pads = node.attribute("strides", [1, 1]), node.attribute("pads", [0] * 4)
     return node.attribute("kernel_shape"), strides, pads
 
@@ -96,7 +97,7 @@ def _average_pool(cut: Surgery) -> Model:
         return cut.end_with(_pooled(cut, "AveragePool", *cut.shape[2:]))
     x, window, strides, pads = _peeled(cut, "AveragePool")
     if any(pads) and not cut.node.attribute("count_include_pad"):
-        raise Unfit("it leaves its padding out of the average")
+        raise NotApplicable("it leaves its padding out of the average")
     if max(window) <= MOST_WINDOW:
         return cut.end_alike(x, kernel_shape=window, strides=strides)
     taps = np.full(window, 1 / math.prod(window))
@@ -123,16 +124,16 @@ def _zeros_around(cut: Surgery, name: str) -> Sequence[int]:
     """What the Pad that makes this tensor adds at the top, left, bottom and right."""
     model, pad = cut.model, cut.model.producers.get(name)
     if not pad or pad.kind != "Pad" or pad.attribute("mode", b"constant") != b"constant":
-        raise Unfit("it is no constant padding")
+        raise NotApplicable("it is no constant padding")
     _, amounts, value, axes = (*pad.inputs, "", "", "")[:4]
     fill = model.scalar(value) if value else pad.attribute("value", 0)
     if fill != 0 or not all(name in model.weights for name in (amounts, axes) if name):
-        raise Unfit("it pads with other than a constant number of zeros")
+        raise NotApplicable("it pads with other than a constant number of zeros")
     sizes = np.zeros((2, 4), int)
     given = model.weights[amounts].array() if amounts else pad.attribute("pads")
     sizes[:, model.weights[axes].array() if axes else slice(None)] = np.reshape(given, (2, -1))
     if sizes[:, :2].any() or sizes.min() < 0:
-        raise Unfit("it pads other axes than height and width, or crops")
+        raise NotApplicable("it pads other axes than height and width, or crops")
     return list(map(int, sizes[:, 2:].flat))
 
 
@@ -148,7 +149,7 @@ def padded_conv(cut: Surgery) -> Model:
     """A Conv takes over the zeros of a Pad before it."""
     node = cut.node
     if b"SAME" in node.attribute("auto_pad", b""):
-        raise Unfit("its own padding is implied")
+        raise NotApplicable("its own padding is implied")
     pads = np.add(_zeros_around(cut, node.inputs[0]), node.attribute("pads", 0)).tolist()
     source = cut.outer(cut.model.producers[node.inputs[0]].inputs[0])
     return cut.end_alike(source, *cut.inputs[1:], without="auto_pad", pads=pads)
@@ -159,7 +160,7 @@ def _conv_transpose(cut: Surgery) -> Model:
     node, pads = cut.node, cut.node.attribute("pads", [0] * 4)
     implied = "output_shape" in node.attributes or b"SAME" in node.attribute("auto_pad", b"")
     if implied or np.greater(node.attribute("output_padding", 0), pads[2:]).any():
-        raise Unfit("its result reaches beyond that of the unpadded layer")
+        raise NotApplicable("its result reaches beyond that of the unpadded layer")
     kept = {k: node.attribute(k) for k in node.attributes if k not in ("pads", "output_padding")}
     whole = cut.add("ConvTranspose", *cut.inputs, **kept)
     ends = np.add(pads[:2], cut.shape_of(node.outputs[0])[2:]).tolist()
