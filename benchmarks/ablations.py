@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from precfix.backends.base import Candidate, Given
+from precfix.backends.base import Candidate, FixedModel
 from precfix.graph.model import Model, Node, make_node
 from precfix.graph.weights import FLOAT
 from precfix.plan import Plan
@@ -23,7 +23,7 @@ def single_rewrites(original: Structure, platform: Platform) -> dict[str, Candid
     return found
 
 
-def with_bf16_islands(model: Model) -> Given:
+def with_bf16_islands(model: Model) -> FixedModel:
     """A repaired model that has no float input, with BF16 in place of all its inner FP32."""
 
     def rule(node: Node) -> Iterator[Node]:
@@ -38,4 +38,4 @@ def with_bf16_islands(model: Model) -> Given:
         name: weight.cast(BF16.onnx_type) if weight.dtype == FLOAT else weight
         for name, weight in model.weights.items()
     }
-    return Given(replace(model, graph=model.graph.expand(rule), weights=weights))
+    return FixedModel(replace(model, graph=model.graph.expand(rule), weights=weights))

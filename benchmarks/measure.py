@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 
 from benchmarks.ablations import single_rewrites, with_bf16_islands
-from precfix.backends.base import Given, Subject
+from precfix.backends.base import FixedModel, Subject
 from precfix.errors import CandidateError
 from precfix.graph.model import SHAPE_READERS, Model
 from precfix.graph.weights import FLOAT
@@ -22,7 +22,7 @@ from precfix.normalize.load import read_model
 from precfix.options import Options
 from precfix.progress import silent
 from precfix.results import Accuracy
-from precfix.samples.shapes import usual_sample
+from precfix.samples.shapes import timing_sample
 from precfix.search.problem import Problem
 from precfix.workflow.session import Session, open_session
 
@@ -95,14 +95,14 @@ def shape_flags(folder: Path) -> dict[str, dict[str, tuple[int, ...]]]:
 def _fp32_nodes(model: Model) -> dict[str, int]:
     """Count by the tensors' types, alike for every tool. Work on constants alone is left out."""
     data = model.downstream(model.graph.inputs)
-    wide = [
+    fp32 = [
         node
         for node in model.nodes.values()
         if node.kind not in _NO_ARITHMETIC
         and data.intersection(node.inputs)
         and FLOAT in (model.dtype(node.inputs[0]), model.dtype(node.outputs[0]))
     ]
-    return {"fp32_nodes": len(wide), "fp32_matmuls": sum(node.op == "MatMul" for node in wide)}
+    return {"fp32_nodes": len(fp32), "fp32_matmuls": sum(node.op == "MatMul" for node in fp32)}
 
 
 def without_ranges(session: Session) -> None:
@@ -127,12 +127,12 @@ def side_by_side(folder: Path, files: dict[str, Path], rewrites: bool = False) -
         assert session.runs_engines
         without_ranges(session)
         backend, samples = session.tensorrt(session.profile()), session.samples
-        judge, problem = session.judge(backend), Problem(session.seen, options)
+        comparator, problem = session.comparator(backend), Problem(session.stats, options)
         subjects: dict[str, Subject] = {
-            "fp32": problem.wide.candidate,
+            "fp32": problem.fp32.candidate,
             "fp16": problem.plain.candidate,
         }
-        subjects |= {name: Given(read_model(path).model) for name, path in files.items()}
+        subjects |= {name: FixedModel(read_model(path).model) for name, path in files.items()}
         if rewrites:
             subjects |= single_rewrites(session.structure, session.platform)
         if "precfix-pins" in subjects:
@@ -143,7 +143,7 @@ def side_by_side(folder: Path, files: dict[str, Path], rewrites: bool = False) -
                 build = backend.build(subject)
             except CandidateError as error:
                 return {"status": "failed", "detail": str(error)}
-            accuracy = judge.check(subject, range(len(samples)))
+            accuracy = comparator.check(subject, range(len(samples)))
             sizes = {"engine_bytes": build.bytes, **_fp32_nodes(subject.model)}
             return accuracy_record(accuracy) | sizes
 
@@ -152,7 +152,7 @@ def side_by_side(folder: Path, files: dict[str, Path], rewrites: bool = False) -
             rows = dict(zip(distinct, pool.map(measure, distinct.values()), strict=True))
         ran = [key for key, row in rows.items() if row["status"] == "ok"]
         latencies = backend.time(
-            [distinct[key] for key in ran], samples, usual_sample(samples, options)
+            [distinct[key] for key in ran], samples, timing_sample(samples, options)
         )
         for key, latency in zip(ran, latencies, strict=True):
             rows[key] |= asdict(latency)

@@ -128,8 +128,8 @@ class Plan:
     @cached_property
     def weights_in_use(self) -> tuple[RoundedWeight, ...]:
         """The rounded weights that suit their layers' types."""
-        narrow = (each for each in self.rounded_weights if each.node not in self.pinned)
-        return tuple(each for each in narrow if each.for_int8 == (each.node in self.int8))
+        reduced = (each for each in self.rounded_weights if each.node not in self.pinned)
+        return tuple(each for each in reduced if each.for_int8 == (each.node in self.int8))
 
     @cached_property
     def listed_on_gpu(self) -> frozenset[str]:

@@ -327,7 +327,7 @@ class Verification:
 
 @dataclass(frozen=True)
 class Result:
-    """The outcome of `repair` or `apply`. `fixed_nodes` are float nodes that no plan can narrow.
+    """The outcome of `repair` or `apply`. `fixed_nodes` are float nodes whose type no plan can change.
 
     The files are for the `platform`. `legalized` counts, by operator, the nodes rewritten for it.
     """

@@ -10,7 +10,7 @@ import precfix
 from precfix.backends import ssh
 from precfix.backends.host import LocalHost
 from precfix.backends.probe import probe
-from tests.fake_tensorrt import StandIn
+from tests.fake_tensorrt import FakeTensorRT
 from tests.fake_tensorrt.sshd import running_sshd
 
 
@@ -72,7 +72,7 @@ def server(_sshd, monkeypatch):
 
 @pytest.fixture
 def machine(tmp_path):
-    return StandIn(tmp_path, "8.6.2")
+    return FakeTensorRT(tmp_path, "8.6.2")
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from precfix.backends.base import Build
 from precfix.backends.emulator import Emulator
 from precfix.errors import CandidateError
 from precfix.graph.model import make_node
-from precfix.graph.operators import PRODUCTS
+from precfix.graph.operators import COMPUTE_BOUND
 from precfix.graph.weights import FLOAT, Weight
 from precfix.legalize.dla.limits import dla_refusals
 from precfix.repairs.partition import Partition
@@ -32,7 +32,7 @@ class FakeEngines:
     `broken(plan)` is the share of a plan's outputs that is lost,
     `noisy(plan)` is how many runs in five are spoilt a little,
     `unbuildable(plan)` fails its build, and `milliseconds(plan)` is its latency, of which
-    `profile(candidate)` has each node's. `refused` are
+    `layer_times(candidate)` has each node's. `refused` are
     the nodes that its builder keeps off DLA, beyond the documented ones.
     """
 
@@ -47,11 +47,11 @@ class FakeEngines:
         unbuildable=None,
         milliseconds=None,
         refused=(),
-        profile=None,
+        layer_times=None,
     ):
         self._noisy, self._refused = noisy or (lambda plan: False), set(refused)
         self._rng = np.random.default_rng(0)
-        self._profile = profile or (lambda candidate: {})
+        self._layer_times = layer_times or (lambda candidate: {})
         self.plans = []
         self.timings = 0
         self._folder = folder
@@ -61,7 +61,7 @@ class FakeEngines:
 
     def install(self, monkeypatch, environment=FAKE_GPU):
         monkeypatch.setattr(Session, "environment", environment)
-        monkeypatch.setattr(Session, "tensorrt", lambda session, profile: self)
+        monkeypatch.setattr(Session, "tensorrt", lambda session, layer_times: self)
         return self
 
     def key(self, candidate):
@@ -107,8 +107,8 @@ class FakeEngines:
     def compute(self, candidate, samples, indices):
         return Emulator().outputs(candidate, samples, indices)
 
-    def profile(self, candidate, samples, index):
-        return self._profile(candidate)
+    def layer_times(self, candidate, samples, index):
+        return self._layer_times(candidate)
 
     def time(self, candidates, samples, index):
         self.timings += 1
@@ -120,7 +120,7 @@ def with_tf32(model):
     weights = {"tf32": Weight.of(np.float32(2**13 + 1))}
 
     def rule(node):
-        if node.op in PRODUCTS and model.dtype(node.outputs[0]) == FLOAT:
+        if node.op in COMPUTE_BOUND and model.dtype(node.outputs[0]) == FLOAT:
             rounded = [f"{node.name}/tf32/{index}" for index in (0, 1)]
             for tensor, name in zip(node.inputs, rounded, strict=False):
                 yield make_node("Mul", [tensor, "tf32"], f"{name}a")

@@ -70,6 +70,10 @@ def run_line(line):
     return printed
 
 
+def unwrapped(text):
+    return re.sub(r"\n {10}(?=\S)", " ", text)
+
+
 def wording(line):
     """Figures and the padding around them differ between machines."""
     return " ".join(re.sub(r"\d[\d.,e+-]*", "0", line).split())
@@ -81,8 +85,8 @@ def test_the_commands_run_and_print_what_is_shown(page, checkout):
         if kind == "python":
             exec(compile(body, page.name, "exec"), {})
         elif kind == "sh":
-            printed = "".join(map(run_line, body.splitlines()))
-            for line in shown.splitlines():
+            printed = unwrapped("".join(map(run_line, body.splitlines())))
+            for line in unwrapped(shown).splitlines():
                 if line != "..." and not line.startswith(LOCAL_LINES):
                     assert wording(line) in map(wording, printed.splitlines()), printed
 

@@ -26,7 +26,7 @@ class Subject(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class Given:
+class FixedModel:
     """A model that is measured as it was found."""
 
     model: Model
@@ -96,7 +96,9 @@ class EngineBackend(Backend, Protocol):
     def build(self, candidate: Subject) -> Build:
         """Build the engine unless it exists, or raise CandidateError."""
 
-    def profile(self, candidate: Subject, samples: SampleSet, index: int) -> Mapping[str, float]:
+    def layer_times(
+        self, candidate: Subject, samples: SampleSet, index: int
+    ) -> Mapping[str, float]:
         """The milliseconds of each node that the engine's layers can be traced to."""
 
     def time(

@@ -11,9 +11,9 @@ from onnx import TensorProto
 from precfix.backends.base import Candidate, Subject
 from precfix.errors import InputError
 from precfix.graph.model import Model, Node
-from precfix.graph.operators import PRODUCTS, RECURRENT
+from precfix.graph.operators import COMPUTE_BOUND, RECURRENT
 from precfix.graph.weights import FLOAT
-from precfix.legalize import legalize, obstacle
+from precfix.legalize import legalize, worst_refusal
 from precfix.legalize.operators import RANGE_KEEPING
 from precfix.legalize.refusals import Refusal
 from precfix.onnx_io.export import fingerprint
@@ -29,11 +29,11 @@ from precfix.targets.formats import BF16, DLA_TARGETS, FP16
 from precfix.targets.platforms import Platform, Release
 
 _FLAGS = {FP16.onnx_type: "FP16", BF16.onnx_type: "BF16"}
-_WITH_PRODUCTS = frozenset({*PRODUCTS, *RECURRENT, "Attention", "Einsum"})
+_WITH_TF32 = frozenset({*COMPUTE_BOUND, *RECURRENT, "Attention", "Einsum"})
 
 
 @dataclass(frozen=True)
-class Recipe:
+class BuildConfig:
     """`settings` are as `worker.network` describes them. Equal keys promise equal engines.
 
     With a `refusal`, the release that it was made for would fail on it, or misread it.
@@ -84,14 +84,14 @@ def check_options(platform: Platform, environment: Environment, options: Options
 
 
 def int32_bindings(model: Model, platform: Platform) -> list[str]:
-    """The INT64 inputs and outputs that a TensorRT before 10 narrows."""
+    """The INT64 inputs and outputs that a TensorRT before 10 makes INT32."""
     if platform.release >= (10, 0):
         return []
     return [name for name, value in model.interface.items() if value.dtype == TensorProto.INT64]
 
 
-class Recipes:
-    """Makes each subject's recipe once."""
+class BuildConfigs:
+    """Makes each subject's builder config once."""
 
     def __init__(
         self, platform: Platform, environment: Environment, profile: Profile, options: Options
@@ -102,49 +102,49 @@ class Recipes:
             "workspace": options.workspace and options.workspace << 20,
         }
         self._identity = digest(environment.identity, plugin_hashes(options))
-        self._made: WeakKeyDictionary[Subject, Recipe] = WeakKeyDictionary()
+        self._made: WeakKeyDictionary[Subject, BuildConfig] = WeakKeyDictionary()
 
-    def of(self, subject: Subject) -> Recipe:
-        """The recipe for the platform's own TensorRT."""
+    def of(self, subject: Subject) -> BuildConfig:
+        """The builder config for the platform's own TensorRT."""
         if subject not in self._made:
             self._made[subject] = self._usual(subject)
         return self._made[subject]
 
-    def _usual(self, subject: Subject) -> Recipe:
+    def _usual(self, subject: Subject) -> BuildConfig:
         platform, wanted = self._platform, self._options.typing
         if not isinstance(subject, Candidate):
-            return self._recipe(subject, *self._as_is(subject), platform.release)
+            return self._config(subject, *self._as_is(subject), platform.release)
         typing = choose_typing(platform, wanted, subject.plan.target)
-        recipe = self.typed(subject, typing, platform.release)
+        config = self.typed(subject, typing, platform.release)
         if (
-            recipe.refusal
-            and not recipe.is_weak
+            config.refusal
+            and not config.is_weak
             and wanted == "auto"
             and "weak" in platform.typings
         ):
             return self.typed(subject, "weak", platform.release)
-        return recipe
+        return config
 
-    def typed(self, candidate: Candidate, typing: str, release: Release) -> Recipe:
-        plan, model, wide = candidate.plan, candidate.model, sorted(candidate.plan.pinned)
-        required = [*wide]
+    def typed(self, candidate: Candidate, typing: str, release: Release) -> BuildConfig:
+        plan, model, pinned = candidate.plan, candidate.model, sorted(candidate.plan.pinned)
+        required = [*pinned]
         settings: dict[str, Any] = {"typing": typing}
         if typing == "strong" and plan.device != "dla":
-            return self._recipe(candidate, model, settings, release)
+            return self._config(candidate, model, settings, release)
         if typing == "weak":
-            model, wide, ranges = _for_weak_typing(candidate, release)
+            model, pinned, ranges = _for_weak_typing(candidate, release)
             flags, free = _flags(model), candidate.structure.precisions.free
-            narrow = plan.device == "dla" or not plan.pinned.issuperset(free)
-            if narrow and plan.format.onnx_type in _FLAGS:
+            reduced = plan.device == "dla" or not plan.pinned.issuperset(free)
+            if reduced and plan.format.onnx_type in _FLAGS:
                 flags.add(_FLAGS[plan.format.onnx_type])
             if not flags:  # every layer is FP32 then, with no pin
-                wide, required = [], []
+                pinned, required = [], []
             # TF32 rounds as FP16 does. That undoes a pin, but only speeds up the other products.
-            tf32 = bool(flags) and _WITH_PRODUCTS.isdisjoint(model.nodes[n].op for n in wide)
-            settings |= {"flags": sorted(flags), "precisions": {"float32": wide}}
+            tf32 = bool(flags) and _WITH_TF32.isdisjoint(model.nodes[n].op for n in pinned)
+            settings |= {"flags": sorted(flags), "precisions": {"float32": pinned}}
             settings |= {"obey": True, "tf32": tf32}
             if ranges:
-                precisions = {"float32": wide, "float16": _kept_from_int8(model, plan, ranges)}
+                precisions = {"float32": pinned, "float16": _kept_from_int8(model, plan, ranges)}
                 settings |= {
                     "flags": [*sorted(flags), "INT8"],
                     "precisions": precisions,
@@ -153,20 +153,20 @@ class Recipes:
         if plan.device == "dla":
             moved = [layer.name for layer in plan.gpu_nodes]
             required += moved
-            on_gpu = with_inserted(model, candidate.structure.model.nodes, {*moved, *wide})
+            on_gpu = with_inserted(model, candidate.structure.model.nodes, {*moved, *pinned})
             settings |= {"dla_core": self._options.dla_core, "gpu_nodes": sorted(on_gpu)}
         required = [name for name in required if name in model.nodes]
         settings |= {"nodes": _results(model), "required": required}
-        return self._recipe(candidate, model, settings, release)
+        return self._config(candidate, model, settings, release)
 
-    def _recipe(
+    def _config(
         self, subject: Subject, model: Model, own: dict[str, Any], release: Release
-    ) -> Recipe:
+    ) -> BuildConfig:
         settings, plugins = self._shared | own, bool(self._options.plugin)
         mark = subject.fingerprint if model is subject.model else fingerprint(model)
         key = digest(self._identity, json.dumps(settings), mark)
-        refusal = obstacle(model, release, strong=own["typing"] == "strong", plugins=plugins)
-        return Recipe(model, mark, settings, key, refusal)
+        refusal = worst_refusal(model, release, strong=own["typing"] == "strong", plugins=plugins)
+        return BuildConfig(model, mark, settings, key, refusal)
 
     def _as_is(self, subject: Subject) -> tuple[Model, dict[str, Any]]:
         """Where there is no strong typing, each node is asked for the type that it has."""
@@ -208,20 +208,20 @@ def _for_weak_typing(
         scaled, ranges = convert_with_ranges(candidate.structure, in_fp32)
     else:
         scaled, ranges = convert(candidate.structure, in_fp32), {}
-    wide = {*plan.pinned, *(name for name, why in fixed.items() if why != "quantized")}
-    wide.update(_wide_shifts(candidate, scaled, frozenset(wide)))
+    pinned = {*plan.pinned, *(name for name, why in fixed.items() if why != "quantized")}
+    pinned.update(_fp32_shifts(candidate, scaled, frozenset(pinned)))
     legal = legalize(scaled, release)
     for name, origin in legal.origins.items():
         last = legal.model.nodes.get(origin.name)
         lowered = origin.op not in RANGE_KEEPING and (last is None or last.op != origin.op)
-        if origin.name in wide or (lowered and any(map(scaled.is_float, origin.outputs))):
-            wide.add(name)
-    return legal.model, sorted(wide.intersection(legal.model.nodes)), ranges
+        if origin.name in pinned or (lowered and any(map(scaled.is_float, origin.outputs))):
+            pinned.add(name)
+    return legal.model, sorted(pinned.intersection(legal.model.nodes)), ranges
 
 
 def _kept_from_int8(model: Model, plan: Plan, ranges: Mapping[str, float]) -> list[str]:
     """The FP16 products that read an INT8 tensor, and whose weights the builder might quantize."""
-    products = (node for node in model.nodes.values() if node.kind in PRODUCTS)
+    products = (node for node in model.nodes.values() if node.kind in COMPUTE_BOUND)
     tempting = (node.name for node in products if node.inputs[0] in ranges)
     return [name for name in tempting if name not in plan.int8 and name not in plan.pinned]
 
@@ -237,16 +237,16 @@ def _flags(model: Model) -> set[str]:
     return flags | {"INT8"} if quantized else flags
 
 
-def _wide_shifts(candidate: Candidate, scaled: Model, wide: frozenset[str]) -> Iterator[str]:
-    """The inserted multiplications that a narrow type would break.
+def _fp32_shifts(candidate: Candidate, scaled: Model, pinned: frozenset[str]) -> Iterator[str]:
+    """The inserted multiplications that reduced precision would break.
 
     Those are next to an FP32 node or to the model's ends, where values need not fit, or have a
     factor that does not fit itself.
     """
     target, own = candidate.plan.format, candidate.structure.model.nodes
 
-    def is_wide(tensor: str, neighbours: list[Node]) -> bool:
-        return tensor in scaled.interface or any(node.name in wide for node in neighbours)
+    def is_fp32(tensor: str, neighbours: list[Node]) -> bool:
+        return tensor in scaled.interface or any(node.name in pinned for node in neighbours)
 
     for node in scaled.nodes.values():
         if node.name in own or node.op != "Mul":
@@ -256,7 +256,7 @@ def _wide_shifts(candidate: Candidate, scaled: Model, wide: frozenset[str]) -> I
         factor = scaled.scalar(node.inputs[1]) or 1.0
         if (
             not target.smallest_normal <= factor <= target.largest
-            or is_wide(source, [maker] if maker else [])
-            or is_wide(result, [reader for reader, _ in scaled.uses(result)])
+            or is_fp32(source, [maker] if maker else [])
+            or is_fp32(result, [reader for reader, _ in scaled.uses(result)])
         ):
             yield node.name

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from precfix import __version__
 from precfix.backends.base import Backend, Subject
-from precfix.backends.determinism import Steadiness
+from precfix.backends.determinism import DeterminismCheck
 from precfix.checks.comparison import Comparison
 from precfix.checks.reference import Reference
 from precfix.errors import CandidateError, KilledError
@@ -29,8 +29,8 @@ def compare(
 ) -> Accuracy:
     """Run each sample `repeats` times."""
     runs = [index for index in indices for _ in range(repeats)]
-    steadiness = Steadiness(repeats, reference.checks.tolerance)
-    outputs = zip(runs, steadiness.watch(run(runs) if runs else ()), strict=True)
+    determinism = DeterminismCheck(repeats, reference.checks.tolerance)
+    outputs = zip(runs, determinism.watch(run(runs) if runs else ()), strict=True)
     for done, (index, actual) in enumerate(outputs):
         comparison.add(reference.samples.labels[index], reference.expected(index), actual)
         if until != "end" and comparison.worst > (BROKEN if until == "broken" else 1):
@@ -39,8 +39,8 @@ def compare(
         if until == "rejected" and 0 < unseen < 16 and comparison.score.bound(unseen) > 1:
             break
     accuracy = comparison.result()
-    if steadiness.failure:
-        return replace(accuracy, failure=steadiness.failure, unstable=True)
+    if determinism.failure:
+        return replace(accuracy, failure=determinism.failure, unstable=True)
     if accuracy.passed and accuracy.samples < len(indices):
         return replace(accuracy, bound=comparison.score.bound(len(indices) - accuracy.samples))
     return accuracy
@@ -52,7 +52,7 @@ def _restored(record: dict[str, Any]) -> Accuracy:
     return replace(Accuracy(**record), outputs=outputs, metric=metric)
 
 
-class Judge:
+class Comparator:
     def __init__(
         self, backend: Backend, reference: Reference, cache: Cache, model: str, repeats: int = 1
     ) -> None:

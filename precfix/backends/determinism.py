@@ -21,7 +21,7 @@ def repeats_for(samples: int, target: str) -> int:
     return max(repeats, -(-runs // samples))
 
 
-class Steadiness:
+class DeterminismCheck:
     """Watches outputs that come in groups of `repeats`, each group from one sample."""
 
     def __init__(self, repeats: int, tolerance: float) -> None:

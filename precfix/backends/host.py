@@ -38,7 +38,7 @@ class Finished:
 
 
 class Host(Protocol):
-    """A machine with two kinds of file: inputs, named by their content, and lasting products."""
+    """A machine with two kinds of file: inputs, named by their content, and lasting artifacts."""
 
     name: str | None  # None for this machine
 
@@ -48,14 +48,14 @@ class Host(Protocol):
     def share(self, path: Path) -> str:
         """The path at which jobs can read a local file."""
 
-    def product(self, name: str) -> str:
+    def artifact(self, name: str) -> str:
         """The path at which a job may keep something for later runs."""
 
     def checksum(self, name: str) -> str | None:
-        """The SHA-256 of that product's bytes, if it exists."""
+        """The SHA-256 of that artifact's bytes, if it exists."""
 
     def fetch(self, name: str) -> Path:
-        """A local file with that product's bytes."""
+        """A local file with that artifact's bytes."""
 
     def run(self, job: Mapping[str, Any], timeout: float) -> AbstractContextManager[Finished]:
         """Run one job. A job that fails, crashes or hangs raises CandidateError."""
@@ -67,8 +67,8 @@ class Host(Protocol):
 class LocalHost:
     name: str | None = None
 
-    def __init__(self, scratch: Path, products: Path) -> None:
-        self._scratch, self._products = scratch, products
+    def __init__(self, scratch: Path, artifacts: Path) -> None:
+        self._scratch, self._artifacts = scratch, artifacts
         self._running: set[subprocess.Popen[bytes]] = set()
         self._sending = threading.Lock()
         self._closed = False
@@ -84,18 +84,18 @@ class LocalHost:
     def share(self, path: Path) -> str:
         return str(path.absolute())
 
-    def product(self, name: str) -> str:
-        return str(self._products / name)
+    def artifact(self, name: str) -> str:
+        return str(self._artifacts / name)
 
     def checksum(self, name: str) -> str | None:
         try:
-            os.utime(self._products / name)  # the cache drops what has gone unused longest
+            os.utime(self._artifacts / name)  # the cache drops what has gone unused longest
         except FileNotFoundError:
             return None
-        return content_hash(self._products / name)
+        return content_hash(self._artifacts / name)
 
     def fetch(self, name: str) -> Path:
-        return self._products / name
+        return self._artifacts / name
 
     @contextmanager
     def run(self, job: Mapping[str, Any], timeout: float) -> Iterator[Finished]:

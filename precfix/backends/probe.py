@@ -17,10 +17,10 @@ _CHOICES = {
 }
 
 
-def open_host(options: Options, scratch: Path, products: Path) -> Host:
+def open_host(options: Options, scratch: Path, artifacts: Path) -> Host:
     if options.host:
         return SshHost(options.host, options.host_python, options.host_cache, scratch)
-    return LocalHost(scratch, products)
+    return LocalHost(scratch, artifacts)
 
 
 def probe(host: Host) -> Environment:

@@ -19,8 +19,8 @@ def saturating(model: Model, on_gpu: Collection[str]) -> Model:
     as_inputs = model.opset >= FIRST_WITH_CLIP_INPUTS
 
     def rule(node: Node) -> Iterator[Node]:
-        narrow = [name for name in node.outputs if model.dtype(name) == FP16.onnx_type]
-        raw = {} if node.name in on_gpu else {name: names.fresh(f"{name}/raw") for name in narrow}
+        reduced = [name for name in node.outputs if model.dtype(name) == FP16.onnx_type]
+        raw = {} if node.name in on_gpu else {name: names.fresh(f"{name}/raw") for name in reduced}
         yield replace(node, outputs=tuple(raw.get(name, name) for name in node.outputs))
         for name, source in raw.items():
             values[source] = Value(FP16.onnx_type)

@@ -45,13 +45,13 @@ class SshHost:
     def share(self, path: Path) -> str:
         return self.send(f"{content_hash(path)[:16]}-{_plain(path.name)}", path.read_bytes)
 
-    def product(self, name: str) -> str:
+    def artifact(self, name: str) -> str:
         if not self._root:
             self.checksum("none")  # the greeting tells the folder
-        return posixpath.join(self._root, "products", name)
+        return posixpath.join(self._root, "artifacts", name)
 
     def checksum(self, name: str) -> str | None:
-        return self._checksum(f"products/{name}")
+        return self._checksum(f"artifacts/{name}")
 
     def _checksum(self, path: str) -> str | None:
         found: str | None = self._ask({"verb": "has", "path": path})["sha256"]
@@ -59,7 +59,7 @@ class SshHost:
 
     def fetch(self, name: str) -> Path:
         with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
-            self._ask({"verb": "get", "path": f"products/{name}"}, into=Path(folder))
+            self._ask({"verb": "get", "path": f"artifacts/{name}"}, into=Path(folder))
             return (Path(folder) / name).replace(self._scratch / name)
 
     @contextmanager

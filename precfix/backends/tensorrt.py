@@ -16,7 +16,7 @@ import numpy as np
 import onnx
 
 from precfix.backends.base import Build, Candidate, Subject
-from precfix.backends.build_config import Recipe, Recipes, check_options, int32_bindings
+from precfix.backends.build_config import BuildConfig, BuildConfigs, check_options, int32_bindings
 from precfix.backends.host import Finished, Host
 from precfix.errors import BackendError, CandidateError, InputError, KilledError
 from precfix.graph.model import Model, Sample
@@ -59,7 +59,7 @@ class TensorRTBackend:
         self.parallel_builds = parallel_builds
         self._host, self._cache, self._timeout = host, cache, options.build_timeout
         self._environment, self._options = environment, options
-        self._recipes = Recipes(self._platform, environment, profile, options)
+        self._configs = BuildConfigs(self._platform, environment, profile, options)
         self._records: dict[str, Mapping[str, Any]] = {}  # of the engines found to be whole
 
     @cached_property
@@ -100,16 +100,16 @@ class TensorRTBackend:
 
     def _record(self, candidate: Subject) -> Mapping[str, Any]:
         self.build(candidate)
-        return self._records[self._recipes.of(candidate).key]
+        return self._records[self._configs.of(candidate).key]
 
     def built(self, candidate: Subject) -> Build | None:
-        recipe = self._recipes.of(candidate)
-        if recipe.key not in self._records:
-            record = build_record(self._cache, recipe)
+        config = self._configs.of(candidate)
+        if config.key not in self._records:
+            record = build_record(self._cache, config)
             if not record or self._host.checksum(f"{record['sha256']}.engine") != record["sha256"]:
                 return None
-            self._records[recipe.key] = record
-        return self._summary(candidate, self._records[recipe.key])
+            self._records[config.key] = record
+        return self._summary(candidate, self._records[config.key])
 
     @contextmanager
     def _job(self, job: Mapping[str, Any]) -> Iterator[Finished]:
@@ -127,23 +127,23 @@ class TensorRTBackend:
     def build(self, candidate: Subject) -> Build:
         if found := self.built(candidate):
             return found
-        recipe, environment = self._recipes.of(candidate), self._environment
-        if recipe.uses_dla and not environment.dla_cores:
+        config, environment = self._configs.of(candidate), self._environment
+        if config.uses_dla and not environment.dla_cores:
             raise CandidateError(
                 f"{environment.release} finds no DLA here. Use --host with a Jetson that has one"
             )
-        if recipe.refusal:
-            raise CandidateError(f"{environment.release} {explained(recipe.refusal)}")
+        if config.refusal:
+            raise CandidateError(f"{environment.release} {explained(config.refusal)}")
         job = {
             "kind": "build",
-            "recipe": recipe.settings,
-            "model": self._send_model(recipe.model, recipe.fingerprint),
-            "products": self._host.product(""),
-            "timing_cache": self._host.product(f"{digest(environment.identity)}.timing"),
+            "settings": config.settings,
+            "model": self._send_model(config.model, config.fingerprint),
+            "artifacts": self._host.artifact(""),
+            "timing_cache": self._host.artifact(f"{digest(environment.identity)}.timing"),
         }
         with self._job(job) as done:
-            self._cache.put(digest("build", recipe.key), done.result)
-            self._records[recipe.key] = done.result
+            self._cache.put(digest("build", config.key), done.result)
+            self._records[config.key] = done.result
             return self._summary(candidate, done.result)
 
     def layers(self, candidate: Subject) -> list[dict[str, Any]]:
@@ -154,14 +154,14 @@ class TensorRTBackend:
         return list(self._record(candidate).get("layers", ()))
 
     def _summary(self, candidate: Subject, record: Mapping[str, Any]) -> Build:
-        recipe = self._recipes.of(candidate)
-        warnings = tuple(_warnings(recipe, record, self._environment))
+        config = self._configs.of(candidate)
+        warnings = tuple(_warnings(config, record, self._environment))
         build = Build(record["seconds"], record["bytes"], warnings=warnings)
-        if recipe.is_weak and "fp32" in record and isinstance(candidate, Candidate):
+        if config.is_weak and "fp32" in record and isinstance(candidate, Candidate):
             typed = candidate.structure.precisions.free
             found = (tuple(n for n in record[key] if n in typed) for key in ("fp32", "untold"))
             build = replace(build, types=EngineTypes(*found))
-        if not recipe.uses_dla or not isinstance(candidate, Candidate):
+        if not config.uses_dla or not isinstance(candidate, Candidate):
             return build
         own = candidate.structure.model.nodes
         on_gpu = tuple(name for name in record["on_gpu"] if name in own)
@@ -171,7 +171,7 @@ class TensorRTBackend:
     def outputs(
         self, candidate: Subject, samples: SampleSet, indices: Sequence[int]
     ) -> Iterator[Mapping[str, Any]]:
-        return self.run(self._host.product(self._engine(candidate)), samples, indices)
+        return self.run(self._host.artifact(self._engine(candidate)), samples, indices)
 
     def run(
         self, engine: str, samples: SampleSet, indices: Sequence[int]
@@ -225,16 +225,18 @@ class TensorRTBackend:
             if not groups or not self._fit_together([*groups[-1], candidate]):
                 groups.append([])
             groups[-1].append(candidate)
-        graph = not any(self._recipes.of(candidate).uses_dla for candidate in candidates)
-        paths = ([self._host.product(self._engine(each)) for each in group] for group in groups)
+        graph = not any(self._configs.of(candidate).uses_dla for candidate in candidates)
+        paths = ([self._host.artifact(self._engine(each)) for each in group] for group in groups)
         return [t for group in paths for t in self._time(group, samples.get(index), graph)]
 
-    def profile(self, candidate: Subject, samples: SampleSet, index: int) -> Mapping[str, float]:
+    def layer_times(
+        self, candidate: Subject, samples: SampleSet, index: int
+    ) -> Mapping[str, float]:
         """A layer's time is shared among its nodes. One on DLA tells nothing of them."""
         rows = [row for row in self.layers(candidate) if row["nodes"] and row["device"] == "gpu"]
         if not rows:
             return {}
-        job = {"kind": "profile", "engine": self._host.product(self._engine(candidate))}
+        job = {"kind": "layer_times", "engine": self._host.artifact(self._engine(candidate))}
         try:
             with self._job(job | {"sample": self._send_sample(samples.get(index))}) as done:
                 times = done.result["milliseconds"]
@@ -296,22 +298,24 @@ class TensorRTBackend:
         return self._host.send(f"{array_digest(values)}.npy", content)
 
 
-def build_record(cache: Cache, recipe: Recipe) -> Any:
+def build_record(cache: Cache, config: BuildConfig) -> Any:
     """What the worker said of that build, or None."""
-    return cache.get(digest("build", recipe.key))
+    return cache.get(digest("build", config.key))
 
 
-def _warnings(recipe: Recipe, record: Mapping[str, Any], environment: Environment) -> Iterator[str]:
-    if narrowed := record.get("narrowed"):
+def _warnings(
+    config: BuildConfig, record: Mapping[str, Any], environment: Environment
+) -> Iterator[str]:
+    if demoted := record.get("demoted"):
         yield (
-            f"The engine does not keep {len(narrowed)} of the FP32 nodes in FP32, such as "
-            f"'{narrowed[0]}', although the builder was told to."
+            f"The engine does not keep {len(demoted)} of the FP32 nodes in FP32, such as "
+            f"'{demoted[0]}', although the builder was told to."
         )
     if record.get("unread"):
         yield "The engine's inspector cannot be read, so precisions and devices are unconfirmed."
-    if recipe.uses_dla and record["loadables"] == 0:
+    if config.uses_dla and record["loadables"] == 0:
         yield "The builder put every layer on the GPU, so this engine does not use DLA."
-    if names := int32_bindings(recipe.model, environment.platform):
+    if names := int32_bindings(config.model, environment.platform):
         yield (
             f"{environment.release} has no INT64, so the engine's buffer for '{names[0]}' holds "
             "INT32" + (f", as do {len(names) - 1} more." if names[1:] else ".")

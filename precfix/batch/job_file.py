@@ -20,8 +20,8 @@ from precfix.batch.settings import (
     NAME,
     OPTIONS,
     Checker,
+    JobSettings,
     Setting,
-    Settings,
     setting,
     with_config,
 )
@@ -48,7 +48,7 @@ class JobFile:
 @dataclass(frozen=True)
 class _Matrix:
     axes: Mapping[str, list[Setting]]
-    excluded: list[Settings]
+    excluded: list[JobSettings]
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class _Entry:
     """An item of `jobs`. Its matrix is complete, and `own` are the axes that it set itself."""
 
     section: Section
-    settings: Settings
+    settings: JobSettings
     matrix: _Matrix
     own: frozenset[str]
 
@@ -118,7 +118,7 @@ def _matrix(checker: Checker, parent: Section, inherited: _Matrix) -> _Matrix:
                 axes[name].append(setting(section, key, written))
     excluded = list(inherited.excluded)
     for rule in checker.mappings(section, "exclude", "{target: dla, host: null}"):
-        unwanted: Settings = {}
+        unwanted: JobSettings = {}
         for key, name in checker.keys(rule, own=()):
             with checker.noting():
                 unwanted[name] = setting(rule, key, rule[key])
@@ -126,7 +126,7 @@ def _matrix(checker: Checker, parent: Section, inherited: _Matrix) -> _Matrix:
     return _Matrix(axes, excluded)
 
 
-def _jobs(checker: Checker, entry: _Entry, defaults: Settings, folder: Path) -> Iterator[Job]:
+def _jobs(checker: Checker, entry: _Entry, defaults: JobSettings, folder: Path) -> Iterator[Job]:
     axes = entry.matrix.axes
     labels = {name: _labels(name, axis) for name, axis in axes.items()}
     for indices in itertools.product(*(range(len(axis)) for axis in axes.values())):
@@ -150,7 +150,7 @@ def _jobs(checker: Checker, entry: _Entry, defaults: Settings, folder: Path) -> 
         yield Job(name, model, output, options, timeout)
 
 
-def _matches(rule: Settings, settings: Settings) -> bool:
+def _matches(rule: JobSettings, settings: JobSettings) -> bool:
     def value(name: str, one: Setting | None) -> Any:
         return getattr(Options(), name, None) if one is None or one.value is None else one.value
 

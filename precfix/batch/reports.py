@@ -10,7 +10,7 @@ from precfix.batch.job import LOG, BatchResult, JobResult
 from precfix.report.html.page import fill, printable
 from precfix.report.summary import count
 
-HEADINGS = ("Job", "Status", "Judged on", "Error", "Latency or cost", "FP32 nodes", "Time")
+HEADINGS = ("Job", "Status", "Checked on", "Error", "Latency or cost", "FP32 nodes", "Time")
 _LINKED = ("report.html", "plan.yaml")
 
 

@@ -45,7 +45,7 @@ class Setting:
     written: Any
 
 
-Settings = dict[str, Setting]
+JobSettings = dict[str, Setting]
 
 
 class Checker:
@@ -82,9 +82,9 @@ class Checker:
         self.note(parent, key, f"`{key}` must be a list of entries such as `- {example}`.")
         return []
 
-    def settings(self, section: Section, own: tuple[str, ...] = ()) -> Settings:
+    def settings(self, section: Section, own: tuple[str, ...] = ()) -> JobSettings:
         """The caller reads the keys in `own` itself."""
-        found: Settings = {}
+        found: JobSettings = {}
         for key, name in self.keys(section, own):
             with self.noting():
                 found[name] = setting(section, key, section[key])
@@ -161,7 +161,7 @@ def _require(section: Section, key: str, path: Path) -> None:
         ) from error
 
 
-def with_config(found: Settings) -> Settings:
+def with_config(found: JobSettings) -> JobSettings:
     """Replace `config` by the options that its file holds, under those given beside it."""
     stored = found["config"].value or {} if "config" in found else {}
     given = {name: one for name, one in found.items() if name != "config"}

@@ -11,11 +11,11 @@ import numpy as np
 
 from precfix.calibration.integers import integer_bounds
 from precfix.calibration.ranges import Ranges
-from precfix.calibration.special_constants import Sentinels, mask_value
+from precfix.calibration.special_constants import SpecialConstants, mask_value
 from precfix.checks.decisions import NMS
 from precfix.graph.flow import BOUNDED, SELECTING, flow_of
 from precfix.graph.model import SHAPE_READERS, Node
-from precfix.graph.operators import COMPARISONS, MOVEMENT, PRODUCTS
+from precfix.graph.operators import COMPARISONS, COMPUTE_BOUND, MOVEMENT
 from precfix.graph.weights import Weight, numpy_type
 from precfix.precision.structure import Structure
 
@@ -30,10 +30,10 @@ _Finding = tuple[Iterable[str], str]
 
 
 def exact_nodes(
-    structure: Structure, ranges: Ranges, sentinels: Sentinels, flags: Collection[str]
+    structure: Structure, ranges: Ranges, specials: SpecialConstants, flags: Collection[str]
 ) -> dict[str, str]:
     """Each node with the reason, in the graph's order."""
-    finder, found = _Finder(structure, ranges, sentinels, flags), dict[str, str]()
+    finder, found = _Finder(structure, ranges, specials, flags), dict[str, str]()
     for node in structure.model.nodes.values():
         for names, reason in finder.findings(node):
             found = dict.fromkeys(names, reason) | found if names else found
@@ -42,12 +42,16 @@ def exact_nodes(
 
 class _Finder:
     def __init__(
-        self, structure: Structure, ranges: Ranges, sentinels: Sentinels, flags: Collection[str]
+        self,
+        structure: Structure,
+        ranges: Ranges,
+        specials: SpecialConstants,
+        flags: Collection[str],
     ) -> None:
         self._model, self._format, self._ranges = structure.model, structure.target, ranges
         model, bounds = self._model, integer_bounds(structure.model, flags)
         self._small = {k for k, bound in bounds.items() if bound <= self._format.whole_numbers}
-        masks = {name for group in sentinels.masks for name in group.carriers}
+        masks = {name for group in specials.masks for name in group.carriers}
         large = {
             name for name in bounds.keys() - self._small - masks if name in model.producers
         } & ranges.keys()
@@ -81,7 +85,7 @@ class _Finder:
             path = self._before([name], lambda n: n in self._holding or n in self._from_large)
             yield path, f"{limit}, and larger ones can reach the output '{name}'"
         if node.kind == "Log":
-            yield self._complement(node), f"1 - p loses the digits that '{node.name}' needs"
+            yield self._complement(node), f"1 - p loses the bits that '{node.name}' needs"
         for index, name in enumerate(node.inputs):
             if name in self._model.weights and self._model.is_float(name):
                 yield self._sentinel(node, index), f"the constant '{name}' can reach the caller"
@@ -102,7 +106,7 @@ class _Finder:
             return []
         cone = self._before(node.inputs, lambda name: name not in self._small)
         seen = self._ranges.get(node.inputs[0])
-        if seen and seen.peak and any(other.kind in PRODUCTS for other in cone.values()):
+        if seen and seen.peak and any(other.kind in COMPUTE_BOUND for other in cone.values()):
             chance = min(1.0, seen.typical / self._format.whole_numbers / 4)
             if seen.size * chance >= _VISIBLE_FLIPS:
                 return []
@@ -131,7 +135,11 @@ class _Finder:
         One that arithmetic brings in, and that the samples show, is a factor like any other.
         """
         model, is_bound = self._model, node.kind in BOUNDED
-        value = None if node.kind in PRODUCTS or is_bound else mask_value(model, node.inputs[index])
+        value = (
+            None
+            if node.kind in COMPUTE_BOUND or is_bound
+            else mask_value(model, node.inputs[index])
+        )
         if not value or not math.isfinite(value):
             return []
         stored = Weight.of(np.array(value, np.float32)).cast(self._format.onnx_type).array()

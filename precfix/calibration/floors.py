@@ -10,13 +10,13 @@ from collections.abc import Iterator, Mapping
 from precfix.calibration.ranges import Ranges, peak_of
 from precfix.calibration.special_constants import Use, find_guards, is_invisible
 from precfix.graph.model import Model, Node
-from precfix.graph.operators import MOVEMENT, PRODUCTS, power_of
+from precfix.graph.operators import COMPUTE_BOUND, MOVEMENT, power_of
 from precfix.precision.scaling_rules import OUT, slots, tensor_at
 
 Floors = Mapping[Use, float]  # by node and slot, the smallest magnitude that must stay normal
 
 # A subnormal value that has lost so many bits is still within 1%.
-SPARE_DIGITS = 4
+SPARE_BITS = 4
 _PASSING = MOVEMENT | {"Add", "Sum", "Min", "Max", "Clip", "Cast", "ReduceSum", "ReduceMean"}
 _PROBABILITIES = frozenset({"Softmax", "Sigmoid"})
 # With no floor, a probability can be as small as FP32 allows.
@@ -30,7 +30,7 @@ def find_floors(model: Model, ranges: Ranges) -> Floors:
         if is_invisible(model, guard):
             continue
         readers = (reader for name in guard.chain for reader, _ in model.uses(name))
-        spare = 2.0**SPARE_DIGITS if all(reader.kind == "Log" for reader in readers) else 1.0
+        spare = 2.0**SPARE_BITS if all(reader.kind == "Log" for reader in readers) else 1.0
         result = model.nodes[guard.use[0]].outputs[0]
         least[result] = min(least.get(result, math.inf), guard.value * spare)
         for name, (factor, power) in guard.chain.items():
@@ -69,7 +69,7 @@ def _operand_floors(
         yield from ((slot, floor) for slot in data)
     elif power_of(model, node) == 0.5:
         yield 0, floor**2
-    elif node.kind in PRODUCTS | {"Mul"} and len(data) == 1 and constants:
+    elif node.kind in COMPUTE_BOUND | {"Mul"} and len(data) == 1 and constants:
         factors = constants[0].array()
         if factors.min() >= 0 and (gain := peak_of(factors)):
             yield data[0], floor / gain

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from precfix.calibration.ranges import peak_of, probe
+from precfix.calibration.ranges import peak_of, subsample
 from precfix.graph.flow import SELECTING
 from precfix.graph.model import Model, Node
 from precfix.graph.weights import numpy_type
@@ -22,7 +22,7 @@ def integer_bounds(model: Model, flags: Collection[str]) -> dict[str, float]:
     for name, weight in model.weights.items():
         if weight.size and numpy_type(weight.dtype).kind in "biuf":
             values = weight.array()
-            whole = _is_whole(probe(values)) and _is_whole(values)
+            whole = _is_whole(subsample(values)) and _is_whole(values)
             if whole and (peak := peak_of(values.astype(np.float64))) <= _LARGEST:
                 bounds[name] = peak
     for name in model.graph.inputs:

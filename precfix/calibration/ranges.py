@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from precfix.calibration.special_constants import Sentinels, divisor_operand
+from precfix.calibration.special_constants import SpecialConstants, divisor_operand
 from precfix.checks import measures
 from precfix.graph.model import Model, Node
 from precfix.graph.weights import Array, Weight
-from precfix.runtime.session import Session, fragment
+from precfix.runtime.session import CpuSession, fragment
 from precfix.targets.formats import FP32, Format
 
-_PROBE_SIZE, _BLOCK = 1024, 2**16
+_SUBSAMPLE_SIZE, _BLOCK = 1024, 2**16
 SUMMING = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "ReduceSum"})
 # A sum of magnitudes costs as much as the node itself, so it is redone only after such growth.
 _REMEASURE_GROWTH = 1.5
@@ -33,7 +33,7 @@ class Range:
     # The largest sum inside the producer's kernel. For `SUMMING` nodes it is an upper bound.
     accumulator: float = 0.0
     size: int = 0
-    seen: int = 0
+    count: int = 0
     overflowing: int = 0
     subnormal: int = 0
     non_finite: bool = False
@@ -46,22 +46,22 @@ class Range:
 Ranges = Mapping[str, Range]
 
 
-def probe(values: Array) -> Array:
+def subsample(values: Array) -> Array:
     """A few of the values, from the same places in any array of that shape."""
     flat = values.reshape(-1)
-    if flat.size <= _PROBE_SIZE:
+    if flat.size <= _SUBSAMPLE_SIZE:
         return flat.copy()
     # Steps of the golden ratio fall into step with no axis.
-    return flat[(np.arange(_PROBE_SIZE) * 0.6180339887498949 % 1 * flat.size).astype(np.int64)]
+    return flat[(np.arange(_SUBSAMPLE_SIZE) * 0.6180339887498949 % 1 * flat.size).astype(np.int64)]
 
 
-def keep_probes(
+def keep_subsamples(
     found: dict[str, Array], node: Node | None, names: tuple[str, ...], tensors: Mapping[str, Any]
 ) -> None:
     """With `found` bound, an observer for `Tracer`. Of a loop's body, the last trip counts."""
     for name in filter(None, names):
         if isinstance(values := tensors[name], np.ndarray) and values.dtype.kind in "biuf":
-            found[name] = probe(values)
+            found[name] = subsample(values)
 
 
 def peak_of(values: Array) -> float:
@@ -72,7 +72,7 @@ def peak_of(values: Array) -> float:
     return peak if math.isfinite(peak) else peak_of(values[np.isfinite(values)])
 
 
-def without_sentinels(values: Array, window: tuple[float, float]) -> Array:
+def without_masks(values: Array, window: tuple[float, float]) -> Array:
     """The magnitudes, with 0 for those outside the window."""
     sizes = np.abs(values)
     return np.where((sizes <= window[0]) | (sizes >= window[1]), 0, sizes)
@@ -94,10 +94,12 @@ def _count_below(values: Array, bound: float) -> int:
 class RangeRecorder:
     """An observer for `Tracer`. Of the `known` tensors, only the inner sums are measured anew."""
 
-    def __init__(self, model: Model, sentinels: Sentinels, target: Format, known: Ranges) -> None:
-        self.ranges = {name: replace(seen, accumulator=0.0) for name, seen in known.items()}
+    def __init__(
+        self, model: Model, specials: SpecialConstants, target: Format, known: Ranges
+    ) -> None:
+        self.ranges = {name: replace(stats, accumulator=0.0) for name, stats in known.items()}
         self._known = known
-        self._model, self._windows, self._target = model, sentinels.windows, target
+        self._model, self._windows, self._target = model, specials.windows, target
         self._divisors = {
             node.inputs[index]
             for node in model.nodes.values()
@@ -126,13 +128,13 @@ class RangeRecorder:
             found.non_finite = True
             rows = np.where(np.isfinite(rows), rows, 0)
             peak = peak_of(rows)
-        found.size, found.seen = max(found.size, values.size), found.seen + values.size
+        found.size, found.count = max(found.size, values.size), found.count + values.size
         found.raw_peak = max(found.raw_peak, peak)
         found.negative = found.negative or bool(rows.min() < 0)
         if peak > self._target.largest:
             found.overflowing += int(np.count_nonzero(np.abs(rows) > self._target.largest))
         if window := self._windows.get(name):
-            rows = without_sentinels(rows, window)
+            rows = without_masks(rows, window)
             peak = peak_of(rows)
         if peak:
             found.peak = max(found.peak, peak)
@@ -189,5 +191,5 @@ class RangeRecorder:
         feed = {
             n: np.abs(tensors[n]) if part.is_float(n) else tensors[n] for n in part.graph.inputs
         }
-        sums = Session(replace(part, weights=weights), lean=True).run(feed)[node.outputs[0]]
+        sums = CpuSession(replace(part, weights=weights), lean=True).run(feed)[node.outputs[0]]
         return FP32.largest if np.isinf(sums).any() else peak_of(sums)

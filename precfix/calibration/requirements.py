@@ -7,8 +7,8 @@ from functools import cache
 
 import numpy as np
 
-from precfix.calibration.ranges import Ranges, peak_of, probe
-from precfix.calibration.special_constants import Sentinels, divisor_operand
+from precfix.calibration.ranges import Ranges, peak_of, subsample
+from precfix.calibration.special_constants import SpecialConstants, divisor_operand
 from precfix.graph.model import SHAPE_READERS, Model, Node
 from precfix.graph.operators import MOVEMENT, NORMS, power_of
 from precfix.precision.scaling_rules import slots, tensor_at
@@ -20,7 +20,7 @@ _BIAS_SLOTS = {"Conv": 2, "ConvTranspose": 2, "Gemm": 2, "BatchNormalization": 2
 
 
 @dataclass(frozen=True)
-class Demand:
+class Requirement:
     """`finest` is the smallest magnitude that needs the format's full precision."""
 
     peak: float
@@ -28,10 +28,12 @@ class Demand:
     constant: bool = False
 
 
-Demands = Mapping[tuple[str, int], Demand]  # by node and slot; absent where no sample reached
+Requirements = Mapping[
+    tuple[str, int], Requirement
+]  # by node and slot; absent where no sample reached
 
 
-def find_demands(model: Model, ranges: Ranges, sentinels: Sentinels) -> Demands:
+def find_requirements(model: Model, ranges: Ranges, specials: SpecialConstants) -> Requirements:
     """Walk backwards, because whether small values matter depends on what is done with them.
 
     A row of small squares matters if its mean is divided by. A small bias does not.
@@ -40,13 +42,13 @@ def find_demands(model: Model, ranges: Ranges, sentinels: Sentinels) -> Demands:
     @cache
     def constant(name: str) -> tuple[float, float, float]:
         values = model.weights[name].array()
-        sizes = np.abs(probe(values)).astype(np.float64)
+        sizes = np.abs(subsample(values)).astype(np.float64)
         sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
         if not sizes.size:
             return peak_of(values), math.inf, math.inf
         return peak_of(values), float(np.sqrt(np.mean(sizes**2))), float(sizes.min())
 
-    demands: dict[tuple[str, int], Demand] = {}
+    requirements: dict[tuple[str, int], Requirement] = {}
     finest = {name: ranges[name].typical for name in model.graph.outputs if name in ranges}
     for node in reversed(list(model.nodes.values())):
         if node.kind in SHAPE_READERS:
@@ -55,19 +57,21 @@ def find_demands(model: Model, ranges: Ranges, sentinels: Sentinels) -> Demands:
             name = tensor_at(node, slot)
             if slot < 0 and name in ranges:
                 seen = ranges[name]
-                demands[node.name, slot] = Demand(seen.peak, finest.get(name, seen.typical))
+                requirements[node.name, slot] = Requirement(
+                    seen.peak, finest.get(name, seen.typical)
+                )
             elif slot >= 0 and name in ranges:
                 wanted = _inherited(model, node, slot, finest, ranges)
                 wanted = wanted or _own(model, node, slot, ranges)
                 finest[name] = min(finest.get(name, math.inf), wanted)
-                demands[node.name, slot] = Demand(ranges[name].peak, wanted)
-            elif (node.name, slot) in sentinels.uses:
+                requirements[node.name, slot] = Requirement(ranges[name].peak, wanted)
+            elif (node.name, slot) in specials.uses:
                 continue
             elif name in model.weights and model.is_float(name):
                 peak, usual, least = constant(name)
                 wanted = _constant_need(model, node, slot, usual, least, finest)
-                demands[node.name, slot] = Demand(peak, wanted, constant=True)
-    return demands
+                requirements[node.name, slot] = Requirement(peak, wanted, constant=True)
+    return requirements
 
 
 def _own(model: Model, node: Node, slot: int, ranges: Ranges) -> float:

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from precfix.calibration.ranges import RangeRecorder, Ranges, keep_probes
-from precfix.calibration.special_constants import Sentinels
-from precfix.calibration.statistics import Observations
+from precfix.calibration.ranges import RangeRecorder, Ranges, keep_subsamples
+from precfix.calibration.special_constants import SpecialConstants
+from precfix.calibration.statistics import Statistics
 from precfix.calibration.stress import Peaks, with_growth, with_table_extremes
 from precfix.calibration.ties import TieFinder
 from precfix.checks.reference import Reference
@@ -21,7 +21,7 @@ from precfix.graph.plugins import without_plugins
 from precfix.graph.weights import Array
 from precfix.precision.structure import Structure
 from precfix.progress import Progress, Step
-from precfix.runtime.session import RuntimeFailure, Session
+from precfix.runtime.session import CpuSession, RuntimeFailure
 from precfix.runtime.trace import Tracer
 from precfix.samples.store import SampleSet
 from precfix.samples.synthetic import usual_ranges
@@ -43,22 +43,24 @@ class Calibration:
     def observe(
         self,
         structure: Structure,
-        sentinels: Sentinels,
+        specials: SpecialConstants,
         keep: Callable[[int, Mapping[str, Any]], None] | None = None,
         known: Ranges | None = None,
-    ) -> Observations:
+    ) -> Statistics:
         """Stream every tensor's range. `keep`, if given, receives each sample's index and outputs.
 
         Where all ranges are `known`, one sample is enough to measure the sums inside the kernels.
         """
         model, samples, indices = structure.model, self.samples, self.indices
         tracer, first = Tracer(without_plugins(model)), samples.get(indices[0])
-        recorder = RangeRecorder(model, sentinels, structure.target, known or {})
+        recorder = RangeRecorder(model, specials, structure.target, known or {})
         is_new = not known or any(model.is_float(n) and n not in known for n in model.producers)
-        probes, peaks = dict[str, Array](), Peaks(model, sentinels)
+        subsamples, peaks = dict[str, Array](), Peaks(model, specials)
         for done, index in enumerate(indices if is_new else indices[:1]):
             self.progress(Step("Running the FP32 reference", done, len(indices)))
-            observers = (recorder,) if done else (recorder, partial(keep_probes, probes), peaks)
+            observers = (
+                (recorder,) if done else (recorder, partial(keep_subsamples, subsamples), peaks)
+            )
             with _running(samples.labels[index]):
                 results = tracer.run(samples.get(index), *observers)
             _refuse_nan(model, results, recorder.ranges, samples.labels[index], samples.random)
@@ -68,19 +70,19 @@ class Calibration:
         self.progress("Running inputs beyond the samples")
         if is_new:
             ranges = with_growth(tracer, ranges, peaks, first, self.headroom)
-            ranges = with_table_extremes(model, sentinels, ranges, first)
+            ranges = with_table_extremes(model, specials, ranges, first)
         usual = {} if self.seed is None else usual_ranges(model, first, self.seed)
         reached = {label: found for label in usual if (found := peaks.on(tracer, usual[label]))}
         flags = _flags(samples, indices)
-        return Observations(structure, ranges, sentinels, probes, first, flags, reached)
+        return Statistics(structure, ranges, specials, subsamples, first, flags, reached)
 
     def record(
         self,
         structure: Structure,
-        sentinels: Sentinels,
+        specials: SpecialConstants,
         reference: Reference,
         saved: Answers | None = None,
-    ) -> Observations:
+    ) -> Statistics:
         """Observe, and give `reference` the outputs of all samples.
 
         `saved` outputs, one for each sample, replace the model's own as the right answers.
@@ -90,19 +92,19 @@ class Calibration:
         def keep(index: int, own: Mapping[str, Any]) -> None:
             reference.outputs.put(index, saved(index, own) if saved else own)
 
-        seen, session = self.observe(structure, sentinels, keep), None
+        stats, session = self.observe(structure, specials, keep), None
         for index in sorted(set(range(len(samples))).difference(self.indices)):
             with _running(samples.labels[index]):
-                session = session or Session(model)
+                session = session or CpuSession(model)
                 results = session.run(samples.get(index))
             if _holds_nan(model, results):  # a trace finds where it begins
-                replace(self, indices=[index]).observe(structure, sentinels)
+                replace(self, indices=[index]).observe(structure, specials)
             keep(index, results)
-        finder = TieFinder(model, seen.ranges, seen.probes, reference.checks.tolerance)
+        finder = TieFinder(model, stats.ranges, stats.subsamples, reference.checks.tolerance)
         for index in range(len(samples)) if finder.needed else ():
             self.progress(Step("Looking for near-ties", index, len(samples)))
             reference.ties.put(index, finder.ties(samples.get(index), reference.outputs.get(index)))
-        return seen
+        return stats
 
 
 @contextmanager
@@ -140,7 +142,7 @@ def _refuse_nan(
     model: Model, outputs: Mapping[str, Any], ranges: Ranges, sample: str, random: bool
 ) -> None:
     if name := _holds_nan(model, outputs):
-        first = next((tensor for tensor, seen in ranges.items() if seen.non_finite), name)
+        first = next((tensor for tensor, stats in ranges.items() if stats.non_finite), name)
         node = model.producers.get(first)
         where = f"node '{node.name}' ({node.op})" if node else f"the input '{first}'"
         remedy = (

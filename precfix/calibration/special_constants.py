@@ -9,7 +9,7 @@ import numpy as np
 from precfix.checks import measures
 from precfix.graph.flow import BOUNDED, flow_of
 from precfix.graph.model import SHAPE_READERS, Model, Node
-from precfix.graph.operators import MOVEMENT, PRODUCTS, power_of
+from precfix.graph.operators import COMPUTE_BOUND, MOVEMENT, power_of
 
 Use = tuple[str, int]  # a node and one of its operands
 
@@ -40,7 +40,7 @@ class Epsilon:
 
 
 @dataclass(frozen=True)
-class Sentinels:
+class SpecialConstants:
     masks: tuple[MaskGroup, ...] = ()
     bounds: tuple[Use, ...] = ()
     epsilons: tuple[Epsilon, ...] = ()
@@ -65,7 +65,7 @@ class Sentinels:
         return found
 
 
-def find_sentinels(model: Model) -> Sentinels:
+def find_special_constants(model: Model) -> SpecialConstants:
     constants = [
         (node, index)
         for node in model.nodes.values()
@@ -74,7 +74,7 @@ def find_sentinels(model: Model) -> Sentinels:
     ]
     bounds = tuple((node.name, index) for node, index in constants if node.kind in BOUNDED)
     epsilons = tuple(guard for guard in find_guards(model) if is_invisible(model, guard))
-    return Sentinels(_mask_groups(model, constants), bounds, epsilons)
+    return SpecialConstants(_mask_groups(model, constants), bounds, epsilons)
 
 
 def find_guards(model: Model) -> Iterator[Epsilon]:
@@ -143,7 +143,9 @@ def _mask_groups(model: Model, constants: list[tuple[Node, int]]) -> tuple[MaskG
     sizes: dict[str, float | None] = {}
     groups: list[MaskGroup] = []
     for node, index in constants:
-        if node.kind in BOUNDED or node.kind in PRODUCTS:  # weights are slow to scan, and no masks
+        if (
+            node.kind in BOUNDED or node.kind in COMPUTE_BOUND
+        ):  # weights are slow to scan, and no masks
             continue
         name = node.inputs[index]
         if name not in sizes:

@@ -7,8 +7,8 @@ from functools import cached_property
 from precfix.calibration.exactness import exact_nodes
 from precfix.calibration.floors import Floors, find_floors
 from precfix.calibration.ranges import Ranges
-from precfix.calibration.requirements import Demands, find_demands
-from precfix.calibration.special_constants import Sentinels
+from precfix.calibration.requirements import Requirements, find_requirements
+from precfix.calibration.special_constants import SpecialConstants
 from precfix.calibration.stress import at_gain, reaching
 from precfix.graph.model import Model, Sample
 from precfix.graph.weights import Array
@@ -16,18 +16,18 @@ from precfix.precision.structure import Structure
 
 
 @dataclass(frozen=True)
-class Observations:
+class Statistics:
     """A model's structure together with what the samples did to it.
 
-    `probes` has some values of every numeric tensor, on the first `sample`. `flags` are the integer
+    `subsamples` has some values of every numeric tensor, on the first `sample`. `flags` are the integer
     inputs that hold only 0 and 1. Where the samples say nothing of the inputs' range,
     `input_ranges` has each tensor's peak for the usual ones, from the narrowest on.
     """
 
     structure: Structure
     ranges: Ranges
-    sentinels: Sentinels = field(default_factory=Sentinels)
-    probes: Mapping[str, Array] = field(default_factory=dict)
+    specials: SpecialConstants = field(default_factory=SpecialConstants)
+    subsamples: Mapping[str, Array] = field(default_factory=dict)
     sample: Sample = field(default_factory=dict)
     flags: frozenset[str] = frozenset()
     input_ranges: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
@@ -37,15 +37,15 @@ class Observations:
         return self.structure.model
 
     @cached_property
-    def demands(self) -> Demands:
-        return find_demands(self.model, self.ranges, self.sentinels)
+    def requirements(self) -> Requirements:
+        return find_requirements(self.model, self.ranges, self.specials)
 
-    def widened(self, headroom: float) -> Iterator["Observations"]:
+    def beyond_samples(self, headroom: float) -> Iterator["Statistics"]:
         """Versions that allow for inputs beyond the samples, from the widest on."""
         levels, ranges = [], self.ranges
         for peaks in self.input_ranges.values():
             levels.append(ranges := reaching(ranges, peaks, headroom))
-        if not levels and any(seen.growth > 1 for seen in ranges.values()):
+        if not levels and any(stats.growth > 1 for stats in ranges.values()):
             levels = [at_gain(ranges, share) for share in (0.5, 1.0)]
         return (replace(self, ranges=level) for level in reversed(levels))
 
@@ -56,7 +56,7 @@ class Observations:
     @cached_property
     def exact(self) -> Mapping[str, str]:
         """The nodes that must stay in FP32 whatever the samples show, each with the reason."""
-        return exact_nodes(self.structure, self.ranges, self.sentinels, self.flags)
+        return exact_nodes(self.structure, self.ranges, self.specials, self.flags)
 
     @cached_property
     def unreached(self) -> tuple[str, ...]:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from precfix.calibration.ranges import Range, Ranges, peak_of, without_sentinels
-from precfix.calibration.special_constants import Sentinels
+from precfix.calibration.ranges import Range, Ranges, peak_of, without_masks
+from precfix.calibration.special_constants import SpecialConstants
 from precfix.graph.edit import Edit, Steps
 from precfix.graph.model import Model, Node, Sample
 from precfix.graph.plugins import without_plugins
@@ -23,21 +23,21 @@ _MARGIN = 1.5
 class Peaks:
     """An observer for `Tracer` that keeps each float tensor's largest magnitude, and no more."""
 
-    def __init__(self, model: Model, sentinels: Sentinels) -> None:
-        self.model, self.sentinels = model, sentinels
+    def __init__(self, model: Model, specials: SpecialConstants) -> None:
+        self.model, self.specials = model, specials
         self.found: dict[str, float] = {}
 
     def __call__(
         self, node: Node | None, names: tuple[str, ...], tensors: Mapping[str, Any]
     ) -> None:
         for name in filter(self.model.is_float, names):
-            window = self.sentinels.windows.get(name)
-            values = without_sentinels(tensors[name], window) if window else tensors[name]
+            window = self.specials.windows.get(name)
+            values = without_masks(tensors[name], window) if window else tensors[name]
             self.found[name] = max(self.found.get(name, 0.0), peak_of(values))
 
     def on(self, tracer: Tracer, samples: Iterable[Sample]) -> dict[str, float] | None:
         """The peaks on other samples. None if the FP32 model cannot take those."""
-        peaks = Peaks(self.model, self.sentinels)
+        peaks = Peaks(self.model, self.specials)
         try:
             for sample in samples:
                 outputs = tracer.run(sample, peaks)
@@ -60,41 +60,41 @@ def with_growth(
     }
     larger = peaks.on(tracer, [{**sample, **signals}]) if signals and gain > 1 else None
 
-    def grown(name: str, seen: Range) -> Range:
+    def grown(name: str, stats: Range) -> Range:
         before, after = peaks.found.get(name), (larger or {}).get(name)
         if not before or not after:
-            return seen
+            return stats
         # A value that this sample leaves near 0 can grow by any factor and still be small.
-        steepest = max(gain**2, after / seen.peak if seen.peak else 0.0)
-        return replace(seen, growth=min(after / before, steepest))
+        steepest = max(gain**2, after / stats.peak if stats.peak else 0.0)
+        return replace(stats, growth=min(after / before, steepest))
 
-    return {name: grown(name, seen) for name, seen in ranges.items()}
+    return {name: grown(name, stats) for name, stats in ranges.items()}
 
 
 def at_gain(ranges: Ranges, share: float) -> Ranges:
     """Ranges that allow for inputs `headroom**share` times larger."""
-    grown = {name: seen.peak * seen.growth**share for name, seen in ranges.items()}
+    grown = {name: stats.peak * stats.growth**share for name, stats in ranges.items()}
     return reaching(ranges, {k: v for k, v in grown.items() if ranges[k].growth > 1}, _MARGIN)
 
 
 def reaching(ranges: Ranges, peaks: Mapping[str, float], margin: float) -> Ranges:
     """Ranges that allow for `margin` times these peaks too."""
     return {
-        name: replace(seen, reach=max(seen.reach, margin * peaks.get(name, 0.0)))
-        for name, seen in ranges.items()
+        name: replace(stats, reach=max(stats.reach, margin * peaks.get(name, 0.0)))
+        for name, stats in ranges.items()
     }
 
 
-def overflow_gain(seen: Range, limit: float, headroom: float) -> float:
+def overflow_gain(stats: Range, limit: float, headroom: float) -> float:
     """How many times larger the inputs must be for a tensor to reach `limit`, by a power law."""
-    if seen.growth <= 1 or not seen.peak:
+    if stats.growth <= 1 or not stats.peak:
         return math.inf
-    steps = math.log(limit / seen.peak) / math.log(seen.growth)
+    steps = math.log(limit / stats.peak) / math.log(stats.growth)
     return float(headroom ** min(steps, 12))
 
 
 def with_table_extremes(
-    model: Model, sentinels: Sentinels, ranges: Ranges, sample: Sample
+    model: Model, specials: SpecialConstants, ranges: Ranges, sample: Sample
 ) -> Ranges:
     """Run the model with each lookup's largest row in place of those that the sample picks."""
     edit, data = Edit(model), model.downstream(model.graph.inputs)
@@ -102,11 +102,11 @@ def with_table_extremes(
     def replacement(node: Node) -> list[Node] | None:
         if node.kind != "Gather" or node.inputs[1] not in data:
             return None
-        table, seen = model.weights.get(node.inputs[0]), ranges.get(node.outputs[0])
-        if table is None or seen is None:
+        table, stats = model.weights.get(node.inputs[0]), ranges.get(node.outputs[0])
+        if table is None or stats is None:
             return None
         values = np.moveaxis(table.array(), node.attribute("axis", 0), 0)
-        if peak_of(values) <= seen.raw_peak:
+        if peak_of(values) <= stats.raw_peak:
             return None
         rows = values.reshape(len(values), -1)
         row = np.maximum(rows.max(axis=1), -rows.min(axis=1)).argmax()
@@ -117,5 +117,5 @@ def with_table_extremes(
 
     if (stressed := edit.finish(replacement)) is model:
         return ranges
-    peaks = Peaks(model, sentinels).on(Tracer(without_plugins(stressed)), [sample])
+    peaks = Peaks(model, specials).on(Tracer(without_plugins(stressed)), [sample])
     return reaching(ranges, peaks or {}, _MARGIN)

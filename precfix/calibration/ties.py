@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 
 from precfix.calibration.ranges import Ranges
-from precfix.checks.comparison import Leeway
+from precfix.checks.comparison import TieTolerance
 from precfix.checks.decisions import COUNTING, NMS, deciding_nodes, random_outputs, selectors
 from precfix.checks.measures import Spread, Tied, as_numbers, is_exact, norm
-from precfix.checks.rows import Outputs, Table
+from precfix.checks.rows import Outputs, RowSet
 from precfix.graph.model import Model, Names, Node, Sample, make_node
 from precfix.graph.weights import FLOAT, Array
-from precfix.runtime.session import RuntimeFailure, Session
+from precfix.runtime.session import CpuSession, RuntimeFailure
 
 _RUNS = 8
 # Noise that changes most of an output shows exact ties, such as a mask's, not near ones.
@@ -32,7 +32,7 @@ _GATHER_ELEMENTS_OPSET = 11
 
 class TieFinder:
     def __init__(
-        self, model: Model, ranges: Ranges, probes: Mapping[str, Array], tolerance: float
+        self, model: Model, ranges: Ranges, subsamples: Mapping[str, Array], tolerance: float
     ) -> None:
         self._model, self._tolerance = model, tolerance
         self._random, self._selectors = random_outputs(model), selectors(model)
@@ -44,16 +44,16 @@ class TieFinder:
         self._outputs = tuple(name for name in tensors if name in varying)
         self._session = None
         if self._outputs:
-            noise = _Noise(model, ranges, probes, tolerance)
+            noise = _Noise(model, ranges, subsamples, tolerance)
             graph = model.graph.expand(lambda n: noise.around(n) if n.name in deciding else [n])
             noisy = replace(model, graph=replace(graph, outputs=self._outputs))
-            self._session = Session(noisy.pruned())
+            self._session = CpuSession(noisy.pruned())
 
     @property
     def needed(self) -> bool:
         return self._session is not None
 
-    def ties(self, sample: Sample, reference: Mapping[str, Any]) -> dict[str, Leeway]:
+    def ties(self, sample: Sample, reference: Mapping[str, Any]) -> dict[str, TieTolerance]:
         runs = list(self._noisy_runs(sample))
         tables = self._tables(reference, runs)
         found = {}
@@ -61,9 +61,9 @@ class TieFinder:
             want = reference[name]
             alike = [run[name] for run in runs if run[name].shape == want.shape]
             if name in self._random:
-                found[name] = Leeway(spread=_spread(want, alike))
+                found[name] = TieTolerance(spread=_spread(want, alike))
             else:
-                found[name] = Leeway(_tied(want, alike), tables.get(name))
+                found[name] = TieTolerance(_tied(want, alike), tables.get(name))
         return found
 
     def _noisy_runs(self, sample: Sample) -> Iterator[Outputs]:
@@ -74,7 +74,7 @@ class TieFinder:
             except RuntimeFailure:  # another number of rows may not suit what follows
                 continue
 
-    def _tables(self, reference: Outputs, runs: Sequence[Outputs]) -> dict[str, Table]:
+    def _tables(self, reference: Outputs, runs: Sequence[Outputs]) -> dict[str, RowSet]:
         """Outputs share a table if the same nodes picked their rows, and they have as many."""
         groups: dict[tuple[tuple[Node, ...], bool, tuple[int, ...]], dict[str, int]] = {}
         for name in self._outputs:
@@ -86,11 +86,11 @@ class TieFinder:
                 lengths = want.shape[0 if batched else axis : axis + 1]
                 lengths = tuple(length for length in lengths if length != 1)
                 groups.setdefault((tuple(nodes), batched, lengths), {})[name] = axis
-        tables: dict[str, Table] = {}
+        tables: dict[str, RowSet] = {}
         for (pickers, batched, _), axes in groups.items():
             # TensorRT's NMS need not return rows in ONNX Runtime's order.
             unordered = any(n.kind == NMS or not n.attribute("sorted", 1) for n in pickers)
-            table = Table(axes, batched, self._tolerance, math.inf if unordered else 0)
+            table = RowSet(axes, batched, self._tolerance, math.inf if unordered else 0)
             tables |= dict.fromkeys(axes, table.widened(reference, runs))
         return tables
 
@@ -128,9 +128,14 @@ class TieFinder:
 
 class _Noise:
     def __init__(
-        self, model: Model, ranges: Ranges, probes: Mapping[str, Array], tolerance: float
+        self, model: Model, ranges: Ranges, subsamples: Mapping[str, Array], tolerance: float
     ) -> None:
-        self._model, self._ranges, self._probes, self._tolerance = model, ranges, probes, tolerance
+        self._model, self._ranges, self._subsamples, self._tolerance = (
+            model,
+            ranges,
+            subsamples,
+            tolerance,
+        )
         self._names, self._seeds = Names.beside(model), count(1.0)
 
     def around(self, node: Node) -> Iterator[Node]:
@@ -156,7 +161,7 @@ class _Noise:
 
     def _level(self, name: str) -> float:
         """The noise's relative size. An offset that all values share brings none nearer a tie."""
-        values = self._probes.get(name, np.zeros(0)).astype(np.float64)
+        values = self._subsamples.get(name, np.zeros(0)).astype(np.float64)
         values = values[np.isfinite(values)]
         if values.size < _ENOUGH_FOR_OFFSET or not values.any():
             return self._tolerance

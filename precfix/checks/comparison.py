@@ -10,9 +10,9 @@ import numpy as np
 
 from precfix.checks import measures
 from precfix.checks.boxes import BoxCheck
-from precfix.checks.default import Distance, Pool
+from precfix.checks.default import Distance, Pooled
 from precfix.checks.measures import Spread, Tied
-from precfix.checks.rows import Table
+from precfix.checks.rows import RowSet
 from precfix.checks.rules import DEFAULT, RANDOM, Rule
 from precfix.checks.score import Grade, Score
 from precfix.checks.user import OutputFunction, Recording, TaskMetric
@@ -24,15 +24,15 @@ _EXACT = Grade(0.0)
 
 
 @dataclass(frozen=True)
-class Leeway:
+class TieTolerance:
     """What may rightly change in one output on one sample."""
 
     tied: Tied | None = None
-    table: Table | None = None
+    table: RowSet | None = None
     spread: Spread | None = None
 
 
-_FIRM = Leeway()
+_FIRM = TieTolerance()
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Expected:
     """One sample's reference outputs, and what rounding or chance may rightly change in them."""
 
     outputs: Mapping[str, Any]
-    ties: Mapping[str, Leeway] = field(default_factory=dict)
+    ties: Mapping[str, TieTolerance] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Comparison:
         self._failed: dict[str, set[str]] = {}
         self._worst_row: float | None = None
         self._failure: tuple[float, str, str] | None = None
-        self._pools: dict[tuple[str, float], Pool] = {}
+        self._pools: dict[tuple[str, float], Pooled] = {}
         self._recorded = (Recording(), Recording()) if criteria.metric else None
         self._fallback = Comparison(criteria.fallback, units) if criteria.fallback else None
 
@@ -179,18 +179,18 @@ class Comparison:
         return self._criteria.rules.get(name, (DEFAULT,))
 
     def _findings(
-        self, expected: Expected, actual: Mapping[str, Any], pools: dict[tuple[str, float], Pool]
+        self, expected: Expected, actual: Mapping[str, Any], pools: dict[tuple[str, float], Pooled]
     ) -> Iterator[_Finding]:
         judged = [name for name in expected.outputs if self._rules(name)]
         paired, faults = _match_rows(judged, expected, actual)
         unsound = set()
         for name in judged:
-            leeway, got = expected.ties.get(name, _FIRM), actual.get(name)
+            slack, got = expected.ties.get(name, _FIRM), actual.get(name)
             parts = list(_parts(name, expected.outputs[name], got))
             if name in paired:
-                parts, leeway = [(name, *paired[name])], _FIRM
+                parts, slack = [(name, *paired[name])], _FIRM
             for label, want, part in parts:
-                error, grade = self._compare(name, label, want, part, leeway, pools)
+                error, grade = self._compare(name, label, want, part, slack, pools)
                 if grade.why and name in faults:
                     error, grade = min(error or 1.0, 1.0), grade._replace(why=faults[name])
                 unsound |= {name} if grade.why else set()
@@ -208,8 +208,8 @@ class Comparison:
         label: str,
         want: Array,
         got: Array | None,
-        leeway: Leeway,
-        pools: dict[tuple[str, float], Pool],
+        slack: TieTolerance,
+        pools: dict[tuple[str, float], Pooled],
     ) -> tuple[float | None, Grade]:
         rules, tolerance = self._rules(name), self._criteria.tolerance
         if got is None:
@@ -224,17 +224,17 @@ class Comparison:
         if why := measures.non_finite(want, got):
             return _broken(why)
         if rules == (RANDOM,):
-            spread = leeway.spread
+            spread = slack.spread
             why = spread.exceeded(*measures.as_numbers(want, got), tolerance) if spread else None
             return None, Grade(math.inf, why, "spread") if why else _EXACT
         errors, grades, distance = [], [], None
         for rule in rules:
             if rule.counts(want):
-                share, grade = rule.on_labels(want, got, leeway.tied)
+                share, grade = rule.on_labels(want, got, slack.tied)
                 errors.append(share)
             else:
                 distance = distance or Distance(*measures.as_numbers(want, got))
-                pool = pools.setdefault((label, rule.limit or tolerance), Pool())
+                pool = pools.setdefault((label, rule.limit or tolerance), Pooled())
                 grade = rule.on_numbers(want, got, distance, tolerance, pool)
                 errors.append(distance.error)
                 self._worst_row = max(self._worst_row or 0.0, distance.worst_row)

@@ -16,7 +16,7 @@ from precfix.checks.user import OutputFunction, Recording, TaskMetric
 from precfix.errors import InputError
 from precfix.graph.model import Model
 from precfix.options import Options
-from precfix.options.checks import Check
+from precfix.options.checks import RequestedCheck
 from precfix.options.validation import nearest
 from precfix.samples.store import DERIVED
 
@@ -43,7 +43,7 @@ class Checks:
         # A rule for all outputs is meant for the results, and not for the state beside them.
         for name in state if set(outputs) - set(state) else ():
             if name in self._given and not self._given[name][0].output:
-                self._given[name] = (Check("finite"),)
+                self._given[name] = (RequestedCheck("finite"),)
         kinds = {name: {check.kind for check in found} for name, found in self._given.items()}
         self.judged = {name for name in outputs if kinds.get(name) != {"ignore"}}
         if not options.metric and not self.judged:
@@ -177,14 +177,14 @@ def _unexercised(
             yield name
 
 
-def _rules_for(name: str, checks: Sequence[Check]) -> tuple[Check, ...]:
+def _rules_for(name: str, checks: Sequence[RequestedCheck]) -> tuple[RequestedCheck, ...]:
     """A name wins over a glob, and a glob over a rule for all outputs."""
     named = tuple(check for check in checks if check.output == name)
     globbed = tuple(check for check in checks if fnmatchcase(name, check.output))
     return named or globbed or tuple(check for check in checks if not check.output)
 
 
-def _check_names(checks: Sequence[Check], outputs: Sequence[str]) -> None:
+def _check_names(checks: Sequence[RequestedCheck], outputs: Sequence[str]) -> None:
     for pattern in (check.output for check in checks if check.output):
         if not any(name == pattern or fnmatchcase(name, pattern) for name in outputs):
             raise InputError(

@@ -56,7 +56,7 @@ class Distance:
         squares = float(np.einsum("i,i->", wrong, wrong, dtype=np.float64))
         return 0.9 * squares / total / total if 0 < total < math.inf else 0.0
 
-    def grades(self, tolerance: float, pool: "Pool") -> Iterator[Grade]:
+    def grades(self, tolerance: float, pool: "Pooled") -> Iterator[Grade]:
         """Grade this sample, and add it to `pool`."""
         why = f"has a relative error of {self.error:.2g}"
         yield (whole := graded(self.error, tolerance, why, "relative L2 error"))
@@ -154,7 +154,7 @@ def _along_each_axis(operation: np.ufunc, values: Array) -> list[Array]:
     return [first.astype(np.float64), *_along_each_axis(operation, operation.reduce(values))]
 
 
-class Pool:
+class Pooled:
     """One output over all samples, which are one more axis. Its memory does not grow with them."""
 
     def __init__(self) -> None:

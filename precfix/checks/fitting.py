@@ -14,14 +14,14 @@ from precfix.checks.rules import Rule
 from precfix.errors import InputError
 from precfix.graph.model import Model
 from precfix.graph.weights import Array
-from precfix.options.checks import Check
+from precfix.options.checks import RequestedCheck
 
 TASKS = ("top", "iou", "ctc", "boxes")
 # In a CTC model's output, the blank wins at least this share of the frames.
 _BLANK_SHARE = 0.3
 
 
-def fitted(model: Model, name: str, check: Check, samples: Sequence[Outputs]) -> Rule:
+def fitted(model: Model, name: str, check: RequestedCheck, samples: Sequence[Outputs]) -> Rule:
     """Refuse a check that cannot apply to the output, or that any model would pass."""
     rule, values = Rule(check.kind, check.limit, check.k or 1), [s[name] for s in samples]
     numeric = isinstance(values[0], np.ndarray) and values[0].dtype.kind in "biuf"
@@ -56,7 +56,7 @@ def _is_text(values: object) -> bool:
     return isinstance(values, np.ndarray) and values.dtype.kind in "OUS"
 
 
-def _class_axis(model: Model, name: str, check: Check, values: Sequence[Array]) -> int:
+def _class_axis(model: Model, name: str, check: RequestedCheck, values: Sequence[Array]) -> int:
     shape = values[0].shape
     if check.at is not None and not -len(shape) <= check.at < len(shape):
         raise InputError(
@@ -74,18 +74,23 @@ def _class_axis(model: Model, name: str, check: Check, values: Sequence[Array]) 
     return axis
 
 
-def fitting_tasks(model: Model, samples: Sequence[Outputs], names: Collection[str]) -> list[Check]:
+def fitting_tasks(
+    model: Model, samples: Sequence[Outputs], names: Collection[str]
+) -> list[RequestedCheck]:
     """The task checks that the outputs of these `names` look made for."""
     floats = [name for name in names if model.is_float(name) and samples[0][name].size]
     if layout := find_detector(samples, list(names)):
-        return [Check("boxes", "" if len(names) == 1 else name) for name in sorted(layout.outputs)]
+        return [
+            RequestedCheck("boxes", "" if len(names) == 1 else name)
+            for name in sorted(layout.outputs)
+        ]
     found = ((name, next(_tasks(model, name, [s[name] for s in samples]), None)) for name in floats)
     checks = [replace(c, output="" if len(names) == 1 else name) for name, c in found if c]
     # Several outputs that look like text are a detector's heads, one for each stride.
     return checks if sum(check.kind == "ctc" for check in checks) < 2 else []
 
 
-def _tasks(model: Model, name: str, values: list[Array]) -> Iterator[Check]:
+def _tasks(model: Model, name: str, values: list[Array]) -> Iterator[RequestedCheck]:
     """From the likeliest on."""
     if (rank := len(shape := values[0].shape)) < 2:
         return
@@ -93,8 +98,8 @@ def _tasks(model: Model, name: str, values: list[Array]) -> Iterator[Check]:
     scores = all(map(tasks.are_probabilities, values))
     exclusive = scores and bool(np.allclose(values[0].sum(axis), 1, atol=1e-3))
     if rank == 3 and shape[-1] > 2 and tasks.blank_of(values)[1] >= _BLANK_SHARE:
-        yield Check("ctc")
+        yield RequestedCheck("ctc")
     if rank >= 3 and scores and not exclusive:
-        yield Check("iou")
+        yield RequestedCheck("iou")
     if classes > 1 and (exclusive or rank != 3 or "logit" in name.lower()):
-        yield Check("top", k=1)
+        yield RequestedCheck("top", k=1)

@@ -8,7 +8,7 @@ from typing import Any
 from precfix.checks.comparison import Comparison, Expected
 from precfix.checks.criteria import Checks, examples_of
 from precfix.samples.split import Split
-from precfix.samples.store import SampleSet, Shelf
+from precfix.samples.store import ArrayStore, SampleSet
 
 
 class Reference(Mapping[str, Mapping[str, Any]]):
@@ -16,7 +16,7 @@ class Reference(Mapping[str, Mapping[str, Any]]):
 
     def __init__(self, samples: SampleSet, split: Split, checks: Checks, folder: Path) -> None:
         self.samples, self.checks = samples, checks
-        self.outputs, self.ties = Shelf(folder / "outputs"), Shelf(folder / "ties")
+        self.outputs, self.ties = ArrayStore(folder / "outputs"), ArrayStore(folder / "ties")
         self.units = {samples.labels[index]: unit for index, unit in split.counted.items()}
         self._indices = {label: index for index, label in enumerate(samples.labels)}
 

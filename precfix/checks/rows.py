@@ -54,7 +54,7 @@ class Matching:
 
 
 @dataclass(frozen=True, eq=False)
-class Table:
+class RowSet:
     """`axes` gives each output's axis of rows. If `batched`, rows stay within the axes before it.
 
     Rounding may take away up to `missing` of the `loose` rows, add `extra` ones, and move a row
@@ -69,7 +69,7 @@ class Table:
     missing: int = 0
     extra: int = 0
 
-    def widened(self, want: Outputs, noisy: Iterable[Outputs]) -> "Table":
+    def widened(self, want: Outputs, noisy: Iterable[Outputs]) -> "RowSet":
         """Allow whatever the reference does under noise."""
         table = self
         for found in filter(None, (self.match(want, run) for run in noisy)):
@@ -84,7 +84,7 @@ class Table:
             )
         return table
 
-    def only(self, names: Iterable[str]) -> "Table":
+    def only(self, names: Iterable[str]) -> "RowSet":
         return replace(self, axes={name: self.axes[name] for name in names if name in self.axes})
 
     def fault(self, found: Matching) -> str | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from precfix.checks import measures, tasks
-from precfix.checks.default import Distance, Pool, integer_grades
+from precfix.checks.default import Distance, Pooled, integer_grades
 from precfix.checks.measures import AGREEMENT, Tied
 from precfix.checks.score import Grade
 from precfix.graph.weights import Array
@@ -46,7 +46,7 @@ class Rule:
         return share, grade if self.kind == "equal" else Grade(0.0)
 
     def on_numbers(
-        self, want: Array, got: Array, distance: Distance, tolerance: float, pool: Pool
+        self, want: Array, got: Array, distance: Distance, tolerance: float, pool: Pooled
     ) -> Grade:
         if self.kind in ("top", "iou", "ctc"):
             return self._on_task(want, got, self.limit or AGREEMENT, tolerance)

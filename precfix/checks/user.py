@@ -17,7 +17,7 @@ from precfix.errors import InputError, first_line
 from precfix.options.sources import Function
 from precfix.results import MetricScore
 from precfix.samples.script import load_function, name_of, users_code
-from precfix.samples.store import Shelf
+from precfix.samples.store import ArrayStore
 
 # A verdict with no figure is graded by enlarging the error, up to 2**this times, in so many steps.
 _MOST_DOUBLINGS, _HALVINGS = 4, 4
@@ -107,15 +107,15 @@ class Recording(Mapping[str, Mapping[str, Any]]):
     def __init__(self) -> None:
         folder = tempfile.mkdtemp(prefix="precfix-metric-")
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        self._shelf = Shelf(Path(folder))
+        self._store = ArrayStore(Path(folder))
         self._places: dict[str, int] = {}
 
     def add(self, label: str, outputs: Mapping[str, Any]) -> None:
-        self._places[label] = len(self._shelf)
-        self._shelf.append(outputs)
+        self._places[label] = len(self._store)
+        self._store.append(outputs)
 
     def __getitem__(self, label: str) -> Mapping[str, Any]:
-        return self._shelf.get(self._places[label])
+        return self._store.get(self._places[label])
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._places)

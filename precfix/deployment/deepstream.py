@@ -35,7 +35,7 @@ def deepstream_config(
     return "".join(f"{line}\n" for line in lines)
 
 
-def binding_cautions(result: Result) -> list[str]:
+def binding_warnings(result: Result) -> list[str]:
     """Only a model that takes pictures may be meant for nvinfer."""
     half = [each for each in (*result.inputs, *result.outputs) if each.type in _HALF]
     if not half or not result.inputs or len(result.inputs[0].shape) != 4:
@@ -57,7 +57,7 @@ def _comments(settings: Mapping[str, Any], result: Result) -> Iterator[str]:
     for side, bindings in (("Input", result.inputs), ("Output", result.outputs)):
         for binding in bindings:
             yield from _comment(f"{side} {binding.name}: {binding.type} {list(binding.shape)}")
-    for caution in binding_cautions(result):
+    for caution in binding_warnings(result):
         yield from _comment(f"WARNING: {caution}")
     for path in settings["plugins"]:
         yield from _comment(

@@ -14,10 +14,10 @@ from onnx import TensorProto
 
 from precfix import __version__
 from precfix.backends.base import Candidate
-from precfix.backends.build_config import Recipe, Recipes, choose_typing
+from precfix.backends.build_config import BuildConfig, BuildConfigs, choose_typing
 from precfix.backends.host import WORKER
 from precfix.backends.tensorrt import build_record
-from precfix.backends.worker.standalone import choose_recipe
+from precfix.backends.worker.standalone import choose_settings
 from precfix.backends.worker.trt import WorkerError
 from precfix.backends.worker.trtexec import UnknownLayers, trtexec_command
 from precfix.deployment.deepstream import deepstream_config, one_line
@@ -45,7 +45,7 @@ Settings = dict[str, Any]
 # The script is the worker's own code, so it cannot build otherwise than precfix does.
 _SCRIPT_MODULES = ("trt", "layers", "network", "trtexec", "standalone")
 _TENSORRT_TYPES = {"FLOAT16": "HALF", "BFLOAT16": "BF16", "DOUBLE": "FLOAT"}
-# No board can load an engine of TensorRT-RTX, so beside one the hand-over files use this name.
+# No board can load an engine of TensorRT-RTX, so beside one the deployment files use this name.
 _BOARD_ENGINE = "board.engine"
 # trtexec's flags change with these releases.
 _TRTEXEC_RELEASES = (OLDEST, (8, 4), (8, 6), (10, 0), NEWEST)
@@ -66,7 +66,7 @@ import {Path(SCRIPT).stem} as script
 
 
 def load_network():
-    script.setup = script.prepare(script.RECIPES, FOLDER)[2]
+    script.setup = script.prepare(script.BUILDS, FOLDER)[2]
     return script.setup.builder, script.setup.network, script.setup.parser
 
 
@@ -75,12 +75,12 @@ def load_config(builder, network):
 '''
 
 
-def write_handover(
+def write_deployment_files(
     folder: Path, candidate: Candidate, result: Result, profile: Profile, options: Options
 ) -> list[Path]:
     """The engine and its timing cache, where there are any, must be in `folder` already."""
-    recipes = Recipes(result.platform, result.environment, profile, options)
-    offered = list(_offered(recipes, candidate, result, options))
+    configs = BuildConfigs(result.platform, result.environment, profile, options)
+    offered = list(_offered(configs, candidate, result, options))
     shared = _shared_settings(folder, candidate, result, options)
     settings = [shared | own for _, own in offered]
     record = result.platform.is_classic and build_record(Cache(options.cache), offered[0][0])
@@ -95,7 +95,7 @@ def write_handover(
         texts[CALIBRATION] = _calibration_cache(each["ranges"], release)
     for name, text in texts.items():
         (folder / name).write_text(text, encoding="utf-8", newline="\n")
-    scaled = [save(recipe.model, folder / SCALED) for recipe, _ in offered if recipe.is_weak]
+    scaled = [save(config.model, folder / SCALED) for config, _ in offered if config.is_weak]
     return [*reversed(scaled[0] if scaled else []), *(folder / name for name in texts)]
 
 
@@ -108,25 +108,25 @@ def _calibration_cache(ranges: Mapping[str, float], release: Release) -> str:
 
 
 def _offered(
-    recipes: Recipes, candidate: Candidate, result: Result, options: Options
-) -> Iterator[tuple[Recipe, Settings]]:
+    configs: BuildConfigs, candidate: Candidate, result: Result, options: Options
+) -> Iterator[tuple[BuildConfig, Settings]]:
     """The ways to build the plan, the best first, each with the first release that it suits."""
     platform, target = result.platform, candidate.plan.target
     if platform.is_classic:
-        recipe = recipes.of(candidate)
+        config = configs.of(candidate)
         why = f"is older than the plan's, {platform}. Run precfix again for this release"
-        yield recipe, _own_settings(recipe, platform.release, why)
-        typings = ["strong"] * (recipe.is_weak and options.typing == "auto")
+        yield config, _own_settings(config, platform.release, why)
+        typings = ["strong"] * (config.is_weak and options.typing == "auto")
     else:
         best = choose_typing(platform, options.typing, target)
         typings = [*dict.fromkeys((best, "strong", "weak"))] if options.typing == "auto" else [best]
     for typing in typings:
         since, why = _first_release(typing, target)
-        recipe = recipes.typed(candidate, typing, since)
-        while recipe.refusal:
-            since, why = recipe.refusal.until, explained(recipe.refusal)
-            recipe = recipes.typed(candidate, typing, since)
-        yield recipe, _own_settings(recipe, since, why)
+        config = configs.typed(candidate, typing, since)
+        while config.refusal:
+            since, why = config.refusal.until, explained(config.refusal)
+            config = configs.typed(candidate, typing, since)
+        yield config, _own_settings(config, since, why)
 
 
 def _first_release(typing: str, target: str) -> tuple[Release, str]:
@@ -137,9 +137,9 @@ def _first_release(typing: str, target: str) -> tuple[Release, str]:
     return OLDEST, f"is older than {show_release(OLDEST)}"
 
 
-def _own_settings(recipe: Recipe, since: Release, why: str) -> Settings:
-    model = SCALED if recipe.is_weak else MODEL
-    return {"model": model, "since": since, "why": why, **recipe.settings}
+def _own_settings(config: BuildConfig, since: Release, why: str) -> Settings:
+    model = SCALED if config.is_weak else MODEL
+    return {"model": model, "since": since, "why": why, **config.settings}
 
 
 def _shared_settings(
@@ -175,11 +175,11 @@ def _script(settings: list[Settings]) -> str:
         '#!/usr/bin/env python3\n"""Build the engine of plan.yaml with TensorRT alone, on Python '
         f'3.6 or later.\n\nWritten by precfix {__version__}. Run it with --help.\n"""'
     )
-    recipes = f"RECIPES = {pprint.pformat(settings, width=100, compact=True, sort_dicts=False)}"
+    configs = f"BUILDS = {pprint.pformat(settings, width=100, compact=True, sort_dicts=False)}"
     start = (
-        'if __name__ == "__main__":\n    main(RECIPES, os.path.dirname(os.path.abspath(__file__)))'
+        'if __name__ == "__main__":\n    main(BUILDS, os.path.dirname(os.path.abspath(__file__)))'
     )
-    return "\n\n\n".join([head, *map(_inlined, _SCRIPT_MODULES), recipes, start]) + "\n"
+    return "\n\n\n".join([head, *map(_inlined, _SCRIPT_MODULES), configs, start]) + "\n"
 
 
 def _inlined(module: str) -> str:
@@ -226,7 +226,7 @@ def _trtexec_lines(
     settings: list[Settings], release: Release, choices: dict[str, list[str]] | None
 ) -> str:
     try:
-        return trtexec_command(choose_recipe(settings, "tensorrt", release), release, choices)
+        return trtexec_command(choose_settings(settings, "tensorrt", release), release, choices)
     except UnknownLayers:
         return (
             "# trtexec ignores a layer name that is wrong, so the board's own parser gives them.\n"

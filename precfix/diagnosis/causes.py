@@ -1,4 +1,4 @@
-"""Name the nodes at which a narrow format first fails, apart from those that inherit the damage."""
+"""Name the nodes at which reduced precision first fails, apart from those that inherit the damage."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from precfix.calibration.ranges import SUMMING, Range, peak_of
-from precfix.calibration.special_constants import Sentinels, find_guards
-from precfix.calibration.statistics import Observations
+from precfix.calibration.special_constants import SpecialConstants, find_guards
+from precfix.calibration.statistics import Statistics
 from precfix.graph.model import Node
 from precfix.graph.weights import Weight
 from precfix.results import Cause, Fault
@@ -18,41 +18,41 @@ _BITS_LOST = 5
 
 
 def range_faults(
-    seen: Observations, sentinels: Sentinels, headroom: float, *, underflow: bool
+    stats: Statistics, specials: SpecialConstants, headroom: float, *, underflow: bool
 ) -> Iterator[Fault]:
     """At most one fault a node, in the graph's order.
 
     Most underflow is harmless, so the caller asks for it only where it has been seen to matter.
     """
-    finder = _Finder(seen, sentinels, headroom)
-    for name in seen.structure.rules:
-        node = seen.model.nodes[name]
+    finder = _Finder(stats, specials, headroom)
+    for name in stats.structure.rules:
+        node = stats.model.nodes[name]
         fault = finder.constant(node) or finder.overflow(node) or finder.accumulator(node)
         if fault := fault or (finder.underflow(node) if underflow else None):
             yield fault
 
 
-def rounding_fault(seen: Observations, node: Node) -> Fault:
+def rounding_fault(stats: Statistics, node: Node) -> Fault:
     """Describe a node that the search had to pin although its values are in range."""
-    target = seen.structure.target
-    tensor = next((name for name in (*node.outputs, *node.inputs) if name in seen.ranges), "")
-    peak, share = seen.ranges.get(tensor, Range()).peak, None
-    if (values := seen.probes.get(tensor)) is not None and values.size:
+    target = stats.structure.target
+    tensor = next((name for name in (*node.outputs, *node.inputs) if name in stats.ranges), "")
+    peak, share = stats.ranges.get(tensor, Range()).peak, None
+    if (values := stats.subsamples.get(tensor)) is not None and values.size:
         share = float(np.mean(Weight.of(values).cast(target.onnx_type).array() != values))
     detail = f"its values are in range, but rounding them to {target.label} breaks the outputs"
     return Fault(node.name, node.op, "rounding", peak, share, detail)
 
 
-def exactness_faults(seen: Observations) -> Iterator[Fault]:
+def exactness_faults(stats: Statistics) -> Iterator[Fault]:
     """One for each reason, at the first node that it applies to."""
-    for reason, name in {why: name for name, why in reversed(list(seen.exact.items()))}.items():
-        fault = rounding_fault(seen, seen.model.nodes[name])
+    for reason, name in {why: name for name, why in reversed(list(stats.exact.items()))}.items():
+        fault = rounding_fault(stats, stats.model.nodes[name])
         yield replace(fault, cause="exactness", share=None, detail=reason)
 
 
-def inheritors(seen: Observations, faults: list[Fault]) -> tuple[str, ...]:
+def inheritors(stats: Statistics, faults: list[Fault]) -> tuple[str, ...]:
     """A lack of headroom has done no damage yet, so nothing inherits from it."""
-    model, roots = seen.model, {fault.node for fault in faults}
+    model, roots = stats.model, {fault.node for fault in faults}
     damaging = (model.nodes[fault.node] for fault in faults if fault.cause != "headroom")
     damaged = model.downstream(name for node in damaging for name in node.outputs)
     return tuple(
@@ -63,17 +63,17 @@ def inheritors(seen: Observations, faults: list[Fault]) -> tuple[str, ...]:
 
 
 class _Finder:
-    def __init__(self, seen: Observations, sentinels: Sentinels, headroom: float) -> None:
-        self._seen, self._model, self._headroom = seen, seen.model, headroom
-        self._format = seen.structure.target
-        self._epsilons = {guard.use for guard in find_guards(seen.model)}
-        self._masks = {use for group in sentinels.masks for use in group.uses}
-        self._bounds = set(sentinels.bounds)
-        rare = {name: found.reach for name, found in seen.ranges.items()}
+    def __init__(self, stats: Statistics, specials: SpecialConstants, headroom: float) -> None:
+        self._stats, self._model, self._headroom = stats, stats.model, headroom
+        self._format = stats.structure.target
+        self._epsilons = {guard.use for guard in find_guards(stats.model)}
+        self._masks = {use for group in specials.masks for use in group.uses}
+        self._bounds = set(specials.bounds)
+        rare = {name: found.reach for name, found in stats.ranges.items()}
         self._beyond: dict[str, Mapping[str, float]] = {
             "rows of a table that no sample picks": rare
         }
-        self._beyond |= {f"{label} inputs": peaks for label, peaks in seen.input_ranges.items()}
+        self._beyond |= {f"{label} inputs": peaks for label, peaks in stats.input_ranges.items()}
 
     def _fault(
         self, node: Node, cause: Cause, peak: float, share: float | None, detail: str
@@ -81,13 +81,13 @@ class _Finder:
         return Fault(node.name, node.op, cause, peak, share, detail)
 
     def constant(self, node: Node) -> Fault | None:
-        for slot in self._seen.structure.typed_slots(node):
+        for slot in self._stats.structure.typed_slots(node):
             weight = self._model.weights.get(node.operands[slot]) if slot >= 0 else None
             use, label = (node.name, slot), self._format.label
             if weight is None or (use in self._bounds and use not in self._epsilons):
                 continue  # a bound that turns infinite still bounds nothing
-            demand = self._seen.demands.get(use)
-            peak = demand.peak if demand else peak_of(weight.array())
+            requirement = self._stats.requirements.get(use)
+            peak = requirement.peak if requirement else peak_of(weight.array())
             name = node.operands[slot]
             if peak > self._format.largest:
                 sizes = np.abs(weight.array())
@@ -101,10 +101,10 @@ class _Finder:
         return None
 
     def overflow(self, node: Node) -> Fault | None:
-        ranges, largest = self._seen.ranges, self._format.largest
+        ranges, largest = self._stats.ranges, self._format.largest
         arriving = [name for name in node.operands if name in ranges]
         # A tensor that enters from an input, or from a node that stays in FP32, has no other owner.
-        owned = [name for name in arriving if not self._is_narrow(name)]
+        owned = [name for name in arriving if not self._is_reduced(name)]
         inherited = max((ranges[n].peak for n in arriving if n not in owned), default=0.0)
         known = [name for name in (*owned, *node.outputs) if name in ranges]
         if not known:
@@ -116,13 +116,15 @@ class _Finder:
                 ranges[tensor].peak,
             ),
         )
-        seen, what = ranges[name], f"its input '{name}'" if name in owned else "its output"
-        if seen.peak > largest >= inherited:
+        stats, what = ranges[name], f"its input '{name}'" if name in owned else "its output"
+        if stats.peak > largest >= inherited:
             detail = f"{what} exceeds {largest:.6g}"
-            return self._fault(node, "overflow", seen.peak, seen.overflowing / seen.seen, detail)
-        if seen.peak > largest / self._headroom >= inherited:
-            detail = f"{what} overflows if it grows {largest / seen.peak:.1f} times"
-            return self._fault(node, "headroom", seen.peak, None, detail)
+            return self._fault(
+                node, "overflow", stats.peak, stats.overflowing / stats.count, detail
+            )
+        if stats.peak > largest / self._headroom >= inherited:
+            detail = f"{what} overflows if it grows {largest / stats.peak:.1f} times"
+            return self._fault(node, "headroom", stats.peak, None, detail)
         for inputs, peaks in self._beyond.items():
             before = max((peaks.get(n, 0.0) for n in arriving if n not in owned), default=0.0)
             if peaks.get(name, 0.0) > largest >= before:
@@ -130,12 +132,12 @@ class _Finder:
                 return self._fault(node, "headroom", peaks[name], None, detail)
         return None
 
-    def _is_narrow(self, tensor: str) -> bool:
+    def _is_reduced(self, tensor: str) -> bool:
         producer = self._model.producers.get(tensor)
-        return producer is not None and producer.name in self._seen.structure.rules
+        return producer is not None and producer.name in self._stats.structure.rules
 
     def accumulator(self, node: Node) -> Fault | None:
-        ranges, largest = self._seen.ranges, self._format.largest
+        ranges, largest = self._stats.ranges, self._format.largest
         result = ranges.get(node.outputs[0])
         around = (ranges[name].peak for name in (*node.inputs, *node.outputs) if name in ranges)
         if not result or result.accumulator <= largest or max(around) > largest / self._headroom:
@@ -147,22 +149,22 @@ class _Finder:
     def underflow(self, node: Node) -> Fault | None:
         edge = self._format.smallest_normal / 2**_BITS_LOST
         low = {
-            slot: demand
-            for slot in self._seen.structure.typed_slots(node)
-            if (demand := self._seen.demands.get((node.name, slot)))
-            and demand.peak
-            and demand.finest < edge
+            slot: requirement
+            for slot in self._stats.structure.typed_slots(node)
+            if (requirement := self._stats.requirements.get((node.name, slot)))
+            and requirement.peak
+            and requirement.finest < edge
         }
-        ranges = self._seen.ranges
+        ranges = self._stats.ranges
         inherited = (node.operands[slot] for slot in low if slot >= 0)
-        if any(self._is_narrow(n) and ranges[n].subnormal for n in inherited if n in ranges):
+        if any(self._is_reduced(n) and ranges[n].subnormal for n in inherited if n in ranges):
             return None
-        for slot, demand in low.items():
+        for slot, requirement in low.items():
             name = node.operands[slot] if slot >= 0 else node.results[~slot]
-            seen = ranges.get(name)
-            if seen.subnormal if seen else demand.peak < math.sqrt(edge):
+            stats = ranges.get(name)
+            if stats.subnormal if stats else requirement.peak < math.sqrt(edge):
                 what = f"its input '{name}'" if slot >= 0 else "its output"
-                detail = f"{what} needs values down to {demand.finest:.2g}, which underflow"
-                share = seen.subnormal / seen.seen if seen else None
-                return self._fault(node, "underflow", demand.peak, share, detail)
+                detail = f"{what} needs values down to {requirement.finest:.2g}, which underflow"
+                share = stats.subnormal / stats.count if stats else None
+                return self._fault(node, "underflow", requirement.peak, share, detail)
         return None

@@ -130,7 +130,7 @@ class Graph:
 class Model:
     """`header` holds the opsets and metadata. `interface` holds inputs and outputs as declared.
 
-    `narrow_nodes` has the type of each node that was FP16 or BF16 before the model was widened.
+    `reduced_nodes` has the type of each node that was FP16 or BF16 before the model was widened.
     """
 
     graph: Graph
@@ -138,7 +138,7 @@ class Model:
     values: Mapping[str, Value]
     interface: Mapping[str, Value]
     header: onnx.ModelProto
-    narrow_nodes: Mapping[str, int] = field(default_factory=dict)
+    reduced_nodes: Mapping[str, int] = field(default_factory=dict)
 
     @cached_property
     def opset(self) -> int:

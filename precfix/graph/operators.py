@@ -8,7 +8,7 @@ MOVEMENT = frozenset(
     CenterCropPad""".split()  # noqa: SIM905
 )
 CONVS = frozenset({"Conv", "ConvTranspose"})
-PRODUCTS = CONVS | {"MatMul", "Gemm", "Einsum", "Attention"}
+COMPUTE_BOUND = CONVS | {"MatMul", "Gemm", "Einsum", "Attention"}
 NORMS = frozenset(
     {"LayerNormalization", "InstanceNormalization", "GroupNormalization", "RMSNormalization"}
 )

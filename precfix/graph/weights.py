@@ -1,4 +1,4 @@
-"""Constant tensors. Scaled and narrowed variants share their source and are computed on demand."""
+"""Constant tensors. Scaled and cast variants share their source and are computed on demand."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from onnx import TensorProto, helper
 Array = NDArray[Any]
 
 FLOAT, DOUBLE = TensorProto.FLOAT, TensorProto.DOUBLE
-NARROW = frozenset({TensorProto.FLOAT16, TensorProto.BFLOAT16})
-FLOATS = NARROW | {FLOAT, DOUBLE}
+REDUCED = frozenset({TensorProto.FLOAT16, TensorProto.BFLOAT16})
+FLOATS = REDUCED | {FLOAT, DOUBLE}
 
 
 def numpy_type(dtype: int) -> np.dtype[Any]:
@@ -83,7 +83,7 @@ class Weight:
         return cls(_Source(np.asarray(array)))
 
     @classmethod
-    def widened(cls, array: Array, digest: str) -> Weight:
+    def upcast(cls, array: Array, digest: str) -> Weight:
         """In FP32, on demand. Weights with one digest are equal."""
         return cls(_Computed(lambda: array.astype(np.float32), array.shape, FLOAT, digest))
 
@@ -116,8 +116,8 @@ class Weight:
 
     @property
     def digest(self) -> str:
-        recipe = f"{self.source.digest}{self.exponent}{self.types}"
-        return hashlib.sha256(recipe.encode()).hexdigest()
+        steps = f"{self.source.digest}{self.exponent}{self.types}"
+        return hashlib.sha256(steps.encode()).hexdigest()
 
     def scaled(self, exponent: int) -> Weight:
         """Divide by `2**exponent`, which is exact apart from underflow."""

@@ -14,12 +14,12 @@ from precfix.legalize.refusals import (
     strong_typing_refusal,
 )
 from precfix.legalize.rounds import Legalized, with_rules
-from precfix.legalize.surgery import Rule
+from precfix.legalize.surgery import LegalizationRule
 from precfix.targets.platforms import NEWEST, Release, show_release
 
 
 def legalize(model: Model, release: Release) -> Legalized:
-    """Apply the rule for each refusal that has one. `obstacle` tells whether any other is left."""
+    """Apply the rule for each refusal that has one. `worst_refusal` tells whether any other is left."""
     legal = with_rules(model, partial(_rules, release=release))
     left = {refusal.reason for refusal in _refusals(legal.model, release)}
     if release < (10, 0) and legal.model.opset > LAST_OPSET_OF_8 and left <= {"spelling"}:
@@ -27,7 +27,7 @@ def legalize(model: Model, release: Release) -> Legalized:
     return legal
 
 
-def _rules(model: Model, release: Release) -> Iterator[tuple[Node, Rule]]:
+def _rules(model: Model, release: Release) -> Iterator[tuple[Node, LegalizationRule]]:
     for refusal in _refusals(model, release):
         node, reason = refusal.node, refusal.reason
         if rule := LOWERINGS.get(node.kind) if reason == "missing" else FORMS.get(reason):
@@ -39,7 +39,7 @@ def _refusals(model: Model, release: Release) -> Iterator[Refusal]:
         yield from (refusal for refusal in refusals(model, node) if release < refusal.until)
 
 
-def obstacle(
+def worst_refusal(
     model: Model, release: Release, *, strong: bool = False, plugins: bool = False
 ) -> Refusal | None:
     """Of the refusals from this release on, the one that lasts longest.

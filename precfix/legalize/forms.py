@@ -9,7 +9,7 @@ import onnx
 
 from precfix.graph.model import Model, Node, schema_of
 from precfix.legalize.refusals import LAST_OPSET_OF_8
-from precfix.legalize.surgery import Rule, Surgery, Tensor
+from precfix.legalize.surgery import LegalizationRule, Surgery, Tensor
 
 _LAST_IR_OF_8 = 8
 _IMPLIED: Mapping[str, dict[str, Any]] = {"Trilu": {"upper": 1}, "Reshape": {"allowzero": 0}}
@@ -65,7 +65,7 @@ def _no_axes(cut: Surgery) -> Model:
     return cut.end(_ALONE.get(cut.node.op, "Identity"), cut.x)
 
 
-FORMS: Mapping[str, Rule] = {
+FORMS: Mapping[str, LegalizationRule] = {
     "implied attribute": lambda cut: cut.end_alike(**_IMPLIED[cut.node.op]),
     "default attribute": lambda cut: cut.end_alike(without=_DEFAULTED[cut.node.op]),
     "part of shape": _part_of_shape,

@@ -7,7 +7,7 @@ import numpy as np
 from onnx import TensorProto
 
 from precfix.graph.model import Model
-from precfix.legalize.surgery import Rule, Surgery, Tensor
+from precfix.legalize.surgery import LegalizationRule, Surgery, Tensor
 
 
 def _hard_swish(cut: Surgery) -> Model:
@@ -126,7 +126,7 @@ _DEFINED_BY_ONNX = (
     *("Attention", "RotaryEmbedding", "CenterCropPad", "GeGLU", "SwiGLU"),
     *("MeanVarianceNormalization", "Shrink"),
 )
-LOWERINGS: Mapping[str, Rule] = {
+LOWERINGS: Mapping[str, LegalizationRule] = {
     "HardSwish": _hard_swish,
     "Swish": _swish,
     "Mish": _mish,

@@ -12,7 +12,7 @@ from onnx import TensorProto
 
 from precfix.graph.model import Model, Node, schema_of
 from precfix.graph.plugins import is_plugin
-from precfix.graph.weights import NARROW
+from precfix.graph.weights import REDUCED
 from precfix.targets.formats import BF16, FP16
 from precfix.targets.platforms import NEWEST, OLDEST, Release
 
@@ -163,8 +163,8 @@ def _of_opset(model: Model, node: Node) -> Iterator[Refusal]:
 
 
 def strong_typing_refusal(model: Model, node: Node) -> Refusal | None:
-    """Nodes that the parsers of TensorRT 10 import with FP32 parts among the narrow ones."""
-    if (dtype := model.dtype(node.inputs[0]) if node.inputs else 0) not in NARROW:
+    """Nodes that the parsers of TensorRT 10 import with FP32 parts among those in FP16."""
+    if (dtype := model.dtype(node.inputs[0]) if node.inputs else 0) not in REDUCED:
         return None
     stateless = node.kind == "LSTM" and sum(map(bool, node.inputs[5:7])) < 2
     mixed = stateless or node.kind in ("GRU", "Mean", "IsInf")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from precfix.graph.edit import NotApplicable
 from precfix.graph.model import Model, Names, Node
-from precfix.legalize.surgery import Rule, Surgery
+from precfix.legalize.surgery import LegalizationRule, Surgery
 from precfix.normalize.fold import fold
 from precfix.normalize.infer import infer
 from precfix.normalize.types import expose_constants
@@ -19,7 +19,9 @@ class Legalized:
     origins: Mapping[str, Node]
 
 
-def with_rules(model: Model, rules: Callable[[Model], Iterable[tuple[Node, Rule]]]) -> Legalized:
+def with_rules(
+    model: Model, rules: Callable[[Model], Iterable[tuple[Node, LegalizationRule]]]
+) -> Legalized:
     """Of the `rules` for one node, the first that fits is applied."""
     origins, ends = dict[str, Node](), {name: model.value(name) for name in model.graph.outputs}
     while (changed := _round(model, rules(model), origins)) is not model:
@@ -28,7 +30,9 @@ def with_rules(model: Model, rules: Callable[[Model], Iterable[tuple[Node, Rule]
     return Legalized(model, {name: node for name, node in origins.items() if name in model.nodes})
 
 
-def _round(model: Model, rules: Iterable[tuple[Node, Rule]], origins: dict[str, Node]) -> Model:
+def _round(
+    model: Model, rules: Iterable[tuple[Node, LegalizationRule]], origins: dict[str, Node]
+) -> Model:
     names, weights, parts = Names.beside(model), dict(model.weights), dict[str, Model]()
     for node, rule in rules:
         if node.name not in parts:

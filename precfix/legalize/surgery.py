@@ -162,7 +162,7 @@ class Surgery:
         return gs.Constant(self._fresh("constant"), values)
 
 
-Rule = Callable[[Surgery], Model]
+LegalizationRule = Callable[[Surgery], Model]
 
 
 def _definition(schema: Any, opset: int, call: bytes, types: list[bytes]) -> onnx.FunctionProto:

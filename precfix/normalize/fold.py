@@ -17,7 +17,7 @@ from precfix.graph.weights import Array, Weight
 from precfix.normalize.infer import infer
 from precfix.onnx_io.export import skeleton
 from precfix.onnx_io.parse import read_value
-from precfix.runtime.session import RuntimeFailure, Session, fragment
+from precfix.runtime.session import CpuSession, RuntimeFailure, fragment
 
 _NEVER = RANDOM | {"QuantizeLinear", "DequantizeLinear", "Dropout"}
 # The size of these results depends on the data, but is at most a small multiple of the operand's.
@@ -84,7 +84,7 @@ class _Folder:
         if self._expected_size(node, part) > (limit if self.room > 0 else _TINY_ELEMENTS):
             return None
         try:
-            results = Session(part, threads=1, lean=True).run({})
+            results = CpuSession(part, threads=1, lean=True).run({})
         except RuntimeFailure:
             return None
         if not all(isinstance(v, np.ndarray) and v.size <= limit for v in results.values()):

@@ -7,7 +7,7 @@ import onnx
 from precfix.graph.model import Model, Value, is_standard
 from precfix.onnx_io.export import skeleton
 from precfix.onnx_io.parse import graphs, read_value
-from precfix.runtime.session import RuntimeFailure, Session
+from precfix.runtime.session import CpuSession, RuntimeFailure
 
 # A Loop's body is given the trip number and the condition before the values that it carries.
 _FIRST_CARRIED = 2
@@ -79,7 +79,7 @@ def _known_to_runtime(model: Model, names: list[str]) -> dict[str, Value]:
     visible = {name for node in model.graph.nodes for name in node.outputs}.intersection(names)
     graph = replace(model.graph, outputs=(*model.graph.outputs, *sorted(visible)))
     try:
-        types = Session(replace(model, graph=graph), threads=1, lean=True).output_types()
+        types = CpuSession(replace(model, graph=graph), threads=1, lean=True).output_types()
     except RuntimeFailure:
         return {}
     return {name: Value(types[name]) for name in sorted(visible) if types[name]}

@@ -9,21 +9,21 @@ from google.protobuf.message import DecodeError, EncodeError
 
 from precfix.errors import InputError, first_line
 from precfix.graph.model import Model
-from precfix.graph.weights import DOUBLE, FLOAT, NARROW
+from precfix.graph.weights import DOUBLE, FLOAT, REDUCED
 from precfix.normalize.dialects import standardized
 from precfix.normalize.fold import fold
 from precfix.normalize.infer import infer
 from precfix.normalize.interface import corrected, corrections
 from precfix.normalize.lost_constants import warnings_for, with_finite_masks
 from precfix.normalize.opset import upgrade
-from precfix.normalize.types import expose_constants, retype, widen
+from precfix.normalize.types import expose_constants, retype, upcast
 from precfix.onnx_io.containers import FIRST_OPSETS, element_type, type_proto
 from precfix.onnx_io.functions import inlined
 from precfix.onnx_io.limits import MAX_FILE_BYTES, check_expansion, check_sizes, too_deep
 from precfix.onnx_io.parse import from_proto
 from precfix.onnx_io.tensors import external_files
 from precfix.onnx_io.validate import check_names, check_nodes, check_types
-from precfix.runtime.session import loads
+from precfix.runtime.session import can_load
 from precfix.storage.files import blocks_of
 
 # Before opset 7 arithmetic does not broadcast, and ONNX Runtime runs none of it.
@@ -72,14 +72,14 @@ def read_model(source: Path | onnx.ModelProto) -> ModelFile:
 def normalized(model: Model) -> Model:
     """The full-precision form of a model, which plans refer to and references come from."""
     for value in model.interface.values():
-        if value.container is not None and element_type(value) in NARROW | {DOUBLE}:
+        if value.container is not None and element_type(value) in REDUCED | {DOUBLE}:
             opset = FIRST_OPSETS[str(type_proto(value).WhichOneof("value"))]
             model = upgrade(model, opset, "a cast of its sequences or optionals")
-    model = widen(with_finite_masks(model))
+    model = upcast(with_finite_masks(model))
     # ONNX Runtime has FP64 kernels for only some operators.
-    if _has_fp64(model) and not loads(model):
+    if _has_fp64(model) and not can_load(model):
         single = retype(model, frozenset({DOUBLE}), FLOAT)
-        model = single if loads(single) else model
+        model = single if can_load(single) else model
     model = fold(expose_constants(model).pruned())
     if (standard := standardized(model)) is not model:
         model = fold(infer(standard))
@@ -94,7 +94,7 @@ def _has_fp64(model: Model) -> bool:
 def _fp64_warning(model: Model) -> list[str]:
     text = (
         "The model computes in FP64, which TensorRT lacks. Inputs and outputs keep their types, "
-        "and everything between them is FP32 or narrower."
+        "and everything between them is FP32 or less precise."
     )
     return [text] if _has_fp64(model) else []
 

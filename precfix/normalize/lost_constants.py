@@ -8,7 +8,7 @@ import numpy as np
 from precfix.graph.flow import BOUNDED, flow_of
 from precfix.graph.model import Model, Node
 from precfix.graph.operators import MOVEMENT
-from precfix.graph.weights import NARROW, Weight, type_name
+from precfix.graph.weights import REDUCED, Weight, type_name
 from precfix.targets.formats import FP16
 
 _MAGNITUDE_BITS = 0x7FFF
@@ -26,15 +26,15 @@ _FINDINGS = {
 
 
 def warnings_for(model: Model) -> Iterator[str]:
-    narrow = {name: weight for name, weight in model.weights.items() if weight.dtype in NARROW}
-    if not narrow:
+    reduced = {name: weight for name, weight in model.weights.items() if weight.dtype in REDUCED}
+    if not reduced:
         return
-    types = " and ".join(sorted({type_name(weight.dtype) for weight in narrow.values()}))
+    types = " and ".join(sorted({type_name(weight.dtype) for weight in reduced.values()}))
     yield (
         f"The model already holds {types} constants. The reference computes with them in FP32, so "
         "what their rounding lost is not counted. Repair the FP32 original if you have it."
     )
-    found = {name: _loss(model, name, weight) for name, weight in narrow.items()}
+    found = {name: _loss(model, name, weight) for name, weight in reduced.items()}
     for loss, finding in _FINDINGS.items():
         if names := [name for name in found if found[name] == loss]:
             shown = ", ".join(f"'{name}'" for name in names[:_NAMES_SHOWN])
@@ -49,7 +49,7 @@ def with_finite_masks(model: Model) -> Model:
     """
     weights = dict(model.weights)
     for name, weight in model.weights.items():
-        if weight.dtype in NARROW and weight.size == 1 and np.isinf(weight.array()).all():
+        if weight.dtype in REDUCED and weight.size == 1 and np.isinf(weight.array()).all():
             multiplied = any(node.kind == "Mul" for node, _ in _readers(model, name))
             if multiplied and _is_mask(model, name):
                 values = np.sign(weight.array().astype(np.float32)) * FP16.largest

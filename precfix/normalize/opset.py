@@ -36,7 +36,7 @@ def upgrade(model: Model, opset: int, purpose: str) -> Model:
     proto.ir_version = max(proto.ir_version, needed)
     held = {name: weight for name, weight in model.weights.items() if is_large(weight)}
     upgraded = from_proto(proto, held=held).pruned()
-    return infer(replace(upgraded, interface=model.interface, narrow_nodes=model.narrow_nodes))
+    return infer(replace(upgraded, interface=model.interface, reduced_nodes=model.reduced_nodes))
 
 
 def _plugins_apart(model: Model) -> Model:

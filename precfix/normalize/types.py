@@ -8,7 +8,7 @@ from onnx import numpy_helper
 
 from precfix.graph.model import Model, Names, Node, Value, make_node
 from precfix.graph.operators import FIRST_WITH_EXPAND
-from precfix.graph.weights import FLOAT, FLOATS, NARROW, Weight, numpy_type, onnx_type
+from precfix.graph.weights import FLOAT, FLOATS, REDUCED, Weight, numpy_type, onnx_type
 from precfix.onnx_io.containers import element_type, type_proto, with_elements
 from precfix.onnx_io.parse import read_value
 from precfix.targets.formats import FP32
@@ -66,20 +66,20 @@ def retype(model: Model, old: frozenset[int], new: int) -> Model:
     )
 
 
-def widen(model: Model) -> Model:
+def upcast(model: Model) -> Model:
     """Undo an earlier conversion to FP16 or BF16, as far as that can be done, Casts and all."""
     types = {element_type(value) for value in model.values.values()}
-    if NARROW.isdisjoint(types | {weight.dtype for weight in model.weights.values()}):
+    if REDUCED.isdisjoint(types | {weight.dtype for weight in model.weights.values()}):
         return model
-    narrow, casts = dict(model.narrow_nodes), set()
+    reduced, casts = dict(model.reduced_nodes), set()
     for node in model.nodes.values():
         used = {model.dtype(name) for name in (*node.operands, *node.results)} & FLOATS
-        if len(used) == 1 and used <= NARROW:
-            narrow[node.name] = min(used)
-        if node.kind == "Cast" and used & NARROW:
+        if len(used) == 1 and used <= REDUCED:
+            reduced[node.name] = min(used)
+        if node.kind == "Cast" and used & REDUCED:
             ends = {model.dtype(node.inputs[0]), node.attribute("to")}
-            casts.update([node.name] if ends <= NARROW | {FLOAT} else [])
-    return _without(replace(retype(model, NARROW, FLOAT), narrow_nodes=narrow), casts)
+            casts.update([node.name] if ends <= REDUCED | {FLOAT} else [])
+    return _without(replace(retype(model, REDUCED, FLOAT), reduced_nodes=reduced), casts)
 
 
 def _without(model: Model, idle: set[str]) -> Model:

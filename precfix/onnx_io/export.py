@@ -21,7 +21,7 @@ SINGLE_FILE_BYTES = 2**31 - 2**26
 _ALIGNMENT = 64
 _GRAPH_TAG = bytes([onnx.ModelProto.GRAPH_FIELD_NUMBER << 3 | 2])  # 2: a length follows
 
-Placement = Callable[[str, Weight], onnx.TensorProto | None]
+WeightPlacement = Callable[[str, Weight], onnx.TensorProto | None]
 
 
 def is_large(weight: Weight) -> bool:
@@ -47,7 +47,7 @@ def external(
     return tensor
 
 
-def to_proto(model: Model, place: Placement | None = None) -> onnx.ModelProto:
+def to_proto(model: Model, place: WeightPlacement | None = None) -> onnx.ModelProto:
     """Build the proto. `place` says where each large weight goes; None makes it a graph input."""
     model, proto = _with_own_results(model), onnx.ModelProto()
     proto.CopyFrom(model.header)

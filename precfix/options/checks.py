@@ -40,7 +40,7 @@ _RULE = re.compile(
 
 
 @dataclass(frozen=True)
-class Check:
+class RequestedCheck:
     """A rule for the outputs that `output` names: a name, a glob, or nothing for all of them."""
 
     kind: str
@@ -56,13 +56,13 @@ class Check:
         return str(rule) + "".join(f"{mark}{n:.15g}" for mark, n in marked if n is not None)
 
 
-def checks(value: Any) -> tuple[Check, ...]:
+def checks(value: Any) -> tuple[RequestedCheck, ...]:
     """`[OUTPUT=]RULE` with commas between, a list of those, or a mapping from outputs to rules."""
     return tuple(_checks(value))
 
 
-def _checks(value: Any) -> Iterator[Check]:
-    if isinstance(value, Check):
+def _checks(value: Any) -> Iterator[RequestedCheck]:
+    if isinstance(value, RequestedCheck):
         yield value
     elif isinstance(value, Mapping):
         for output, rules in value.items():
@@ -70,7 +70,7 @@ def _checks(value: Any) -> Iterator[Check]:
     elif isinstance(value, list | tuple):
         yield from (check for item in value for check in _checks(item))
     elif callable(value):
-        yield Check("function", function=value)
+        yield RequestedCheck("function", function=value)
     elif isinstance(value, str | os.PathLike):
         for item in str(value).split(","):
             output, _, rule = item.rpartition("=")
@@ -79,18 +79,18 @@ def _checks(value: Any) -> Iterator[Check]:
         raise ValueError(_RULES)
 
 
-def _rule(text: str) -> Check:
+def _rule(text: str) -> RequestedCheck:
     if ".py" in text:
-        return Check("function", function=sources.function("check", text))
+        return RequestedCheck("function", function=sources.function("check", text))
     if not (found := _RULE.fullmatch(text.lower())):
         raise ValueError(_RULES)
     kind, limit, at = found["kind"] or "top", found["limit"], found["at"]
     if kind in ("finite", "ignore") and limit is None and at is None:
-        return Check(kind)
+        return RequestedCheck(kind)
     incomplete = found["kind"] == "top" or (kind in _NEED_A_LIMIT and limit is None)
     if kind not in _LIMITS or incomplete or (at is not None and kind not in _SETTINGS):
         raise ValueError(_RULES)
-    return Check(
+    return RequestedCheck(
         kind,
         limit=None if limit is None else _part(limit, kind, "limit", _LIMITS[kind]),
         k=int(found["k"]) if found["k"] else None,
@@ -111,7 +111,7 @@ class CheckOptions:
     tolerance: Positive | None = option(
         None, "The largest relative L2 error of any output on any sample: 0.01, or 0.05 for INT8.",
         "ERROR", "Check")
-    check: Annotated[tuple[Check, ...], parsed_by(checks)] = option(
+    check: Annotated[tuple[RequestedCheck, ...], parsed_by(checks)] = option(
         (), "Another rule for some outputs. For a task: top1, top5, iou, ctc or boxes. "
         "Or l2:ERROR, abs:ERROR, cosine:LEAST, equal:SHARE, finite, ignore, or FILE.py:NAME.",
         "[OUTPUT=]RULE", "Check", repeatable=True)
@@ -121,6 +121,6 @@ class CheckOptions:
     metric_drop: Annotated[Number, Field(ge=0, le=1)] = option(
         1e-2, "The share of the FP32 model's score that may be lost.", "SHARE", "Check")
     headroom: Annotated[Number, Field(ge=1, le=4096)] = option(
-        4.0, "How many times its observed peak each narrow tensor must be able to hold.",
+        4.0, "How many times its observed peak each FP16 tensor must be able to hold.",
         "FACTOR", "Check", SEARCHING)
 # fmt: on

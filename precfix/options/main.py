@@ -22,7 +22,7 @@ class MainOptions:
     output: FilePath = option(
         Path("precfix-out"), "The folder for the results.", "DIR", "Main", WRITING)
     backend: Annotated[str, one_of("auto", "tensorrt", "emulator")] = option(
-        "auto", "What judges the result. auto takes TensorRT where it can run engines.",
+        "auto", "What checks the result. auto takes TensorRT where it can run engines.",
         "auto|tensorrt|emulator", "Main", BUILDING)
     strict: bool = option(
         False, "Exit 1 unless real inputs passed on a real engine.", "", "Main", BUILDING)

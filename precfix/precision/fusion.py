@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 
 from precfix.graph.model import Model, Node
-from precfix.graph.operators import MOVEMENT, NORMS, PRODUCTS
+from precfix.graph.operators import COMPUTE_BOUND, MOVEMENT, NORMS
 
 _EPILOGUE = frozenset({"Relu", "LeakyRelu", "Clip", "BatchNormalization"})
-_ALONE = PRODUCTS | NORMS | {"Softmax", "LogSoftmax", "LSTM", "GRU", "RNN"}
+_ALONE = COMPUTE_BOUND | NORMS | {"Softmax", "LogSoftmax", "LSTM", "GRU", "RNN"}
 _LARGEST = 12
 
 
@@ -34,4 +34,6 @@ def _joins(model: Model, node: Node, group: list[str]) -> bool:
     if first.kind not in _ALONE:
         return not first.bodies
     is_bias = node.kind == "Add" and any(name in model.weights for name in node.inputs)
-    return node.kind in MOVEMENT or (first.kind in PRODUCTS and (is_bias or node.kind in _EPILOGUE))
+    return node.kind in MOVEMENT or (
+        first.kind in COMPUTE_BOUND and (is_bias or node.kind in _EPILOGUE)
+    )

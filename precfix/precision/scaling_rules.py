@@ -29,7 +29,7 @@ class Attribute:
 
 
 @dataclass(frozen=True)
-class Rule:
+class ScalingRule:
     equations: tuple[Equation, ...] = ()
     free: frozenset[int] = field(default_factory=frozenset)
     attributes: tuple[Attribute, ...] = ()
@@ -39,11 +39,11 @@ class Rule:
     like_relu: bool = False
 
 
-def rule_for(model: Model, node: Node, *, scalable: bool = True) -> Rule:
+def rule_for(model: Model, node: Node, *, scalable: bool = True) -> ScalingRule:
     """The node's rule, over the float slots that it has, with the implied zeros spelled out."""
     present = {slot for slot in slots(node) if model.is_float(tensor_at(node, slot))}
     build = _RULES.get(node.kind)
-    rule = build(model, node) if build and scalable else Rule()
+    rule = build(model, node) if build and scalable else ScalingRule()
     equations = [
         equation
         for equation in rule.equations
@@ -66,98 +66,98 @@ def _same(first: int, others: Iterable[int]) -> tuple[Equation, ...]:
     return tuple({first: 1.0, other: -1.0} for other in others)
 
 
-def _all_equal(model: Model, node: Node) -> Rule:
+def _all_equal(model: Model, node: Node) -> ScalingRule:
     """f(cx, cy) = c f(x, y) for c > 0."""
     floats = [slot for slot in slots(node) if model.is_float(tensor_at(node, slot))]
     if OUT not in floats or len(floats) == 1:
-        return Rule()
-    return Rule(_same(OUT, (slot for slot in floats if slot != OUT)))
+        return ScalingRule()
+    return ScalingRule(_same(OUT, (slot for slot in floats if slot != OUT)))
 
 
-def _first_equal(model: Model, node: Node) -> Rule:
+def _first_equal(model: Model, node: Node) -> ScalingRule:
     """As `_all_equal`, in the first operand. The others are settings or slopes."""
-    return Rule(_same(OUT, [0]))
+    return ScalingRule(_same(OUT, [0]))
 
 
-def _with_limits(*limits: tuple[str, float]) -> Callable[[Model, Node], Rule]:
+def _with_limits(*limits: tuple[str, float]) -> Callable[[Model, Node], ScalingRule]:
     """As `_all_equal`, where attributes may be in the units of the data."""
 
-    def build(model: Model, node: Node) -> Rule:
+    def build(model: Model, node: Node) -> ScalingRule:
         given = (
             Attribute(name, OUT, 1, value) for name, value in limits if name in node.attributes
         )
-        return Rule(_all_equal(model, node).equations, attributes=tuple(given))
+        return ScalingRule(_all_equal(model, node).equations, attributes=tuple(given))
 
     return build
 
 
-def _thresholded_relu(model: Model, node: Node) -> Rule:
-    return Rule(_same(OUT, [0]), attributes=(Attribute("alpha", OUT, 1, 1.0),))
+def _thresholded_relu(model: Model, node: Node) -> ScalingRule:
+    return ScalingRule(_same(OUT, [0]), attributes=(Attribute("alpha", OUT, 1, 1.0),))
 
 
-def _scatter(model: Model, node: Node) -> Rule:
-    return Rule() if node.attribute("reduction") == b"mul" else _all_equal(model, node)
+def _scatter(model: Model, node: Node) -> ScalingRule:
+    return ScalingRule() if node.attribute("reduction") == b"mul" else _all_equal(model, node)
 
 
-def _order_only(model: Model, node: Node) -> Rule:
+def _order_only(model: Model, node: Node) -> ScalingRule:
     """The result depends on signs and order alone."""
     data = [i for i, name in enumerate(node.operands) if model.is_float(name)]
-    return Rule(tuple({a: 1.0, b: -1.0} for a, b in pairwise(data)), frozenset(data))
+    return ScalingRule(tuple({a: 1.0, b: -1.0} for a, b in pairwise(data)), frozenset(data))
 
 
-def _product(model: Model, node: Node) -> Rule:
+def _product(model: Model, node: Node) -> ScalingRule:
     """(ax)(by) + ab z = ab (xy + z), where z is an optional bias."""
-    return Rule(({0: 1.0, 1: 1.0, OUT: -1.0}, *_same(OUT, [2])))
+    return ScalingRule(({0: 1.0, 1: 1.0, OUT: -1.0}, *_same(OUT, [2])))
 
 
-def _einsum(model: Model, node: Node) -> Rule:
-    return Rule(({**dict.fromkeys(range(len(node.inputs)), 1.0), OUT: -1.0},))
+def _einsum(model: Model, node: Node) -> ScalingRule:
+    return ScalingRule(({**dict.fromkeys(range(len(node.inputs)), 1.0), OUT: -1.0},))
 
 
-def _quotient(model: Model, node: Node) -> Rule:
-    return Rule(({0: 1.0, 1: -1.0, OUT: -1.0},))
+def _quotient(model: Model, node: Node) -> ScalingRule:
+    return ScalingRule(({0: 1.0, 1: -1.0, OUT: -1.0},))
 
 
-def _power(model: Model, node: Node) -> Rule:
+def _power(model: Model, node: Node) -> ScalingRule:
     """(cx)^p = c^p x^p. Exponents must be whole, which only simple powers allow."""
     power = 2.0 if node.op == "ReduceSumSquare" else power_of(model, node)
     if not power or abs(power) > 8 or not (4 * power).is_integer():
-        return Rule()
-    return Rule(({0: power, OUT: -1.0},))
+        return ScalingRule()
+    return ScalingRule(({0: power, OUT: -1.0},))
 
 
-def _norm(model: Model, node: Node) -> Rule:
+def _norm(model: Model, node: Node) -> ScalingRule:
     """cx / sqrt(c^2 variance + c^2 epsilon) does not depend on c; gain and bias set the result."""
     if len([name for name in node.outputs if name]) > 1:
-        return Rule()
-    return Rule(_same(OUT, [1, 2]), frozenset({0}), (Attribute("epsilon", 0, 2, 1e-5),))
+        return ScalingRule()
+    return ScalingRule(_same(OUT, [1, 2]), frozenset({0}), (Attribute("epsilon", 0, 2, 1e-5),))
 
 
-def _batch_norm(model: Model, node: Node) -> Rule:
+def _batch_norm(model: Model, node: Node) -> ScalingRule:
     if len([name for name in node.outputs if name]) > 1:
-        return Rule()
+        return ScalingRule()
     equations = (*_same(OUT, [1, 2]), *_same(0, [3]), {0: 2.0, 4: -1.0})
-    return Rule(equations, attributes=(Attribute("epsilon", 0, 2, 1e-5),))
+    return ScalingRule(equations, attributes=(Attribute("epsilon", 0, 2, 1e-5),))
 
 
-def _scale_free(model: Model, node: Node) -> Rule:
-    return Rule(free=frozenset({0}))
+def _scale_free(model: Model, node: Node) -> ScalingRule:
+    return ScalingRule(free=frozenset({0}))
 
 
-def _hard_sigmoid(model: Model, node: Node) -> Rule:
-    return Rule(free=frozenset({0}), attributes=(Attribute("alpha", 0, -1, 0.2),))
+def _hard_sigmoid(model: Model, node: Node) -> ScalingRule:
+    return ScalingRule(free=frozenset({0}), attributes=(Attribute("alpha", 0, -1, 0.2),))
 
 
-def _gate(flat_beyond: float) -> Callable[[Model, Node], Rule]:
-    return lambda model, node: Rule(flat_beyond=flat_beyond)
+def _gate(flat_beyond: float) -> Callable[[Model, Node], ScalingRule]:
+    return lambda model, node: ScalingRule(flat_beyond=flat_beyond)
 
 
-def _like_relu(model: Model, node: Node) -> Rule:
+def _like_relu(model: Model, node: Node) -> ScalingRule:
     """f(x) = f(clip(x, -L, L)) + relu(x - L), of which only the first term must be unscaled."""
-    return Rule(_same(OUT, [0]), like_relu=True)
+    return ScalingRule(_same(OUT, [0]), like_relu=True)
 
 
-def _control_flow(model: Model, node: Node) -> Rule:
+def _control_flow(model: Model, node: Node) -> ScalingRule:
     """A value keeps its exponent as it enters a body, goes round, and leaves."""
     returned, given = len(node.inputs), len(node.outputs)  # where the bodies' slots begin
     pairs: list[tuple[int, int]] = []
@@ -171,7 +171,7 @@ def _control_flow(model: Model, node: Node) -> Rule:
         pairs = [(i, ~(given + i)) for i in range(returned)]
         pairs += [(i, ~i) for i in range(returned - node.attribute("num_scan_inputs"))]
         pairs += [(~j, returned + j) for j in range(given)]
-    return Rule(tuple({a: 1.0, b: -1.0} for a, b in pairs))
+    return ScalingRule(tuple({a: 1.0, b: -1.0} for a, b in pairs))
 
 
 _HOMOGENEOUS = MOVEMENT | frozenset(
@@ -180,7 +180,7 @@ _HOMOGENEOUS = MOVEMENT | frozenset(
     GlobalAveragePool GlobalLpPool MaxUnpool Col2Im""".split()  # noqa: SIM905
 )
 
-_RULES: dict[str, Callable[[Model, Node], Rule]] = {
+_RULES: dict[str, Callable[[Model, Node], ScalingRule]] = {
     **dict.fromkeys(_HOMOGENEOUS, _all_equal),
     **dict.fromkeys(("PRelu", "Dropout", "GridSample", "RoiAlign", "Upsample"), _first_equal),
     **dict.fromkeys(("ScatterND", "ScatterElements"), _scatter),
@@ -191,7 +191,7 @@ _RULES: dict[str, Callable[[Model, Node], Rule]] = {
     **dict.fromkeys(NORMS, _norm),
     **dict.fromkeys(("If", "Loop", "Scan"), _control_flow),
     **dict.fromkeys(("HardSwish", "Gelu", "Mish", "Elu", "Softplus"), _like_relu),
-    "Resize": lambda model, node: Rule(
+    "Resize": lambda model, node: ScalingRule(
         _same(OUT, [0]) if not node.attribute("extrapolation_value") else ()
     ),
     "Clip": _with_limits(("min", 0.0), ("max", 0.0)),

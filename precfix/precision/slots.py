@@ -23,7 +23,7 @@ _SETTINGS = {
     "Range": {0, 1, 2},
     "BitCast": {0},
 }
-# ONNX allows these in the narrow formats, but TensorRT-RTX 1.4's parser does not.
+# ONNX allows these in reduced precision, but TensorRT-RTX 1.4's parser does not.
 _UNPARSED = frozenset({"Celu", "MeanVarianceNormalization", "STFT"})
 _UNPARSED_IN_BF16 = frozenset(
     {"GRU", "GlobalLpPool", "LpPool", "LpNormalization", "HardSwish", "Mish"}
@@ -63,7 +63,7 @@ def precisions(model: Model, target: Format) -> Precisions:
     fixed |= dict.fromkeys(_shape_arithmetic(model, free), "shape arithmetic")
     region = quantized_region(model)
     # A region that came in the target's format is intact if it stays so, but it can be pinned.
-    kept = {name for name in region if model.narrow_nodes.get(name) == target.onnx_type}
+    kept = {name for name in region if model.reduced_nodes.get(name) == target.onnx_type}
     for node in model.nodes.values() if region else ():
         if node.name in kept and node.name in free:
             fixed.pop(node.name, None)
@@ -121,7 +121,7 @@ def _slots(model: Model, node: Node, target: Format) -> Slots | None:
 def _following(
     model: Model, node: Node, schema: onnx.defs.OpSchema, operands: set[int], target: Format
 ) -> set[int]:
-    """The results that turn narrow with these operands, although no type variable says so."""
+    """The results that follow these operands' type, although no type variable says so."""
     values = {name: model.value(name) for name in node.inputs if name}
     values |= {
         node.inputs[i]: replace(values[node.inputs[i]], dtype=target.onnx_type) for i in operands
@@ -133,8 +133,8 @@ def _following(
         )
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         return set()
-    narrow = {name for name in found if found[name].tensor_type.elem_type == target.onnx_type}
-    return {index for index, name in enumerate(node.outputs) if name in narrow}
+    reduced = {name for name in found if found[name].tensor_type.elem_type == target.onnx_type}
+    return {index for index, name in enumerate(node.outputs) if name in reduced}
 
 
 def _shape_arithmetic(model: Model, free: Mapping[str, Slots]) -> set[str]:

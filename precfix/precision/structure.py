@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import cached_property
 
 from precfix.graph.model import Model, Node
-from precfix.precision.scaling_rules import Rule, rule_for
+from precfix.precision.scaling_rules import ScalingRule, rule_for
 from precfix.precision.slots import Precisions, precisions, quantized_region
 from precfix.targets.formats import Format
 
@@ -21,16 +21,16 @@ class Structure:
         return precisions(self.model, self.target)
 
     @cached_property
-    def rules(self) -> Mapping[str, Rule]:
+    def rules(self) -> Mapping[str, ScalingRule]:
         """The rule of each node that a plan can type. No scale enters others, or quantized ones."""
         model = self.model
-        quantized = quantized_region(model) if model.narrow_nodes else set()
+        quantized = quantized_region(model) if model.reduced_nodes else set()
         return {
             name: rule_for(model, model.nodes[name], scalable=name not in quantized)
             for name in self.precisions.free
         }
 
     def typed_slots(self, node: Node) -> list[int]:
-        """The slots that are narrow unless the node is pinned."""
+        """The slots that are in reduced precision unless the node is pinned."""
         free = self.precisions.free.get(node.name)
         return [*sorted(free.operands), *(~i for i in sorted(free.results))] if free else []

@@ -7,7 +7,7 @@ import numpy as np
 
 from precfix.calibration.ranges import peak_of
 from precfix.calibration.special_constants import Epsilon, MaskGroup, Use
-from precfix.calibration.statistics import Observations
+from precfix.calibration.statistics import Statistics
 from precfix.graph.model import Node
 from precfix.graph.operators import COMPARISONS
 from precfix.plan import ConstantEdit, Plan
@@ -19,43 +19,43 @@ _MASK_SHARE = 0.75
 _RECIPROCAL_SHARE = 0.25
 
 
-def constant_edits(seen: Observations, plan: Plan, reads: Reads) -> tuple[ConstantEdit, ...]:
-    editor = _Editor(seen, plan, reads)
+def constant_edits(stats: Statistics, plan: Plan, reads: Reads) -> tuple[ConstantEdit, ...]:
+    editor = _Editor(stats, plan, reads)
     edits = {(edit.node, edit.input): edit for edit in editor.edits()}
     return tuple(edits.values())
 
 
 class _Editor:
-    def __init__(self, seen: Observations, plan: Plan, reads: Reads) -> None:
-        self._seen, self._model, self._plan, self._reads = seen, seen.model, plan, reads
+    def __init__(self, stats: Statistics, plan: Plan, reads: Reads) -> None:
+        self._stats, self._model, self._plan, self._reads = stats, stats.model, plan, reads
         self._format = plan.format
 
     def edits(self) -> Iterator[ConstantEdit]:
         """Later edits of one operand replace earlier ones."""
-        for use in filter(self._is_narrow, self._seen.sentinels.bounds):
+        for use in filter(self._is_reduced, self._stats.specials.bounds):
             limit = math.ldexp(self._format.largest, self._reads.get(use, 0))
             values = self._constant(use)
             if self._model.nodes[use[0]].kind in COMPARISONS:  # a test for Inf must stay one
                 values = values[np.isfinite(values)]
             if np.any(np.abs(values) > np.float64(limit)):
                 yield ConstantEdit(*use, "bound", limit)
-        for group in self._seen.sentinels.masks:
+        for group in self._stats.specials.masks:
             yield from self._masks(group)
-        for epsilon in self._seen.sentinels.epsilons:
+        for epsilon in self._stats.specials.epsilons:
             if (floor := self._floor(epsilon)) > epsilon.value:
                 yield ConstantEdit(*epsilon.use, "epsilon", 2.0 ** math.ceil(math.log2(floor)))
 
     def _constant(self, use: Use) -> np.typing.NDArray[np.float64]:
         return self._model.weights[self._model.nodes[use[0]].inputs[use[1]]].array()
 
-    def _is_narrow(self, use: Use) -> bool:
-        return use[0] in self._seen.structure.rules and use[0] not in self._plan.pinned
+    def _is_reduced(self, use: Use) -> bool:
+        return use[0] in self._stats.structure.rules and use[0] not in self._plan.pinned
 
-    def _narrow_exponents(self, tensor: str) -> list[int]:
-        """The exponent of each narrow copy of a tensor."""
+    def _reduced_exponents(self, tensor: str) -> list[int]:
+        """The exponent of each copy of a tensor in reduced precision."""
         uses = [(node.name, index) for node, index in self._model.uses(tensor)]
-        found = [self._reads.get(use, 0) for use in uses if self._is_narrow(use)]
-        if self._is_narrow((self._model.producers[tensor].name, 0)):
+        found = [self._reads.get(use, 0) for use in uses if self._is_reduced(use)]
+        if self._is_reduced((self._model.producers[tensor].name, 0)):
             found.append(self._plan.exponents.get(tensor, 0))
         return found
 
@@ -64,23 +64,25 @@ class _Editor:
         floor = 0.0
         for tensor, (factor, power) in epsilon.chain.items():
             edge = self._format.smallest if power > 0 else self._format.largest * _RECIPROCAL_SHARE
-            for exponent in self._narrow_exponents(tensor):
+            for exponent in self._reduced_exponents(tensor):
                 floor = max(floor, (math.ldexp(edge, exponent) / abs(factor)) ** (1 / power))
         return floor
 
     def _masks(self, group: MaskGroup) -> Iterator[ConstantEdit]:
         room = self._format.largest * _MASK_SHARE
         limits = [
-            math.ldexp(room, self._reads.get(use, 0)) for use in group.uses if self._is_narrow(use)
+            math.ldexp(room, self._reads.get(use, 0)) for use in group.uses if self._is_reduced(use)
         ]
         for tensor, count in self._multiples(group).items():
-            limits += [math.ldexp(room, e) / count for e in self._narrow_exponents(tensor) if count]
+            limits += [
+                math.ldexp(room, e) / count for e in self._reduced_exponents(tensor) if count
+            ]
         if not limits:
             return
         limit = 2.0 ** math.floor(math.log2(min(limits)))
         clamped = [use for use in group.uses if peak_of(self._constant(use)) > min(limits)]
         yield from (ConstantEdit(*use, "mask", limit) for use in clamped)
-        for use in self._seen.sentinels.bounds if clamped else ():
+        for use in self._stats.specials.bounds if clamped else ():
             node = self._model.nodes[use[0]]
             tests_mask = node.kind in COMPARISONS and group.carriers.intersection(node.inputs)
             if tests_mask and peak_of(self._constant(use)) > limit:
@@ -108,5 +110,5 @@ class _Editor:
         if other in self._model.weights:
             size = peak_of(self._model.weights[other].array())
         else:
-            size = self._seen.ranges[other].peak if other in self._seen.ranges else 1.0
+            size = self._stats.ranges[other].peak if other in self._stats.ranges else 1.0
         return max(held) * (size or 1.0) ** (1 if node.kind == "Mul" else -1)

@@ -68,7 +68,7 @@ def convert_with_ranges(structure: Structure, plan: Plan) -> tuple[Model, dict[s
 
 def edited(weight: Weight, edit: ConstantEdit | RoundedWeight) -> Weight:
     if isinstance(edit, RoundedWeight):
-        return Weight.widened(edit.values, edit.sha256).scaled(-edit.exponent)
+        return Weight.upcast(edit.values, edit.sha256).scaled(-edit.exponent)
     values = weight.array()
     limit = values.dtype.type(edit.value)
     if edit.reason == "epsilon":
@@ -85,7 +85,7 @@ class _Converter:
         self.reads = operand_exponents(structure, plan)
         self._edits = {(edit.node, edit.input): edit for edit in plan.constants}
         self._rounded = {(each.node, each.input): each for each in plan.weights_in_use}
-        self._wide = plan.pinned | plan.int8  # Q and DQ take FP32
+        self._in_fp32 = plan.pinned | plan.int8  # Q and DQ take FP32
         self._names = Names.beside(self._model)
         self._stored: dict[str, tuple[str, _Form]] = {}
         self._values: dict[str, Value] = {}
@@ -136,7 +136,7 @@ class _Converter:
         free = self._structure.precisions.free.get(node.name)
         if free is None or not (slot in free.operands if slot >= 0 else ~slot in free.results):
             return FLOAT if dtype == DOUBLE and self._takes_any_float(node) else dtype
-        return FLOAT if node.name in self._wide else self._plan.format.onnx_type
+        return FLOAT if node.name in self._in_fp32 else self._plan.format.onnx_type
 
     def _takes_any_float(self, node: Node) -> bool:
         """TensorRT has no FP64, so it goes wherever that changes no more than the rounding."""
@@ -165,7 +165,7 @@ class _Converter:
 
     def _leaves_dla_if_scaled(self, node: Node) -> bool:
         """A Clip whose scaled bound DLA refuses runs unscaled, and flattens any overflow."""
-        if not self._for_dla or node.kind != "Clip" or node.name in self._wide:
+        if not self._for_dla or node.kind != "Clip" or node.name in self._in_fp32:
             return False
         low, high = clip_bounds(self._model, node) or (math.nan, math.nan)
         scaled = math.ldexp(high, -self._plan.exponents.get(node.outputs[0], 0))
@@ -276,8 +276,8 @@ class _Converter:
             elif wanted.dtype == form.dtype:
                 made = self._shift(held, form, wanted, scope)
             else:  # shift in the wider type, where nothing can overflow on the way
-                wide = self._read(name, _Form(FLOAT, form.exponent), scope)
-                made = self._shift(wide, _Form(FLOAT, form.exponent), wanted, scope)
+                in_fp32 = self._read(name, _Form(FLOAT, form.exponent), scope)
+                made = self._shift(in_fp32, _Form(FLOAT, form.exponent), wanted, scope)
                 made = made if wanted.dtype == FLOAT else self._cast(made, wanted.dtype, scope)
             scope.made[name, wanted] = made
         return scope.made[name, wanted]

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from precfix.calibration.floors import SPARE_DIGITS
+from precfix.calibration.floors import SPARE_BITS
 from precfix.calibration.ranges import SUMMING
-from precfix.calibration.statistics import Observations
+from precfix.calibration.statistics import Statistics
 from precfix.calibration.stress import overflow_gain
 from precfix.graph.model import Node
 from precfix.plan import Plan
@@ -18,7 +18,7 @@ _GROWS, _MOST_GROWTH = 1.5, 16.0
 
 
 @dataclass(frozen=True)
-class Load:
+class HeldValue:
     """A magnitude that a node holds. Stored, it is `peak / 2**(power * exponent of slot)`.
 
     `bound` marks a partial sum's upper bound, which a kernel may or may not reach.
@@ -36,51 +36,60 @@ class Load:
         return math.ceil(math.log2(self.peak / self.limit) / self.power)
 
 
-def loads(seen: Observations, node: Node, headroom: float) -> Iterator[Load]:
+def held_values(stats: Statistics, node: Node, headroom: float) -> Iterator[HeldValue]:
     """A constant cannot grow on other inputs, so it needs no headroom."""
-    largest = seen.structure.target.largest
-    for slot in seen.structure.typed_slots(node):
-        if (demand := seen.demands.get((node.name, slot))) and demand.peak:
-            yield Load(slot, demand.peak, largest if demand.constant else largest / headroom)
-        if (found := seen.ranges.get(tensor_at(node, slot))) and found.reach:
-            yield Load(slot, found.reach, largest)
-    result = seen.ranges.get(node.outputs[0])
+    largest = stats.structure.target.largest
+    for slot in stats.structure.typed_slots(node):
+        if (requirement := stats.requirements.get((node.name, slot))) and requirement.peak:
+            yield HeldValue(
+                slot, requirement.peak, largest if requirement.constant else largest / headroom
+            )
+        if (found := stats.ranges.get(tensor_at(node, slot))) and found.reach:
+            yield HeldValue(slot, found.reach, largest)
+    result = stats.ranges.get(node.outputs[0])
     if result and result.accumulator:
         further = result.reach / result.peak if result.peak else 0.0
         if node.kind in SUMMING:
             bound = result.accumulator * max(1.0, further / headroom)
-            yield Load(OUT, bound, largest, hidden=True, bound=True)
+            yield HeldValue(OUT, bound, largest, hidden=True, bound=True)
         elif node.kind == "ReduceL2":
             room = max(headroom, further**2)
-            yield Load(OUT, result.accumulator, largest / room, power=2, hidden=True)
+            yield HeldValue(OUT, result.accumulator, largest / room, power=2, hidden=True)
         else:  # a sum of exponentials is at most the axis's length, so it needs no headroom
-            yield Load(OUT, result.accumulator, largest, hidden=True)
+            yield HeldValue(OUT, result.accumulator, largest, hidden=True)
 
 
-def firm_ceilings(seen: Observations, node: Node) -> Iterator[tuple[int, int]]:
+def firm_ceilings(stats: Statistics, node: Node) -> Iterator[tuple[int, int]]:
     """Each slot's greatest exponent at which the small values that no sample shows survive.
 
     Those are the floors under a Log or a divisor, and what inputs give that are smaller by the
     headroom. For the latter, a scale must only not do more harm than plain conversion.
     """
-    normal = seen.structure.target.smallest_normal
-    for slot in seen.structure.typed_slots(node):
-        name, demand = tensor_at(node, slot), seen.demands.get((node.name, slot))
-        if floor := seen.floors.get((node.name, slot)):
+    normal = stats.structure.target.smallest_normal
+    for slot in stats.structure.typed_slots(node):
+        name, requirement = tensor_at(node, slot), stats.requirements.get((node.name, slot))
+        if floor := stats.floors.get((node.name, slot)):
             yield slot, math.floor(math.log2(floor / normal))
-        growth = seen.ranges[name].growth if name in seen.ranges else 1.0
-        if demand and demand.peak and 0 < demand.finest < math.inf and growth > _GROWS:
-            bits = math.floor(math.log2(demand.finest / min(growth, _MOST_GROWTH) / normal))
-            yield slot, max(0, bits + SPARE_DIGITS)
+        growth = stats.ranges[name].growth if name in stats.ranges else 1.0
+        if (
+            requirement
+            and requirement.peak
+            and 0 < requirement.finest < math.inf
+            and growth > _GROWS
+        ):
+            bits = math.floor(math.log2(requirement.finest / min(growth, _MOST_GROWTH) / normal))
+            yield slot, max(0, bits + SPARE_BITS)
 
 
-def starved(seen: Observations, exponents: Mapping[str, int], reads: Reads) -> list[str]:
+def underflowing(stats: Statistics, exponents: Mapping[str, int], reads: Reads) -> list[str]:
     """The nodes that would lose such values unless they are pinned."""
-    nodes = map(seen.model.nodes.__getitem__, seen.structure.rules)
+    nodes = map(stats.model.nodes.__getitem__, stats.structure.rules)
     return [
         node.name
         for node in nodes
-        if any(_exponent(node, s, exponents, reads) > most for s, most in firm_ceilings(seen, node))
+        if any(
+            _exponent(node, s, exponents, reads) > most for s, most in firm_ceilings(stats, node)
+        )
     ]
 
 
@@ -89,46 +98,46 @@ def _exponent(node: Node, slot: int, exponents: Mapping[str, int], reads: Reads)
 
 
 def _is_clipped(
-    seen: Observations, node: Node, slot: int, exponents: Mapping[str, int], reads: Reads
+    stats: Statistics, node: Node, slot: int, exponents: Mapping[str, int], reads: Reads
 ) -> bool:
     """A gate's operand is clipped before it is scaled up."""
-    is_gate = seen.structure.rules[node.name].flat_beyond is not None
+    is_gate = stats.structure.rules[node.name].flat_beyond is not None
     return is_gate and exponents.get(tensor_at(node, slot), 0) > _exponent(
         node, slot, exponents, reads
     )
 
 
-def crowded(
-    seen: Observations, exponents: Mapping[str, int], reads: Reads, headroom: float
-) -> dict[str, Load]:
-    """The nodes that lack headroom unless they are pinned, each with its worst load."""
+def lacking_headroom(
+    stats: Statistics, exponents: Mapping[str, int], reads: Reads, headroom: float
+) -> dict[str, HeldValue]:
+    """The nodes that lack headroom unless they are pinned, each with its worst value."""
     found = {}
-    for name in seen.structure.rules:
-        node, worst = seen.model.nodes[name], 0
-        for load in loads(seen, node, headroom):
-            exponent = _exponent(node, load.slot, exponents, reads)
-            if load.bound or _is_clipped(seen, node, load.slot, exponents, reads):
+    for name in stats.structure.rules:
+        node, worst = stats.model.nodes[name], 0
+        for held in held_values(stats, node, headroom):
+            exponent = _exponent(node, held.slot, exponents, reads)
+            if held.bound or _is_clipped(stats, node, held.slot, exponents, reads):
                 continue
-            if load.least_exponent - exponent > worst:
-                found[name], worst = load, load.least_exponent - exponent
+            if held.least_exponent - exponent > worst:
+                found[name], worst = held, held.least_exponent - exponent
     return found
 
 
-def overflow_factor(seen: Observations, plan: Plan, reads: Reads, headroom: float) -> float | None:
+def overflow_factor(stats: Statistics, plan: Plan, reads: Reads, headroom: float) -> float | None:
     """How many times larger the float inputs must be to overflow. None if nothing follows them."""
     gains, exponents = [], plan.exponents
-    for node in map(seen.model.nodes.__getitem__, seen.structure.rules.keys() - plan.pinned):
-        for slot in seen.structure.typed_slots(node):
-            found = seen.ranges.get(tensor_at(node, slot))
-            if found and not _is_clipped(seen, node, slot, exponents, reads):
+    for node in map(stats.model.nodes.__getitem__, stats.structure.rules.keys() - plan.pinned):
+        for slot in stats.structure.typed_slots(node):
+            found = stats.ranges.get(tensor_at(node, slot))
+            if found and not _is_clipped(stats, node, slot, exponents, reads):
                 limit = math.ldexp(plan.format.largest, _exponent(node, slot, exponents, reads))
                 gains.append(overflow_gain(found, limit, headroom))
-    grows = any(found.growth > 1 for found in seen.ranges.values())
+    grows = any(found.growth > 1 for found in stats.ranges.values())
     return min(gains, default=math.inf) if grows else None
 
 
-def strain(seen: Observations, name: str, exponents: Mapping[str, int]) -> int:
+def accumulator_excess(stats: Statistics, name: str, exponents: Mapping[str, int]) -> int:
     """By how many bits the sums inside a node's kernel may exceed the range; at least -2."""
-    node = seen.model.nodes[name]
-    hidden = (load.least_exponent for load in loads(seen, node, 1.0) if load.hidden)
+    node = stats.model.nodes[name]
+    hidden = (held.least_exponent for held in held_values(stats, node, 1.0) if held.hidden)
     return max(max(hidden, default=-99) - exponents.get(node.outputs[0], 0), -2)

@@ -10,7 +10,7 @@ from scipy.sparse.csgraph import connected_components
 from precfix.graph.weights import Array
 
 Expression = Mapping[int, float]  # variable -> coefficient
-Row = tuple[Expression, float, float]  # with its least and greatest value
+Constraint = tuple[Expression, float, float]  # with its least and greatest value
 
 # A node limit, unlike a time limit, gives the same answer on every machine.
 _NODE_LIMIT = 200
@@ -29,7 +29,7 @@ class Program:
         self.costs: list[float] = []
         self._bounds: list[tuple[float, float]] = []
         self._whole: list[bool] = []
-        self._rows: list[Row] = []
+        self._rows: list[Constraint] = []
         self._wishes: list[tuple[Expression, float, float]] = []
 
     def variable(
@@ -72,7 +72,7 @@ class Program:
                 return expression
             return combine((factor, {columns[v]: 1.0}) for v, factor in expression.items())
 
-        rows: list[Row] = [
+        rows: list[Constraint] = [
             (row, least, most) for e, least, most in self._rows if (row := merged(e))
         ]
         wishes: dict[tuple[tuple[tuple[int, float], ...], float], float] = {}
@@ -106,7 +106,7 @@ class Program:
         return np.asarray(connected_components(links, directed=False)[1], np.int64)
 
 
-def _constraint(rows: Sequence[Row], width: int) -> object:
+def _constraint(rows: Sequence[Constraint], width: int) -> object:
     """This makes no object for each entry, since so many would keep the garbage collector busy."""
     values = [factor for row, _, _ in rows for factor in row.values()]
     columns = np.array([variable for row, _, _ in rows for variable in row], np.int32)

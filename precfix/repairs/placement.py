@@ -22,7 +22,7 @@ class Placer:
 
     `refused` are the nodes that DLA does not take: the `documented` ones, or as the builder found.
     With `lists_refused`, plans name those too, since no builder will move them. Where `prunes`,
-    a segment stays only if it does more work than its crossings cost.
+    a segment stays only if it does more work than its transitions cost.
     """
 
     partition: Partition
@@ -53,7 +53,7 @@ class Placer:
             return replace(plan, target=DLA_TARGETS[plan.target], layers=plan.fp32_nodes)
         surplus = self.partition.surplus(on_gpu, self.limit)
         others = self.partition.on_dla(on_gpu | surplus)[1:] if self.prunes else ()
-        small = (part for part in others if part.share < self._crossings(part))
+        small = (part for part in others if part.share < self._transitions(part))
         reasons = {name: self.why_refused(name) for name in self.refused if self.lists_refused}
         reasons |= dict.fromkeys(surplus, f"{OVER_LIMIT}: the limit is {self.limit}")
         reasons |= {name: TOO_SMALL for part in small for name in part.nodes}
@@ -71,9 +71,9 @@ class Placer:
         return self.partition.segments(self._on_gpu(plan))
 
     def price(self, plan: Plan) -> float:
-        """The work that a placed plan leaves to the GPU, and its crossings, as `Cost` counts."""
+        """The work that a placed plan leaves to the GPU, and its transitions, as `Cost` counts."""
         parts = self.segments(plan)
-        shares = (part.share if part.device == "gpu" else self._crossings(part) for part in parts)
+        shares = (part.share if part.device == "gpu" else self._transitions(part) for part in parts)
         return self.partition.total * sum(shares)
 
     def losses(self, plan: Plan) -> dict[str, float]:
@@ -88,7 +88,7 @@ class Placer:
     def fallbacks(self, plan: Plan, reason: str) -> list[tuple[Layer, ...]]:
         """A move to the GPU for each node on DLA. First come those that cut no segment in two.
 
-        The rest follow in order, so that moving any prefix of the list adds no crossing.
+        The rest follow in order, so that moving any prefix of the list adds no transition.
         """
         parts = [part for part in self.segments(plan) if part.device == "dla"]
         edges = [name for p in parts for name in dict.fromkeys((p.nodes[0], p.nodes[-1]))]
@@ -98,11 +98,13 @@ class Placer:
     def _share(self, names: Iterable[str]) -> float:
         return sum(self.partition.shares.get(name, 0.0) for name in names)
 
-    def _crossings(self, part: Segment) -> float:
+    def _transitions(self, part: Segment) -> float:
         """A tensor that enters or leaves is read and written once more, in another layout."""
         inside, sources = set(part.nodes), self.partition.sources
-        crossing = {u for v in sources for u in sources[v] if (u in inside) != (v in inside)}
-        return _WAIT + 2 * sum(self.sizes.get(name, 0) for name in crossing) / self.partition.total
+        transition = {u for v in sources for u in sources[v] if (u in inside) != (v in inside)}
+        return (
+            _WAIT + 2 * sum(self.sizes.get(name, 0) for name in transition) / self.partition.total
+        )
 
     def _on_gpu(self, plan: Plan) -> frozenset[str]:
         if plan.device != "dla":

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 
-from precfix.calibration.statistics import Observations
+from precfix.calibration.statistics import Statistics
 from precfix.calibration.stress import reaching
 from precfix.plan import Layer, Plan, Rescale, RoundedWeight, Scale, grouped
 from precfix.repairs.constants import constant_edits
-from precfix.repairs.headroom import Load, crowded, starved
+from precfix.repairs.headroom import HeldValue, lacking_headroom, underflowing
 from precfix.repairs.scaling import Reads, node_exponents, operand_exponents
 from precfix.repairs.solver import Solution
 
@@ -28,7 +28,7 @@ class Quantization:
 class Planner:
     """Makes the plans that share one set of scales and differ in their layers."""
 
-    seen: Observations
+    stats: Statistics
     base: Plan
     solution: Solution
     headroom: float
@@ -39,39 +39,41 @@ class Planner:
         device, fused = self.base.device, self.int8.groups if self.int8 else ()
         whole = (names for names in fused if layers.keys().isdisjoint(names))
         layers = {**layers, **{n: Layer(n, "speed", "int8", device) for ns in whole for n in ns}}
-        listed = (layers[name] for name in self.seen.model.nodes if name in layers)
+        listed = (layers[name] for name in self.stats.model.nodes if name in layers)
         groups = grouped(replace(x, device="gpu") if x.device != device else x for x in listed)
         plan = replace(self._scaled, layers=tuple(chain.from_iterable(groups.values())))
         if self.int8 and plan.int8:
             plan = self._quantized(plan, self.int8)
-        return replace(plan, constants=constant_edits(self.seen, plan, self.reads))
+        return replace(plan, constants=constant_edits(self.stats, plan, self.reads))
 
     def _quantized(self, plan: Plan, int8: Quantization) -> Plan:
-        nodes = map(self.seen.model.nodes.__getitem__, plan.int8)
+        nodes = map(self.stats.model.nodes.__getitem__, plan.int8)
         touched = {name for node in nodes for name in node.inputs + node.outputs}
         ranges = {name: value for name, value in int8.ranges.items() if name in touched}
         weights = (*plan.rounded_weights, *(w for w in int8.weights if w.node in plan.int8))
         return replace(plan, int8_ranges=ranges, int8_outputs=int8.outputs, rounded_weights=weights)
 
     @cached_property
-    def crowded(self) -> Mapping[str, Load]:
+    def lacking_headroom(self) -> Mapping[str, HeldValue]:
         """The nodes that lack headroom at these scales."""
-        return crowded(self.seen, self.solution.exponents, self.reads, self.headroom)
+        return lacking_headroom(self.stats, self.solution.exponents, self.reads, self.headroom)
 
     @cached_property
     def unfit(self) -> Mapping[str, str]:
         """The nodes whose values do not fit the format at these scales, each with the reason."""
-        small = starved(self.seen, self.solution.exponents, self.reads)
-        large = {k: "accumulator" if v.hidden else "overflow" for k, v in self.crowded.items()}
+        small = underflowing(self.stats, self.solution.exponents, self.reads)
+        large = {
+            k: "accumulator" if v.hidden else "overflow" for k, v in self.lacking_headroom.items()
+        }
         return dict.fromkeys(small, "underflow") | large
 
     def covered_ranges(self, pinned: Collection[str]) -> dict[str, bool]:
         """For each usual range of inputs that was run, whether no tensor overflows on it."""
-        seen, found = self.seen, {}
-        bare = {name: replace(each, reach=0.0) for name, each in seen.ranges.items()}
-        for label, peaks in seen.input_ranges.items():
-            wider = replace(seen, ranges=reaching(bare, peaks, 1.0))
-            tight = crowded(wider, self.solution.exponents, self.reads, 1.0)
+        stats, found = self.stats, {}
+        bare = {name: replace(each, reach=0.0) for name, each in stats.ranges.items()}
+        for label, peaks in stats.input_ranges.items():
+            wider = replace(stats, ranges=reaching(bare, peaks, 1.0))
+            tight = lacking_headroom(wider, self.solution.exponents, self.reads, 1.0)
             found[label] = all(name in pinned for name in tight)
         return found
 
@@ -81,7 +83,7 @@ class Planner:
 
     @cached_property
     def reads(self) -> Reads:
-        return operand_exponents(self.seen.structure, self._scaled)
+        return operand_exponents(self.stats.structure, self._scaled)
 
     def _scales(self) -> Iterator[Scale]:
         groups: dict[int, list[str]] = {}
@@ -91,7 +93,7 @@ class Planner:
             yield Scale(exponent, self._reason(exponent, tensors), tuple(tensors))
 
     def _reason(self, exponent: int, tensors: list[str]) -> str:
-        ranges, target = self.seen.ranges, self.seen.structure.target
+        ranges, target = self.stats.ranges, self.stats.structure.target
         known = [name for name in tensors if name in ranges]
         if known and exponent > 0:
             top = max(known, key=lambda name: ranges[name].peak)
@@ -111,7 +113,7 @@ class Planner:
 
     def _rescales(self) -> Iterator[Rescale]:
         """Only the choices that the scales do not imply."""
-        structure, solution = self.seen.structure, self.solution
+        structure, solution = self.stats.structure, self.solution
         wanted: dict[str, dict[int, int]] = {}
         for (name, slot), exponent in solution.reads.items():
             wanted.setdefault(name, {})[slot] = exponent

@@ -1,6 +1,6 @@
-"""Keep FP32's digits in a Conv or MatMul whose kernel rounds its operands to TF32.
+"""Keep FP32's mantissa in a Conv or MatMul whose kernel rounds its operands to TF32.
 
-TensorRT-RTX does so whatever it is told, and TF32 has no more digits than FP16. Each operand is
+TensorRT-RTX does so whatever it is told, and TF32 has no more mantissa bits than FP16. Each operand is
 cut into a short head and the rest, a = A + r and b = B + s, and the sum gets three times the terms:
 
     a b ≈ [A r A] [B B s] = AB + rB + As

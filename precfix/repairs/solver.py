@@ -11,12 +11,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from precfix.calibration.special_constants import Use
-from precfix.calibration.statistics import Observations
+from precfix.calibration.statistics import Statistics
 from precfix.graph.model import Node
-from precfix.graph.operators import PRODUCTS
+from precfix.graph.operators import COMPUTE_BOUND
 from precfix.graph.weights import Array
 from precfix.precision.scaling_rules import OUT, slots, tensor_at
-from precfix.repairs.headroom import firm_ceilings, loads
+from precfix.repairs.headroom import firm_ceilings, held_values
 from precfix.repairs.linear import Expression, Program, combine
 
 # Prices, in inserted Muls.
@@ -32,7 +32,7 @@ _EPSILON = 1e-6
 
 
 @dataclass(frozen=True)
-class Care:
+class UnderflowBudget:
     """How far below the normal range the values that matter may fall, in bits.
 
     Past `free` each bit has a `price`. Past `most` the node is pinned. With `forgives`,
@@ -46,10 +46,10 @@ class Care:
     forgives: bool
 
 
-CARES = (
-    Care("frugal", free=7, price=0.0, most=7, forgives=True),
-    Care("careful", free=2, price=0.5, most=7, forgives=False),
-    Care("strict", free=0, price=1.0, most=2, forgives=False),
+UNDERFLOW_BUDGETS = (
+    UnderflowBudget("scaled", free=7, price=0.0, most=7, forgives=True),
+    UnderflowBudget("scaled for less underflow", free=2, price=0.5, most=7, forgives=False),
+    UnderflowBudget("scaled for least underflow", free=0, price=1.0, most=2, forgives=False),
 )
 
 
@@ -67,50 +67,50 @@ class Solution:
 
 
 def solve(
-    seen: Observations,
-    care: Care,
+    stats: Statistics,
+    budget: UnderflowBudget,
     headroom: float,
     pinned: frozenset[str] = frozenset(),
     unpinnable: frozenset[str] = frozenset(),
 ) -> Solution:
     """`pinned` nodes are in FP32 anyway, and `unpinnable` ones should not be."""
-    first = _Layout(seen, care, headroom, pinned, unpinnable)
+    first = _Layout(stats, budget, headroom, pinned, unpinnable)
     if first.satisfied:
         return Solution()
     found = first.solve()
     if found is None:
         return Solution(failed=True)
     pins, muls = found
-    return _Exponents(seen, care, headroom, pinned | pins, muls).solve(pins)
+    return _Exponents(stats, budget, headroom, pinned | pins, muls).solve(pins)
 
 
-def underflows(seen: Observations, solution: Solution) -> bool:
-    """If nothing that matters is subnormal, a more careful setting has nothing to improve."""
-    for name in seen.structure.rules:
-        node = seen.model.nodes[name]
-        for slot, ceiling in _ceilings(seen, node):
+def underflows(stats: Statistics, solution: Solution) -> bool:
+    """If nothing that matters is subnormal, a smaller budget has nothing to improve."""
+    for name in stats.structure.rules:
+        node = stats.model.nodes[name]
+        for slot, ceiling in _ceilings(stats, node):
             stored = solution.exponents.get(tensor_at(node, slot), 0)
             if solution.reads.get((name, slot), stored) > ceiling:
                 return True
     return False
 
 
-def _ceilings(seen: Observations, node: Node) -> Iterator[tuple[int, int]]:
+def _ceilings(stats: Statistics, node: Node) -> Iterator[tuple[int, int]]:
     """Each slot's greatest exponent at which nothing that matters is subnormal."""
-    normal = seen.structure.target.smallest_normal
-    for slot in seen.structure.typed_slots(node):
-        demand = seen.demands.get((node.name, slot))
-        if demand and demand.peak and 0 < demand.finest < math.inf:
-            yield slot, math.floor(math.log2(demand.finest / normal))
+    normal = stats.structure.target.smallest_normal
+    for slot in stats.structure.typed_slots(node):
+        requirement = stats.requirements.get((node.name, slot))
+        if requirement and requirement.peak and 0 < requirement.finest < math.inf:
+            yield slot, math.floor(math.log2(requirement.finest / normal))
 
 
 class _Stage:
     """The exponents and the rules that tie them. Each stage adds its own limits and prices."""
 
-    def __init__(self, seen: Observations, care: Care, headroom: float) -> None:
-        self.seen, self.care, self.headroom = seen, care, headroom
+    def __init__(self, stats: Statistics, budget: UnderflowBudget, headroom: float) -> None:
+        self.stats, self.budget, self.headroom = stats, budget, headroom
         self.program = Program()
-        self.nodes = [seen.model.nodes[name] for name in seen.structure.rules]
+        self.nodes = [stats.model.nodes[name] for name in stats.structure.rules]
         self.stored: dict[str, Expression] = {}
         self.at: dict[Use, Expression] = {}
 
@@ -121,7 +121,7 @@ class _Stage:
         raise NotImplementedError
 
     def tie(self) -> None:
-        model = self.seen.model
+        model = self.stats.model
         for node in self.nodes:
             self.stored |= {name: self.exponent() for name in node.results if model.is_float(name)}
         for node in self.nodes:
@@ -133,37 +133,37 @@ class _Stage:
                 else:
                     shift = self.shift(node, slot) if slot >= 0 else {}
                     self.at[node.name, slot] = {**self.stored.get(name, {}), **shift}
-            for equation in self.seen.structure.rules[node.name].equations:
+            for equation in self.stats.structure.rules[node.name].equations:
                 terms = ((factor, self.at[node.name, slot]) for slot, factor in equation.items())
                 self.program.require(combine(terms), 0, 0)
 
     def exits(self) -> Iterator[str]:
         """Tensors whose scale adds nodes: at an output, or at a node that takes none as it is."""
-        rules = self.seen.structure.rules
+        rules = self.stats.structure.rules
         yield from (node.outputs[0] for node in self.nodes if rules[node.name].like_relu)
-        model, fixed = self.seen.model, self.seen.structure.precisions.fixed
+        model, fixed = self.stats.model, self.stats.structure.precisions.fixed
         for name in self.stored:
             if name in model.interface or any(n.name in fixed for n, _ in model.uses(name)):
                 yield name
 
     def floors(self, node: Node) -> Iterator[tuple[Expression, int, bool]]:
         """Each exponent's least value, and whether that comes from a mere bound."""
-        is_gate = self.seen.structure.rules[node.name].flat_beyond is not None
-        if self.seen.structure.rules[node.name].like_relu:  # small values stay unscaled inside it
+        is_gate = self.stats.structure.rules[node.name].flat_beyond is not None
+        if self.stats.structure.rules[node.name].like_relu:  # small values stay unscaled inside it
             yield self.at[node.name, OUT], 0, False
-        for load in loads(self.seen, node, self.headroom):
-            clipped = is_gate and load.slot == 0 and node.inputs[0] in self.stored
-            if not clipped and load.least_exponent > -_MAX_EXPONENT:
-                yield self.at[node.name, load.slot], load.least_exponent, load.bound
+        for held in held_values(self.stats, node, self.headroom):
+            clipped = is_gate and held.slot == 0 and node.inputs[0] in self.stored
+            if not clipped and held.least_exponent > -_MAX_EXPONENT:
+                yield self.at[node.name, held.slot], held.least_exponent, held.bound
 
     def ceilings(self, node: Node) -> Iterator[tuple[Expression, int]]:
-        return ((self.at[node.name, slot], most) for slot, most in _ceilings(self.seen, node))
+        return ((self.at[node.name, slot], most) for slot, most in _ceilings(self.stats, node))
 
     def firm_ceilings(self, node: Node) -> Iterator[tuple[Expression, int]]:
-        return ((self.at[node.name, slot], most) for slot, most in firm_ceilings(self.seen, node))
+        return ((self.at[node.name, slot], most) for slot, most in firm_ceilings(self.stats, node))
 
     def allowed(self, ceiling: int, bits: int) -> int:
-        return max(ceiling + bits, 0) if self.care.forgives else ceiling + bits
+        return max(ceiling + bits, 0) if self.budget.forgives else ceiling + bits
 
 
 class _Layout(_Stage):
@@ -171,13 +171,13 @@ class _Layout(_Stage):
 
     def __init__(
         self,
-        seen: Observations,
-        care: Care,
+        stats: Statistics,
+        budget: UnderflowBudget,
         headroom: float,
         pinned: frozenset[str],
         unpinnable: frozenset[str],
     ) -> None:
-        super().__init__(seen, care, headroom)
+        super().__init__(stats, budget, headroom)
         self._pinned = pinned
         self._shifts: dict[Use, tuple[int, int]] = {}
         self._pins: dict[str, tuple[int, float]] = {}
@@ -188,7 +188,7 @@ class _Layout(_Stage):
                 self.program.costs[variable] += 1 / _FIRST_SHIFT
         for node in self.nodes:
             if node.name not in pinned:
-                price = _HEAVY_PIN if node.kind in PRODUCTS else _PIN
+                price = _HEAVY_PIN if node.kind in COMPUTE_BOUND else _PIN
                 self._limit(node, _FORBIDDEN_PIN if node.name in unpinnable else price)
 
     def exponent(self) -> Expression:
@@ -202,7 +202,7 @@ class _Layout(_Stage):
         return {up: 1.0, down: -1.0}
 
     def _limit(self, node: Node, price: float) -> None:
-        program, care = self.program, self.care
+        program, budget = self.program, self.budget
         relief = program.variable(price / _FIRST_SHIFT)
         self._pins[node.name] = relief, price
         for expression, least, is_bound in self.floors(node):
@@ -215,11 +215,11 @@ class _Layout(_Stage):
             self.satisfied &= most >= 0
             program.require({**expression, relief: -1.0}, high=most)
         for expression, ceiling in self.ceilings(node):
-            self.satisfied &= self.allowed(ceiling, care.free) >= 0
-            program.require({**expression, relief: -1.0}, high=self.allowed(ceiling, care.most))
-            if care.price:
+            self.satisfied &= self.allowed(ceiling, budget.free) >= 0
+            program.require({**expression, relief: -1.0}, high=self.allowed(ceiling, budget.most))
+            if budget.price:
                 self.program.at_most(
-                    {**expression, relief: -1.0}, self.allowed(ceiling, care.free), care.price
+                    {**expression, relief: -1.0}, self.allowed(ceiling, budget.free), budget.price
                 )
 
     def solve(self) -> tuple[frozenset[str], frozenset[Use]] | None:
@@ -240,7 +240,7 @@ class _Layout(_Stage):
         return last
 
     def _reprice(self, values: Array, pins: frozenset[str]) -> None:
-        model, costs = self.seen.model, self.program.costs
+        model, costs = self.stats.model, self.program.costs
         for relief, price in self._pins.values():
             costs[relief] = price / (values[relief] + 1)
         for (name, slot), pair in self._shifts.items():
@@ -255,13 +255,13 @@ class _Exponents(_Stage):
 
     def __init__(
         self,
-        seen: Observations,
-        care: Care,
+        stats: Statistics,
+        budget: UnderflowBudget,
         headroom: float,
         pinned: frozenset[str],
         muls: frozenset[Use],
     ) -> None:
-        super().__init__(seen, care, headroom)
+        super().__init__(stats, budget, headroom)
         self._muls = muls
         self.tie()
         for name in self.exits():

@@ -57,21 +57,21 @@ def fault_text(fault: Fault) -> str:
 
 
 def summary(result: Result) -> list[Line]:
-    """In a few lines: what broke, what was done, what it costs, what was verified on what."""
+    """Lead with the verdict, the cause, the fix and the cost, then say what was verified."""
     lines = [("Verdict", verdict_text(result.verification))]
     if result.diagnosis:
-        lines.append(("Broke", _broke(result, result.diagnosis)))
-    if result.platform.is_classic:
-        lines.append(("For", _platform(result)))
-    lines.append(("Done", _done(result)))
-    if result.engine_types:
-        lines.append(("Ran", _ran(result, result.engine_types)))
+        lines.append(("Cause", _cause(result, result.diagnosis)))
+    lines.append(("Fix", _fix(result)))
+    if cost := _cost(result):
+        lines.append(("Cost", cost))
     if result.int8:
         lines.append(("INT8", _int8(result.int8)))
     if result.dla:
         lines += [("DLA", _dla(result.dla)), *_off_dla(result.dla.off_dla)]
-    if cost := _cost(result):
-        lines.append(("Cost", cost))
+    if result.platform.is_classic:
+        lines.append(("For", _platform(result)))
+    if result.engine_types:
+        lines.append(("Ran", _ran(result, result.engine_types)))
     if result.task_hint:
         lines.append(("Task", _task(result.task_hint)))
     lines.extend(verified_lines(result.verification, result.environment))
@@ -278,7 +278,7 @@ def _covered(checked: Verification) -> str | None:
     return f"no overflow on float inputs up to {gain:.3g} times as large as the samples"
 
 
-def _broke(result: Result, diagnosis: Diagnosis) -> str:
+def _cause(result: Result, diagnosis: Diagnosis) -> str:
     label = plain_label(diagnosis.target)
     measured = (t for t in result.candidates if t.label == label and t.backend != "emulator")
     built, emulated = next(measured, None), diagnosis.plain
@@ -315,7 +315,7 @@ def cause_text(diagnosis: Diagnosis) -> str | None:
     return f"{text}: {first.detail}" if first.cause in ("headroom", "exactness") else text
 
 
-def _done(result: Result) -> str:
+def _fix(result: Result) -> str:
     plan = result.plan
     steps = [f"rewrote {', '.join(plan.rewrites)}"] if plan.rewrites else []
     if plan.exponents:

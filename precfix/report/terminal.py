@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from textwrap import TextWrapper
 
 from rich.console import Console
 from rich.progress import BarColumn, RenderableColumn, TimeElapsedColumn
@@ -17,6 +18,7 @@ from precfix.results import Diagnosis
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _STYLES = {"PASSED": "bold green", "UNPROVEN": "bold yellow", "FAILED": "bold red"}
+_COLUMNS, _LABEL_COLUMNS = 100, 10
 _MOST_FAULTS = 20
 _QUIET_SECONDS = 15.0
 
@@ -30,10 +32,15 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def print_lines(lines: Iterable[Line]) -> None:
+    """Wrap the text beside its label. A name or a path is never cut, so that it can be copied."""
     out = console()
+    width = (min(out.width, _COLUMNS) if out.is_terminal else _COLUMNS) - _LABEL_COLUMNS
+    wrapper = TextWrapper(max(width, 1), break_long_words=False, break_on_hyphens=False)
     for label, text in lines:
         style = _STYLES.get(text.split(" ")[0], "") if label == "Verdict" else ""
-        out.print(Text.assemble((f"{label:<10}", "bold"), safe(text, style)))
+        for row, part in enumerate(wrapper.wrap(safe(text).plain)):
+            margin = ("" if row else label).ljust(_LABEL_COLUMNS)
+            out.print(Text.assemble((margin, "bold"), (part, style)))
 
 
 def print_table(table: Table) -> None:

@@ -1,4 +1,4 @@
-"""Other ways to compute the same function, which may be faster or safer in a narrow format.
+"""Other ways to compute the same function, which may be faster or safer in reduced precision.
 
 A rewrite is a function of the model alone, so a plan needs to record only which were made, and in
 which order. A tensor keeps its name if, and only if, it keeps its values.
@@ -59,7 +59,7 @@ FASTER = (
     "transpose-deep-convs",
     "divide-sums",
 )
-# These spare the narrow format a value that it would hold badly.
+# These spare reduced precision a value that it would hold badly.
 SAFER = (
     "fold-batch-norms",
     "fuse-hard-swish",

@@ -19,7 +19,7 @@ from precfix.rewrites.matching import SHARED_OUTPUT, Changes, Editor, for_each_n
 @for_each_node
 def fold_batch_norms(editor: Editor, conv: Node) -> Changes:
     weights = editor.model.weights
-    if conv.kind != "Conv" or not editor.is_wide(conv):
+    if conv.kind != "Conv" or not editor.is_fp32(conv):
         return None
     if any(node.kind == "BatchNormalization" for node, _ in editor.model.uses(conv.outputs[0])):
         require(editor.has_constant_weights(conv), "its weights are not constant")

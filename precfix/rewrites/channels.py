@@ -95,7 +95,7 @@ def _exponents(made: Array, read: Array) -> Array:
 
 def _kernel(editor: Editor, node: Node, *, reads: bool) -> Operand | None:
     """The weights of a product, along the channels that it reads or along those that it makes."""
-    if node.kind not in ("Conv", "MatMul", "Gemm") or not editor.is_wide(node):
+    if node.kind not in ("Conv", "MatMul", "Gemm") or not editor.is_fp32(node):
         return None
     kernel = editor.model.weights.get(node.inputs[1])
     if kernel is None or not kernel.size or node.attribute("transA", 0):

@@ -20,9 +20,9 @@ def as_transposed(model: Model, node: Node) -> dict[str, list[int]] | None:
     """The attributes of the ConvTranspose that computes a Conv at stride 1, if there is one."""
     if node.kind != "Conv" or not is_plain(model, node):
         return None
-    taps = model.weights[node.inputs[1]].shape[2:]
-    dilations = node.attribute("dilations", [1] * len(taps))
-    reaches = [(count - 1) * step for count, step in zip(taps, dilations, strict=True)] * 2
+    kernel_size = model.weights[node.inputs[1]].shape[2:]
+    dilations = node.attribute("dilations", [1] * len(kernel_size))
+    reaches = [(count - 1) * step for count, step in zip(kernel_size, dilations, strict=True)] * 2
     pads = node.attribute("pads", [0] * len(reaches))
     crops = [reach - pad for reach, pad in zip(reaches, pads, strict=True)]
     return {"pads": crops, "dilations": dilations} if min(crops) >= 0 else None
@@ -30,9 +30,9 @@ def as_transposed(model: Model, node: Node) -> dict[str, list[int]] | None:
 
 def mirrored(kernel: Weight) -> Weight:
     """A Conv's weights, as that ConvTranspose takes them."""
-    results, terms, *taps = kernel.shape
+    results, terms, *kernel_size = kernel.shape
 
     def mirror(values: Array) -> Array:
         return np.ascontiguousarray(np.flip(values, tuple(range(2, values.ndim))).swapaxes(0, 1))
 
-    return kernel.through(mirror, "mirrored", (terms, results, *taps))
+    return kernel.through(mirror, "mirrored", (terms, results, *kernel_size))

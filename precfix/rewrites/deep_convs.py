@@ -17,11 +17,15 @@ _FEWEST_TERMS = 2048
 @for_each_node
 def transpose_deep_convs(editor: Editor, node: Node) -> Changes:
     model = editor.model
-    if not (attributes := as_transposed(model, node)) or not editor.is_wide(node):
+    if not (attributes := as_transposed(model, node)) or not editor.is_fp32(node):
         return None
     image, kernel, *bias = filter(None, node.inputs)
-    _, channels, *taps = model.weights[kernel].shape
-    if len(taps) != 2 or min(taps) == 1 or channels * math.prod(taps) < _FEWEST_TERMS:
+    _, channels, *kernel_size = model.weights[kernel].shape
+    if (
+        len(kernel_size) != 2
+        or min(kernel_size) == 1
+        or channels * math.prod(kernel_size) < _FEWEST_TERMS
+    ):
         return None
     readers = {reader.kind for reader, _ in model.uses(node.outputs[0])}
     require(readers.isdisjoint(("Add", "Sum")), "its output is added to a shortcut")

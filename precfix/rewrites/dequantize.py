@@ -7,7 +7,7 @@ import numpy as np
 from precfix.graph.edit import Steps
 from precfix.graph.model import Model, Node
 from precfix.rewrites.matching import Editor
-from precfix.runtime.session import Session, fragment
+from precfix.runtime.session import CpuSession, fragment
 
 
 def is_quantized(model: Model) -> bool:
@@ -46,7 +46,9 @@ def without_quantizers(editor: Editor) -> Model:
                 bounds = (steps.constant("bound", np.array(x, np.float32)) for x in limits)
                 return steps.end("Clip", source, *bounds)
         elif node.kind == "DequantizeLinear" and model.weights.keys() >= set(node.needs):
-            (values,) = Session(fragment(model, (node,), {}), threads=1, lean=True).run({}).values()
+            (values,) = (
+                CpuSession(fragment(model, (node,), {}), threads=1, lean=True).run({}).values()
+            )
             source = steps.constant("weight", values)
         elif sources.keys().isdisjoint(node.inputs):
             return None

@@ -12,7 +12,7 @@ from precfix.rewrites.matching import Changes, Editor, either_way, for_each_node
 
 @for_each_node
 def fuse_hard_swish(editor: Editor, node: Node) -> Changes:
-    if node.kind not in ("Mul", "Div") or not editor.is_wide(node):
+    if node.kind not in ("Mul", "Div") or not editor.is_fp32(node):
         return None
     if not (x := _match(editor, node)):
         return None

@@ -98,7 +98,7 @@ def _before_positions(editor: Editor, found: _Projection) -> _Projection:
 
 def _projection(editor: Editor, product: Node) -> _Projection | None:
     kernel = editor.model.weights.get(product.inputs[1])
-    if kernel is None or len(kernel.shape) != 2 or not editor.is_wide(product):
+    if kernel is None or len(kernel.shape) != 2 or not editor.is_fp32(product):
         return None
     chain, bias, factor = [product.inputs[0], product.outputs[0]], None, 1.0
     adder = editor.sole_reader(chain[-1], "Add")
@@ -113,7 +113,7 @@ def _projection(editor: Editor, product: Node) -> _Projection | None:
 
 def _parts(editor: Editor, split: Node) -> list[_Heads]:
     """The heads of each part, where one product was made for all and split along its width."""
-    if split.attribute("axis", 0) not in (-1, 2) or not editor.is_wide(split):
+    if split.attribute("axis", 0) not in (-1, 2) or not editor.is_fp32(split):
         return []
     parts = []
     for name in split.outputs:

@@ -40,7 +40,7 @@ def _changes_nothing(model: Model, mask: str, scores: str) -> bool:
 @for_each_node
 def multiply_masks(editor: Editor, node: Node) -> Changes:
     model = editor.model
-    if node.kind != "Where" or not editor.is_wide(node):
+    if node.kind != "Where" or not editor.is_fp32(node):
         return None
     given = [model.scalar(name) for name in node.inputs[1:] if not editor.rank(name)]
     if len(given) != 2 or 0 not in given or not _is_added(model, node.outputs[0]):

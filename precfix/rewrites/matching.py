@@ -54,9 +54,9 @@ class Editor(Edit):
 
     def _is_transparent(self, node: Node) -> bool:
         same_type = node.inputs and self.model.dtype(node.inputs[0]) == FLOAT
-        return bool(same_type) and node.kind in ("Identity", "Cast") and self.is_wide(node)
+        return bool(same_type) and node.kind in ("Identity", "Cast") and self.is_fp32(node)
 
-    def is_wide(self, node: Node) -> bool:
+    def is_fp32(self, node: Node) -> bool:
         return self.model.dtype(node.outputs[0]) == FLOAT
 
     def has_constant_weights(self, node: Node) -> bool:

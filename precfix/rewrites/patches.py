@@ -17,7 +17,7 @@ _SMALLEST_PATCH = 16
 
 @for_each_node
 def multiply_patches(editor: Editor, node: Node) -> Changes:
-    if node.kind != "Conv" or not (editor.is_wide(node) and editor.has_constant_weights(node)):
+    if node.kind != "Conv" or not (editor.is_fp32(node) and editor.has_constant_weights(node)):
         return None
     patch = editor.model.weights[node.inputs[1]].shape[2:]
     if len(patch) != 2 or tuple(node.attribute("strides", ())) != patch:
@@ -34,12 +34,12 @@ def multiply_patches(editor: Editor, node: Node) -> Changes:
 
 def _as_product(steps: Steps) -> list[Node]:
     model, (image, kernel, *bias) = steps.editor.model, filter(None, steps.node.inputs)
-    width, channels, high, wide = model.weights[kernel].shape
+    width, channels, patch_height, patch_width = model.weights[kernel].shape
     size = [int(size or 0) for size in (model.value(image).shape or ())[2:]]
-    rows, columns = size[0] // high, size[1] // wide
-    cut = steps.reshape(image, 0, channels, rows, high, columns, wide)
+    rows, columns = size[0] // patch_height, size[1] // patch_width
+    cut = steps.reshape(image, 0, channels, rows, patch_height, columns, patch_width)
     cut = steps.add("Transpose", cut, perm=[0, 2, 4, 1, 3, 5])
-    patches = steps.reshape(cut, 0, rows * columns, channels * high * wide)
+    patches = steps.reshape(cut, 0, rows * columns, channels * patch_height * patch_width)
     matrix = steps.constant("kernel", model.weights[kernel].array().reshape(width, -1).T.copy())
     tokens = steps.add("MatMul", patches, matrix)
     tokens = steps.add("Add", tokens, *bias) if bias else tokens

@@ -45,7 +45,9 @@ def _pooled(steps: Steps, conv: Node) -> list[Node]:
     """The sets begin one block early. After the Relu, zeros there stand for the pool's padding."""
     image, kernel, *bias = filter(None, conv.inputs)
     values, after = _for_blocks(steps.editor.array(kernel), conv.attribute("pads", [0] * 4)[:2])
-    before = [taps - 1 - count for taps, count in zip(values.shape[2:], after, strict=True)]
+    before = [
+        kernel_size - 1 - count for kernel_size, count in zip(values.shape[2:], after, strict=True)
+    ]
     sets = steps.add(
         "ConvTranspose",
         steps.add("SpaceToDepth", image, blocksize=_BLOCK),
@@ -73,12 +75,16 @@ def _window(steps: Steps, sets: str, axis: int, channels: int) -> list[str]:
 
 def _for_blocks(kernel: Array, pads: list[int]) -> tuple[Array, list[int]]:
     """The weights of a Conv over blocks, and how many blocks it reaches beyond its own."""
-    results, channels, *taps = kernel.shape
-    after = [max((count + 1 - pad) // _BLOCK, 1) for count, pad in zip(taps, pads, strict=True)]
+    results, channels, *kernel_size = kernel.shape
+    after = [
+        max((count + 1 - pad) // _BLOCK, 1) for count, pad in zip(kernel_size, pads, strict=True)
+    ]
     rows, columns = (-(-pad // _BLOCK) + 1 + count for pad, count in zip(pads, after, strict=True))
-    wide = np.zeros((_SETS, _SETS, results, channels, _BLOCK * rows, _BLOCK * columns), np.float32)
+    padded = np.zeros(
+        (_SETS, _SETS, results, channels, _BLOCK * rows, _BLOCK * columns), np.float32
+    )
     for row, column in itertools.product(range(_SETS), repeat=2):
         top, left = -pads[0] % _BLOCK + 2 * row, -pads[1] % _BLOCK + 2 * column
-        wide[row, column, ..., top : top + taps[0], left : left + taps[1]] = kernel
-    blocks = wide.reshape(-1, channels, rows, _BLOCK, columns, _BLOCK).transpose(0, 3, 5, 1, 2, 4)
+        padded[row, column, ..., top : top + kernel_size[0], left : left + kernel_size[1]] = kernel
+    blocks = padded.reshape(-1, channels, rows, _BLOCK, columns, _BLOCK).transpose(0, 3, 5, 1, 2, 4)
     return blocks.reshape(len(blocks), -1, rows, columns), after

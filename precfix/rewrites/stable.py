@@ -21,7 +21,7 @@ _FIRST_OPSET_WITH_MAX_AXES_INPUT = 18
 
 @for_each_node
 def stable_forms(editor: Editor, node: Node) -> Changes:
-    if node.kind not in ("Log", "Div", "Reciprocal") or not editor.is_wide(node):
+    if node.kind not in ("Log", "Div", "Reciprocal") or not editor.is_fp32(node):
         return None
     forms = (_softplus, _log_sum_exp, _log_softmax) if node.kind == "Log" else (_sigmoid, _softmax)
     return next(filter(None, (form(editor, Steps(editor, node)) for form in forms)), None)

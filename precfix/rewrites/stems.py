@@ -1,6 +1,6 @@
 """Give the Conv with which a network halves an image many channels, and no stride.
 
-Three channels fill a kernel badly. So the padded image is dealt into parts, by even and odd rows
+Three channels fill a kernel badly. So the padded image is split into phases, by even and odd rows
 and by four neighbouring columns, which become channels, and the weights likewise. The product is
 then written as a ConvTranspose, which is faster and adds up in FP32.
 """
@@ -27,10 +27,10 @@ def transpose_stems(editor: Editor, node: Node) -> Changes:
 
 
 def is_stem(editor: Editor, node: Node) -> bool:
-    if node.kind != "Conv" or not (is_plain(editor.model, node) and editor.is_wide(node)):
+    if node.kind != "Conv" or not (is_plain(editor.model, node) and editor.is_fp32(node)):
         return False
-    _, channels, *taps = editor.model.weights[node.inputs[1]].shape
-    halves = node.attribute("strides") == [_STRIDE] * 2 and min(taps) > 1
+    _, channels, *kernel_size = editor.model.weights[node.inputs[1]].shape
+    halves = node.attribute("strides") == [_STRIDE] * 2 and min(kernel_size) > 1
     if not halves or channels > _MOST_CHANNELS:
         return False
     require(max(node.attribute("dilations", [1])) == 1, "the Conv has dilation")
@@ -40,22 +40,26 @@ def is_stem(editor: Editor, node: Node) -> bool:
 
 def _transposed(steps: Steps) -> list[Node]:
     image, kernel, *bias = filter(None, steps.node.inputs)
-    high, wide = steps.editor.model.weights[kernel].shape[2:]
+    height, width = steps.editor.model.weights[kernel].shape[2:]
     top, left, bottom, right = steps.node.attribute("pads", [0] * 4)
-    rows, columns = -high % _ROWS, -wide % _COLUMNS  # of zeros, so that the kernel deals evenly
+    rows, columns = -height % _ROWS, -width % _COLUMNS  # of zeros, so that the kernel splits evenly
     pads = steps.integers("pads", 0, 0, top, left, 0, 0, bottom + rows, right + columns)
     image = steps.add("Pad", image, pads)
     values = np.pad(steps.editor.array(kernel), [(0, 0), (0, 0), (0, rows), (0, columns)])
     starts = list(itertools.product(range(_ROWS), range(_COLUMNS)))
-    dealt = np.concatenate([values[:, :, r::_ROWS, c::_COLUMNS] for r, c in starts], axis=1)
+    packed = np.concatenate([values[:, :, r::_ROWS, c::_COLUMNS] for r, c in starts], axis=1)
     dilations = [_ROWS // _STRIDE, _COLUMNS // _STRIDE]
     return steps.end(
         "ConvTranspose",
         steps.add("Concat", *(_part(steps, image, *start) for start in starts), axis=1),
-        steps.constant("kernel", mirrored(Weight.of(dealt))),
+        steps.constant("kernel", mirrored(Weight.of(packed))),
         *bias,
         dilations=dilations,
-        pads=[(taps - 1) * step for taps, step in zip(dealt.shape[2:], dilations, strict=True)] * 2,
+        pads=[
+            (kernel_size - 1) * step
+            for kernel_size, step in zip(packed.shape[2:], dilations, strict=True)
+        ]
+        * 2,
     )
 
 

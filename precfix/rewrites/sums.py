@@ -38,7 +38,7 @@ def divide_sums(editor: Editor, node: Node) -> Changes:
 
 def _is_by_matrix(editor: Editor, node: Node) -> bool:
     """Whether it is a MatMul by a constant matrix, or a Gemm which is one but for its bias."""
-    if node.kind not in ("MatMul", "Gemm") or not editor.is_wide(node):
+    if node.kind not in ("MatMul", "Gemm") or not editor.is_fp32(node):
         return False
     weight = editor.model.weights.get(node.inputs[1])
     unscaled = node.attribute("alpha", 1.0) == node.attribute("beta", 1.0) == 1

@@ -39,7 +39,7 @@ def cpu_count() -> int:
     return len(os.sched_getaffinity(0))
 
 
-class Session:
+class CpuSession:
     """Large weights are fed as inputs, so a session copies none of them and has no size limit."""
 
     def __init__(
@@ -98,10 +98,10 @@ class Session:
         return {output.name: known.get(output.type, 0) for output in self._session.get_outputs()}
 
 
-def loads(model: Model) -> bool:
+def can_load(model: Model) -> bool:
     """Whether the runtime has a kernel for every node."""
     try:
-        Session(model, threads=1, lean=True)
+        CpuSession(model, threads=1, lean=True)
     except RuntimeFailure:
         return False
     return True
@@ -152,7 +152,7 @@ def _newest_opset() -> int:
 
 
 def as_input(model: Model, name: str, value: Any) -> Any:
-    """Samples have the types that the file declares, which may be narrower than the model's."""
+    """Samples have the types that the file declares, which may be less precise than the model's."""
     if value is None or (dtype := element_type(model.value(name))) not in FLOATS:
         return value
     if isinstance(value, list) and not model.is_float(name):

@@ -16,7 +16,7 @@ import numpy as np
 
 from precfix.graph.model import Graph, Model, Node, Sample
 from precfix.graph.weights import Array, Weight
-from precfix.runtime.session import Session, as_input, cpu_count, fragment
+from precfix.runtime.session import CpuSession, as_input, cpu_count, fragment
 
 Tensors = ChainMap[str, Any]
 # Called with a node and the tensors around it. The node is None for a graph's inputs.
@@ -52,7 +52,7 @@ class _Behind:
 class Tracer:
     def __init__(self, model: Model, materialize: Callable[[Weight], Array] = Weight.array) -> None:
         self._model, self._materialize = model, materialize
-        self._sessions: dict[str, Session] = {}
+        self._sessions: dict[str, CpuSession] = {}
         self._freed = 0
         steps = len(model.nodes) // _NODES_A_STEP + 1
         self._threads = max(1, min(cpu_count(), 8, _THREAD_BUDGET // steps))
@@ -109,10 +109,10 @@ class Tracer:
             if node.bodies:
                 self._bodies(node, tensors, observe)
 
-    def _session(self, step: tuple[Node, ...], tensors: Tensors) -> Session:
+    def _session(self, step: tuple[Node, ...], tensors: Tensors) -> CpuSession:
         if (key := step[0].name) not in self._sessions:
             part = fragment(self._model, step, tensors)
-            self._sessions[key] = Session(
+            self._sessions[key] = CpuSession(
                 part, threads=self._threads, lean=True, materialize=self._materialize
             )
         return self._sessions[key]

@@ -15,11 +15,11 @@ from precfix.samples.shapes import Sizes, fits, show
 
 
 def checked(model: Model, label: str, sample: Mapping[str, Any]) -> Sample:
-    check_names(model, label, sample)
+    check_input_names(model, label, sample)
     return {name: _tensor(model, label, name, sample[name]) for name in model.graph.inputs}
 
 
-def check_names(model: Model, label: str, names: Collection[str]) -> None:
+def check_input_names(model: Model, label: str, names: Collection[str]) -> None:
     wanted = model.graph.inputs
     if missing := [name for name in wanted if name not in names]:
         raise InputError(

@@ -1,4 +1,4 @@
-"""Make samples at the least, usual and largest shape out of real ones, by cropping and tiling.
+"""Make samples at the min, opt and max shape out of real ones, by cropping and tiling.
 
 Sums grow with length, so a model that passes on short samples may overflow on long ones.
 """
@@ -13,7 +13,7 @@ from precfix.graph.model import Model, Sample
 from precfix.graph.plugins import plugin_nodes
 from precfix.graph.weights import Array
 from precfix.options import Options
-from precfix.runtime.session import RuntimeFailure, Session
+from precfix.runtime.session import CpuSession, RuntimeFailure
 from precfix.samples.limits import check_size
 from precfix.samples.shapes import Sizes, find_profile, show
 from precfix.samples.store import DERIVED, SampleSet, Shapes
@@ -33,7 +33,7 @@ def add_derived(model: Model, options: Options, samples: SampleSet) -> None:
         try:
             sample = _resized(samples.get(source), shapes)
             if not plugin_nodes(model):  # which the CPU cannot try
-                session = session or Session(model, lean=True)
+                session = session or CpuSession(model, lean=True)
                 _try(model, session, sample)
         except RuntimeFailure as error:
             sizes = ", ".join(f"{name} {show(shape)}" for name, shape in shapes.items())
@@ -48,7 +48,7 @@ def add_derived(model: Model, options: Options, samples: SampleSet) -> None:
 def _corners(
     model: Model, options: Options, samples: SampleSet
 ) -> Iterator[tuple[str, str | None, Shapes]]:
-    """Each with the flag that sets it. The usual shape is last, as it may equal another."""
+    """Each with the flag that sets it. The opt shape is last, as it may equal another."""
     profile = find_profile(model, options, samples)
     usual = "--opt-shapes" if options.opt_shapes else "--shapes" if options.shapes else None
     for position, word, flag in (
@@ -101,7 +101,7 @@ def _counts_up(values: Array) -> bool:
     return values.dtype.kind in "iu" and values.shape[-1] > 2 and bool((np.diff(values) == 1).all())
 
 
-def _try(model: Model, session: Session, sample: Sample) -> None:
+def _try(model: Model, session: CpuSession, sample: Sample) -> None:
     for name, values in session.run(sample).items():
         if model.is_float(name) and np.isnan(values).any():
             raise RuntimeFailure(f"'{name}' holds NaN in FP32")

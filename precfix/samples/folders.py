@@ -12,7 +12,7 @@ from pathlib import Path
 from precfix.errors import InputError
 from precfix.graph.model import Model
 from precfix.options import Options
-from precfix.samples.check import as_array, check_names, only_input
+from precfix.samples.check import as_array, check_input_names, only_input
 from precfix.samples.exchange import read_json, read_test_data
 from precfix.samples.numpy_files import open_npy, open_npz
 from precfix.samples.pictures import IMAGES, Contents, kind
@@ -199,7 +199,7 @@ class Reader:
         return {name: named[0] for name, named in found.items()}
 
     def _named(self, label: str, paths: Mapping[str, Path], *, alone: bool) -> Labelled:
-        check_names(model := self.taking(paths), label, paths)
+        check_input_names(model := self.taking(paths), label, paths)
         with ExitStack() as files:
             stacks = {name: self.stack(name, path, files) for name, path in paths.items()}
             yield from unstacked(model, self.options, label, stacks, alone=alone)

@@ -10,7 +10,7 @@ from precfix.graph.model import Model
 from precfix.graph.weights import Array, numpy_type
 from precfix.options import Options
 from precfix.samples.limits import check_size
-from precfix.samples.shapes import Sizes, show, usual_shape
+from precfix.samples.shapes import Sizes, opt_shape, show
 
 _FLOAT_WIDTHS = {1: "uint8", 2: "float16", 4: "float32", 8: "float64"}
 _INTEGER_WIDTHS = {1: "8-bit", 2: "int16", 4: "int32 or float32", 8: "int64 or float64"}
@@ -21,7 +21,7 @@ def read_raw(model: Model, options: Options, name: str, path: Path) -> Array:
     declared = model.interface[name]
     if not declared.dtype or (dtype := numpy_type(declared.dtype)).kind == "O":
         raise InputError(f"The input '{name}' has no raw form. Give samples with --inputs.")
-    shape = usual_shape(model, options, name)
+    shape = opt_shape(model, options, name)
     check_size(f"The input '{name}'", shape, dtype.itemsize)
     size, wanted = path.stat().st_size, math.prod(shape) * dtype.itemsize
     if size != wanted:

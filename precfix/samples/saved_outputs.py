@@ -10,7 +10,7 @@ import numpy as np
 from precfix.errors import InputError
 from precfix.graph.model import Model
 from precfix.graph.weights import Array, type_name
-from precfix.runtime.session import RuntimeFailure, Session
+from precfix.runtime.session import CpuSession, RuntimeFailure
 from precfix.samples.exchange import read_json_outputs
 from precfix.samples.folders import ARRAYS, entries
 from precfix.samples.limits import check_size
@@ -133,11 +133,11 @@ class ModelReference:
                 f"but the model ({', '.join(ours.inputs)}) to ({', '.join(ours.outputs)}). Give "
                 "the model that this one was made from."
             )
-        self._original, self._samples, self._session = original, samples, list[Session]()
+        self._original, self._samples, self._session = original, samples, list[CpuSession]()
 
     def outputs(self, index: int, own: Mapping[str, Any]) -> dict[str, Any]:
         try:
-            self._session = self._session or [Session(self._original)]
+            self._session = self._session or [CpuSession(self._original)]
             found = self._session[0].run(self._samples.get(index))
         except RuntimeFailure as error:
             raise InputError(

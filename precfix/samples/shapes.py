@@ -1,4 +1,4 @@
-"""The least, usual and largest shape of each input, from flags or else from the samples."""
+"""The min, opt and max shape of each input, from flags or else from the samples."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -22,7 +22,7 @@ _NAMELESS = ("", "?", "-1", "None")
 
 @dataclass(frozen=True)
 class Bounds:
-    """Each is the least, the usual and the largest."""
+    """Each is the min, the opt and the max."""
 
     shapes: tuple[Sizes, Sizes, Sizes]
     values: tuple[Sizes, Sizes, Sizes] | None = None
@@ -87,12 +87,12 @@ def _named_sizes(model: Model, given: Shapes) -> Mapping[Dimension, int]:
     }
 
 
-def usual_shapes(model: Model, options: Options) -> Shapes:
+def opt_shapes(model: Model, options: Options) -> Shapes:
     """The shapes to use where there are no samples."""
-    return {name: usual_shape(model, options, name) for name in model.graph.inputs}
+    return {name: opt_shape(model, options, name) for name in model.graph.inputs}
 
 
-def usual_shape(model: Model, options: Options, name: str) -> Sizes:
+def opt_shape(model: Model, options: Options, name: str) -> Sizes:
     """The likeliest flag decides. An open first axis is a batch of 1."""
     declared = model.interface[name].shape
     sizes: list[int | None] = [None] * len(declared or ())
@@ -118,7 +118,7 @@ def usual_shape(model: Model, options: Options, name: str) -> Sizes:
     return tuple(size or 0 for size in sizes)
 
 
-def usual_sample(samples: SampleSet, options: Options) -> int:
+def timing_sample(samples: SampleSet, options: Options) -> int:
     """The sample to time on: one of the shape that was asked for, or else of the commonest."""
     asked = {**options.shapes, **options.opt_shapes}
     counts = Counter(tuple(shapes.items()) for shapes in samples.shapes)
@@ -132,11 +132,9 @@ def usual_sample(samples: SampleSet, options: Options) -> int:
 
 
 def find_profile(model: Model, options: Options, samples: SampleSet | None) -> Profile:
-    usual = (
-        samples.shapes[usual_sample(samples, options)] if samples else usual_shapes(model, options)
-    )
-    usual = with_flags(model, usual, {**options.shapes, **options.opt_shapes})
-    seen = {name: _seen_shapes(name, sizes, samples) for name, sizes in usual.items()}
+    opt = samples.shapes[timing_sample(samples, options)] if samples else opt_shapes(model, options)
+    opt = with_flags(model, opt, {**options.shapes, **options.opt_shapes})
+    seen = {name: _seen_shapes(name, sizes, samples) for name, sizes in opt.items()}
 
     def extreme(pick: Callable[[Sizes], int], given: Shapes) -> Shapes:
         found = {name: tuple(map(pick, zip(*shapes, strict=True))) for name, shapes in seen.items()}
@@ -144,7 +142,7 @@ def find_profile(model: Model, options: Options, samples: SampleSet | None) -> P
 
     least, largest = extreme(min, options.min_shapes), extreme(max, options.max_shapes)
     profile = {}
-    for name, best in usual.items():
+    for name, best in opt.items():
         low, high = least[name], largest[name]
         for shape, source in seen[name].items():
             if not len(low) == len(shape) == len(high) or not all(
@@ -159,14 +157,14 @@ def find_profile(model: Model, options: Options, samples: SampleSet | None) -> P
     return profile
 
 
-def _seen_shapes(name: str, usual: Sizes, samples: SampleSet | None) -> Mapping[Sizes, str]:
+def _seen_shapes(name: str, opt: Sizes, samples: SampleSet | None) -> Mapping[Sizes, str]:
     """Each shape, and where it comes from."""
-    found = {usual: "for timing"}
+    found = {opt: "for timing"}
     for label, shapes in zip(samples.labels, samples.shapes, strict=True) if samples else ():
-        if len(shape := shapes.get(name, usual)) != len(usual):
+        if len(shape := shapes.get(name, opt)) != len(opt):
             raise InputError(
                 f"Sample {label} gives '{name}' the shape {show(shape)}, of another rank than "
-                f"{show(usual)}. An engine takes only one rank, so reshape the sample."
+                f"{show(opt)}. An engine takes only one rank, so reshape the sample."
             )
         found[shape] = f"in sample {label}"
     return found

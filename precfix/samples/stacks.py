@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from precfix.graph.model import Model
 from precfix.graph.weights import Array
 from precfix.options import Options
-from precfix.samples.check import check_names, fitted_shape
+from precfix.samples.check import check_input_names, fitted_shape
 from precfix.samples.shapes import Sizes, fits
 
 Labelled = Iterator[tuple[str, Mapping[str, Any]]]
@@ -39,7 +39,7 @@ def unstacked(
     model: Model, options: Options, label: str, stacks: Mapping[str, Stack], *, alone: bool
 ) -> Labelled:
     """`alone` says that these arrays are all that was given, so flags may set their batch size."""
-    check_names(model, label, stacks)
+    check_input_names(model, label, stacks)
     cuts = {
         name: _cut(model, name, stack.shape, options if alone else None)
         for name, stack in stacks.items()

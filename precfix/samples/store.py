@@ -17,7 +17,7 @@ Shapes = Mapping[str, tuple[int, ...]]
 DERIVED = "derived from "
 
 
-class Shelf:
+class ArrayStore:
     """A list of dictionaries of arrays. What .npy cannot hold stays in memory."""
 
     def __init__(self, folder: Path) -> None:
@@ -75,7 +75,7 @@ class SampleSet:
         self.digests: list[str] = []
         self.warnings: list[str] = []
         self.anchors: set[int] = set()  # samples that have an extreme shape, or were cut to one
-        self._shelf = Shelf(folder)
+        self._store = ArrayStore(folder)
         self._repeats: Counter[str] = Counter()
         for label, sample in labelled:
             self.append(label, sample)
@@ -108,13 +108,13 @@ class SampleSet:
         self.labels.append(label)
         self.shapes.append({k: v.shape for k, v in sample.items() if isinstance(v, np.ndarray)})
         self.digests.append(hashlib.sha256(_describe(sample).encode()).hexdigest())
-        self._shelf.append(sample)
+        self._store.append(sample)
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def get(self, index: int) -> Sample:
-        return self._shelf.get(index)
+        return self._store.get(index)
 
 
 def _describe(value: Any) -> str:

@@ -12,7 +12,7 @@ from precfix.graph.model import Model, Sample
 from precfix.graph.plugins import plugin_nodes
 from precfix.graph.weights import Array, numpy_type, type_name
 from precfix.options import Options, values
-from precfix.runtime.session import RuntimeFailure, Session
+from precfix.runtime.session import CpuSession, RuntimeFailure
 from precfix.samples.shapes import fits, show, with_flags
 from precfix.samples.store import SampleSet
 
@@ -52,7 +52,7 @@ def add_sequences(
     samples: SampleSet, labelled: Iterator[tuple[str, Sample]], model: Model, options: Options
 ) -> None:
     """Give each step the state that FP32 has reached. A new folder starts a new sequence."""
-    session, folder, fed = Session(model), None, dict[str, Array]()
+    session, folder, fed = CpuSession(model), None, dict[str, Array]()
     for label, sample in labelled:
         continues, folder = posixpath.dirname(label) == folder, posixpath.dirname(label)
         if not continues:

@@ -10,7 +10,7 @@ from precfix.graph.operators import MOVEMENT
 from precfix.graph.weights import Array, numpy_type
 from precfix.options import Options
 from precfix.samples.limits import check_size
-from precfix.samples.shapes import Sizes, usual_shapes, with_flags
+from precfix.samples.shapes import Sizes, opt_shapes, with_flags
 
 COUNT = 8
 _DEFAULT_RANGE = (0.0, 1.0)
@@ -25,8 +25,8 @@ _SHORTEST_SIDE, _SHORTEST_CLIP = 8, 64
 
 
 def random_samples(model: Model, options: Options) -> Iterator[tuple[str, Sample]]:
-    """Most have the usual shape. One each has the least and the largest, where flags give those."""
-    rng, usual = np.random.default_rng(options.seed), usual_shapes(model, options)
+    """Most have the opt shape. One each has the least and the largest, where flags give those."""
+    rng, usual = np.random.default_rng(options.seed), opt_shapes(model, options)
     shapes = [with_flags(model, usual, given) for given in (options.min_shapes, options.max_shapes)]
     for index, sizes in enumerate((shapes + [usual] * COUNT)[:COUNT]):
         sample = {name: _draw(model, name, sizes[name], options, index, rng) for name in sizes}

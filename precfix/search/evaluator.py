@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 
 from precfix.backends.base import EngineBackend
-from precfix.backends.comparator import Judge, Until
+from precfix.backends.comparator import Comparator, Until
 from precfix.errors import BackendError
 from precfix.progress import Progress, Reason, Step
 from precfix.results import Accuracy, Latency, Trial
@@ -17,9 +17,16 @@ from precfix.storage.cache import Cache, digest
 class Evaluator:
     """`trials` has what was measured, by fingerprint. `indices` has the hard samples first."""
 
-    def __init__(self, judge: Judge, indices: Sequence[int], budget: Budget, say: Progress) -> None:
-        self.judge, self.budget, self.progress, self.indices = judge, budget, say, list(indices)
-        self.name, self.trials = judge.backend.name, dict[str, Trial]()
+    def __init__(
+        self, comparator: Comparator, indices: Sequence[int], budget: Budget, say: Progress
+    ) -> None:
+        self.comparator, self.budget, self.progress, self.indices = (
+            comparator,
+            budget,
+            say,
+            list(indices),
+        )
+        self.name, self.trials = comparator.backend.name, dict[str, Trial]()
         self.expected = 1  # about how many trials the present step will have taken
         self.least_spread = 0.0  # as in `Score`
         self._best: Trial | None = None
@@ -54,11 +61,11 @@ class Evaluator:
     def reckon_with(self, spread: float, safest: Proposal) -> None:
         """Raise the least spread, unless not even the `safest` proposal would then hold."""
         spread = max(spread, self.least_spread)
-        if self.judge.check(safest.candidate, self.indices, "rejected", spread).holds:
+        if self.comparator.check(safest.candidate, self.indices, "rejected", spread).holds:
             self.least_spread = spread
 
     def _check(self, proposal: Proposal, until: Until) -> Accuracy:
-        return self.judge.check(proposal.candidate, self.indices, until, self.least_spread)
+        return self.comparator.check(proposal.candidate, self.indices, until, self.least_spread)
 
     def _announce(self, text: str) -> None:
         best = f" (best so far: {self._best.label})" if self._best else ""
@@ -76,7 +83,7 @@ class Evaluator:
         outcome = accuracy.failure or f"the next input's bound is {accuracy.bound:.2f} of the limit"
         self.explain(f"{'Accepted' if accuracy.holds else 'Rejected'} {trial.label}: {outcome}")
         if not accuracy.holds:  # the sample that was hardest will reject the next one soonest
-            labels = self.judge.reference.samples.labels
+            labels = self.comparator.reference.samples.labels
             self.indices.sort(key=lambda index: labels[index] != accuracy.hardest_sample)
         elif self._best is None or trial.estimated_cost <= self._best.estimated_cost:
             self._best = trial
@@ -86,9 +93,14 @@ class EngineEvaluator(Evaluator):
     """It shares the samples and the budget of `base`. `timed` is the sample to time on."""
 
     def __init__(
-        self, base: Evaluator, judge: Judge, backend: EngineBackend, cache: Cache, timed: int
+        self,
+        base: Evaluator,
+        comparator: Comparator,
+        backend: EngineBackend,
+        cache: Cache,
+        timed: int,
     ) -> None:
-        super().__init__(judge, base.indices, base.budget, base.progress)
+        super().__init__(comparator, base.indices, base.budget, base.progress)
         self.backend, self._cache, self._timed = backend, cache, timed
 
     def measure(self, proposals: Sequence[Proposal], until: Until = "broken") -> None:
@@ -118,7 +130,7 @@ class EngineEvaluator(Evaluator):
     def time(self, proposals: Sequence[Proposal]) -> None:
         """Time the engines that ran, in one job, so that their times compare."""
         ran = {p.candidate.fingerprint: p for p in proposals if self._has_run(p)}
-        samples, engines = self.judge.reference.samples, [p.candidate for p in ran.values()]
+        samples, engines = self.comparator.reference.samples, [p.candidate for p in ran.values()]
         key = digest("latency", [*map(self.backend.key, engines)], samples.digests[self._timed])
         if ran and (records := self._cache.get(key)) is None:
             self.progress(f"Timing {len(ran)} engines")
@@ -130,11 +142,11 @@ class EngineEvaluator(Evaluator):
         for proposal, record in zip(ran.values(), records if ran else (), strict=True):
             self._amend(proposal, latency=record and Latency(**record))
 
-    def profile(self, proposal: Proposal) -> Mapping[str, float]:
+    def layer_times(self, proposal: Proposal) -> Mapping[str, float]:
         """Each node's milliseconds, as far as an engine that ran tells them."""
-        samples = self.judge.reference.samples
+        samples = self.comparator.reference.samples
         return (
-            self.backend.profile(proposal.candidate, samples, self._timed)
+            self.backend.layer_times(proposal.candidate, samples, self._timed)
             if self._has_run(proposal)
             else {}
         )

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from precfix.errors import BackendError
 from precfix.legalize.dla.limits import CHIPS
-from precfix.repairs.headroom import strain
+from precfix.repairs.headroom import accumulator_excess
 from precfix.results import Trial
 from precfix.search.evaluator import EngineEvaluator, Evaluator
 from precfix.search.int8 import in_int8, no_faster_in_int8
@@ -43,7 +43,7 @@ class Search:
         *,
         weak: bool = False,
     ) -> None:
-        self.emulator, self.engines, self.judge = emulator, engines, engines or emulator
+        self.emulator, self.engines, self.evaluator = emulator, engines, engines or emulator
         self.indices, self._weak = list(indices), weak
         self.start: Proposal | None = None
         self.free: Proposal | None = None
@@ -71,7 +71,7 @@ class Search:
         self, original: Problem, found: Proposal, engines: EngineEvaluator
     ) -> Proposal | None:
         """Build the emulator's result and the baselines, and search on only if it does not hold."""
-        self.engines = self.judge = engines
+        self.engines = self.evaluator = engines
         return self._on_engines(original, [found], engines)
 
     def _finish(self, original: Problem, pools: list[list[Proposal]]) -> Proposal | None:
@@ -93,92 +93,102 @@ class Search:
             return min(holding, key=lambda proposal: proposal.price)
         return _least_wrong(mended, self.emulator)
 
-    def _mend(self, start: Proposal, judge: Evaluator, *, free_only: bool = False) -> Proposal:
+    def _mend(self, start: Proposal, evaluator: Evaluator, *, free_only: bool = False) -> Proposal:
         self.start = self.start if start.planner.int8 else start
-        if judge.accuracy(start) and judge.holds(start):
-            return promote(start, start.moves, judge, ranked=False)
-        rounded = with_rounded_weights(start, judge, self.indices)
+        if evaluator.accuracy(start) and evaluator.holds(start):
+            return promote(start, start.moves, evaluator, ranked=False)
+        rounded = with_rounded_weights(start, evaluator, self.indices)
         self.free = self.free if start.planner.int8 else rounded
-        if judge.holds(rounded) or free_only:
-            return promote(rounded, rounded.moves, judge) if judge.holds(rounded) else rounded
+        if evaluator.holds(rounded) or free_only:
+            return (
+                promote(rounded, rounded.moves, evaluator) if evaluator.holds(rounded) else rounded
+            )
         tried = [rounded]
-        for base, moves, ranked in self._remedies(rounded, judge):
-            if judge.accuracy(everything := base.making(moves)):
+        for base, moves, ranked in self._remedies(rounded, evaluator):
+            if evaluator.accuracy(everything := base.making(moves)):
                 tried.append(everything)
-            if judge.holds(everything):
-                judge.explain(f"All {len(moves)} moves together hold, so the fewest are sought")
+            if evaluator.holds(everything):
+                evaluator.explain(f"All {len(moves)} moves together hold, so the fewest are sought")
                 if ranked:  # the other faults are there or not, whatever the luck
-                    judge.reckon_with(self._with_luck(rounded, judge, len(moves)), everything)
-                found = promote(base, moves, judge, ranked=ranked)
-                return self._without_idle_weights(start, found, judge)
-        return _least_wrong(tried, judge)
+                    evaluator.reckon_with(
+                        self._with_luck(rounded, evaluator, len(moves)), everything
+                    )
+                found = promote(base, moves, evaluator, ranked=ranked)
+                return self._without_idle_weights(start, found, evaluator)
+        return _least_wrong(tried, evaluator)
 
-    def _with_luck(self, start: Proposal, judge: Evaluator, choices: int) -> float:
+    def _with_luck(self, start: Proposal, evaluator: Evaluator, choices: int) -> float:
         """The best of many sets also has a mean that is low by chance, by a part of the spread.
 
         But FP32 makes nothing worse, so luck can hide no more than the margin that `start` lacks.
         """
-        count, spread = len(self.indices), judge.least_spread
+        count, spread = len(self.indices), evaluator.least_spread
         luck = spread * math.sqrt(math.log(max(1, choices)) / count)
-        lacking = math.log(max(1, accuracy_of(start, judge).bound))
+        lacking = math.log(max(1, accuracy_of(start, evaluator).bound))
         return max(spread + min(luck, lacking) / _SPREADS, _LUCK / math.sqrt(count))
 
-    def _without_idle_weights(self, start: Proposal, found: Proposal, judge: Evaluator) -> Proposal:
-        if found.planner is start.planner or not accuracy_of(start, judge).broken:
+    def _without_idle_weights(
+        self, start: Proposal, found: Proposal, evaluator: Evaluator
+    ) -> Proposal:
+        if found.planner is start.planner or not accuracy_of(start, evaluator).broken:
             return found
-        judge.measure([plainer := replace(found, planner=start.planner)], "rejected")
-        return promote(plainer, plainer.moves, judge) if judge.holds(plainer) else found
+        evaluator.measure([plainer := replace(found, planner=start.planner)], "rejected")
+        return promote(plainer, plainer.moves, evaluator) if evaluator.holds(plainer) else found
 
     def _remedies(
-        self, start: Proposal, judge: Evaluator
+        self, start: Proposal, evaluator: Evaluator
     ) -> Iterator[tuple[Proposal, list[Move], bool]]:
         """Each kind of move, the cheapest first, with whether their order is informative."""
-        problem, accuracy = start.problem, accuracy_of(start, judge)
+        problem, accuracy = start.problem, accuracy_of(start, evaluator)
         if (
             start.placer
-            and judge is self.engines
+            and evaluator is self.engines
             and problem.allows("fallback")
             and (not start.plan.int8 or accuracy.unstable)
         ):
             reason = "unstable on DLA" if accuracy.unstable else "wrong on DLA"
             moves = start.placer.fallbacks(start.plan, reason)
             yield _unlimited(start), [*start.moves, *moves], False
-        twins = _on_gpu(start)
+        on_gpu = _on_gpu(start)
         if start.plan.int8:
-            judge.explain(f"Nothing free makes {start} hold, so its layers are ranked for FP16")
+            evaluator.explain(f"Nothing free makes {start} hold, so its layers are ranked for FP16")
             ranking = ranked_for_fp16(start, self.emulator)
             self.sensitivity = self.sensitivity or ranking
-            judge.least_spread = 0.0 if accuracy.broken else accuracy.spread
+            evaluator.least_spread = 0.0 if accuracy.broken else accuracy.spread
             yield start, [*start.moves, *(entry.move for entry in ranking)], True
-            judge.measure([start := start.without_int8])
-            if not judge.trial(start):
+            evaluator.measure([start := start.without_int8])
+            if not evaluator.trial(start):
                 return
-            accuracy = accuracy_of(start, judge)
-        if not problem.allows("pin") or (twins and judge.holds(twins[0])):
+            accuracy = accuracy_of(start, evaluator)
+        if not problem.allows("pin") or (on_gpu and evaluator.holds(on_gpu[0])):
             return  # the fault is DLA's, and FP32 would only hide a move to the GPU
-        judge.explain(f"Nothing free makes {start} hold, so its layers are ranked for FP32")
+        evaluator.explain(f"Nothing free makes {start} hold, so its layers are ranked for FP32")
         self.ranking = ranked_for_fp32(start, self.emulator)
         moves = [entry.move for entry in self.ranking]
         emulated = self.emulator.accuracy(start)
-        grave = [entry.move for entry in self.ranking if entry.gain > 1]
+        dominant = [entry.move for entry in self.ranking if entry.gain > 1]
         # Neither plan was picked from many. Every trial has its own spread, so the lesser will do.
-        after = self.emulator.accuracy(start.making(grave)) if grave or accuracy.broken else None
+        after = (
+            self.emulator.accuracy(start.making(dominant)) if dominant or accuracy.broken else None
+        )
         sound = (each.spread for each in (accuracy, after) if each and not each.broken)
-        judge.least_spread = min(sound, default=0.0)
+        evaluator.least_spread = min(sound, default=0.0)
         # Only the engine shows a fault inside a kernel, so sums near the limit are suspected first.
         hidden = (
             emulated is not None and not emulated.broken and (accuracy.broken or accuracy.unstable)
         )
         if hidden:
-            seen, exponents = start.planner.seen, start.plan.exponents
-            moves.sort(key=lambda move: -max(strain(seen, x.name, exponents) for x in move))
+            stats, exponents = start.planner.stats, start.plan.exponents
+            moves.sort(
+                key=lambda move: -max(accumulator_excess(stats, x.name, exponents) for x in move)
+            )
             moves = [to_fp32((layer.name for layer in move), "kernel") for move in moves]
-        elif grave and after and after.holds:
+        elif dominant and after and after.holds:
             # This set was not picked from many, and so owes nothing to luck.
-            yield start, [*start.moves, *grave], False
+            yield start, [*start.moves, *dominant], False
         yield start, [*start.moves, *moves], not hidden
-        if judge is self.engines and problem.platform.forces_tf32:
-            judge.explain("This TensorRT rounds FP32 products to TF32, so they are split")
+        if evaluator is self.engines and problem.platform.forces_tf32:
+            evaluator.explain("This TensorRT rounds FP32 products to TF32, so they are split")
             yield replace(start, split=True), [*start.moves, *moves], not hidden
 
     def _on_engines(
@@ -186,12 +196,12 @@ class Search:
     ) -> Proposal | None:
         finalists = [_within_limit(proposal, engines) for proposal in finalists]
         plain = finalists[0].without_int8 if finalists[0].plan.int8 else original.plain
-        baselines = [*(_on_gpu(finalists[0]) or [original.wide]), plain]
+        baselines = [*(_on_gpu(finalists[0]) or [original.fp32]), plain]
         engines.measure([finalists[0], *baselines, *finalists[1:]])
         if not any(map(engines.holds, finalists)):
-            engines.measure([original.wide])  # TensorRT itself may be at fault
+            engines.measure([original.fp32])  # TensorRT itself may be at fault
         if not (finalists := list(filter(engines.trial, finalists))):
-            return _as_fp32(original, "unresolved") if engines.trial(original.wide) else None
+            return _as_fp32(original, "unresolved") if engines.trial(original.fp32) else None
         _check_that_any_ran(original, engines)
         engines.time([*finalists, *baselines])
         start = _fastest(_within_reach(finalists, engines) or finalists, engines)
@@ -217,9 +227,9 @@ class Search:
         return pruned or [self._emulated([proposal for pool in pools for proposal in pool])]
 
     def _mend_engine(
-        self, start: Proposal, engines: EngineEvaluator, has_rival: bool
+        self, start: Proposal, engines: EngineEvaluator, has_alternative: bool
     ) -> list[Proposal]:
-        """Against a slower rival that holds, only free repairs are worth their builds."""
+        """Against a slower candidate that holds, only free repairs are worth their builds."""
         if self._weak:
             made = (layer for move in start.moves for layer in move)
             start = replace(start, requires=(*start.requires, *made), moves=())
@@ -228,16 +238,16 @@ class Search:
             engines.measure([start])
         if not engines.trial(start):
             return []
-        mended = self._mend(start, engines, free_only=has_rival)
+        mended = self._mend(start, engines, free_only=has_alternative)
         limited = _within_limit(replace(mended, placer=start.placer), engines)
         return [limited if engines.trial(limited) else mended]
 
 
 def _check_that_any_ran(original: Problem, engines: EngineEvaluator) -> None:
     ran = any(trial.accuracy.samples for trial in engines.trials.values())
-    if not ran and engines.trial(original.wide) and (wide := engines.accuracy(original.wide)):
+    if not ran and engines.trial(original.fp32) and (fp32 := engines.accuracy(original.fp32)):
         raise BackendError(
-            f"TensorRT cannot run this model even in FP32: {wide.failure}. Export it "
+            f"TensorRT cannot run this model even in FP32: {fp32.failure}. Export it "
             "with operators that this TensorRT supports, or use --backend emulator."
         )
 
@@ -293,14 +303,14 @@ def _for_speed(proposal: Proposal, engines: EngineEvaluator) -> Iterator[Proposa
 
 def _or_fp32(best: Proposal, original: Problem, engines: EngineEvaluator) -> Proposal:
     """The whole FP32 engine wins where nothing else holds, or where it is faster beyond noise."""
-    wide, ours = engines.trial(original.wide), engines.trials[best.candidate.fingerprint]
-    if not wide or original.unpinnable or original.placer:
+    fp32, ours = engines.trial(original.fp32), engines.trials[best.candidate.fingerprint]
+    if not fp32 or original.unpinnable or original.placer:
         return best
     if not ours.accuracy.holds:
-        better = _least_wrong([best, original.wide], engines) is not best and wide.accuracy.passed
+        better = _least_wrong([best, original.fp32], engines) is not best and fp32.accuracy.passed
         return _as_fp32(original, "unresolved") if better else best
     engines.explain(f"Chose {best}: no other that holds is faster beyond noise")
-    faster = wide.accuracy.holds and ours.latency and _is_slower(ours, wide)
+    faster = fp32.accuracy.holds and ours.latency and _is_slower(ours, fp32)
     return replace(_as_fp32(original, "speed"), minimal_on=engines.name) if faster else best
 
 
@@ -313,8 +323,8 @@ def _unless_no_faster(int8: Proposal, fp16: Proposal, engines: EngineEvaluator) 
 
 def _as_fp32(problem: Problem, reason: str) -> Proposal:
     kept = {name: why for name, why in problem.required.items() if why == "user"}
-    layers = (replace(x, reason=kept.get(x.name, reason)) for x in problem.wide.requires)
-    return replace(problem.wide, requires=tuple(layers))
+    layers = (replace(x, reason=kept.get(x.name, reason)) for x in problem.fp32.requires)
+    return replace(problem.fp32, requires=tuple(layers))
 
 
 def _fastest(proposals: list[Proposal], engines: EngineEvaluator) -> Proposal:
@@ -329,6 +339,6 @@ def _is_slower(trial: Trial, other: Trial) -> bool:
     return not trial.latency or bool(other.latency and trial.latency.exceeds(other.latency))
 
 
-def _least_wrong(proposals: list[Proposal], judge: Evaluator) -> Proposal:
-    measured = {p: trial.accuracy for p in proposals if (trial := judge.trial(p))}
+def _least_wrong(proposals: list[Proposal], evaluator: Evaluator) -> Proposal:
+    measured = {p: trial.accuracy for p in proposals if (trial := evaluator.trial(p))}
     return min(measured, key=lambda p: (not (a := measured[p]).samples, not a.passed, a.bound))

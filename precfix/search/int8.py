@@ -5,7 +5,7 @@ from dataclasses import replace
 from precfix.graph.model import Node
 from precfix.repairs.int8.groups import (
     ALSO_ON_DLA,
-    PRODUCTS,
+    QUANTIZABLE,
     fused_groups,
     gains_on_gpu,
     weight_axis,
@@ -23,13 +23,13 @@ _WORTH_A_BUILD = 0.03
 
 def in_int8(fp16: Proposal, emulator: Evaluator, indices: list[int], *, weak: bool) -> Proposal:
     """The plan with every layer in INT8 that can gain by it. Its FP32 layers stay."""
-    model, given, on_dla = fp16.planner.seen.model, fp16.problem.quantized, bool(fp16.placer)
+    model, given, on_dla = fp16.planner.stats.model, fp16.problem.quantized, bool(fp16.placer)
     if not (groups := _groups(fp16)):
         return fp16
     names = tuple(tuple(node.name for node in group) for group in groups)
     layers = [name for group in names for name in group]
     emulator.progress("Choosing the ranges for INT8")
-    samples = map(emulator.judge.reference.samples.get, indices)
+    samples = map(emulator.comparator.reference.samples.get, indices)
     ranges = activation_ranges(model, layers, samples, on_dla=on_dla)
     ranges |= given.ranges if given else {}
     rounds = may_round(fp16, emulator, indices)
@@ -42,29 +42,31 @@ def in_int8(fp16: Proposal, emulator: Evaluator, indices: list[int], *, weak: bo
 
 
 def _groups(fp16: Proposal) -> list[list[Node]]:
-    seen, plan, given = fp16.planner.seen, fp16.plan, fp16.problem.quantized
-    model, on_dla = seen.model, bool(fp16.placer)
+    stats, plan, given = fp16.planner.stats, fp16.plan, fp16.problem.quantized
+    model, on_dla = stats.model, bool(fp16.placer)
     barred = plan.listed_on_gpu | matching(model, fp16.problem.options.keep_fp16)
     barred |= fp16.placer.refused if fp16.placer else set()
 
     def is_free(node: Node) -> bool:
         """No scale may meet a Clip on DLA, which takes few bounds."""
         scaled = on_dla and node.op == "Clip" and node.outputs[0] in plan.exponents
-        known = node.name in seen.structure.rules and node.outputs[0] in seen.ranges
+        known = node.name in stats.structure.rules and node.outputs[0] in stats.ranges
         return known and node.name not in barred and not scaled and not any(node.outputs[1:])
 
     def gains(head: Node) -> bool:
-        if head.kind not in PRODUCTS:
+        if head.kind not in QUANTIZABLE:
             return on_dla and head.kind in ALSO_ON_DLA
         if weight_axis(model, head) is None:
             return False
         if given:
             return head.name in given.products
-        return on_dla or gains_on_gpu(model, head, seen.ranges[head.outputs[0]].size)
+        return on_dla or gains_on_gpu(model, head, stats.ranges[head.outputs[0]].size)
 
     free = {node.name for node in model.graph.nodes if is_free(node)}
     free -= {
-        name for name in free if model.nodes[name].kind in PRODUCTS and not gains(model.nodes[name])
+        name
+        for name in free
+        if model.nodes[name].kind in QUANTIZABLE and not gains(model.nodes[name])
     }
     return [group for group in fused_groups(model, free, on_dla=on_dla) if gains(group[0])]
 
@@ -72,7 +74,7 @@ def _groups(fp16: Proposal) -> list[list[Node]]:
 def no_faster_in_int8(proposal: Proposal, engines: EngineEvaluator) -> list[Move]:
     """The groups that the engines' profiles show to be slower in INT8 than in FP16."""
     assert proposal.planner.int8
-    ours, theirs = engines.profile(proposal), engines.profile(proposal.without_int8)
+    ours, theirs = engines.layer_times(proposal), engines.layer_times(proposal.without_int8)
     timed = ours.keys() & theirs.keys()
     lost = {
         names: sum(ours[name] - theirs[name] for name in names)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from precfix.backends.base import Candidate
-from precfix.calibration.statistics import Observations
+from precfix.calibration.statistics import Statistics
 from precfix.graph.plugins import plugin_nodes
 from precfix.options import Options
 from precfix.plan import Layer, Plan
@@ -53,14 +53,14 @@ class Proposal:
 
     @cached_property
     def candidate(self) -> Candidate:
-        seen, layers = self.planner.seen, [layer for move in self.moves for layer in move]
+        stats, layers = self.planner.stats, [layer for move in self.moves for layer in move]
         layers = sorted([*layers, *self.requires], key=lambda layer: layer.dtype == "fp32")
         plan = self.planner.plan({layer.name: layer for layer in layers})
         if self.placer:
             plan = self.placer.placed(plan)
-        pinned = (seen.model.nodes[layer.name] for layer in plan.fp32_nodes if self.split)
-        split = tuple(node.name for node in pinned if sum_in(seen.model, node))
-        return Candidate(seen.structure, replace(plan, split_products=split))
+        pinned = (stats.model.nodes[layer.name] for layer in plan.fp32_nodes if self.split)
+        split = tuple(node.name for node in pinned if sum_in(stats.model, node))
+        return Candidate(stats.structure, replace(plan, split_products=split))
 
     @property
     def plan(self) -> Plan:
@@ -70,11 +70,11 @@ class Proposal:
     def cost(self) -> Cost:
         whole = replace(self, split=False) if self.plan.split_products else self
         whole = whole.without_int8 if self.planner.int8 else whole
-        return cost_of(whole.candidate.model, self.planner.seen, self.plan)
+        return cost_of(whole.candidate.model, self.planner.stats, self.plan)
 
     @cached_property
     def price(self) -> float:
-        """The work in FP32, and for DLA also that on the GPU and in crossings."""
+        """The work in FP32, and for DLA also that on the GPU and in transitions."""
         return self.cost.fp32_work + (self.placer.price(self.plan) if self.placer else 0.0)
 
     @cached_property
@@ -104,7 +104,7 @@ class Problem:
     All its plans have what `base` has. `quantized` is how the model came, if it had Q/DQ.
     """
 
-    seen: Observations
+    stats: Statistics
     options: Options
     platform: Platform = field(default_factory=Platform)
     rewrites: tuple[str, ...] = ()
@@ -118,39 +118,39 @@ class Problem:
     @cached_property
     def named(self) -> set[str]:
         """The nodes that the user has given a type, which rewrites must leave."""
-        return matching(self.seen.model, (*self.options.keep_fp32, *self.options.keep_fp16))
+        return matching(self.stats.model, (*self.options.keep_fp32, *self.options.keep_fp16))
 
     @cached_property
     def unpinnable(self) -> frozenset[str]:
-        free = self.seen.structure.rules.keys()
-        kept = matching(self.seen.model, self.options.keep_fp16) if self.allows("pin") else free
-        return frozenset(free & kept) - matching(self.seen.model, self.options.keep_fp32)
+        free = self.stats.structure.rules.keys()
+        kept = matching(self.stats.model, self.options.keep_fp16) if self.allows("pin") else free
+        return frozenset(free & kept) - matching(self.stats.model, self.options.keep_fp32)
 
     @cached_property
     def required(self) -> dict[str, str]:
         """The FP32 layers at any scales. Plugins are among them until an engine shows otherwise."""
-        model, free = self.seen.model, self.seen.structure.rules
+        model, free = self.stats.model, self.stats.structure.rules
         plugins = {node.name for node in plugin_nodes(model)}
-        found = dict.fromkeys(self.seen.exact.keys() - self.unpinnable, "exactness")
+        found = dict.fromkeys(self.stats.exact.keys() - self.unpinnable, "exactness")
         found |= dict.fromkeys(plugins - matching(model, self.options.keep_fp16), "plugin")
         found |= dict.fromkeys(matching(model, self.options.keep_fp32), "user")
         return {name: found[name] for name in free if name in found}
 
-    def planner(self, seen: Observations, solution: Solution) -> Planner:
+    def planner(self, stats: Statistics, solution: Solution) -> Planner:
         target, io_dtype = self.options.target, self.options.io_dtype
         base = replace(self.base, target=target, rewrites=self.rewrites, io_dtype=io_dtype)
         base = replace(base, platform=self.platform)
-        return Planner(seen, base, solution, self.options.headroom)
+        return Planner(stats, base, solution, self.options.headroom)
 
     @cached_property
     def plain(self) -> Proposal:
         """Every node in the target's type, and nothing repaired."""
-        bare = Observations(self.seen.structure, self.seen.ranges)
+        bare = Statistics(self.stats.structure, self.stats.ranges)
         return Proposal(plain_label(self.options.target), self, self.planner(bare, Solution()))
 
     @cached_property
-    def wide(self) -> Proposal:
+    def fp32(self) -> Proposal:
         """Every node in FP32, on the GPU."""
-        planner, structure = self.plain.planner, self.seen.structure
+        planner, structure = self.plain.planner, self.stats.structure
         planner = replace(planner, base=replace(planner.base, target=structure.target.name))
         return Proposal("FP32", self, planner, to_fp32(structure.rules, "baseline"))

@@ -18,7 +18,7 @@ class Stopped(Exception):
 
 
 def promote(
-    start: Proposal, moves: Sequence[Move], judge: Evaluator, *, ranked: bool = True
+    start: Proposal, moves: Sequence[Move], evaluator: Evaluator, *, ranked: bool = True
 ) -> Proposal:
     """Replace the moves of `start` by some of `moves`, which together meet the test.
 
@@ -27,26 +27,26 @@ def promote(
 
     def holds(chosen: list[Move]) -> bool:
         trial = start.making(chosen)
-        allowed = judge.trial(trial) or judge.budget.grants_step()
-        if not (accuracy := judge.accuracy(trial, "rejected") if allowed else None):
+        allowed = evaluator.trial(trial) or evaluator.budget.grants_step()
+        if not (accuracy := evaluator.accuracy(trial, "rejected") if allowed else None):
             raise Stopped
         if accuracy.holds:
             left = min(len(chosen), 2 * math.ceil(math.log2(len(moves) + 1)) + len(search.needed))
-            judge.expected = len(judge.trials) + max(left, len(search.needed))
+            evaluator.expected = len(evaluator.trials) + max(left, len(search.needed))
         return accuracy.holds
 
-    judge.expected = len(judge.trials) + 3 * math.ceil(math.log2(len(moves) + 1))
+    evaluator.expected = len(evaluator.trials) + 3 * math.ceil(math.log2(len(moves) + 1))
     search = Pruning(moves, holds)
     try:
         search.run(ranked=ranked)
         layers = [layer for move in search.best for layer in move]
         if len(search.best) < len(layers) <= _FEW_NODES and not start.planner.int8:
-            judge.explain(f"{len(layers)} nodes are left, so each is tried by itself")
+            evaluator.explain(f"{len(layers)} nodes are left, so each is tried by itself")
             search = Pruning([(layer,) for layer in layers], holds)
             search.run(ranked=False)
     except Stopped:
         return start.making(search.best)
-    return replace(start.making(search.best), minimal_on=judge.name)
+    return replace(start.making(search.best), minimal_on=evaluator.name)
 
 
 class Pruning(Generic[T]):
@@ -82,12 +82,12 @@ class Pruning(Generic[T]):
     def _shortest_prefix(self, pool: list[T], stride: int, from_front: bool) -> int:
         """Gallop from one end, then bisect. `stride` is how far back the last needed item was."""
         fails, works = (-1 if stride == 1 else 0), len(pool)
-        probe = 2 if from_front else works - stride
-        while fails < probe < works:
-            if self._try(pool[:probe] + self.needed):
-                works, probe, stride = probe, probe - 2 * stride, 2 * stride
+        guess = 2 if from_front else works - stride
+        while fails < guess < works:
+            if self._try(pool[:guess] + self.needed):
+                works, guess, stride = guess, guess - 2 * stride, 2 * stride
             else:
-                fails, probe = probe, probe * 4 if from_front else probe
+                fails, guess = guess, guess * 4 if from_front else guess
         while works - fails > 1:
             middle = (works + fails) // 2
             passed = self._try(pool[:middle] + self.needed)

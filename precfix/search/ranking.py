@@ -25,9 +25,11 @@ class Ranked:
 
 
 def ranked_for_fp32(start: Proposal, emulator: Evaluator) -> list[Ranked]:
-    problem, seen = start.problem, start.planner.seen
+    problem, stats = start.problem, start.planner.stats
     taken = problem.unpinnable | {layer.name for layer in start.requires}
-    groups = fusion_groups(seen.model, [name for name in seen.structure.rules if name not in taken])
+    groups = fusion_groups(
+        stats.model, [name for name in stats.structure.rules if name not in taken]
+    )
     moves = [to_fp32(group, "rounding") for group in groups]
     lost = start.placer.losses(start.plan) if start.placer else {}
     costs = [_added_time(start, move) + max(lost.get(x.name, 0) for x in move) for move in moves]
@@ -56,7 +58,7 @@ def _ranked(
     def error(region: range) -> float:
         emulator.progress(Step("Measuring each layer's share of the error", len(gains), len(moves)))
         alone = start.making([*start.moves, *moves[: region.start], *moves[region.stop :]])
-        found = emulator.judge.check(alone.candidate, emulator.indices[:_SAMPLES], "broken")
+        found = emulator.comparator.check(alone.candidate, emulator.indices[:_SAMPLES], "broken")
         return (BROKEN if found.broken else min(found.typical, BROKEN)) ** 2
 
     def share(region: range) -> float:
@@ -79,7 +81,7 @@ def _ranked(
 
 def _added_time(start: Proposal, move: Move) -> float:
     """Each node also pays a part of the average, for the Casts and the fusions that it costs."""
-    narrow, wide = start.problem.plain.cost, start.problem.wide.cost
-    overhead = (narrow.estimate or 1) / max(1, len(narrow.by_node)) / 4
+    reduced, fp32 = start.problem.plain.cost, start.problem.fp32.cost
+    overhead = (reduced.estimate or 1) / max(1, len(reduced.by_node)) / 4
     names = (layer.name for layer in move)
-    return sum(wide.by_node.get(n, 0) - narrow.by_node.get(n, 0) + overhead for n in names)
+    return sum(fp32.by_node.get(n, 0) - reduced.by_node.get(n, 0) + overhead for n in names)

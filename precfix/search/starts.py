@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from precfix.calibration.statistics import Observations
+from precfix.calibration.statistics import Statistics
 from precfix.plan import Layer, RoundedWeight
 from precfix.repairs.compensation import compensated_weights
-from precfix.repairs.solver import CARES, Care, Solution, solve, underflows
+from precfix.repairs.solver import UNDERFLOW_BUDGETS, Solution, UnderflowBudget, solve, underflows
 from precfix.results import Accuracy
 from precfix.search.evaluator import Evaluator
 from precfix.search.problem import Problem, Proposal, to_fp32
@@ -20,7 +20,7 @@ _FEWEST_TO_ROUND = 3
 
 
 def starts(problem: Problem, emulator: Evaluator) -> list[Proposal]:
-    """Measure ever more careful scales, until some hold with no move that others could save."""
+    """Measure scales with ever less underflow, until some hold with no move that others could save."""
     found: list[Proposal] = []
     for proposal in _proposals(problem):
         sound = [p for p in found if not accuracy_of(p, emulator).broken]
@@ -36,7 +36,7 @@ def starts(problem: Problem, emulator: Evaluator) -> list[Proposal]:
 
 
 def most_promising(
-    proposals: list[Proposal], judge: Evaluator, *, by_margin: bool = False
+    proposals: list[Proposal], evaluator: Evaluator, *, by_margin: bool = False
 ) -> Proposal:
     """Of those that are not broken, with the least FP32 work, the first that is about the best.
 
@@ -45,91 +45,92 @@ def most_promising(
     """
 
     def standing(proposal: Proposal) -> tuple[bool, float, bool]:
-        accuracy = accuracy_of(proposal, judge)
+        accuracy = accuracy_of(proposal, evaluator)
         return accuracy.broken, proposal.price, not accuracy.holds
 
     level = [p for p in proposals if standing(p) == min(map(standing, proposals))]
-    least = min(accuracy_of(p, judge).bound for p in level)
-    if not judge.holds(level[0]):
-        near = [p for p in level if accuracy_of(p, judge).bound <= 2 * least]
+    least = min(accuracy_of(p, evaluator).bound for p in level)
+    if not evaluator.holds(level[0]):
+        near = [p for p in level if accuracy_of(p, evaluator).bound <= 2 * least]
         level = [p for p in near if len(p.plan.rewrites) == max(len(q.plan.rewrites) for q in near)]
-        least = min(accuracy_of(p, judge).bound for p in level)
+        least = min(accuracy_of(p, evaluator).bound for p in level)
     return next(
         p
         for p in level
-        if (judge.holds(p) and not by_margin) or _CLEARLY * accuracy_of(p, judge).bound <= least
+        if (evaluator.holds(p) and not by_margin)
+        or _CLEARLY * accuracy_of(p, evaluator).bound <= least
     )
 
 
-def accuracy_of(proposal: Proposal, judge: Evaluator) -> Accuracy:
-    return judge.trials[proposal.candidate.fingerprint].accuracy
+def accuracy_of(proposal: Proposal, evaluator: Evaluator) -> Accuracy:
+    return evaluator.trials[proposal.candidate.fingerprint].accuracy
 
 
-def with_rounded_weights(start: Proposal, judge: Evaluator, indices: list[int]) -> Proposal:
+def with_rounded_weights(start: Proposal, evaluator: Evaluator, indices: list[int]) -> Proposal:
     """Keep compensated rounding where it measures better, or where a larger fault hides that."""
     planner = start.planner
-    if planner.int8 or planner.base.rounded_weights or not may_round(start, judge, indices):
+    if planner.int8 or planner.base.rounded_weights or not may_round(start, evaluator, indices):
         return start
-    judge.explain(f"{start} leaves too little margin, so its weights are rounded to cancel")
-    weights = rounded_weights(start, judge, indices)
+    evaluator.explain(f"{start} leaves too little margin, so its weights are rounded to cancel")
+    weights = rounded_weights(start, evaluator, indices)
     new = replace(
         start, planner=replace(planner, base=replace(planner.base, rounded_weights=weights))
     )
-    before, after = accuracy_of(start, judge), judge.accuracy(new)
+    before, after = accuracy_of(start, evaluator), evaluator.accuracy(new)
     if after and after.samples and (after.bound < before.bound or after.holds or before.broken):
         return new
     return start
 
 
-def may_round(start: Proposal, judge: Evaluator, indices: list[int]) -> bool:
+def may_round(start: Proposal, evaluator: Evaluator, indices: list[int]) -> bool:
     enough = len(indices) >= _FEWEST_TO_ROUND
-    return start.problem.allows("round") and enough and judge.budget.grants_step()
+    return start.problem.allows("round") and enough and evaluator.budget.grants_step()
 
 
 def rounded_weights(
-    start: Proposal, judge: Evaluator, indices: list[int], int8: Collection[str] | None = None
+    start: Proposal, evaluator: Evaluator, indices: list[int], int8: Collection[str] | None = None
 ) -> tuple[RoundedWeight, ...]:
-    structure, reads = start.planner.seen.structure, start.planner.reads
-    samples = map(judge.judge.reference.samples.get, indices)
-    return compensated_weights(structure, reads, samples, len(indices), judge.progress, int8)
+    structure, reads = start.planner.stats.structure, start.planner.reads
+    samples = map(evaluator.comparator.reference.samples.get, indices)
+    return compensated_weights(structure, reads, samples, len(indices), evaluator.progress, int8)
 
 
 def _proposals(problem: Problem) -> Iterator[Proposal]:
     solutions: list[Solution] = []
-    for care in (*CARES, None) if problem.allows("scale") else (None,):
-        if care and solutions and not underflows(problem.seen, solutions[-1]):
+    for budget in (*UNDERFLOW_BUDGETS, None) if problem.allows("scale") else (None,):
+        if budget and solutions and not underflows(problem.stats, solutions[-1]):
             continue
-        base = _scaled(problem, problem.seen, care)
+        base = _scaled(problem, problem.stats, budget)
         if base.planner.solution not in solutions:
             solutions.append(base.planner.solution)
-            yield from _covering(base, care) if care else ()
+            yield from _covering(base, budget) if budget else ()
             yield base
 
 
-def _covering(base: Proposal, care: Care) -> Iterator[Proposal]:
+def _covering(base: Proposal, budget: UnderflowBudget) -> Iterator[Proposal]:
     """Scales for the widest inputs beyond the samples that cost nothing, if `base` lacks them."""
     problem, planner = base.problem, base.planner
-    for seen in problem.seen.widened(problem.options.headroom):
-        if replace(planner, seen=seen).unfit.keys() <= planner.unfit.keys():
+    for stats in problem.stats.beyond_samples(problem.options.headroom):
+        if replace(planner, stats=stats).unfit.keys() <= planner.unfit.keys():
             return
-        wider = _scaled(problem, seen, care)
+        wider = _scaled(problem, stats, budget)
         fits = wider.planner.unfit.keys() <= planner.unfit.keys()
-        cheap = bool(seen.input_ranges) or wider.cost.estimate <= _FREE * base.cost.estimate
+        cheap = bool(stats.input_ranges) or wider.cost.estimate <= _FREE * base.cost.estimate
         if fits and cheap and wider.cost.fp32_work <= base.cost.fp32_work:
             yield wider
 
 
-def _scaled(problem: Problem, seen: Observations, care: Care | None) -> Proposal:
+def _scaled(problem: Problem, stats: Statistics, budget: UnderflowBudget | None) -> Proposal:
     """The solver's own pins are moves, since the samples can tell whether they are needed."""
     solution, pinned = Solution(), frozenset(problem.required)
-    if care:
-        solution = solve(seen, care, problem.options.headroom, pinned, problem.unpinnable)
-    planner = problem.planner(seen, solution)
+    if budget:
+        solution = solve(stats, budget, problem.options.headroom, pinned, problem.unpinnable)
+    planner = problem.planner(stats, solution)
     required = {k: why for k, why in planner.unfit.items() if k not in problem.unpinnable}
     required |= problem.required
     optional = solution.pins - problem.unpinnable - required.keys()
-    moves = (to_fp32([name], "underflow") for name in seen.structure.rules if name in optional)
-    label = f"{care.name} scales" if care and solution.exponents else "unscaled"
+    moves = (to_fp32([name], "underflow") for name in stats.structure.rules if name in optional)
+    label = budget.name if budget and solution.exponents else "unscaled"
     layers = tuple(Layer(name, why) for name, why in required.items())
     label = " + ".join((*problem.rewrites, label))
     return Proposal(label, problem, planner, layers, tuple(moves), placer=problem.placer)

@@ -5,7 +5,7 @@ from typing import Any
 
 from precfix.errors import InputError
 from precfix.options import SPECS, Options, flag, parse_option
-from precfix.options.checks import Check
+from precfix.options.checks import RequestedCheck
 from precfix.options.validation import nearest
 from precfix.options.yaml_file import Section
 
@@ -20,7 +20,7 @@ def written_options(options: Options) -> dict[str, Any]:
     rules: dict[str, list[str]] = {}
     for check in options.check:
         rules.setdefault(check.output, []).append(_CODE * bool(check.function) + str(check))
-    metric = options.metric and f"{_CODE}{Check('function', function=options.metric)}"
+    metric = options.metric and f"{_CODE}{RequestedCheck('function', function=options.metric)}"
     special = {"tolerance": options.effective_tolerance, "check": rules, "metric": metric}
     usual = Options()
     chosen = (n for n in REMEMBERED if n == "tolerance" or getattr(options, n) != getattr(usual, n))

@@ -10,7 +10,7 @@ from precfix.graph.model import Sample
 from precfix.options import Options
 from precfix.precision.structure import Structure
 from precfix.repairs.compensation import compensated_weights
-from precfix.repairs.headroom import crowded
+from precfix.repairs.headroom import lacking_headroom
 from precfix.repairs.int8.ranges import activation_ranges
 from precfix.repairs.scaling import operand_exponents
 from precfix.results import Result, Verification
@@ -22,7 +22,7 @@ from precfix.storage.plan_options import require_functions
 from precfix.workflow.deliver import deliver, describe
 from precfix.workflow.measure import measure
 from precfix.workflow.session import Session
-from precfix.workflow.variants import as_planned, observations
+from precfix.workflow.variants import as_planned, statistics_of
 
 
 def options_for(stored: StoredPlan, options: Options) -> Options:
@@ -112,9 +112,12 @@ def _calibrated_anew(session: Session, candidate: Candidate) -> Candidate:
 
 def _lacking_headroom(session: Session, candidate: Candidate) -> list[str]:
     plan, structure = candidate.plan, candidate.structure
-    seen = observations(session, structure, session.seen) if plan.rewrites else session.seen
+    stats = statistics_of(session, structure, session.stats) if plan.rewrites else session.stats
     reads = operand_exponents(structure, plan)
-    tight = crowded(seen, plan.exponents, reads, session.options.headroom).keys() - plan.pinned
+    tight = (
+        lacking_headroom(stats, plan.exponents, reads, session.options.headroom).keys()
+        - plan.pinned
+    )
     advice = "Slightly larger inputs may overflow there; `precfix repair` makes a new plan."
     return (
         [f"{len(tight)} of the nodes lack headroom, such as '{min(tight)}'. {advice}"]

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from precfix.calibration.statistics import Observations
+from precfix.calibration.statistics import Statistics
 from precfix.errors import InputError
 from precfix.graph.model import Model
 from precfix.graph.weights import FLOATS, numpy_type, type_name
@@ -43,10 +43,10 @@ def with_fp16_interface(model: Model) -> Model:
     return replace(model, interface=interface)
 
 
-def check_fp16_interface(seen: Observations, headroom: float) -> None:
+def check_fp16_interface(stats: Statistics, headroom: float) -> None:
     """No scale can help a binding, since the user's program reads and writes it."""
-    for name in seen.model.interface:
-        if name in seen.ranges and (peak := seen.ranges[name].raw_peak) > FP16.largest / headroom:
+    for name in stats.model.interface:
+        if name in stats.ranges and (peak := stats.ranges[name].raw_peak) > FP16.largest / headroom:
             raise InputError(
                 f"--io-dtype fp16 does not suit '{name}': it reaches {peak:.3g}, and FP16 holds "
                 f"{FP16.largest / headroom:.0f} with a headroom of {headroom:g}. Keep FP32 "

@@ -9,8 +9,8 @@ from onnx import TensorProto
 from precfix.backends.base import Candidate
 from precfix.backends.build_config import int32_bindings
 from precfix.backends.tensorrt import TensorRTBackend
-from precfix.deployment.deepstream import binding_cautions
-from precfix.deployment.files import write_handover
+from precfix.deployment.deepstream import binding_warnings
+from precfix.deployment.files import write_deployment_files
 from precfix.errors import BackendError, CandidateError, KilledError
 from precfix.onnx_io.export import save
 from precfix.report.html import render
@@ -42,8 +42,8 @@ def describe(
 ) -> Result:
     """The parts of a result that `repair` and `apply` share."""
     model, graph = candidate.structure.model, candidate.model.graph
-    narrowed = int32_bindings(model, session.platform)
-    int32 = {name: replace(model.interface[name], dtype=TensorProto.INT32) for name in narrowed}
+    downcast = int32_bindings(model, session.platform)
+    int32 = {name: replace(model.interface[name], dtype=TensorProto.INT32) for name in downcast}
     bound = replace(model, interface={**model.interface, **int32})
     declared = session.structure.model.interface
     dynamic = [name for name in profile if declared[name].static_shape is None]
@@ -97,8 +97,8 @@ def deliver(
         paths += [stage / name for name in (*(() if kept else plan_files), REPORT, PAGE)]
         if stage / WEIGHTS in paths:
             write_weights(stage / WEIGHTS, candidate.plan.rounded_weights)
-        paths += write_handover(stage, candidate, result, profile, session.options)
-        session.warnings += binding_cautions(result)
+        paths += write_deployment_files(stage, candidate, result, profile, session.options)
+        session.warnings += binding_warnings(result)
         files, warnings = tuple(folder / path.name for path in paths), tuple(session.warnings)
         result = replace(result, files=files, warnings=warnings, seconds=session.seconds)
         texts = {REPORT: to_json(result), PAGE: render(result)}

@@ -21,12 +21,12 @@ from precfix.search.problem import Problem, Proposal
 from precfix.targets.platforms import Platform
 from precfix.workflow.prepare import at_fixed_shapes
 from precfix.workflow.session import Session
-from precfix.workflow.variants import FOR_DLA, observations, rewritten_problems
+from precfix.workflow.variants import FOR_DLA, rewritten_problems, statistics_of
 
 _SMALL_END, _AT_END = 0.05, "That is at the model's end, and needs no change"
 _REMEDIES = {
     OVER_LIMIT: "Take the other layers out of their way, or raise --max-dla-segments",
-    TOO_SMALL: "They are too few to pay for a crossing",
+    TOO_SMALL: "They are too few to pay for a transition",
     "FP32": "A task check, or more samples, may make FP32 needless",
 }
 
@@ -46,7 +46,7 @@ def dla_platform(session: Session) -> Platform:
 
 
 def placed(problem: Problem, profile: Profile, *, lists_refused: bool) -> Problem:
-    model, ranges = at_fixed_shapes(problem.seen.model, profile), problem.seen.ranges
+    model, ranges = at_fixed_shapes(problem.stats.model, profile), problem.stats.ranges
     documented = dla_refusals(model, problem.platform)
     sizes = {
         name: sum(ranges[made].size for made in node.outputs if made in ranges)
@@ -80,17 +80,17 @@ def _share(problem: Problem) -> float:
 
 def _legalized(session: Session, original: Problem, profile: Profile) -> Problem | None:
     """Folding goes before, to leave less to legalize, and after, for what the rules have added."""
-    options, seen, platform = original.options, original.seen, original.platform
+    options, stats, platform = original.options, original.stats, original.platform
     if not original.placer or not original.placer.documented:
         return None
-    before, model = applicable(seen.model, SAFER, platform, original.named, session.progress)
+    before, model = applicable(stats.model, SAFER, platform, original.named, session.progress)
     legal = legalize_for_dla(at_fixed_shapes(model, profile), platform)
     options = _naming_parts(options, model, legal)
     chosen = matching(legal.model, (*options.keep_fp32, *options.keep_fp16))
     after, model = applicable(legal.model, ["fold-affine"], platform, chosen)
-    seen = observations(session, Structure(model, seen.structure.target), seen)
+    stats = statistics_of(session, Structure(model, stats.structure.target), stats)
     made = (*original.rewrites, *before, FOR_DLA, *after)
-    return replace(original, seen=seen, options=options, rewrites=made, placer=None)
+    return replace(original, stats=stats, options=options, rewrites=made, placer=None)
 
 
 def _naming_parts(options: Options, model: Model, legal: Legalized) -> Options:
@@ -128,7 +128,7 @@ def dla_use(original: Problem, winner: Proposal, build: Build | None) -> DlaUse 
         loadables=len(on_dla) if not build or build.loadables is None else build.loadables,
         share_before=sum(part.share for part in before),
         loadables_before=len(before),
-        off_dla=_off_dla(winner.planner.seen.model, placer, reasons, parts[-1]) if parts else (),
+        off_dla=_off_dla(winner.planner.stats.model, placer, reasons, parts[-1]) if parts else (),
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from precfix.backends.base import Candidate, Given, Subject
+from precfix.backends.base import Candidate, FixedModel, Subject
 from precfix.backends.build_config import choose_typing
 from precfix.backends.probe import open_host, probe
 from precfix.backends.tensorrt import TensorRTBackend
@@ -29,7 +29,7 @@ from precfix.targets.platforms import Platform
 from precfix.workflow.probes import Probe, dla_probes, gpu_probes
 
 Device = Literal["gpu", "dla"]
-Status = Literal["as assumed", "NOT as assumed", "noted", "not shown", "failed"]
+ProbeStatus = Literal["as assumed", "NOT as assumed", "noted", "not shown", "failed"]
 _RUNS = 4
 
 
@@ -40,7 +40,7 @@ class Finding:
     device: Device
     question: str
     outcome: str
-    status: Status
+    status: ProbeStatus
     error: float | None = None
     assumed: tuple[str, ...] = ()
 
@@ -93,7 +93,7 @@ def _subject(device: Device, item: Probe, platform: Platform) -> Subject:
     )
     pins = tuple(Layer(name, "user") for name in item.fp32)
     candidate = Candidate(structure, Plan("dla" if device == "dla" else "fp16", layers=pins))
-    return candidate if device == "dla" or pins else Given(candidate.model)
+    return candidate if device == "dla" or pins else FixedModel(candidate.model)
 
 
 def _ask(
@@ -108,8 +108,8 @@ def _ask(
         runs = [outputs["y"] for outputs in backend.outputs(subject, samples, [0] * _RUNS)]
     except CandidateError as error:
         return Finding(device, item.question, str(error), "failed", None, item.assumed)
-    outcome, distance = item.judge(runs)
-    status: Status = "as assumed" if outcome in item.assumed else "NOT as assumed"
+    outcome, distance = item.outcome_of(runs)
+    status: ProbeStatus = "as assumed" if outcome in item.assumed else "NOT as assumed"
     return Finding(
         device, item.question, outcome, status if item.assumed else "noted", distance, item.assumed
     )

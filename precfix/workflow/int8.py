@@ -13,7 +13,7 @@ from precfix.rewrites import SAFER, applicable
 from precfix.search.flow import Search
 from precfix.search.problem import Problem, Proposal
 from precfix.workflow.session import Session
-from precfix.workflow.variants import EQUALIZE, observations
+from precfix.workflow.variants import EQUALIZE, statistics_of
 
 
 def check_int8(session: Session) -> None:
@@ -30,21 +30,21 @@ def check_int8(session: Session) -> None:
 
 
 def _with_model(session: Session, problem: Problem, model: Model, *rewrites: str) -> Problem:
-    seen = observations(session, Structure(model, problem.seen.structure.target), problem.seen)
-    return replace(problem, seen=seen, rewrites=(*problem.rewrites, *rewrites))
+    stats = statistics_of(session, Structure(model, problem.stats.structure.target), problem.stats)
+    return replace(problem, stats=stats, rewrites=(*problem.rewrites, *rewrites))
 
 
 def unquantized(session: Session, original: Problem) -> Problem:
     """A model that came with Q/DQ keeps its ranges, and gains no INT8 layer."""
     if not session.is_quantized:
         return original
-    names, model = applicable(original.seen.model, ["drop-quantizers"], original.platform)
+    names, model = applicable(original.stats.model, ["drop-quantizers"], original.platform)
     weights = tuple(unrounded_weights(model, session.original)) if session.original else ()
     problem = replace(
         _with_model(session, original, model, *names),
         base=replace(original.base, rounded_weights=weights),
     )
-    return replace(problem, quantized=quantization_of(original.seen.model))
+    return replace(problem, quantized=quantization_of(original.stats.model))
 
 
 def for_int8(session: Session, problem: Problem) -> Problem:
@@ -53,7 +53,7 @@ def for_int8(session: Session, problem: Problem) -> Problem:
         return problem
     stage = [name for name in SAFER if name not in problem.rewrites and not problem.placer]
     names, model = applicable(
-        problem.seen.model, stage, problem.platform, problem.named, session.progress
+        problem.stats.model, stage, problem.platform, problem.named, session.progress
     )
     session.progress("Measuring each channel")
     exponents = channel_exponents(model, map(session.complete_samples.get, session.split.search))
@@ -64,12 +64,12 @@ def for_int8(session: Session, problem: Problem) -> Problem:
 
 
 def int8_use(search: Search, winner: Proposal) -> Int8Use:
-    seen, plan, start = winner.planner.seen, winner.plan, search.all_int8
+    stats, plan, start = winner.planner.stats, winner.plan, search.all_int8
     work = {}
-    for node in seen.model.nodes.values():
-        tensors = [seen.ranges.get(name) for name in (*node.inputs[:1], *node.outputs[:1])]
-        if weight_axis(seen.model, node) is not None and all(tensors):
-            work[node.name] = multiply_adds(seen.model, node, *(t.size for t in tensors if t))
+    for node in stats.model.nodes.values():
+        tensors = [stats.ranges.get(name) for name in (*node.inputs[:1], *node.outputs[:1])]
+        if weight_axis(stats.model, node) is not None and all(tensors):
+            work[node.name] = multiply_adds(stats.model, node, *(t.size for t in tensors if t))
     total = sum(work.values()) or 1.0
     entries = (([layer.name for layer in each.move], each.gain) for each in search.sensitivity)
     sensitivity = (
@@ -94,7 +94,7 @@ def _dropped(search: Search, winner: Proposal) -> str | None:
         return "not even FP16 holds"
     if not search.all_int8.plan.int8:
         return "no layer is of a size that gains by it"
-    built = [t for t in search.judge.trials.values() if search.engines and t.int8_nodes]
+    built = [t for t in search.evaluator.trials.values() if search.engines and t.int8_nodes]
     if any(trial.accuracy.holds for trial in built):
         return "the INT8 engine was no faster than FP16"
     if built and not any(trial.accuracy.samples for trial in built):

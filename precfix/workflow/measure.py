@@ -6,7 +6,7 @@ from precfix.backends.base import Backend, Candidate, Subject
 from precfix.backends.tensorrt import TensorRTBackend
 from precfix.errors import BackendError
 from precfix.results import Accuracy, Evidence, Latency, Verdict, Verification
-from precfix.samples.shapes import usual_sample
+from precfix.samples.shapes import timing_sample
 from precfix.workflow.session import Session
 
 _ITSELF = (
@@ -50,7 +50,7 @@ def without_luck(session: Session, candidate: Candidate, on_engine: Accuracy) ->
     """A weakly typed engine may owe its pass to FP32 layers that the next build does not have."""
     if not on_engine.passed:
         return on_engine
-    emulated = session.judge(session.emulator).check(candidate, range(len(session.samples)))
+    emulated = session.comparator(session.emulator).check(candidate, range(len(session.samples)))
     if not emulated.samples or not emulated.broken:
         return on_engine
     why = "the engine is right only because this build chose FP32 for layers that are not pinned"
@@ -60,14 +60,14 @@ def without_luck(session: Session, candidate: Candidate, on_engine: Accuracy) ->
 def measure(session: Session, subject: Subject, engines: TensorRTBackend) -> Verification:
     """On an engine, with its latency, where engines run. Otherwise on the emulator."""
     backend: Backend = engines if session.runs_engines else session.emulator
-    judge, samples, options = session.judge(backend), session.samples, session.options
+    comparator, samples, options = session.comparator(backend), session.samples, session.options
     session.progress("Checking on all samples")
-    accuracy = judge.check(subject, range(len(samples)))
+    accuracy = comparator.check(subject, range(len(samples)))
     if not accuracy.samples:
         raise BackendError(f"The candidate cannot be checked: {accuracy.failure}.")
     latency = None
     if session.runs_engines:
-        (latency,) = engines.time([subject], samples, usual_sample(samples, options))
+        (latency,) = engines.time([subject], samples, timing_sample(samples, options))
         if isinstance(subject, Candidate) and engines.build(subject).types:
             accuracy = without_luck(session, subject, accuracy)
     return verified(session, backend.name, accuracy, latency)

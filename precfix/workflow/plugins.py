@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from precfix.backends.base import Candidate, Given
+from precfix.backends.base import Candidate, FixedModel
 from precfix.backends.tensorrt import TensorRTBackend
 from precfix.errors import BackendError, CandidateError, InputError
 from precfix.graph.model import Value
@@ -26,13 +26,13 @@ def with_plugin_results(
             f"The plugin node '{nested[0].name}' lies inside an If or a loop, where its results "
             "cannot be read. Move it to the top level of the model."
         )
-    wide = Candidate(structure, Plan("fp32")).model
+    fp32 = Candidate(structure, Plan("fp32")).model
     results = {k: v for node in plugins for k, v in recorded_results(node).items()}
     types = {
-        name: Value(structure.model.dtype(name)) for name in results if name not in wide.interface
+        name: Value(structure.model.dtype(name)) for name in results if name not in fp32.interface
     }
-    graph = replace(wide.graph, outputs=(*wide.graph.outputs, *types))
-    marked = Given(replace(wide, graph=graph, interface={**wide.interface, **types}))
+    graph = replace(fp32.graph, outputs=(*fp32.graph.outputs, *types))
+    marked = FixedModel(replace(fp32, graph=graph, interface={**fp32.interface, **types}))
     try:
         runs = enumerate(backend.outputs(marked, samples, range(len(samples))))
         joined = (

@@ -9,7 +9,7 @@ from onnx import numpy_helper
 
 from precfix.graph.weights import Array
 from precfix.normalize.load import read_model
-from precfix.runtime.session import Session
+from precfix.runtime.session import CpuSession
 from precfix.targets.formats import FP16
 
 RIGHT, ROUNDED, WRONG = "right", "less exact", "wrong"
@@ -45,7 +45,7 @@ class Probe:
             model.graph.initializer.append(numpy_helper.from_array(typed, name))
         return model
 
-    def judge(self, runs: list[Array]) -> tuple[str, float]:
+    def outcome_of(self, runs: list[Array]) -> tuple[str, float]:
         """The outcome, and the relative L2 error."""
         found = runs[0].astype(np.float64)
         if not np.isfinite(found).all():
@@ -162,4 +162,4 @@ def _between_convs(question: str, body: str, weights: Mapping[str, Array]) -> Pr
         f"{question} between two Convs", text, x, x, weights, (RIGHT,), (), 1e-2, 14, True
     )
     model = read_model(probe.model()).model
-    return replace(probe, answer=Session(model).run({"x": x.astype(np.float32)})["y"])
+    return replace(probe, answer=CpuSession(model).run({"x": x.astype(np.float32)})["y"])

@@ -11,7 +11,7 @@ from precfix.errors import BackendError, InputError
 from precfix.repairs.headroom import overflow_factor
 from precfix.results import Accuracy, Diagnosis, Result, Trial, Verification
 from precfix.rewrites import FASTER, SAFER
-from precfix.samples.shapes import usual_sample
+from precfix.samples.shapes import timing_sample
 from precfix.search.budget import Budget
 from precfix.search.evaluator import EngineEvaluator, Evaluator
 from precfix.search.flow import Search
@@ -20,13 +20,13 @@ from precfix.search.problem import Problem, Proposal
 from precfix.storage.output_folder import check_output
 from precfix.targets.formats import DLA_TARGETS, INT8_TARGETS
 from precfix.targets.platforms import Platform
-from precfix.workflow.cautions import dla_cautions, engine_cautions, plan_cautions, unreached
 from precfix.workflow.deliver import deliver, describe
 from precfix.workflow.diagnosis import diagnosis
 from precfix.workflow.dla import dla_platform, dla_problems, dla_use, placed
 from precfix.workflow.int8 import check_int8, for_int8, int8_use, unquantized
 from precfix.workflow.measure import verified, without_luck
 from precfix.workflow.prepare import at_fixed_shapes
+from precfix.workflow.result_warnings import dla_warnings, engine_warnings, plan_warnings, unreached
 from precfix.workflow.session import Session
 from precfix.workflow.task_hint import task_hint
 from precfix.workflow.tensor_errors import tensor_profiles
@@ -45,7 +45,7 @@ class _Outcome:
 
     @property
     def trial(self) -> Trial:
-        return self.search.judge.trials[self.winner.candidate.fingerprint]
+        return self.search.evaluator.trials[self.winner.candidate.fingerprint]
 
 
 def repair(session: Session) -> Result:
@@ -71,9 +71,9 @@ def repair(session: Session) -> Result:
     found = diagnosis(session, problem, search, winner)
     verification = _verification(session, outcome)
     dla = dla_use(problem, winner, engines.built(winner.candidate) if engines else None)
-    session.warnings += engine_cautions(search, problem, winner)
-    session.warnings += dla_cautions(dla, None if engines else platform.dla) if dla else ()
-    session.warnings += plan_cautions(session, winner, verification, budget)
+    session.warnings += engine_warnings(search, problem, winner)
+    session.warnings += dla_warnings(dla, None if engines else platform.dla) if dla else ()
+    session.warnings += plan_warnings(session, winner, verification, budget)
     session.progress("Tracing the error for the report")
     result = replace(
         describe(session, winner.candidate, verification, profile),
@@ -96,7 +96,7 @@ def diagnose(session: Session) -> Diagnosis:
         raise InputError(
             "`precfix repair` finds the layers that INT8 harms. Use it, or --target fp16."
         )
-    problem = Problem(session.seen, replace(options, strategies=("scale", "constants", "pin")))
+    problem = Problem(session.stats, replace(options, strategies=("scale", "constants", "pin")))
     emulator = _emulator(session, Budget(seconds=options.time_budget))
     search = Search(emulator, session.split.search)
     repaired = search.run(problem, [problem])
@@ -110,8 +110,8 @@ def _is_refuted(searched: Accuracy, validated: Accuracy) -> bool:
 
 
 def _emulator(session: Session, budget: Budget) -> Evaluator:
-    judge = session.judge(session.emulator)
-    return Evaluator(judge, session.split.search, budget, session.progress)
+    evaluator = session.comparator(session.emulator)
+    return Evaluator(evaluator, session.split.search, budget, session.progress)
 
 
 def _outcome(
@@ -140,15 +140,15 @@ def _validated(
     if not outcome.held_out or not _is_refuted(outcome.trial.accuracy, outcome.accuracy):
         return outcome
     why = outcome.accuracy.failure or "the held-out samples leave too little margin"
-    outcome.search.judge.explain(f"The search repeats on all samples, since {why}")
-    sound = outcome.accuracy.passed and outcome.winner.label != outcome.problem.wide.label
+    outcome.search.evaluator.explain(f"The search repeats on all samples, since {why}")
+    sound = outcome.accuracy.passed and outcome.winner.label != outcome.problem.fp32.label
     session.use_all_samples(for_ranges=not sound)
     return again(outcome if sound else None) or outcome
 
 
 def _engines(session: Session, emulator: Evaluator, backend: TensorRTBackend) -> EngineEvaluator:
-    timed = usual_sample(session.samples, session.options)
-    return EngineEvaluator(emulator, session.judge(backend), backend, session.cache, timed)
+    timed = timing_sample(session.samples, session.options)
+    return EngineEvaluator(emulator, session.comparator(backend), backend, session.cache, timed)
 
 
 def _search(
@@ -160,7 +160,7 @@ def _search(
 ) -> _Outcome | None:
     """Search, or go on from `earlier`."""
     options = session.options
-    problem, emulator = Problem(session.seen, options, platform), _emulator(session, budget)
+    problem, emulator = Problem(session.stats, options, platform), _emulator(session, budget)
     engines, stages = None, list[Sequence[str]]([SAFER])
     quantizes = options.target in INT8_TARGETS
     if backend and (options.explore or platform.builds_quickly) and not quantizes:
@@ -183,20 +183,20 @@ def _search(
 def _checked(session: Session, problem: Problem, search: Search, winner: Proposal) -> _Outcome:
     """Check the winner on all samples, under no budget."""
     session.progress(f"Checking on all samples: {winner}")
-    accuracy = search.judge.judge.check(winner.candidate, range(len(session.samples)))
+    accuracy = search.evaluator.comparator.check(winner.candidate, range(len(session.samples)))
     return _Outcome(problem, search, winner, accuracy, len(session.split.validation))
 
 
 def _verification(session: Session, outcome: _Outcome) -> Verification:
-    trial, judge, planner = outcome.trial, outcome.search.judge, outcome.winner.planner
+    trial, evaluator, planner = outcome.trial, outcome.search.evaluator, outcome.winner.planner
     accuracy = outcome.accuracy
     if trial.engine_types:
         accuracy = without_luck(session, outcome.winner.candidate, accuracy)
-    checked = verified(session, judge.name, accuracy, trial.latency)
+    checked = verified(session, evaluator.name, accuracy, trial.latency)
     plan = outcome.winner.plan
     if checked.evidence:
         # A trial that only the margin rejected would have less need of one with more samples.
-        tried = (outcome.search.emulator.trials | judge.trials).values()
+        tried = (outcome.search.emulator.trials | evaluator.trials).values()
         cheaper = (
             t
             for t in tried
@@ -214,24 +214,24 @@ def _verification(session: Session, outcome: _Outcome) -> Verification:
         headroom=session.options.headroom,
         held_out=outcome.held_out,
         minimal_on=outcome.winner.minimal_on if accuracy.passed else None,
-        overflow_factor=overflow_factor(planner.seen, plan, planner.reads, planner.headroom),
+        overflow_factor=overflow_factor(planner.stats, plan, planner.reads, planner.headroom),
         input_ranges=planner.covered_ranges(plan.pinned),
     )
 
 
 def _trials(session: Session, outcome: _Outcome) -> Iterator[Trial]:
     """Every candidate, emulated ones first. The winner and plain conversion have all samples."""
-    search, plain, wide = outcome.search, outcome.problem.plain, outcome.problem.wide
+    search, plain, fp32 = outcome.search, outcome.problem.plain, outcome.problem.fp32
     search.emulator.measure([plain])
-    names = {baseline.candidate.fingerprint: baseline.label for baseline in (wide, plain)}
-    for evaluator in dict.fromkeys((search.emulator, search.judge)):
+    names = {baseline.candidate.fingerprint: baseline.label for baseline in (fp32, plain)}
+    for evaluator in dict.fromkeys((search.emulator, search.evaluator)):
         for key, trial in evaluator.trials.items():
             accuracy = trial.accuracy
-            chosen = evaluator is search.judge and key == outcome.winner.candidate.fingerprint
+            chosen = evaluator is search.evaluator and key == outcome.winner.candidate.fingerprint
             if chosen:
                 accuracy = outcome.accuracy
             elif key == plain.candidate.fingerprint and accuracy.samples:
-                accuracy = evaluator.judge.check(plain.candidate, range(len(session.samples)))
+                accuracy = evaluator.comparator.check(plain.candidate, range(len(session.samples)))
             yield replace(
                 trial, label=names.get(key, trial.label), accuracy=accuracy, chosen=chosen
             )

@@ -12,15 +12,15 @@ from pathlib import Path
 import onnx
 
 from precfix.backends.base import Backend
-from precfix.backends.comparator import Judge
+from precfix.backends.comparator import Comparator
 from precfix.backends.determinism import repeats_for
 from precfix.backends.emulator import Emulator
 from precfix.backends.host import Host
 from precfix.backends.probe import open_host, probe
 from precfix.backends.tensorrt import TensorRTBackend
 from precfix.calibration.run import Answers, Calibration
-from precfix.calibration.special_constants import Sentinels, find_sentinels
-from precfix.calibration.statistics import Observations
+from precfix.calibration.special_constants import SpecialConstants, find_special_constants
+from precfix.calibration.statistics import Statistics
 from precfix.checks.criteria import Checks
 from precfix.checks.decisions import random_outputs
 from precfix.checks.reference import Reference
@@ -28,7 +28,7 @@ from precfix.errors import BackendError, InputError
 from precfix.graph.model import Model
 from precfix.graph.plugins import plugin_nodes
 from precfix.graph.weights import array_digest
-from precfix.legalize import explained, legalize, obstacle
+from precfix.legalize import explained, legalize, worst_refusal
 from precfix.normalize.load import normalized, read_model
 from precfix.options import Options
 from precfix.precision.structure import Structure
@@ -124,8 +124,8 @@ class Session:
         return with_plugin_results(structure, self.samples, backend, folder)
 
     @cached_property
-    def sentinels(self) -> Sentinels:
-        return find_sentinels(self.structure.model)
+    def specials(self) -> SpecialConstants:
+        return find_special_constants(self.structure.model)
 
     def begin_search(self, *, hold_out: bool) -> None:
         """This must come before any range is taken. `hold_out` keeps samples for validation."""
@@ -135,8 +135,8 @@ class Session:
         """Give up the validation samples."""
         self.split = self.split.merged()
         if for_ranges:
-            seen = self.calibration.observe(self.structure, self.seen.sentinels)
-            self._recorded = self.reference, self._fitting_bindings(seen)
+            stats = self.calibration.observe(self.structure, self.stats.specials)
+            self._recorded = self.reference, self._fitting_bindings(stats)
 
     @cached_property
     def split(self) -> Split:
@@ -160,7 +160,7 @@ class Session:
         return normalized(read_model(path).model) if path and is_model(path) else None
 
     @cached_property
-    def _recorded(self) -> tuple[Reference, Observations]:
+    def _recorded(self) -> tuple[Reference, Statistics]:
         options, model = self.options, self.structure.model
         checks = Checks(model, options, state_pairs(self._declared, options))
         samples, saved = self.complete_samples, options.reference
@@ -170,9 +170,9 @@ class Session:
             answers = ModelReference(model, self.original, samples).outputs
         elif saved:
             answers = SavedReference(model, saved, len(samples), checks.judged).outputs
-        seen = self.calibration.record(
+        stats = self.calibration.record(
             self.structure,
-            self.sentinels if "constants" in options.strategies else Sentinels(),
+            self.specials if "constants" in options.strategies else SpecialConstants(),
             reference,
             answers,
         )
@@ -184,19 +184,19 @@ class Session:
             "Add samples on which it holds something."
             for name in reference.always_empty()
         ]
-        return reference, self._fitting_bindings(seen)
+        return reference, self._fitting_bindings(stats)
 
-    def _fitting_bindings(self, seen: Observations) -> Observations:
+    def _fitting_bindings(self, stats: Statistics) -> Statistics:
         if self.options.io_dtype:
-            check_fp16_interface(seen, self.options.headroom)
-        return seen
+            check_fp16_interface(stats, self.options.headroom)
+        return stats
 
     @property
     def reference(self) -> Reference:
         return self._recorded[0]
 
     @property
-    def seen(self) -> Observations:
+    def stats(self) -> Statistics:
         return self._recorded[1]
 
     @cached_property
@@ -211,9 +211,9 @@ class Session:
         steady = not random_outputs(self.structure.model)
         return repeats_for(len(self.split.search), self.options.target) if steady else 1
 
-    def judge(self, backend: Backend) -> Judge:
+    def comparator(self, backend: Backend) -> Comparator:
         repeats = 1 if backend is self.emulator else self.repeats
-        return Judge(backend, self.reference, self.cache, self.reference_id, repeats)
+        return Comparator(backend, self.reference, self.cache, self.reference_id, repeats)
 
     @cached_property
     def host(self) -> Host:
@@ -260,7 +260,7 @@ class Session:
         """Refuse, before any work, a model that the platform's parser cannot be given rightly."""
         platform, plugins = self.platform, bool(self.options.plugin)
         legal = legalize(self._declared, platform.release).model
-        if refusal := obstacle(legal, platform.release, plugins=plugins):
+        if refusal := worst_refusal(legal, platform.release, plugins=plugins):
             if platform.tensorrt:
                 raise InputError(f"{platform} {explained(refusal)}.")
             self.warnings.append(f"TensorRT {explained(refusal)}.")

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from precfix.backends.comparator import Judge
+from precfix.backends.comparator import Comparator
 from precfix.checks.criteria import Checks
 from precfix.checks.fitting import fitting_tasks
 from precfix.results import TaskHint
@@ -14,11 +14,13 @@ _COSTLY = 1.1
 
 
 def task_hint(session: Session, search: Search, winner: Proposal) -> TaskHint | None:
-    options, judge, reference = session.options, search.judge, session.reference
+    options, comparator, reference = session.options, search.evaluator, session.reference
     if options.check or options.metric or session.samples.random or not search.free:
         return None
-    judge = judge if judge.trial(search.free) else search.emulator  # it may not have been built
-    ours, theirs = judge.trial(winner), judge.trial(search.free)
+    comparator = (
+        comparator if comparator.trial(search.free) else search.emulator
+    )  # it may not have been built
+    ours, theirs = comparator.trial(winner), comparator.trial(search.free)
     if not ours or not theirs or theirs.fp32_nodes >= ours.fp32_nodes:
         return None
     cost = ours.estimated_cost / theirs.estimated_cost
@@ -33,7 +35,9 @@ def task_hint(session: Session, search: Search, winner: Proposal) -> TaskHint | 
     if not tasks or checks.unexercised:
         return None
     session.progress("Checking the task on the plan with no FP32 layer")
-    other = Judge(judge.judge.backend, reference.under(checks), session.cache, session.reference_id)
+    other = Comparator(
+        comparator.comparator.backend, reference.under(checks), session.cache, session.reference_id
+    )
     accuracy = other.check(search.free.candidate, range(len(session.samples)))
     spelled = ",".join(f"{task.output}={task}" if task.output else str(task) for task in tasks)
     return TaskHint(spelled, accuracy, cost, measured=bool(ours.latency and theirs.latency))

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from precfix.calibration.ranges import SUMMING
-from precfix.calibration.special_constants import Sentinels, find_sentinels
-from precfix.calibration.statistics import Observations
+from precfix.calibration.special_constants import SpecialConstants, find_special_constants
+from precfix.calibration.statistics import Statistics
 from precfix.graph.model import Model
 from precfix.legalize.dla import legalize_for_dla
 from precfix.plan import Plan
@@ -37,25 +37,29 @@ def rewritten_problems(
     session: Session, original: Problem, *stages: Iterable[str]
 ) -> Iterator[Problem]:
     """The model after each stage of rewrites that changes it, prepared only when asked for."""
-    options, seen, made = original.options, original.seen, original.rewrites
+    options, stats, made = original.options, original.stats, original.rewrites
     for stage in stages if "rewrite" in options.strategies else ():
         names, model = applicable(
-            seen.model, stage, session.platform, original.named, session.progress
+            stats.model, stage, session.platform, original.named, session.progress
         )
         if names:
-            seen = observations(session, Structure(model, seen.structure.target), seen)
+            stats = statistics_of(session, Structure(model, stats.structure.target), stats)
             made += names
-            yield replace(original, seen=seen, rewrites=made, placer=None)
+            yield replace(original, stats=stats, rewrites=made, placer=None)
 
 
-def observations(session: Session, rewritten: Structure, known: Observations) -> Observations:
+def statistics_of(session: Session, rewritten: Structure, known: Statistics) -> Statistics:
     model = rewritten.model
-    sentinels = find_sentinels(model) if "constants" in session.options.strategies else Sentinels()
+    specials = (
+        find_special_constants(model)
+        if "constants" in session.options.strategies
+        else SpecialConstants()
+    )
     if _has_same_ranges(known.model, model):
-        return replace(known, structure=rewritten, sentinels=sentinels)
-    before, after = known.sentinels.windows, sentinels.windows
-    same = {n: seen for n, seen in known.ranges.items() if before.get(n) == after.get(n)}
-    return session.calibration.observe(rewritten, sentinels, known=same)
+        return replace(known, structure=rewritten, specials=specials)
+    before, after = known.specials.windows, specials.windows
+    same = {n: stats for n, stats in known.ranges.items() if before.get(n) == after.get(n)}
+    return session.calibration.observe(rewritten, specials, known=same)
 
 
 def _has_same_ranges(original: Model, model: Model) -> bool:

@@ -9,20 +9,19 @@ from typing import Any
 import numpy as np
 import onnx
 
-from precfix.backends.base import Given
+from precfix.backends.base import FixedModel
 from precfix.backends.comparator import compare
 from precfix.diagnosis.buffers import as_read, explain, impossible_values
 from precfix.errors import BackendError, CandidateError, InputError
 from precfix.graph.model import Sample
 from precfix.graph.plugins import without_plugins
 from precfix.graph.weights import numpy_type, type_name
-from precfix.legalize import explained, obstacle
+from precfix.legalize import explained, worst_refusal
 from precfix.normalize.load import read_model
 from precfix.results import Binding, Check, Verification
-from precfix.runtime.session import RuntimeFailure
-from precfix.runtime.session import Session as CpuSession
+from precfix.runtime.session import CpuSession, RuntimeFailure
 from precfix.samples.saved_outputs import read_outputs
-from precfix.samples.shapes import usual_sample
+from precfix.samples.shapes import timing_sample
 from precfix.workflow.bindings import binding
 from precfix.workflow.measure import measure, verified
 from precfix.workflow.session import Session
@@ -36,7 +35,7 @@ def verify(session: Session, candidate: Path | onnx.ModelProto) -> Check:
         if isinstance(candidate, Path) and _is_engine(candidate):
             verification, bindings = _engine(session, candidate)
         else:
-            verification, bindings = _onnx(session, Given(read_model(candidate).model))
+            verification, bindings = _onnx(session, FixedModel(read_model(candidate).model))
     except CandidateError as error:
         raise BackendError(
             f"The candidate cannot be run: {error}. An engine loads only with the TensorRT "
@@ -71,11 +70,11 @@ def _same_interface(session: Session, inputs: Sequence[str], outputs: Sequence[s
         )
 
 
-def _onnx(session: Session, given: Given) -> tuple[Verification, dict[str, Binding]]:
+def _onnx(session: Session, given: FixedModel) -> tuple[Verification, dict[str, Binding]]:
     model, profile = given.model, session.profile()
     _same_interface(session, model.graph.inputs, model.graph.outputs)
     platform, plugins = session.platform, bool(session.options.plugin)
-    if platform.tensorrt and (refusal := obstacle(model, platform.release, plugins=plugins)):
+    if platform.tensorrt and (refusal := worst_refusal(model, platform.release, plugins=plugins)):
         raise InputError(
             f"As the candidate is written, {platform} {explained(refusal)}. `precfix repair` "
             "rewrites what it can for that release: verify its engine."
@@ -110,7 +109,9 @@ def _engine(session: Session, path: Path) -> tuple[Verification, dict[str, Bindi
     session.progress("Running the engine")
     run = partial(backend.run, engine, samples)
     accuracy = compare(reference, reference.comparison(), everything, run, session.repeats)
-    (latency,) = backend.time_engines([engine], samples.get(usual_sample(samples, session.options)))
+    (latency,) = backend.time_engines(
+        [engine], samples.get(timing_sample(samples, session.options))
+    )
     return replace(verified(session, backend.name, accuracy, latency), engine="measured"), bindings
 
 

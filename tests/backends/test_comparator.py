@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from precfix.backends.comparator import Judge
+from precfix.backends.comparator import Comparator
 from precfix.checks.comparison import Comparison, Criteria, Expected
 from precfix.storage.cache import Cache
 
@@ -28,7 +28,7 @@ def judge_of(errors, folder):
         expected=lambda index: Expected({"y": np.ones(64)}, {}),
     )
     backend = SimpleNamespace(key=str, outputs=outputs)
-    return Judge(backend, reference, Cache(folder), "model"), ran
+    return Comparator(backend, reference, Cache(folder), "model"), ran
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -132,7 +132,7 @@ def test_pins_leave_shapes_integers_and_booleans_alone(tmp_path, monkeypatch):
     onnx.save(model, tmp_path / "model.onnx")
     nodes, library = named(model.graph), TensorRT("tensorrt_rtx")
     library.typings = ("weak",)
-    recipe = {
+    settings = {
         "typing": "weak",
         "flags": [],
         "profile": {"x": {"shapes": [[1, 8]] * 3}},
@@ -141,7 +141,7 @@ def test_pins_leave_shapes_integers_and_booleans_alone(tmp_path, monkeypatch):
         "required": list(nodes),
         "obey": True,
     }
-    choices = Setup(library, str(tmp_path / "model.onnx"), recipe).choices
+    choices = Setup(library, str(tmp_path / "model.onnx"), settings).choices
     precisions, types = (
         [re.sub(r"_\d+", "", entry) for entry in choices[key]]
         for key in ("precisions", "output_types")

@@ -16,8 +16,8 @@ from precfix.errors import BackendError, CandidateError, InputError, KilledError
 from precfix.options import parse_option
 from tests import zoo
 from tests.backends.test_typing import CUSTOM, HOT, HOT_BIAS, is_right
-from tests.deployment.test_files import hand_over, script
-from tests.fake_tensorrt import Rig, StandIn, candidate_for, twice_plugin
+from tests.deployment.test_files import script, write_files
+from tests.fake_tensorrt import FakeTensorRT, Rig, candidate_for, twice_plugin
 from tests.fake_tensorrt.sshd import is_running, wait_for, write_script
 from tests.models import Example, matrix
 
@@ -217,7 +217,7 @@ def python36():
 
 
 def test_a_board_with_python_3_6_builds_runs_and_times(python36, server, rig, tmp_path):
-    variables = StandIn(tmp_path, "8.2.1.9", dla_cores=2).variables | {"LC_ALL": "C"}
+    variables = FakeTensorRT(tmp_path, "8.2.1.9", dla_cores=2).variables | {"LC_ALL": "C"}
     made = rig(HOT_BIAS, **server.options(tmp_path, python36, variables))
     assert made.environment.runs, made.environment.obstacle
     assert is_right(made, made.candidate(fp32=HOT))
@@ -226,6 +226,6 @@ def test_a_board_with_python_3_6_builds_runs_and_times(python36, server, rig, tm
 
 
 def test_the_build_script_runs_on_python_3_6(python36, rig, tmp_path, monkeypatch):
-    StandIn(tmp_path, "8.2.1.9").install(monkeypatch)
-    hand_over(rig(HOT_BIAS), tmp_path / "out", built=False, fp32=HOT)
+    FakeTensorRT(tmp_path, "8.2.1.9").install(monkeypatch)
+    write_files(rig(HOT_BIAS), tmp_path / "out", built=False, fp32=HOT)
     assert script(tmp_path / "out", python=python36).stdout.startswith("Wrote")

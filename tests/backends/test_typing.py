@@ -5,10 +5,10 @@ import pytest
 import yaml
 
 import precfix
-from precfix.backends.base import Candidate, Given
+from precfix.backends.base import Candidate, FixedModel
 from precfix.errors import BackendError, CandidateError, InputError
 from tests import zoo
-from tests.fake_tensorrt import VERSIONS, Rig, StandIn, twice_plugin
+from tests.fake_tensorrt import VERSIONS, FakeTensorRT, Rig, twice_plugin
 from tests.models import Example, matrix
 from tests.oracle import run
 
@@ -45,7 +45,7 @@ CUSTOM = Example(
 @pytest.fixture
 def rig(tmp_path, monkeypatch):
     def make(example, version="10.3.0", options=None, **settings):
-        machine = StandIn(tmp_path, version, **settings).install(monkeypatch)
+        machine = FakeTensorRT(tmp_path, version, **settings).install(monkeypatch)
         return Rig(tmp_path, example, **options or {}), machine
 
     return make
@@ -123,8 +123,8 @@ def test_shifts_at_the_ends_stay_wide_under_weak_typing(rig):
 @pytest.mark.parametrize("version", ["8.5.2.2", "10.3.0"])
 def test_a_given_model_keeps_its_own_types(rig, version):
     made, _ = rig(HOT_BIAS, version)
-    assert is_right(made, Given(made.candidate(fp32=HOT).model))
-    assert not is_right(made, Given(made.candidate().model))
+    assert is_right(made, FixedModel(made.candidate(fp32=HOT).model))
+    assert not is_right(made, FixedModel(made.candidate().model))
 
 
 @pytest.mark.parametrize("version", ["8.2.1.9", "8.6.2", "11.4.1"])
@@ -267,7 +267,7 @@ def test_plugin_mistakes_name_their_remedy(rig, tmp_path):
 
 
 def test_a_whole_repair_runs_on_the_oldest_version(tmp_path, monkeypatch):
-    StandIn(tmp_path, "8.2.1.9").install(monkeypatch)
+    FakeTensorRT(tmp_path, "8.2.1.9").install(monkeypatch)
     example = zoo.CONV_OVERFLOW
     result = precfix.repair(example.model(), example.samples(), output=tmp_path / "out")
     assert result.verification.proven and result.verification.engine == "measured"
@@ -278,7 +278,7 @@ def test_a_whole_repair_runs_on_the_oldest_version(tmp_path, monkeypatch):
 
 
 def test_a_whole_repair_keeps_a_plugin_that_mishandles_fp16_in_fp32(tmp_path, monkeypatch):
-    StandIn(tmp_path).install(monkeypatch)
+    FakeTensorRT(tmp_path).install(monkeypatch)
     options = {"plugin": twice_plugin(tmp_path), "output": tmp_path / "out"}
     result = precfix.repair(CUSTOM.model(), CUSTOM.samples(), **options)
     assert result.verification.proven and "custom" in result.plan.pinned
@@ -287,7 +287,7 @@ def test_a_whole_repair_keeps_a_plugin_that_mishandles_fp16_in_fp32(tmp_path, mo
 
 
 def test_a_whole_repair_moves_the_layer_that_dla_spoils(tmp_path, monkeypatch):
-    StandIn(tmp_path, dla_cores=1, wrong_on_dla=["conv2"]).install(monkeypatch)
+    FakeTensorRT(tmp_path, dla_cores=1, wrong_on_dla=["conv2"]).install(monkeypatch)
     result = precfix.repair(CNN.model(), CNN.samples(), target="dla", output=tmp_path / "out")
     assert result.verification.proven and result.dla.confirmed
     assert [(p.name, p.reason) for p in result.plan.gpu_nodes] == [("conv2", "wrong on DLA")]

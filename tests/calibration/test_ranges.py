@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from precfix.calibration.ranges import RangeRecorder
-from precfix.calibration.special_constants import Sentinels
+from precfix.calibration.special_constants import SpecialConstants
 from precfix.targets.formats import FP16
 from tests.graphs import structure_of
 from tests.models import parse
@@ -12,7 +12,7 @@ from tests.models import parse
 
 def range_of(values):
     model = structure_of(parse("(float[N,M] x) => (float[N,M] y) { y = Neg(x) }")).model
-    recorder = RangeRecorder(model, Sentinels(), FP16, {})
+    recorder = RangeRecorder(model, SpecialConstants(), FP16, {})
     recorder(None, ("x",), {"x": np.float32(values)})
     return recorder.ranges["x"]
 

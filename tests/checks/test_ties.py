@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from precfix.calibration.run import Calibration
-from precfix.calibration.special_constants import Sentinels
+from precfix.calibration.special_constants import SpecialConstants
 from precfix.checks.criteria import Checks
 from precfix.checks.reference import Reference
 from precfix.precision.structure import Structure
 from precfix.progress import silent
-from precfix.runtime.session import Session
+from precfix.runtime.session import CpuSession
 from precfix.samples.read import gather
 from precfix.samples.split import split_samples
 from precfix.targets.formats import FP16
@@ -39,14 +39,14 @@ class Case:
         self.checks, samples = Checks(self.model, given), gather(self.model, given, folder)
         structure = Structure(self.model, FP16)
         reference = Reference(samples, split_samples(samples, hold_out=False), self.checks, folder)
-        Calibration(samples, [0], 4, None, silent).record(structure, Sentinels(), reference)
+        Calibration(samples, [0], 4, None, silent).record(structure, SpecialConstants(), reference)
         self.checks.fit(reference)
         self.expected = reference.expected(0)
         self.outputs = self.expected.outputs
 
     def run(self, **changed):
         changed = {name: np.float32(values) for name, values in changed.items()}
-        return Session(self.model).run(self.sample | changed)
+        return CpuSession(self.model).run(self.sample | changed)
 
     def failure(self, outputs):
         comparison = self.checks.comparison()

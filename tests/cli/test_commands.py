@@ -29,8 +29,8 @@ def test_repair_writes_its_files_and_a_short_summary(saved, cli, tmp_path):
     lines = dict(line.split(maxsplit=1) for line in done.stdout.splitlines())
     assert len(lines) <= 11
     assert lines["Verdict"].startswith("PASSED (emulated)")
-    assert "overflow at hot (Conv" in lines["Broke"]
-    assert "no FP32 node" in lines["Done"]
+    assert "overflow at hot (Conv" in lines["Cause"]
+    assert "no FP32 node" in lines["Fix"]
     assert "an estimate, not a latency" in lines["Cost"]
     assert "precfix apply" in lines["Engine"]
     assert "x float32[1, 3, 12, 12] 1,728 B" in lines["Bindings"]

@@ -12,19 +12,19 @@ import pytest
 
 from precfix.backends.worker.trt import WorkerError
 from precfix.backends.worker.trtexec import trtexec_command
-from precfix.deployment.files import write_handover
+from precfix.deployment.files import write_deployment_files
 from precfix.onnx_io.export import save
 from precfix.results import Result, Verification
 from precfix.storage.output_folder import NAMES
 from tests import zoo
 from tests.backends.test_typing import CNN, HOT, HOT_BIAS
-from tests.fake_tensorrt import Rig, StandIn
+from tests.fake_tensorrt import FakeTensorRT, Rig
 from tests.fake_tensorrt.sshd import write_script
 from tests.models import Example
 from tests.oracle import run
 
 
-def hand_over(rig, folder, built=True, **plan):
+def write_files(rig, folder, built=True, **plan):
     candidate = rig.candidate(**plan)
     if built:
         rig.backend.build(candidate)
@@ -34,7 +34,7 @@ def hand_over(rig, folder, built=True, **plan):
     result = replace(result, platform=rig.environment.platform)
     folder.mkdir()
     save(candidate.model, folder / "model.onnx")
-    written = write_handover(folder, candidate, result, rig.profile, rig.options)
+    written = write_deployment_files(folder, candidate, result, rig.profile, rig.options)
     assert {path.name for path in written} <= set(NAMES)
     return {path.name for path in written}
 
@@ -58,9 +58,9 @@ def trtexec(folder, release=100300):
 
 @pytest.mark.parametrize("version", ["8.2.1.9", "10.3.0"])
 def test_the_script_builds_as_precfix_does(version, tmp_path, monkeypatch):
-    machine, out = StandIn(tmp_path, version).install(monkeypatch), tmp_path / "out"
+    machine, out = FakeTensorRT(tmp_path, version).install(monkeypatch), tmp_path / "out"
     rig = Rig(tmp_path, HOT_BIAS)
-    names = hand_over(rig, out, fp32=HOT)
+    names = write_files(rig, out, fp32=HOT)
     assert ("model.fp32.onnx" in names) == (version == "8.2.1.9")
     assert "import precfix" not in (out / "build_engine.py").read_text()
     assert script(out).returncode == 0
@@ -71,14 +71,14 @@ def test_the_script_builds_as_precfix_does(version, tmp_path, monkeypatch):
     np.testing.assert_array_equal(found["y"], rig.outputs(rig.candidate(fp32=HOT))[0])
     again = script(out)
     assert again.returncode == 1 and "model.engine exists" in again.stderr
-    StandIn(tmp_path, "11.4.1" if version == "8.2.1.9" else "8.6.2").install(monkeypatch)
+    FakeTensorRT(tmp_path, "11.4.1" if version == "8.2.1.9" else "8.6.2").install(monkeypatch)
     other = script(out, str(out / "other.engine"))
     assert other.returncode == 0 if version == "8.2.1.9" else "--jetpack" in other.stderr
 
 
 @pytest.mark.builds
 def test_the_script_builds_a_real_engine(tmp_path):
-    hand_over(Rig(tmp_path, zoo.HEALTHY), tmp_path / "out", built=False)
+    write_files(Rig(tmp_path, zoo.HEALTHY), tmp_path / "out", built=False)
     assert script(tmp_path / "out").returncode == 0
     assert (tmp_path / "out/model.engine").stat().st_size > 1000
     flags = trtexec(tmp_path / "out")
@@ -95,10 +95,10 @@ def test_the_scaled_graph_is_the_model_in_fp32(repair, tmp_path):
 
 
 def test_trtexec_gets_the_parsers_own_layer_names(tmp_path, monkeypatch):
-    StandIn(tmp_path, "8.5.2.2").install(monkeypatch)
+    FakeTensorRT(tmp_path, "8.5.2.2").install(monkeypatch)
     rig = Rig(tmp_path, HOT_BIAS, workspace=64, shapes={"x": (2, 8)}, max_shapes={"x": (4, 8)})
-    hand_over(rig, tmp_path / "early", built=False, fp32=["gemm"])
-    hand_over(rig, tmp_path / "out", fp32=["gemm"])
+    write_files(rig, tmp_path / "early", built=False, fp32=["gemm"])
+    write_files(rig, tmp_path / "out", fp32=["gemm"])
     layers = "w:fp32,b:fp32,gemm:fp32,(Unnamed Layer* 3) [Shuffle]:fp32,"
     layers += "(Unnamed Layer* 4) [ElementWise]:fp32"
     least = rig.profile["x"].shapes[0][0]
@@ -119,8 +119,8 @@ def test_trtexec_gets_the_parsers_own_layer_names(tmp_path, monkeypatch):
 
 
 def test_dla_reaches_trtexec_and_deepstream(tmp_path, monkeypatch):
-    StandIn(tmp_path, "8.6.2", dla_cores=2).install(monkeypatch)
-    hand_over(Rig(tmp_path, CNN, dla_core=1), tmp_path / "out", target="dla", gpu=["conv3"])
+    FakeTensorRT(tmp_path, "8.6.2", dla_cores=2).install(monkeypatch)
+    write_files(Rig(tmp_path, CNN, dla_core=1), tmp_path / "out", target="dla", gpu=["conv3"])
     flags = set(trtexec(tmp_path / "out").stdout.splitlines())
     assert {"--useDLACore=1", "--allowGPUFallback", "--layerDeviceTypes=conv3:GPU"} <= flags
     config = configparser.ConfigParser()
@@ -148,16 +148,16 @@ def test_names_stay_text_in_every_file(tmp_path, monkeypatch):
             model.graph.output[0].name = name
             return model
 
-    StandIn(tmp_path, "8.6.2").install(monkeypatch)
+    FakeTensorRT(tmp_path, "8.6.2").install(monkeypatch)
     out = tmp_path / "out"
-    hand_over(Rig(tmp_path, Odd(CNN.text, CNN.draw, CNN.weights)), out, fp32=[f"{name}!"])
+    write_files(Rig(tmp_path, Odd(CNN.text, CNN.draw, CNN.weights)), out, fp32=[f"{name}!"])
     assert f"{name}!:fp32" in trtexec(out).stdout
     assert script(out).returncode == 0 and not (out / "hit").exists()
     lines = (out / "deepstream.txt").read_text().splitlines()
     assert all(line[0] in "#[" or "=" in line for line in lines)
 
 
-RECIPE = {
+SETTINGS = {
     "model": "m.onnx",
     "engine": "m.engine",
     "typing": "weak",
@@ -189,7 +189,7 @@ CHOICES = {"shape_inputs": ["to"], "precisions": [], "output_types": [], "on_gpu
     ],
 )
 def test_each_version_gets_its_own_flags(version, changes, present, absent):
-    command = trtexec_command(RECIPE | changes, version, CHOICES)
+    command = trtexec_command(SETTINGS | changes, version, CHOICES)
     assert set(present.split()) <= set(command.split()) and absent not in command
 
 
@@ -206,10 +206,10 @@ def test_each_version_gets_its_own_flags(version, changes, present, absent):
     ids=["pins", "devices", "comma", "bool", "star", "length"],
 )
 def test_a_plan_that_trtexec_cannot_express_says_why(version, changes, layers, reason):
-    recipe = RECIPE | changes | {"precisions": {"float32": ["a"]}}
+    settings = SETTINGS | changes | {"precisions": {"float32": ["a"]}}
     typed = [f"{layer}:FLOAT" for layer in layers]
     with pytest.raises(WorkerError, match=reason):
-        trtexec_command(recipe, version, CHOICES | {"precisions": typed})
+        trtexec_command(settings, version, CHOICES | {"precisions": typed})
 
 
 def deepstream(folder):
@@ -251,7 +251,7 @@ def test_preprocessing_that_no_sample_needed_costs_no_result(repair, tmp_path):
 @pytest.mark.builds
 def test_polygraphy_builds_the_same_network(tmp_path):
     rig, out = Rig(tmp_path, zoo.HEALTHY), tmp_path / "out"
-    hand_over(rig, out, built=False)
+    write_files(rig, out, built=False)
     shown = (out / "polygraphy_build.py").read_text().split('"""')[1].partition("polygraphy ")[2]
     is_rtx = str(int(rig.environment.module == "tensorrt_rtx"))
     command = [sys.executable, "-c", "from polygraphy.tools import main; exit(main())"]

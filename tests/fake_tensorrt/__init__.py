@@ -26,13 +26,13 @@ SITE = Path(__file__).parent / "site"
 VERSIONS = ("8.2.1.9", "8.5.2.2", "8.6.2", "10.3.0", "11.4.1")
 
 _PLUGIN = """
-void standin_plugin_Twice(float *values, long count, int is_half) {
+void fake_plugin_Twice(float *values, long count, int is_half) {
     for (long i = 0; i < count; i++) values[i] = is_half ? 0 : 2 * values[i];
 }
 """
 
 
-class StandIn:
+class FakeTensorRT:
     """`falls_back` names layers that quietly leave DLA, and `wrong_on_dla` those that it spoils.
 
     A builder that `disobeys` ignores precision constraints; one that `refuses` rejects the GPU.
@@ -41,7 +41,7 @@ class StandIn:
     """
 
     def __init__(self, folder, version="10.3.0", **settings):
-        self.log = folder / "standin.log"
+        self.log = folder / "fake.log"
         self.settings = {
             "module": "tensorrt",
             "version": version,
@@ -59,7 +59,7 @@ class StandIn:
 
     @property
     def variables(self):
-        return {"PYTHONPATH": str(SITE), "STANDIN": json.dumps(self.settings)}
+        return {"PYTHONPATH": str(SITE), "FAKE_TENSORRT": json.dumps(self.settings)}
 
     def install(self, monkeypatch):
         """Workers that start from now on find the stand-in."""

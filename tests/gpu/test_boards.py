@@ -9,7 +9,7 @@ from precfix.options import Options
 from precfix.workflow.doctor import examine
 from tests import zoo
 from tests.backends.test_typing import SHAPE_INPUT, is_right
-from tests.deployment.test_files import hand_over, script
+from tests.deployment.test_files import script, write_files
 from tests.fake_tensorrt import Rig
 from tests.oracle import run
 
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.gpu
 
 def test_the_scripts_engine_is_adopted_and_run(tmp_path):
     rig, out = Rig(tmp_path, zoo.HEALTHY), tmp_path / "out"
-    hand_over(rig, out, built=False)
+    write_files(rig, out, built=False)
     assert script(out).returncode == 0
     before, engine = set(out.iterdir()), rig.backend.adopt(out / "model.engine")
     assert rig.backend.bindings(engine) == [

@@ -5,7 +5,7 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from precfix.legalize import explained, legalize, obstacle
+from precfix.legalize import explained, legalize, worst_refusal
 from precfix.normalize.load import normalized, read_model
 from precfix.onnx_io.export import to_proto
 from tests.models import as_stored, parse
@@ -130,7 +130,7 @@ def test_each_release_gets_the_same_function_in_a_form_that_it_reads(name):
     wanted = expected(proto, sample)
     for release in RELEASES[:-1]:
         model = legalized(proto, release)
-        assert obstacle(model, release) is None
+        assert worst_refusal(model, release) is None
         np.testing.assert_allclose(run(to_proto(model), sample)[0], wanted, rtol=2e-4, atol=2e-5)
 
 
@@ -182,5 +182,5 @@ def test_what_no_rule_mends_is_refused_with_its_node_and_a_remedy(body, release,
     weights = {"s": [1, 1, 0.5, 0.5], "grid": GRID, "p": [0, 0, 1, 1] * 2, "axes": [1]}
     text = f"m = ReduceMean(x, axes)  [culprit] {body.replace('(x', '(m')}"
     model = legalized(model_of(*case(text, 20, **weights))[0], release)
-    message = explained(obstacle(model, release))
+    message = explained(worst_refusal(model, release))
     assert "'culprit'" in message and words in message

@@ -89,7 +89,7 @@ def test_memory_grows_with_a_layers_width_and_not_with_its_square():
 def test_rounded_weights_take_the_place_of_fp32(repair):
     assert repair(OFFSET, strategies="scale,pin").plan.pinned == {"conv"}
     result = repair(OFFSET)
-    assert not result.plan.pinned and "rounding of weights" in dict(summary(result))["Broke"]
+    assert not result.plan.pinned and "rounding of weights" in dict(summary(result))["Cause"]
     assert emulated_error(OFFSET.model(), written(result), OFFSET.samples(50, seed=9)) < 1e-2
 
 

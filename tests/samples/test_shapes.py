@@ -7,7 +7,7 @@ import pytest
 from precfix.errors import InputError
 from precfix.options import parse_option
 from precfix.samples.read import gather
-from precfix.samples.shapes import find_profile, usual_sample
+from precfix.samples.shapes import find_profile, timing_sample
 from tests.loading import loaded, options
 from tests.models import Example, emulated_error
 
@@ -81,7 +81,7 @@ def test_flags_add_derived_samples_and_carry_over_by_the_dimensions_name(read):
         f"derived from 0 at the {word} shape" for word in ("least", "largest", "usual")
     ]
     assert samples.get(2)["x"].tolist() == [[0, 1, 2, 0, 1], [3, 4, 5, 3, 4], [0, 1, 2, 0, 1]]
-    assert usual_sample(samples, options(**flags)) == 3
+    assert timing_sample(samples, options(**flags)) == 3
 
 
 def test_nothing_is_derived_where_a_real_sample_has_the_shape(read):

@@ -6,7 +6,7 @@ import pytest
 
 import precfix
 from precfix.report.summary import summary
-from tests.fake_tensorrt import StandIn
+from tests.fake_tensorrt import FakeTensorRT
 from tests.models import Example, matrix
 from tests.oracle import runner, with_rounding
 
@@ -85,7 +85,7 @@ def check_the_drift_on_engines(repair):
 
 
 def test_the_worker_feeds_the_state_back(repair, tmp_path, monkeypatch):
-    StandIn(tmp_path, "11.4.1").install(monkeypatch)
+    FakeTensorRT(tmp_path, "11.4.1").install(monkeypatch)
     check_the_drift_on_engines(repair)
 
 

@@ -52,7 +52,7 @@ def test_where_engine_and_emulator_agree_few_engines_are_built(on_engines, tmp_p
     assert result.builds == len(engines.plans) == 3
     assert (tmp_path / "out/model.engine").read_text() == repr(result.plan)
     timed = {trial.label for trial in result.candidates if trial.latency}
-    assert timed == {"FP32", "plain FP16", "frugal scales"}
+    assert timed == {"FP32", "plain FP16", "scaled"}
 
 
 def test_a_healthy_model_takes_two_builds(on_engines):
@@ -196,7 +196,7 @@ def test_samples_that_pass_with_too_little_margin_leave_the_plan_unproven(repair
 def test_a_spread_error_blames_no_node(repair):
     result = repair(DRIFT)
     assert result.plan.fp32_nodes and result.diagnosis.faults == ()
-    assert "rounding of weights" in dict(summary(result))["Broke"]
+    assert "rounding of weights" in dict(summary(result))["Cause"]
     assert not precfix.diagnose(DRIFT.model(), DRIFT.samples()).passed
 
 
@@ -213,7 +213,7 @@ def test_rounding_of_activations_is_named_with_its_place(repair):
     result = repair(CANCELLING)
     assert result.plan.pinned == {"up", "down"} and not result.plan.rounded_weights
     assert (
-        "rounding of activations (100% of the error), most at up" in dict(summary(result))["Broke"]
+        "rounding of activations (100% of the error), most at up" in dict(summary(result))["Cause"]
     )
 
 
@@ -221,7 +221,7 @@ def test_what_makes_the_nan_is_named_before_rounding(repair):
     weights = CANCELLING.weights | {"v": matrix(16, 16, gain=1e5)}
     result = repair(Example(CANCELLING.text, CANCELLING.draw, weights))
     assert result.plan.pinned == {"up", "down"}
-    assert "at hot" in dict(summary(result))["Broke"]
+    assert "at hot" in dict(summary(result))["Cause"]
     assert result.diagnosis.plain.samples == 8
 
 

@@ -11,7 +11,7 @@ from tests import zoo
 from tests.backends.test_remote import LARGE
 from tests.backends.test_typing import is_right
 from tests.doubles import FakeEngines
-from tests.fake_tensorrt import Rig, StandIn
+from tests.fake_tensorrt import FakeTensorRT, Rig
 
 DAMAGES = {
     "emptied": lambda content: b"",
@@ -37,7 +37,7 @@ def test_a_record_that_was_changed_is_not_believed(tmp_path):
 
 @pytest.mark.parametrize("damage", DAMAGES)
 def test_a_damaged_engine_is_built_again(damage, tmp_path, monkeypatch):
-    StandIn(tmp_path).install(monkeypatch)
+    FakeTensorRT(tmp_path).install(monkeypatch)
     first = Rig(tmp_path, LARGE)
     whole = first.backend.engine_file(first.candidate()).read_bytes()
     spoil(first.cache.engines.iterdir(), damage)
@@ -49,11 +49,11 @@ def test_a_damaged_engine_is_built_again(damage, tmp_path, monkeypatch):
 def test_a_rebuilt_engine_does_not_inherit_the_old_verdict(repair, tmp_path, monkeypatch):
     given = {"backend": "tensorrt", "no_engine": False, "target": "dla", "strategies": "scale"}
     given["inputs"] = zoo.CONV_SILU.samples(2)
-    StandIn(tmp_path, dla_cores=2).install(monkeypatch)
+    FakeTensorRT(tmp_path, dla_cores=2).install(monkeypatch)
     assert repair(zoo.CONV_SILU, **given).passed
     for engine in (tmp_path / "cache").rglob("*.engine"):
         engine.unlink()
-    StandIn(tmp_path, dla_cores=2, wrong_on_dla=["conv1"]).install(monkeypatch)
+    FakeTensorRT(tmp_path, dla_cores=2, wrong_on_dla=["conv1"]).install(monkeypatch)
     assert not repair(zoo.CONV_SILU, **given).passed
 
 

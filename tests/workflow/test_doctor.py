@@ -23,7 +23,7 @@ from precfix.targets.platforms import Platform
 from precfix.workflow import doctor
 from precfix.workflow.probes import dla_probes, gpu_probes
 from tests.conftest import this_machine
-from tests.fake_tensorrt import StandIn
+from tests.fake_tensorrt import FakeTensorRT
 from tests.fake_tensorrt.sshd import write_script
 from tests.graphs import structure_of
 from tests.oracle import run
@@ -43,19 +43,19 @@ def command(*arguments):
 def test_each_probe_has_the_answer_that_onnx_runtime_gives():
     for probe in PROBES:
         found = run(probe.model(), {"x": probe.x.astype(np.float32)})
-        assert probe.judge(found)[0] == "right", probe.question
+        assert probe.outcome_of(found)[0] == "right", probe.question
 
 
 def test_outcomes_are_told_apart():
     probe = next(probe for probe in PROBES if "90,000" in probe.question)
     kinds = {np.inf: "Inf or NaN", 65504: "saturates", 0: "zeros", 89000: "less exact", 7: "wrong"}
     for value, outcome in kinds.items():
-        assert probe.judge([np.full_like(probe.answer, value)])[0] == outcome
-    assert probe.judge([probe.answer, probe.answer + 1])[0] == "differs between runs"
+        assert probe.outcome_of([np.full_like(probe.answer, value)])[0] == outcome
+    assert probe.outcome_of([probe.answer, probe.answer + 1])[0] == "differs between runs"
 
 
 def test_a_board_with_dla_is_reported_and_probed(tmp_path, monkeypatch):
-    StandIn(tmp_path, "8.6.2", dla_cores=2).install(monkeypatch)
+    FakeTensorRT(tmp_path, "8.6.2", dla_cores=2).install(monkeypatch)
     known = [p for p in dla_probes() if not p.legalized or "Mul" in p.question]
     monkeypatch.setattr(doctor, "dla_probes", lambda: known)  # the stand-in has few operators
     done = command()
@@ -74,13 +74,13 @@ def test_each_rewrite_is_probed_in_the_form_that_plans_have(chip):
     for probe in (probe for probe in PROBES if probe.legalized):
         model = legalize_for_dla(structure_of(probe.model()).model, platform).model
         assert not dla_refusals(model, platform), probe.question
-        assert probe.judge(run(to_proto(model), {"x": probe.x.astype("f4")}))[0] == "right"
+        assert probe.outcome_of(run(to_proto(model), {"x": probe.x.astype("f4")}))[0] == "right"
 
 
 def test_a_scale_that_leaves_dla_is_reported(tmp_path, monkeypatch):
     probe = next(probe for probe in PROBES if "scale's Mul" in probe.question)
     probe = replace(probe, text=probe.text.replace("b = Mul", "[scale] b = Mul"))
-    StandIn(tmp_path, dla_cores=1, falls_back=["scale"]).install(monkeypatch)
+    FakeTensorRT(tmp_path, dla_cores=1, falls_back=["scale"]).install(monkeypatch)
     monkeypatch.setattr(doctor, "_probes", lambda found: [("dla", probe)])
     (finding,) = doctor.examine(Options()).findings
     assert finding.status == "NOT as assumed" and "'scale' on the GPU" in finding.outcome
@@ -96,7 +96,7 @@ def test_a_scale_that_leaves_dla_is_reported(tmp_path, monkeypatch):
 def test_a_faulty_or_idle_dla_is_not_taken_for_a_sound_one(
     settings, status, passed, tmp_path, monkeypatch
 ):
-    StandIn(tmp_path, dla_cores=1, **settings).install(monkeypatch)
+    FakeTensorRT(tmp_path, dla_cores=1, **settings).install(monkeypatch)
     monkeypatch.setattr(doctor, "_probes", lambda found: [("dla", next(dla_probes()))])
     checkup = doctor.examine(Options())
     assert [finding.status for finding in checkup.findings] == [status]
@@ -105,7 +105,7 @@ def test_a_faulty_or_idle_dla_is_not_taken_for_a_sound_one(
 
 def test_a_gpu_that_tensorrt_refuses_is_named_with_the_remedy(tmp_path, monkeypatch):
     settings = {"module": "tensorrt_rtx", "refuses": True, "capability": [9, 0]}
-    StandIn(tmp_path, "11.4.1", **settings).install(monkeypatch)
+    FakeTensorRT(tmp_path, "11.4.1", **settings).install(monkeypatch)
     done = command("--json")
     assert done.exit_code == 3 and not json.loads(done.stdout)["passed"]
     assert "a GPU is present (Stand-in, compute capability 9.0)" in done.stderr

@@ -16,7 +16,7 @@ from precfix.report.summary import summary
 from tests import zoo
 from tests.deployment.test_files import script, trtexec
 from tests.doubles import FakeEngines
-from tests.fake_tensorrt import StandIn
+from tests.fake_tensorrt import FakeTensorRT
 from tests.models import Example, matrix
 from tests.oracle import error_of, runner, with_rounding
 
@@ -239,7 +239,7 @@ def test_a_layer_that_the_profile_shows_slower_leaves_int8(repair, monkeypatch, 
         return {k: v if k in plan.int8 else float(v > 0) for k, v in in_int8.items()}
 
     behaviour = {"milliseconds": lambda p: sum(times(p).values())}
-    behaviour["profile"] = lambda candidate: times(candidate.plan)
+    behaviour["layer_times"] = lambda candidate: times(candidate.plan)
     result = repair(RESIDUAL, **engines(monkeypatch, tmp_path, **behaviour))
     assert products(result) == {"first", "second"}
     assert result.verification.latency.median_ms == 2
@@ -253,7 +253,7 @@ def test_a_fault_that_only_the_engine_shows_is_found(repair, monkeypatch, tmp_pa
 
 
 def test_weak_typing_gets_ranges_and_precisions(repair, monkeypatch, tmp_path):
-    machine = StandIn(tmp_path, "8.5.2.2").install(monkeypatch)
+    machine = FakeTensorRT(tmp_path, "8.5.2.2").install(monkeypatch)
     given = {"inputs": FRAGILE.samples(16), "backend": "tensorrt", "no_engine": False}
     result = repair(FRAGILE, target="int8", **given)
     assert result.verification.proven and products(result) == {"first", "third"}

@@ -10,7 +10,7 @@ from precfix.report.summary import summary
 from tests import zoo
 from tests.backends.test_typing import HOT_BIAS
 from tests.deployment.test_files import script, trtexec
-from tests.fake_tensorrt import StandIn
+from tests.fake_tensorrt import FakeTensorRT
 from tests.graphs import operators
 from tests.models import Example, emulated_error, matrix
 
@@ -33,7 +33,7 @@ SAMPLER = Example(
 @pytest.fixture
 def on_board(tmp_path, monkeypatch):
     def call(example, version="8.5.2.2", board=None, **options):
-        StandIn(tmp_path, version, **board or {}).install(monkeypatch)
+        FakeTensorRT(tmp_path, version, **board or {}).install(monkeypatch)
         return precfix.repair(
             example.model(), example.samples(), output=tmp_path / "out", **options
         )
@@ -42,7 +42,7 @@ def on_board(tmp_path, monkeypatch):
 
 
 def built_by_script(example, folder, version, monkeypatch):
-    StandIn(folder, version).install(monkeypatch)
+    FakeTensorRT(folder, version).install(monkeypatch)
     done = script(folder / "out", engine := str(folder / f"{version}.engine"))
     assert done.returncode == 0, done.stderr
     return precfix.verify(example.model(), engine, example.samples(seed=2))
@@ -63,7 +63,7 @@ def test_a_named_jetpack_gets_files_for_its_parser_and_no_engine(on_board, tmp_p
     for name in ("model.onnx", "model.fp32.onnx"):
         assert (tmp_path / "again" / name).read_bytes() == (out / name).read_bytes()
     assert built_by_script(MODERN, tmp_path, "8.5.2.2", monkeypatch).verification.proven
-    StandIn(tmp_path, "8.2.1.9").install(monkeypatch)
+    FakeTensorRT(tmp_path, "8.2.1.9").install(monkeypatch)
     assert "older than the plan's, JetPack 5.1.2" in script(out).stderr
 
 
@@ -73,13 +73,13 @@ def test_with_no_board_named_the_files_suit_each_release(repair, tmp_path, monke
     assert built_by_script(MODERN, tmp_path, "8.2.1.9", monkeypatch).verification.proven
     assert "--stronglyTyped" in trtexec(tmp_path / "out", 100300).stdout
     assert "came with 8.4" in trtexec(tmp_path / "out", 8201).stderr
-    StandIn(tmp_path, "8.5.2.2").install(monkeypatch)
+    FakeTensorRT(tmp_path, "8.5.2.2").install(monkeypatch)
     assert "norm/Pow:fp32" in trtexec(tmp_path / "out", 8502).stdout
 
 
 def test_a_release_that_cannot_build_the_files_is_told_why(repair, tmp_path, monkeypatch):
     repair(SAMPLER)
-    StandIn(tmp_path, "8.2.1.9").install(monkeypatch)
+    FakeTensorRT(tmp_path, "8.2.1.9").install(monkeypatch)
     for done in (script(tmp_path / "out"), trtexec(tmp_path / "out", 8201)):
         assert done.returncode == 1 and "'warp' (GridSample)" in done.stderr
     with pytest.raises(InputError, match=r"JetPack 4.6 .* 'warp' .* or use TensorRT 8.5"):
@@ -90,7 +90,7 @@ def test_a_board_is_found_and_takes_three_builds(on_board, tmp_path, monkeypatch
     result = on_board(MODERN)
     assert result.verification.proven and result.builds == 3 and not result.plan.layers
     assert result.plan.platform.tensorrt == "8.5"
-    machine = StandIn(tmp_path, "8.5.2.2").install(monkeypatch)
+    machine = FakeTensorRT(tmp_path, "8.5.2.2").install(monkeypatch)
     assert script(tmp_path / "out", str(tmp_path / "rebuilt.engine")).returncode == 0
     assert machine.events("timings")[-1]["stored"] == (tmp_path / "out/timing.cache").read_text()
     with pytest.raises(InputError, match=r"As the candidate is written.*'(norm|gelu|mish)'"):
@@ -99,7 +99,7 @@ def test_a_board_is_found_and_takes_three_builds(on_board, tmp_path, monkeypatch
 
 def test_a_plan_for_a_newer_release_is_applied_on_an_older_one(repair, tmp_path, monkeypatch):
     repair(MODERN, jetpack="6.2")
-    StandIn(tmp_path, "8.5.2.2").install(monkeypatch)
+    FakeTensorRT(tmp_path, "8.5.2.2").install(monkeypatch)
     given = MODERN.model(), tmp_path / "out/plan.yaml", MODERN.samples()
     result = precfix.apply(*given, tensorrt="8.5", output=tmp_path / "again")
     assert result.verification.proven
@@ -110,7 +110,7 @@ def test_a_builder_that_picks_fp32_proves_no_plan(on_board, tmp_path):
     result = on_board(zoo.CONV_OVERFLOW, board={"lucky": True}, explore=True)
     lines = dict(summary(result))
     assert result.verification.proven and result.plan.scales
-    assert "by luck" in lines["Broke"] and "7 by the builder's own choice" in lines["Ran"]
+    assert "by luck" in lines["Cause"] and "7 by the builder's own choice" in lines["Ran"]
     plan = yaml.safe_load((tmp_path / "out/plan.yaml").read_text())
     (tmp_path / "bare.yaml").write_text(yaml.safe_dump(plan | {"scales": [], "rescales": []}))
     given = zoo.CONV_OVERFLOW.model(), tmp_path / "bare.yaml", zoo.CONV_OVERFLOW.samples()

@@ -10,7 +10,7 @@ import traceback
 from typing import Any, Callable, Dict
 
 from .build import build
-from .execute import profile, run, time_engines
+from .execute import layer_times, run, time_engines
 from .probe import probe
 from .trt import SetupError, WorkerError, publish
 
@@ -20,7 +20,7 @@ JOBS: Dict[str, Callable[[Dict[str, Any], str], Dict[str, Any]]] = {
     "probe": probe,
     "build": build,
     "run": run,
-    "profile": profile,
+    "layer_times": layer_times,
     "time": time_engines,
 }
 

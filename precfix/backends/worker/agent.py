@@ -40,7 +40,7 @@ class Agent:
         self._in, self._out = sys.stdin.buffer, sys.stdout.buffer
 
     def serve(self) -> None:
-        for part in ("inputs", "products", "jobs"):
+        for part in ("inputs", "artifacts", "jobs"):
             os.makedirs(self._path(part), exist_ok=True)
         self._reply({"root": self._root}, [])
         verbs = {"has": self._has, "put": self._put, "get": self._get, "run": self._run}
@@ -131,7 +131,7 @@ class Agent:
     def _trim(self, request: Dict[str, Any]) -> Tuple[Dict[str, Any], List[str]]:
         """Drop the files that have gone unused longest, and what lost clients left behind."""
         entries = []
-        for part in ("inputs", "products", "jobs"):
+        for part in ("inputs", "artifacts", "jobs"):
             for name in os.listdir(self._path(part)):
                 try:
                     found = os.stat(self._path(part, name))

@@ -15,23 +15,23 @@ from .trt import TensorRT, publish, recall, remember
 def build(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
     trt = TensorRT(job["module"], job["plugins"])
     if not trt.is_rtx:  # classic TensorRT times kernels on the GPU as it builds
-        hold_gpu(alone=job["recipe"].get("dla_core") is not None)  # a core holds few loadables
+        hold_gpu(alone=job["settings"].get("dla_core") is not None)  # a core holds few loadables
     started = time.time()
-    setup = Setup(trt, job["model"], job["recipe"])
+    setup = Setup(trt, job["model"], job["settings"])
     if setup.map:
         inspector.prepare(trt, setup, setup.map)
     cache = setup.use_timings(recall(job.get("timing_cache")))
     engine = setup.build()
     result = {"seconds": time.time() - started, "bytes": engine.nbytes, "choices": setup.choices}
     if setup.map:
-        _runtime, loaded = deserialize(trt, engine, job["recipe"].get("dla_core"))
+        _runtime, loaded = deserialize(trt, engine, job["settings"].get("dla_core"))
         result.update(inspector.read_back(trt, setup, setup.map, loaded))
-    result["sha256"] = _keep(job["products"], engine, "engine")
+    result["sha256"] = _keep(job["artifacts"], engine, "engine")
     if cache is not None and job.get("timing_cache"):
         timings = cache.serialize()
         remember(job["timing_cache"], timings)
         if not trt.is_rtx:
-            result["timings"] = _keep(job["products"], timings, "timings")
+            result["timings"] = _keep(job["artifacts"], timings, "timings")
     return result
 
 

@@ -76,7 +76,7 @@ def time_engines(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
     return {"milliseconds": rounds, "cuda_graph": replayed}
 
 
-def profile(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
+def layer_times(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
     """Each layer's median time, by its name without the inspector's tags."""
     hold_gpu(alone=True)
     trt, device = TensorRT(job["module"], job["plugins"]), open_device(job.get("cuda"))

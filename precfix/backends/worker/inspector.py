@@ -34,7 +34,7 @@ def untagged(name: str) -> str:
 
 
 def read_back(trt: TensorRT, setup: Setup, layers: LayerMap, engine: Any) -> Dict[str, Any]:
-    """`narrowed` has the nodes whose FP32 pin was not kept, and `untold` those with no known type.
+    """`demoted` has the nodes whose FP32 pin was not kept, and `untold` those with no known type.
 
     The inspector does not look into a compiled region, and gives no type where shapes are dynamic.
     """
@@ -45,8 +45,8 @@ def read_back(trt: TensorRT, setup: Setup, layers: LayerMap, engine: Any) -> Dic
     except (ValueError, KeyError, TypeError, AttributeError):  # the engine is good all the same
         on_gpu_at_least = _nodes_on_gpu(layers, set(setup.off_dla))
         return {"unread": True, "loadables": None, "on_gpu": on_gpu_at_least}
-    pinned, on_gpu, narrowed, table = set(setup.pinned), set(setup.off_dla), set(), []
-    wide: Set[int] = set()
+    pinned, on_gpu, demoted, table = set(setup.pinned), set(setup.off_dla), set(), []
+    in_fp32: Set[int] = set()
     untold: Set[int] = set()
     for entry in entries:
         members = _members(entry, layers)
@@ -56,13 +56,13 @@ def read_back(trt: TensorRT, setup: Setup, layers: LayerMap, engine: Any) -> Dic
         if not on_dla and ("ForeignNode[" in entry["Name"] or "N/A" in json.dumps(tensors)):
             untold |= members
         elif types == ["fp32"]:
-            wide |= members
+            in_fp32 |= members
         if on_dla:  # the builder may rewrite a layer that it had refused, such as a MatMul
             on_gpu -= members.intersection(setup.off_dla)
         else:
             on_gpu |= members
         if members <= pinned and types and "fp32" not in types:
-            narrowed |= members & layers.varying
+            demoted |= members & layers.varying
         table.append(
             {
                 "name": untagged(entry["Name"]),
@@ -79,8 +79,8 @@ def read_back(trt: TensorRT, setup: Setup, layers: LayerMap, engine: Any) -> Dic
         "layers": table,
         "loadables": loadables,
         "on_gpu": _nodes_on_gpu(layers, on_gpu if loadables else layers.varying),
-        "narrowed": _nodes(layers, narrowed),
-        "fp32": _nodes(layers, wide & layers.varying),
+        "demoted": _nodes(layers, demoted),
+        "fp32": _nodes(layers, in_fp32 & layers.varying),
         "untold": _nodes(layers, untold & layers.varying),
     }
 

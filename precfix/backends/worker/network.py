@@ -1,6 +1,6 @@
-"""Turn a recipe into a network and a builder configuration.
+"""Turn a build's settings into a network and a builder configuration.
 
-A recipe has `typing`, `profile` and `workspace`, and where they apply:
+The settings have `typing`, `profile` and `workspace`, and where they apply:
 
     flags       the builder flags that weak typing needs
     tf32        whether FP32 products may round their operands as FP16 does
@@ -27,16 +27,16 @@ _DATA_DEPENDENT = ("NON_ZERO", "NMS")
 class Setup:
     """All that the builder takes. `choices` has, by their original names, the layers it set."""
 
-    def __init__(self, trt: TensorRT, model: str, recipe: Dict[str, Any]) -> None:
+    def __init__(self, trt: TensorRT, model: str, settings: Dict[str, Any]) -> None:
         self._trt = trt
         self.builder = trt.api.Builder(trt.logger)
-        self.network = create_network(trt, self.builder, recipe["typing"])
+        self.network = create_network(trt, self.builder, settings["typing"])
         self.parser = trt.api.OnnxParser(self.network, trt.logger)  # it owns the weights
         if not self.parser.parse_from_file(model):
             raise self._parse_failure()
-        self.config = create_config(trt, self.builder, recipe)
+        self.config = create_config(trt, self.builder, settings)
         self.choices: Dict[str, List[str]] = {
-            "shape_inputs": self._add_profile(recipe["profile"]),
+            "shape_inputs": self._add_profile(settings["profile"]),
             "precisions": [],
             "output_types": [],
             "on_gpu": [],
@@ -44,13 +44,13 @@ class Setup:
         self.map: Optional[LayerMap] = None
         self.pinned: List[int] = []
         self.off_dla: List[int] = []
-        if recipe["typing"] == "weak" or recipe.get("dla_core") is not None:
-            self.map = LayerMap(self.network, recipe["nodes"])
-            self.map.require(recipe["required"])
-            if recipe["typing"] == "weak":
-                self._constrain(self.map, recipe)
-            if recipe.get("dla_core") is not None:
-                self._use_dla(self.map, recipe)
+        if settings["typing"] == "weak" or settings.get("dla_core") is not None:
+            self.map = LayerMap(self.network, settings["nodes"])
+            self.map.require(settings["required"])
+            if settings["typing"] == "weak":
+                self._constrain(self.map, settings)
+            if settings.get("dla_core") is not None:
+                self._use_dla(self.map, settings)
 
     def use_timings(self, stored: bytes) -> Any:
         """Return the timing cache, which starts empty if `stored` is of another GPU or release."""
@@ -80,7 +80,7 @@ class Setup:
         return WorkerError(f"TensorRT cannot parse the model: {reason}")
 
     def _add_profile(self, ranges: Dict[str, Any]) -> List[str]:
-        """`ranges` has each input's least, usual and largest shape, and values where they are few.
+        """`ranges` has each input's min, opt and max shape, and values where they are few.
 
         Return the inputs that set shapes.
         """
@@ -103,22 +103,22 @@ class Setup:
             self.config.add_optimization_profile(profile)
         return shape_inputs
 
-    def _constrain(self, layers: LayerMap, recipe: Dict[str, Any]) -> None:
+    def _constrain(self, layers: LayerMap, settings: Dict[str, Any]) -> None:
         api = self._trt.api
-        for name in recipe["flags"]:
+        for name in settings["flags"]:
             if not hasattr(api.BuilderFlag, name):
                 raise SetupError(f"{self._trt.name} has no {name}. Use TensorRT 10")
             self.config.set_flag(getattr(api.BuilderFlag, name))
-        self._set_ranges(layers, recipe.get("ranges", {}))
+        self._set_ranges(layers, settings.get("ranges", {}))
         self.pinned = [
             index
-            for index in layers.select(recipe["precisions"].get("float32", ()))
+            for index in layers.select(settings["precisions"].get("float32", ()))
             if self._pin(layers, index, api.float32)
         ]
-        for index in layers.select(recipe["precisions"].get("float16", ())):
+        for index in layers.select(settings["precisions"].get("float16", ())):
             self._pin(layers, index, api.float16)
         if self.choices["precisions"] or self.choices["output_types"]:
-            how = "OBEY" if recipe["obey"] else "PREFER"
+            how = "OBEY" if settings["obey"] else "PREFER"
             self.config.set_flag(getattr(api.BuilderFlag, f"{how}_PRECISION_CONSTRAINTS"))
 
     def _set_ranges(self, layers: LayerMap, ranges: Dict[str, float]) -> None:
@@ -152,17 +152,17 @@ class Setup:
             self.choices["output_types"].append(f"{layers.names[index]}:{listed}")
         return computes
 
-    def _use_dla(self, layers: LayerMap, recipe: Dict[str, Any]) -> None:
+    def _use_dla(self, layers: LayerMap, settings: Dict[str, Any]) -> None:
         api, config, cores = self._trt.api, self.config, self.builder.num_DLA_cores
-        if recipe["dla_core"] >= cores:
+        if settings["dla_core"] >= cores:
             raise WorkerError(
-                f"the engine is for DLA core {recipe['dla_core']}, but {self._trt.name} finds "
+                f"the engine is for DLA core {settings['dla_core']}, but {self._trt.name} finds "
                 f"{cores} here. Build it on a Jetson that has DLA"
             )
         config.default_device_type = api.DeviceType.DLA
-        config.DLA_core = recipe["dla_core"]
+        config.DLA_core = settings["dla_core"]
         config.set_flag(api.BuilderFlag.GPU_FALLBACK)
-        moved = layers.select(recipe["gpu_nodes"])
+        moved = layers.select(settings["gpu_nodes"])
         for index in moved:
             config.set_device_type(layers.layers[index], api.DeviceType.GPU)
         self.choices["on_gpu"] = [layers.names[index] for index in moved]
@@ -179,12 +179,12 @@ def create_network(trt: TensorRT, builder: Any, typing: Optional[str] = None) ->
     return builder.create_network(0 if strong is None else 1 << int(strong))
 
 
-def create_config(trt: TensorRT, builder: Any, recipe: Dict[str, Any]) -> Any:
+def create_config(trt: TensorRT, builder: Any, settings: Dict[str, Any]) -> Any:
     config = builder.create_builder_config()
-    if not recipe.get("tf32"):
+    if not settings.get("tf32"):
         config.clear_flag(trt.api.BuilderFlag.TF32)
     if trt.before(8, 4):  # its default is 0, which rules out many kernels
-        config.max_workspace_size = recipe.get("workspace") or 1 << 30
-    elif recipe.get("workspace"):
-        config.set_memory_pool_limit(trt.api.MemoryPoolType.WORKSPACE, recipe["workspace"])
+        config.max_workspace_size = settings.get("workspace") or 1 << 30
+    elif settings.get("workspace"):
+        config.set_memory_pool_limit(trt.api.MemoryPoolType.WORKSPACE, settings["workspace"])
     return config

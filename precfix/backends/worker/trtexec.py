@@ -16,29 +16,29 @@ class UnknownLayers(WorkerError):
 
 
 def trtexec_command(
-    recipe: Dict[str, Any], version: Tuple[int, ...], choices: Optional[Dict[str, List[str]]]
+    settings: Dict[str, Any], version: Tuple[int, ...], choices: Optional[Dict[str, List[str]]]
 ) -> str:
     """`choices` are a `Setup`'s, if that version has parsed the model. Raise why there is none."""
-    flags = [f"--onnx={recipe['model']}", f"--saveEngine={recipe['engine']}"]
-    flags += [] if recipe.get("tf32") else ["--noTF32"]
-    flags += [f"--timingCacheFile={recipe['timings']}"] if recipe.get("timings") else []
-    if recipe["typing"] == "weak":
-        flags += [f"--{flag.lower()}" for flag in recipe["flags"]]
-        flags += [f"--calib={recipe['calibration']}"] if recipe.get("ranges") else []
-        flags += _io_formats(recipe, version)
+    flags = [f"--onnx={settings['model']}", f"--saveEngine={settings['engine']}"]
+    flags += [] if settings.get("tf32") else ["--noTF32"]
+    flags += [f"--timingCacheFile={settings['timings']}"] if settings.get("timings") else []
+    if settings["typing"] == "weak":
+        flags += [f"--{flag.lower()}" for flag in settings["flags"]]
+        flags += [f"--calib={settings['calibration']}"] if settings.get("ranges") else []
+        flags += _io_formats(settings, version)
     elif version < (11, 0):
         flags.append("--stronglyTyped")
-    if recipe.get("dla_core") is not None:
-        flags += [f"--useDLACore={recipe['dla_core']}", "--allowGPUFallback"]
-    flags += _layer_flags(recipe, version, choices)
-    flags += _shapes(recipe, choices["shape_inputs"] if choices else [])
+    if settings.get("dla_core") is not None:
+        flags += [f"--useDLACore={settings['dla_core']}", "--allowGPUFallback"]
+    flags += _layer_flags(settings, version, choices)
+    flags += _shapes(settings, choices["shape_inputs"] if choices else [])
     if version < (8, 4):  # its default is 16 MiB
-        flags.append(f"--workspace={(recipe.get('workspace') or 1 << 30) >> 20}")
-    elif recipe.get("workspace"):
-        flags.append(f"--memPoolSize=workspace:{recipe['workspace'] >> 20}")
-    for path in recipe["plugins"]:
+        flags.append(f"--workspace={(settings.get('workspace') or 1 << 30) >> 20}")
+    elif settings.get("workspace"):
+        flags.append(f"--memPoolSize=workspace:{settings['workspace'] >> 20}")
+    for path in settings["plugins"]:
         located = path if os.path.dirname(path) else os.path.join(".", path)
-        kind = "dynamic" if os.path.basename(path) in recipe["listing_plugins"] else "static"
+        kind = "dynamic" if os.path.basename(path) in settings["listing_plugins"] else "static"
         flags.append(f"--{'plugins' if version < (8, 6) else kind + 'Plugins'}={located}")
     if any(len(flag.encode()) > _LONGEST_ARGUMENT for flag in flags):
         raise WorkerError("the plan names more layers than fit in one argument")
@@ -46,9 +46,9 @@ def trtexec_command(
 
 
 def _layer_flags(
-    recipe: Dict[str, Any], version: Tuple[int, ...], choices: Optional[Dict[str, List[str]]]
+    settings: Dict[str, Any], version: Tuple[int, ...], choices: Optional[Dict[str, List[str]]]
 ) -> List[str]:
-    pins, moves = any(recipe.get("precisions", {}).values()), bool(recipe.get("gpu_nodes"))
+    pins, moves = any(settings.get("precisions", {}).values()), bool(settings.get("gpu_nodes"))
     if pins and version < (8, 4):
         raise WorkerError(
             "the plan sets the precision of layers, and --layerPrecisions came with 8.4"
@@ -66,7 +66,7 @@ def _layer_flags(
     }
     flags = [f"--{flag}={_pairs(pairs, version)}" for flag, pairs in listed.items() if pairs]
     # --useDLACore sets "prefer" by itself, and only one of the two may be set.
-    how = "obey" if recipe.get("dla_core") is None else "prefer"
+    how = "obey" if settings.get("dla_core") is None else "prefer"
     return ([f"--precisionConstraints={how}"] if pins else []) + flags
 
 
@@ -91,10 +91,10 @@ def _words(kinds: Sequence[str], separator: str) -> str:
     return separator.join(_TYPE_WORDS[kind] for kind in kinds)
 
 
-def _io_formats(recipe: Dict[str, Any], version: Tuple[int, ...]) -> List[str]:
+def _io_formats(settings: Dict[str, Any], version: Tuple[int, ...]) -> List[str]:
     """Unless told otherwise, trtexec makes every float binding of a weak network FP32."""
     flags = []
-    for side, kinds in sorted(recipe["bindings"].items()):
+    for side, kinds in sorted(settings["bindings"].items()):
         if "HALF" in kinds:
             if "BOOL" in kinds and version < (10, 0):
                 raise WorkerError("it cannot set FP16 bindings beside boolean ones")
@@ -103,10 +103,10 @@ def _io_formats(recipe: Dict[str, Any], version: Tuple[int, ...]) -> List[str]:
     return flags
 
 
-def _shapes(recipe: Dict[str, Any], shape_inputs: Sequence[str]) -> List[str]:
+def _shapes(settings: Dict[str, Any], shape_inputs: Sequence[str]) -> List[str]:
     """For an input that sets a shape, trtexec reads the sizes as its values."""
-    bounds = {name: recipe["profile"][name]["shapes"] for name in recipe["dynamic"]}
-    bounds.update({name: recipe["profile"][name]["values"] for name in shape_inputs})
+    bounds = {name: settings["profile"][name]["shapes"] for name in settings["dynamic"]}
+    bounds.update({name: settings["profile"][name]["values"] for name in shape_inputs})
     flags = []
     for position, word in enumerate(("min", "opt", "max") if bounds else ()):
         pairs = [(name, "x".join(map(str, three[position]))) for name, three in bounds.items()]

@@ -10,7 +10,7 @@ from precfix.legalize.dla.layouts import ELEMENTWISE, refused_routes, without_ro
 from precfix.legalize.dla.limits import dla_refusals
 from precfix.legalize.dla.windows import WINDOWS, padded_conv
 from precfix.legalize.rounds import Legalized, with_rules
-from precfix.legalize.surgery import Rule
+from precfix.legalize.surgery import LegalizationRule
 from precfix.targets.platforms import Platform
 
 _RULES = {**ARITHMETIC, **WINDOWS}
@@ -37,7 +37,9 @@ def _is_futile(refused: Node, legal: Legalized) -> bool:
     return refused.op != "Reshape" and not (refused.op == origin.op and origin.op in ELEMENTWISE)
 
 
-def _rules(model: Model, platform: Platform, kept: Collection[str]) -> Iterator[tuple[Node, Rule]]:
+def _rules(
+    model: Model, platform: Platform, kept: Collection[str]
+) -> Iterator[tuple[Node, LegalizationRule]]:
     refused = dla_refusals(model, platform)
     routes = refused_routes(model, refused)
     for node in model.graph.nodes:

@@ -7,9 +7,9 @@ import numpy as np
 
 from precfix.graph.edit import NotApplicable
 from precfix.graph.model import Model
-from precfix.graph.operators import FIRST_WITH_CLIP_INPUTS, PRODUCTS
+from precfix.graph.operators import COMPUTE_BOUND, FIRST_WITH_CLIP_INPUTS
 from precfix.legalize.dla.limits import MOST_BOUND, clip_bounds
-from precfix.legalize.surgery import Rule, Surgery, Tensor
+from precfix.legalize.surgery import LegalizationRule, Surgery, Tensor
 from precfix.targets.formats import FP16
 
 # A factor beyond this would push ordinary values out of FP16's normal range.
@@ -91,7 +91,7 @@ def _is_stepped(model: Model, tensor: str) -> bool:
         for node, _ in model.uses(pending.pop()):
             if node.kind in _STEPPED or (node.op == "Cast" and not model.is_float(node.outputs[0])):
                 return True
-            pending += (new := set(() if node.kind in PRODUCTS else node.outputs) - reached)
+            pending += (new := set(() if node.kind in COMPUTE_BOUND else node.outputs) - reached)
             reached |= new
     return False
 
@@ -106,7 +106,7 @@ def _square(cut: Surgery) -> Model:
     return cut.end("Mul", cut.x, cut.x)
 
 
-ARITHMETIC: Mapping[str, Rule] = {
+ARITHMETIC: Mapping[str, LegalizationRule] = {
     "Clip": _clip,
     "HardSigmoid": _hard_sigmoid,
     "HardSwish": _hard_swish,

@@ -16,7 +16,7 @@ from precfix.graph.weights import Array
 from precfix.legalize.dla.arithmetic import ARITHMETIC
 from precfix.legalize.dla.windows import conv
 from precfix.legalize.surgery import Surgery, Tensor
-from precfix.runtime.session import Session, fragment
+from precfix.runtime.session import CpuSession, fragment
 
 _MOVES = MOVEMENT - {"Where", "Trilu", "Compress", "CenterCropPad"}
 ELEMENTWISE = frozenset(
@@ -58,7 +58,7 @@ def _coordinates(cut: Surgery, tensor: str, route: Route) -> tuple[Array, Array,
         raise NotApplicable("it changes the batch axis")
     grids = [np.broadcast_to(g, source).astype(np.float32) for g in np.indices(source, sparse=True)]
     part = fragment(cut.model, route.nodes, {route.source: grids[0]})
-    session = Session(part, threads=1, lean=True)
+    session = CpuSession(part, threads=1, lean=True)
     picture, *found = (session.run({route.source: grid})[tensor].astype(int) for grid in grids)
     if (np.arange(shape[0]) != picture.T).any() or any((each != each[0]).any() for each in found):
         raise NotApplicable("it mixes the pictures of a batch")
@@ -79,10 +79,10 @@ def _gathered(cut: Surgery, tensor: str, route: Route) -> Tensor:
         return _spread(cut, x, (depth, *sizes), channel, places)
     own, grid = np.arange(len(channel)), np.indices(channel.shape[1:])
     strides = [int(np.ptp(places[0][0, :2, 0]) or 1), int(np.ptp(places[1][0, 0, :2]) or 1)]
-    taps = [channel, *(p - g * s for p, g, s in zip(places, grid, strides, strict=True))]
-    if any((each != each[:, :1, :1]).any() for each in taps):
+    kernel_size = [channel, *(p - g * s for p, g, s in zip(places, grid, strides, strict=True))]
+    if any((each != each[:, :1, :1]).any() for each in kernel_size):
         raise NotApplicable("no Conv moves values in this way")
-    read, *offsets = (each[:, 0, 0] for each in taps)
+    read, *offsets = (each[:, 0, 0] for each in kernel_size)
     window = [
         max(int(offset.max()) + 1, size - made * stride + 1)
         for offset, size, made, stride in zip(

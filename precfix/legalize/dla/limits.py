@@ -15,7 +15,7 @@ from precfix.graph.model import SHAPE_READERS, Model, Node
 from precfix.legalize.refusals import NEVER, Refusal
 from precfix.targets.platforms import OLDEST, Platform, Release, show_release
 
-Fault = tuple[str, str]  # the reason by which a rule is found, and the limit in words
+DlaRefusal = tuple[str, str]  # the reason by which a rule is found, and the limit in words
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def dla_refusals(model: Model, platform: Platform) -> dict[str, Refusal]:
     return found
 
 
-def _faults(model: Model, node: Node, platform: Platform) -> Iterator[Fault]:
+def _faults(model: Model, node: Node, platform: Platform) -> Iterator[DlaRefusal]:
     name = platform.dla or "orin"
     chip, (since, chips) = CHIPS[name], _SUPPORT.get(node.kind, (NEVER, ()))
     if not chips:
@@ -102,7 +102,7 @@ def _faults(model: Model, node: Node, platform: Platform) -> Iterator[Fault]:
         yield "padding", "this DLA counts the padding in an average"
 
 
-def _of_shape(shape: tuple[int, ...] | None, chip: Chip) -> Iterator[Fault]:
+def _of_shape(shape: tuple[int, ...] | None, chip: Chip) -> Iterator[DlaRefusal]:
     if shape is None:
         yield "shape", "its shape is not fixed"
     elif len(shape) > 4:
@@ -119,12 +119,12 @@ def _shape(model: Model, tensor: str) -> tuple[int, ...]:
 
 def _outside(
     values: Sequence[float], low: float, high: float, what: str, reason: str
-) -> Iterator[Fault]:
+) -> Iterator[DlaRefusal]:
     if not all(low <= value <= high for value in values):
         yield reason, f"its {what} is outside {low}..{high}"
 
 
-def _conv(model: Model, node: Node) -> Iterator[Fault]:
+def _conv(model: Model, node: Node) -> Iterator[DlaRefusal]:
     kernel, pads = _shape(model, node.inputs[1])[2:], node.attribute("pads", [0])
     strides, dilations = node.attribute("strides", [1]), node.attribute("dilations", [1])
     if node.inputs[1] not in model.weights or len(kernel) != 2:
@@ -154,7 +154,7 @@ def _banks(source: tuple[int, ...], kernel: tuple[int, ...], dilation: int) -> i
     return for_kernel + math.ceil(entries_a_row * ((kernel[0] - 1) * dilation + 1) / 256)
 
 
-def _pool(model: Model, node: Node) -> Iterator[Fault]:
+def _pool(model: Model, node: Node) -> Iterator[DlaRefusal]:
     if len(window := node.attribute("kernel_shape")) != 2:
         yield "kernel", "it is not 2-D"
     yield from _outside(window, 1, MOST_WINDOW, "window", "window")
@@ -162,7 +162,7 @@ def _pool(model: Model, node: Node) -> Iterator[Fault]:
     yield from _outside(node.attribute("pads", []), 0, 7, "padding", "padding")
 
 
-def _constant_second(model: Model, node: Node) -> Iterator[Fault]:
+def _constant_second(model: Model, node: Node) -> Iterator[DlaRefusal]:
     if node.inputs[1] not in model.weights:
         yield "missing", "its second input is not constant"
 
@@ -175,14 +175,14 @@ def clip_bounds(model: Model, node: Node) -> tuple[float, float] | None:
     return None if low is None or high is None else (low, high)
 
 
-def _clip(model: Model, node: Node) -> Iterator[Fault]:
+def _clip(model: Model, node: Node) -> Iterator[DlaRefusal]:
     low, high = clip_bounds(model, node) or (math.nan, math.nan)
     if low != 0:
         yield "bounds", "its lower bound is not 0"
     yield from _outside([high], 1, MOST_BOUND, "upper bound", "bounds")
 
 
-def _elementwise(model: Model, node: Node) -> Iterator[Fault]:
+def _elementwise(model: Model, node: Node) -> Iterator[DlaRefusal]:
     """An operand may have one value for each channel or for each picture. No source confirms it."""
     whole = _shape(model, node.outputs[0])
     for name in node.inputs if len(whole) == 4 else ():
@@ -192,7 +192,7 @@ def _elementwise(model: Model, node: Node) -> Iterator[Fault]:
             yield "broadcast", "it broadcasts otherwise than over height and width"
 
 
-def _softmax(model: Model, node: Node) -> Iterator[Fault]:
+def _softmax(model: Model, node: Node) -> Iterator[DlaRefusal]:
     shape = _shape(model, node.inputs[0])
     axis = node.attribute("axis", -1 if model.opset >= 13 else 1) % max(1, len(shape))
     if not axis:
@@ -201,17 +201,17 @@ def _softmax(model: Model, node: Node) -> Iterator[Fault]:
         yield "axis", f"its axis is longer than {_MOST_SOFTMAX}"
 
 
-def _concat(model: Model, node: Node) -> Iterator[Fault]:
+def _concat(model: Model, node: Node) -> Iterator[DlaRefusal]:
     if len(_shape(model, node.outputs[0])) != 4 or node.attribute("axis") not in (1, -3):
         yield "layout", "it does not join channels"
 
 
-def _lrn(model: Model, node: Node) -> Iterator[Fault]:
+def _lrn(model: Model, node: Node) -> Iterator[DlaRefusal]:
     if node.attribute("size") not in (3, 5, 7, 9):
         yield "window", "its window is not 3, 5, 7 or 9"
 
 
-def _resize(model: Model, node: Node) -> Iterator[Fault]:
+def _resize(model: Model, node: Node) -> Iterator[DlaRefusal]:
     before, after = _shape(model, node.inputs[0]), _shape(model, node.outputs[0])
     mode, sizes = node.attribute("mode", b"nearest"), list(zip(before, after, strict=True))
     whole = len(before) == 4 and all(a and b % a == 0 for a, b in sizes)
@@ -226,7 +226,7 @@ def _resize(model: Model, node: Node) -> Iterator[Fault]:
         yield "resize", f"DLA has no {mode.decode()} Resize with its coordinates, {grid.decode()}"
 
 
-def _rearranges(model: Model, node: Node) -> Iterator[Fault]:
+def _rearranges(model: Model, node: Node) -> Iterator[DlaRefusal]:
     shapes = [_shape(model, name) for name in (node.inputs[0], *node.outputs)]
     if any(len(shape) != 4 for shape in shapes):
         yield "layout", "it is not 4-D"
@@ -239,7 +239,7 @@ def _rearranges(model: Model, node: Node) -> Iterator[Fault]:
         yield "layout", "it is next to a Slice or a Concat"  # log
 
 
-_CHECKS: dict[str, Callable[[Model, Node], Iterator[Fault]]] = {
+_CHECKS: dict[str, Callable[[Model, Node], Iterator[DlaRefusal]]] = {
     **dict.fromkeys(("Conv", "ConvTranspose"), _conv),
     **dict.fromkeys(("MaxPool", "AveragePool"), _pool),
     **dict.fromkeys(("MatMul", "Gemm", "PRelu"), _constant_second),

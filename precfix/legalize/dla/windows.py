@@ -10,7 +10,7 @@ from precfix.graph.edit import NotApplicable
 from precfix.graph.model import Model
 from precfix.graph.weights import Array
 from precfix.legalize.dla.limits import MOST_WINDOW
-from precfix.legalize.surgery import Rule, Surgery, Tensor
+from precfix.legalize.surgery import LegalizationRule, Surgery, Tensor
 
 _FIRST_WITH_SLICE_INPUTS = 10
 
@@ -20,9 +20,9 @@ def conv(cut: Surgery, x: Tensor, kernel: Array, *bias: Array, **attributes: obj
     return cut.add("Conv", x, *weights, kernel_shape=list(kernel.shape[2:]), **attributes)
 
 
-def _depthwise(cut: Surgery, x: Tensor, taps: Array, **attributes: object) -> Tensor:
+def _depthwise(cut: Surgery, x: Tensor, kernel_size: Array, **attributes: object) -> Tensor:
     channels = cut.shape[1]
-    return conv(cut, x, np.tile(taps, (channels, 1, 1, 1)), group=channels, **attributes)
+    return conv(cut, x, np.tile(kernel_size, (channels, 1, 1, 1)), group=channels, **attributes)
 
 
 def _divisor(size: int) -> int:
@@ -100,8 +100,8 @@ def _average_pool(cut: Surgery) -> Model:
         raise NotApplicable("it leaves its padding out of the average")
     if max(window) <= MOST_WINDOW:
         return cut.end_alike(x, kernel_shape=window, strides=strides)
-    taps = np.full(window, 1 / math.prod(window))
-    return cut.end_with(_depthwise(cut, x, taps, strides=strides, pads=pads))
+    kernel_size = np.full(window, 1 / math.prod(window))
+    return cut.end_with(_depthwise(cut, x, kernel_size, strides=strides, pads=pads))
 
 
 def _max_pool(cut: Surgery) -> Model:
@@ -140,9 +140,9 @@ def _zeros_around(cut: Surgery, name: str) -> Sequence[int]:
 def _pad(cut: Surgery) -> Model:
     """A depthwise Conv with a single 1, and with all the padding that its kernel allows."""
     top, left, bottom, right = _zeros_around(cut, cut.node.outputs[0])
-    taps = np.zeros((top + bottom + 1, left + right + 1))
-    taps[bottom, right] = 1
-    return cut.end_with(_depthwise(cut, cut.x, taps, pads=[top + bottom, left + right] * 2))
+    kernel_size = np.zeros((top + bottom + 1, left + right + 1))
+    kernel_size[bottom, right] = 1
+    return cut.end_with(_depthwise(cut, cut.x, kernel_size, pads=[top + bottom, left + right] * 2))
 
 
 def padded_conv(cut: Surgery) -> Model:
@@ -169,7 +169,7 @@ def _conv_transpose(cut: Surgery) -> Model:
     return cut.end("Slice", whole, pads[:2], ends, [2, 3])
 
 
-WINDOWS: Mapping[str, Rule] = {
+WINDOWS: Mapping[str, LegalizationRule] = {
     **dict.fromkeys(("GlobalAveragePool", "GlobalMaxPool", "ReduceMean", "ReduceMax"), _reduction),
     "AveragePool": _average_pool,
     "MaxPool": _max_pool,

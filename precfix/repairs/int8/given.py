@@ -8,7 +8,7 @@ import numpy as np
 from precfix.graph.model import Model, Node
 from precfix.graph.weights import Array
 from precfix.plan import RoundedWeight
-from precfix.repairs.int8.groups import PRODUCTS, channel_steps
+from precfix.repairs.int8.groups import QUANTIZABLE, channel_steps
 from precfix.rewrites.dequantize import quantizer_before, quantizer_limits
 from precfix.storage.weights_file import rounded_weight
 from precfix.targets.formats import INT8_STEPS
@@ -30,7 +30,9 @@ def quantization_of(model: Model) -> Quantized:
         if quantizer and limits and np.isclose(limits[1] / -(limits[0] or 1), INT8_STEPS / 128):
             ranges[quantizer.inputs[0]] = limits[1]
     read = {n.outputs[0] for n in model.nodes.values() if n.kind == "DequantizeLinear"}
-    products = (n.name for n in model.nodes.values() if n.kind in PRODUCTS and n.inputs[0] in read)
+    products = (
+        n.name for n in model.nodes.values() if n.kind in QUANTIZABLE and n.inputs[0] in read
+    )
     return Quantized(frozenset(products), ranges)
 
 
@@ -38,7 +40,7 @@ def unrounded_weights(model: Model, original: Model) -> Iterator[RoundedWeight]:
     """The original's weights, for each product that has them to within INT8's rounding."""
 
     def kernel(owner: Model, node: Node | None) -> Array | None:
-        weight = owner.weights.get(node.inputs[1]) if node and node.kind in PRODUCTS else None
+        weight = owner.weights.get(node.inputs[1]) if node and node.kind in QUANTIZABLE else None
         return weight.array() if weight and weight.size else None
 
     for node in model.nodes.values():

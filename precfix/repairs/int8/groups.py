@@ -10,7 +10,7 @@ from precfix.graph.weights import Array
 from precfix.rewrites.channels import channel_peaks
 from precfix.targets.formats import INT8_STEPS
 
-PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
+QUANTIZABLE = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 _ACTIVATIONS = ("Relu", "LeakyRelu", "Clip")
 # DLA converts between its formats in layers of their own, so there these are INT8 too.
 ALSO_ON_DLA = frozenset(
@@ -22,7 +22,7 @@ _WIDE, _ALIGNED = 16, 8  # channels, for tensor cores
 
 def weight_axis(model: Model, node: Node) -> int | None:
     """The axis of a product's constant weights that runs along its results."""
-    weight = model.weights.get(node.inputs[1]) if node.kind in PRODUCTS else None
+    weight = model.weights.get(node.inputs[1]) if node.kind in QUANTIZABLE else None
     if weight is None or not weight.size or node.inputs[0] in model.weights:
         return None
     if node.op == "Conv":
@@ -69,7 +69,7 @@ def fused_groups(model: Model, names: Collection[str], *, on_dla: bool) -> list[
     nodes = [node for node in model.nodes.values() if node.name in names]
     free, tails = set(names), dict[str, list[Node]]()
     for head in reversed(nodes):
-        if head.kind in PRODUCTS or (on_dla and head.kind == "Add"):
+        if head.kind in QUANTIZABLE or (on_dla and head.kind == "Add"):
             tails[head.name] = list(_epilogue(model, head, free, on_dla))
             free -= {head.name, *(node.name for node in tails[head.name])}
     heads = (node for node in nodes if node.name in free or node.name in tails)

@@ -34,7 +34,9 @@ def render(result: Result) -> str:
         trace=_trace(result, tolerance) if result.tensors and tolerance else None,
         outputs=tables.outputs(checked.accuracy),
         candidates=tables.candidates(result.candidates),
-        contest=result.candidates and tolerance and candidate_chart(result.candidates, tolerance),
+        candidate_chart=result.candidates
+        and tolerance
+        and candidate_chart(result.candidates, tolerance),
         changes=tables.changes(result),
         segments=result.dla and tables.segments(result.dla, result),
         bindings=tables.bindings(result),
@@ -49,13 +51,13 @@ def render(result: Result) -> str:
 def _trace(result: Result, tolerance: float) -> dict[str, Any]:
     tensors, target = result.tensors, result.plan.format
     onset = next((i for i, tensor in enumerate(tensors) if tensor.error_before > tolerance), None)
-    narrow = (tensor for tensor in tensors if tensor.stored_as != "fp32")
+    reduced = (tensor for tensor in tensors if tensor.stored_as != "fp32")
     return {
         "ranges": range_chart(tensors, target, result.verification.headroom or 1.0),
         "errors": error_chart(tensors, tolerance, onset),
         "margins": (figure.LEFT / figure.WIDTH, figure.RIGHT / figure.WIDTH),
         "over_before": sum(tensor.peak > target.largest for tensor in tensors),
-        "over_after": sum(t.peak * 2.0**-t.exponent > target.largest for t in narrow),
+        "over_after": sum(t.peak * 2.0**-t.exponent > target.largest for t in reduced),
         "onset": None if onset is None else tensors[onset],
         "steps": tables.error_steps(tensors, onset),
         "table": tables.tensors(tensors, target.largest),

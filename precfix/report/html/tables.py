@@ -130,7 +130,7 @@ def candidates(trials: Sequence[Trial]) -> Table:
         return Row(cells, "chosen" if t.chosen else "")
 
     return table(
-        "No.#|Candidate|Judged on|Result|Error#|Latency, ms#|Spread, ms#|Estimated cost#"
+        "No.#|Candidate|Checked on|Result|Error#|Latency, ms#|Spread, ms#|Estimated cost#"
         "|FP32 nodes#|Inserted nodes#|Build#|Engine size#",
         (row(number, trial) for number, trial in enumerate(trials, 1)),
     )
@@ -162,7 +162,7 @@ def _changes(result: Result) -> Iterator[tuple[str, str | tuple[str, ...], str]]
     for pin in plan.fp32_nodes:
         yield "Kept in FP32", pin.name, pin.reason
     for name in plan.split_products:
-        yield "Split, for more digits", name, "TensorRT rounds FP32 products to TF32"
+        yield "Split, for more precision", name, "TensorRT rounds FP32 products to TF32"
     if in_int8 := tuple(layer.name for layer in plan.layers if layer.dtype == "int8"):
         yield "Quantized to INT8", in_int8, "the plan holds with these"
     if rounded := [w.node for w in plan.weights_in_use if w.input == 1]:

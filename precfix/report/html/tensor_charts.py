@@ -32,7 +32,7 @@ def range_chart(tensors: Sequence[TensorProfile], target: Format, headroom: floa
     peaks, finest = _logs([t.peak for t in tensors]), _logs([t.finest for t in tensors])
     finest = np.where(np.isnan(finest), peaks, finest)
     shift = np.array([t.exponent for t in tensors]) * math.log10(2)
-    wide = np.array([t.stored_as == "fp32" for t in tensors]) & (target.name != "fp32")
+    in_fp32 = np.array([t.stored_as == "fp32" for t in tensors]) & (target.name != "fp32")
     everything = np.concatenate([peaks, finest, peaks - shift, finest - shift])
     usual = np.log10([FP16.smallest, FP16.largest])
     shown = np.clip(np.concatenate([everything, usual]), _LOWEST, _HIGHEST)
@@ -40,8 +40,8 @@ def range_chart(tensors: Sequence[TensorProfile], target: Format, headroom: floa
 
     def draw(figure: Figure) -> None:
         panels = (
-            (f"Before: plain {target.label}", 0.0, np.zeros_like(wide)),
-            ("After: as the repaired model stores them", shift, wide),
+            (f"Before: plain {target.label}", 0.0, np.zeros_like(in_fp32)),
+            ("After: as the repaired model stores them", shift, in_fp32),
         )
         for index, (title, lowered, kept) in enumerate(panels):
             axes = ink.panel(figure, 20 + 160 * index, 132)
@@ -101,17 +101,17 @@ def _x_axis(axes: Axes, count: int, *, labelled: bool) -> None:
 
 
 def _bars(
-    axes: Axes, finest: Values, peaks: Values, wide: Values, target: Format, headroom: float
+    axes: Axes, finest: Values, peaks: Values, in_fp32: Values, target: Format, headroom: float
 ) -> None:
     (starts, edges), (low, high) = _columns(len(peaks)), axes.get_ylim()
     largest = math.log10(target.largest)
     over, crowded = peaks > largest, peaks > largest - math.log10(headroom)
     gaps = np.diff(edges) * (0.12 if len(starts) < _COLUMNS / 3 else 0)
     for chosen, colour, marked in (
-        (~wide & ~crowded, ink.BLUE, False),
-        (wide, ink.PURPLE, False),
-        (~wide & crowded & ~over, ink.AMBER, False),
-        (~wide & over, ink.RED, True),
+        (~in_fp32 & ~crowded, ink.BLUE, False),
+        (in_fp32, ink.PURPLE, False),
+        (~in_fp32 & crowded & ~over, ink.AMBER, False),
+        (~in_fp32 & over, ink.RED, True),
     ):
         top = np.fmax.reduceat(np.where(chosen, peaks, np.nan), starts)
         bottom = np.fmin.reduceat(np.where(chosen, finest, np.nan), starts)

@@ -8,9 +8,9 @@ _open = ctypes.CDLL.__new__
 def _new(cls, name, *arguments, **keywords):
     if name != "libcuda.so.1":
         return _open(cls)
-    import standin_gpu
+    import fake_gpu
 
-    return standin_gpu.Driver()
+    return fake_gpu.Driver()
 
 
 ctypes.CDLL.__new__ = staticmethod(_new)

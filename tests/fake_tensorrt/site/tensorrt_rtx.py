@@ -2,11 +2,11 @@
 
 import enum
 
-import standin_gpu
+import fake_gpu
 import tensorrt
 from tensorrt import *  # noqa: F403
 
-if standin_gpu.SETTINGS["module"] != "tensorrt_rtx":
+if fake_gpu.SETTINGS["module"] != "tensorrt_rtx":
     raise ImportError("the stand-in is classic TensorRT")
 
 __version__ = "1.4.0.76"

@@ -1,4 +1,4 @@
-import standin_gpu as gpu
+import fake_gpu as gpu
 
 mem_alloc = gpu.allocate
 

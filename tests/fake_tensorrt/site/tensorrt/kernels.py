@@ -42,8 +42,8 @@ def _plain(kind, function):
 
 
 def plugin(op):
-    """A stand-in plugin is a C function `standin_plugin_<op>(float *, long, int is_half)`."""
-    return getattr(ctypes.CDLL(None), f"standin_plugin_{op}", None)
+    """A stand-in plugin is a C function `fake_plugin_<op>(float *, long, int is_half)`."""
+    return getattr(ctypes.CDLL(None), f"fake_plugin_{op}", None)
 
 
 def run_plugin(op, x, is_half):

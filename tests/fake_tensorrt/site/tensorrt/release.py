@@ -2,7 +2,7 @@
 
 import enum
 
-import standin_gpu as gpu
+import fake_gpu as gpu
 
 TEXT = gpu.SETTINGS["version"]
 VERSION = tuple(int(part) for part in TEXT.split(".")[:2])

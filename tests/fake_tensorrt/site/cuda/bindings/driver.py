@@ -6,7 +6,7 @@ As with release 13 on JetPack 6, cuEventElapsedTime is not to be had.
 import ctypes
 import enum
 
-import standin_gpu as gpu
+import fake_gpu as gpu
 
 
 class CUdevice_attribute(enum.Enum):

@@ -10,7 +10,7 @@ from precfix.workflow.session import Session
 
 
 def unreached(session: Session) -> list[str]:
-    if not (nodes := session.seen.unreached):
+    if not (nodes := session.stats.unreached):
         return []
     return [
         f"No sample reached {len(nodes)} of the nodes, such as '{nodes[0]}', so they have no "
@@ -18,14 +18,14 @@ def unreached(session: Session) -> list[str]:
     ]
 
 
-def engine_cautions(search: Search, problem: Problem, winner: Proposal) -> Iterator[str]:
+def engine_warnings(search: Search, problem: Problem, winner: Proposal) -> Iterator[str]:
     """Before any layer is blamed, TensorRT must be right in FP32."""
-    trial = search.engines.trial(problem.wide) if search.engines else None
+    trial = search.engines.trial(problem.fp32) if search.engines else None
     if trial is None or (sound := trial.accuracy).passed:
         return
     if not sound.samples:
         yield f"The FP32 engine is missing, so TensorRT itself is unchecked: {sound.failure}."
-    elif winner.plan.split_products and search.judge.holds(winner):
+    elif winner.plan.split_products and search.evaluator.holds(winner):
         fault = "its kernels race" if sound.unstable else "it rounds FP32 products to TF32"
         yield (
             f"TensorRT itself is at fault: {fault}, so even its FP32 engine fails. The plan makes "
@@ -39,7 +39,7 @@ def engine_cautions(search: Search, problem: Problem, winner: Proposal) -> Itera
         )
 
 
-def dla_cautions(use: DlaUse, emulated: str | None) -> Iterator[str]:
+def dla_warnings(use: DlaUse, emulated: str | None) -> Iterator[str]:
     if emulated:
         yield (
             f"No DLA was used. The emulator applies saturation and {emulated.title()}'s "
@@ -53,41 +53,41 @@ def dla_cautions(use: DlaUse, emulated: str | None) -> Iterator[str]:
         yield "Less than half of the work can be on DLA, so use the GPU alone: --target fp16."
 
 
-def plan_cautions(
+def plan_warnings(
     session: Session, winner: Proposal, checked: Verification, budget: Budget
 ) -> list[str]:
-    cautions, options, pinned = unreached(session), session.options, winner.plan.pinned
+    warnings, options, pinned = unreached(session), session.options, winner.plan.pinned
     if unfit := [name for name in winner.planner.unfit if name not in pinned]:
-        cautions.append(
+        warnings.append(
             f"The options rule out a headroom of {options.headroom:g} at {len(unfit)} of the "
             f"nodes, such as '{unfit[0]}'. Slightly larger or smaller inputs may fail there."
         )
     elif checked.evidence and (gain := checked.overflow_factor) and gain < 0.95 * options.headroom:
-        cautions.append(
+        warnings.append(
             f"Inputs only {gain:.1f} times larger than the samples would overflow, and no scale "
             "can prevent that for free. If such inputs occur, add some to the samples."
         )
-    if inexact := [item for item in winner.planner.seen.exact.items() if item[0] not in pinned]:
-        cautions.append(
+    if inexact := [item for item in winner.planner.stats.exact.items() if item[0] not in pinned]:
+        warnings.append(
             "The options keep '{}' out of FP32, although {}. Some inputs may fail.".format(
                 *inexact[0]
             )
         )
     if "constants" not in options.strategies:
         smallest, plan = session.structure.target.smallest, winner.plan
-        for epsilon in session.sentinels.epsilons:
+        for epsilon in session.specials.epsilons:
             node = session.structure.model.nodes[epsilon.use[0]]
             stored = epsilon.value / 2.0 ** plan.exponents.get(node.outputs[0], 0)
             if node.name not in plan.pinned and stored <= smallest / 2:
-                cautions.append(
+                warnings.append(
                     f"The epsilon of '{node.name}' rounds to zero, so an all-zero row will give "
                     "NaN. Allow the strategy `constants`."
                 )
                 break
     if winner.planner.solution.failed:
-        cautions.append(
+        warnings.append(
             "The solver found no scales, so the plan has none and may be slow. Please report this."
         )
     if budget.ended:
-        cautions.append("The budget ended the search, so a faster or smaller plan may exist.")
-    return cautions
+        warnings.append("The budget ended the search, so a faster or smaller plan may exist.")
+    return warnings

@@ -4,7 +4,7 @@ import json
 import os
 import signal
 
-SETTINGS = json.loads(os.environ["STANDIN"])
+SETTINGS = json.loads(os.environ["FAKE_TENSORRT"])
 NAME, CAPABILITY, DRIVER, STREAM = "Stand-in", tuple(SETTINGS["capability"]), 12020, 0x5000
 
 _memory, _engines = {}, []
