@@ -78,10 +78,11 @@ class RoundedWeight:
 
 @dataclass(frozen=True)
 class Plan:
-    """Every float node has the target's type and device, unless it is among the `layers`.
+    """A repair, as data.
 
-    Whatever DLA refuses runs on the GPU too. Names are those of the model once it is legalized for
-    the `platform`, and rewritten. The INT8 targets' type is FP16: their INT8 nodes are listed.
+    Every float node has the target's type and device, unless it is among the `layers`. Whatever DLA
+    refuses runs on the GPU too. Names are those of the model once it is legalized for the
+    `platform`, and rewritten. The INT8 targets' type is FP16: their INT8 nodes are listed.
     """
 
     target: str = "fp16"

@@ -42,10 +42,11 @@ class MetricScore:
 
 @dataclass(frozen=True)
 class Accuracy:
-    """`error` is the worst relative L2 error, or share of unequal integers, over all outputs.
+    """How a candidate did on the samples.
 
-    It is infinite where an output holds a new NaN or Inf, and None where no values were compared.
-    A check stops once its outcome is certain, unless it is to be reported, so `samples` may be few.
+    `error` is the worst relative L2 error, or share of unequal integers, over all outputs. It is
+    infinite where an output holds a new NaN or Inf, and None where no values were compared. A check
+    stops once its outcome is certain, unless it is to be reported, so `samples` may be few.
 
     `ratio` is the worst error over its limit, under the `rule` that comes nearest to failing, and
     `bound` is the ratio that 99 in 100 new inputs are expected to stay within. 1 is the limit.
@@ -146,7 +147,10 @@ class Fault:
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """`inheritors` only receive damaged values. `unreached` nodes were run by no sample."""
+    """Where and why a model breaks.
+
+    `inheritors` only receive damaged values. `unreached` nodes were run by no sample.
+    """
 
     target: str
     faults: tuple[Fault, ...]
@@ -230,7 +234,9 @@ class OffDla:
 
 @dataclass(frozen=True)
 class DlaUse:
-    """`share` is the part of the work on DLA. `confirmed` says that an engine reported so.
+    """How a plan uses DLA.
+
+    `share` is the part of the work on DLA. `confirmed` says that an engine reported so.
 
     `loadables` counts the segments on DLA. The figures from before are predicted, for the model as
     it was given and with no limit on segments.
@@ -261,8 +267,9 @@ class Sensitivity:
 
 @dataclass(frozen=True)
 class Int8Use:
-    """`layers` of the `products` with weights are INT8, with `share` of their multiply-adds.
+    """How a plan uses INT8.
 
+    `layers` of the `products` with weights are INT8, with `share` of their multiply-adds.
     `all_int8` is the emulated accuracy before any move. `dropped` says why a plan has no INT8.
     """
 
@@ -327,9 +334,10 @@ class Verification:
 
 @dataclass(frozen=True)
 class Result:
-    """The outcome of `repair` or `apply`. `fixed_nodes` are float nodes whose type no plan can change.
+    """The outcome of `repair` or `apply`.
 
-    The files are for the `platform`. `legalized` counts, by operator, the nodes rewritten for it.
+    `fixed_nodes` are float nodes whose type no plan can change. The files are for the `platform`.
+    `legalized` counts, by operator, the nodes rewritten for it.
     """
 
     model_name: str

@@ -56,10 +56,11 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Build:
-    """`on_gpu`, `loadables` and `on_dla` are what the engine's inspector says of a build for DLA.
+    """The record of one built engine.
 
-    `on_gpu` has the model's nodes that do not run on DLA, whether by plan or by fallback.
-    `on_dla` has those of each loadable.
+    `on_gpu`, `loadables` and `on_dla` are what the engine's inspector says of a build for DLA.
+    `on_gpu` has the model's nodes that do not run on DLA, whether by plan or by fallback. `on_dla`
+    has those of each loadable.
     """
 
     seconds: float

@@ -34,9 +34,10 @@ _WITH_TF32 = frozenset({*COMPUTE_BOUND, *RECURRENT, "Attention", "Einsum"})
 
 @dataclass(frozen=True)
 class BuildConfig:
-    """`settings` are as `worker.network` describes them. Equal keys promise equal engines.
+    """A model, and how to build it.
 
-    With a `refusal`, the release that it was made for would fail on it, or misread it.
+    `settings` are as `worker.network` describes them. Equal keys promise equal engines. With a
+    `refusal`, the release that it was made for would fail on it, or misread it.
     """
 
     model: Model
@@ -55,7 +56,7 @@ class BuildConfig:
 
 
 def choose_typing(platform: Platform, wanted: str, target: str) -> str:
-    """DLA takes strongly typed networks only from TensorRT 11."""
+    """Choose strong or weak typing. DLA takes strongly typed networks only from TensorRT 11."""
     if wanted != "auto":
         return wanted
     weak = target in DLA_TARGETS and ("weak" in platform.typings or not platform.is_classic)

@@ -56,7 +56,10 @@ class Comparator:
     def __init__(
         self, backend: Backend, reference: Reference, cache: Cache, model: str, repeats: int = 1
     ) -> None:
-        """`model` identifies the reference. Each sample is run `repeats` times."""
+        """Compare a back end's outputs with the reference.
+
+        `model` identifies the reference. Each sample is run `repeats` times.
+        """
         self._repeats = repeats
         self.backend, self.reference = backend, reference
         self._cache, self._model = cache, model

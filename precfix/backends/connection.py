@@ -33,7 +33,10 @@ class ConnectionLost(BackendError):
 
 
 class Connection:
-    """`root` is the folder that the agent keeps on the board."""
+    """Requests to the agent, and its replies.
+
+    `root` is the folder that the agent keeps on the board.
+    """
 
     def __init__(self, destination: str, python: str, cache: str) -> None:
         self._destination, self._python, self._cache = destination, python, cache

@@ -13,9 +13,10 @@ _ON_DLA, _ON_GPU = (3, 48), (2, 16)
 
 
 def repeats_for(samples: int, target: str) -> int:
-    """On DLA, enough runs in all to meet a fault that shows in one of ten with 99% certainty.
+    """Choose how often an engine runs each sample.
 
-    The races seen between GPU kernels spoil most replays of a CUDA graph, so there fewer do.
+    On DLA, enough runs in all to meet a fault that shows in one of ten with 99% certainty. The
+    races seen between GPU kernels spoil most replays of a CUDA graph, so there fewer do.
     """
     repeats, runs = _ON_DLA if target in DLA_TARGETS else _ON_GPU
     return max(repeats, -(-runs // samples))

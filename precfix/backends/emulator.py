@@ -1,4 +1,4 @@
-"""Predict an engine on the CPU: compute in FP32, and round each tensor that is in reduced precision.
+"""Predict an engine on the CPU: compute in FP32, and round each reduced-precision tensor.
 
 Running the FP16 file itself in ONNX Runtime would prove nothing, since it computes long runs of
 nodes in FP32 and so hides the faults. The emulator cannot see faults inside a kernel.

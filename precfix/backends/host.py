@@ -134,7 +134,10 @@ class LocalHost:
 
 
 def _environment() -> dict[str, str]:
-    """The worker runs in another folder, so relative import paths must be resolved first."""
+    """Make the worker's environment.
+
+    The worker runs in another folder, so relative import paths must be resolved first.
+    """
     paths = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     return {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, paths))}
 

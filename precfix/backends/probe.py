@@ -24,7 +24,10 @@ def open_host(options: Options, scratch: Path, artifacts: Path) -> Host:
 
 
 def probe(host: Host) -> Environment:
-    """Never fails for want of TensorRT or a GPU: `obstacle` then says what is missing."""
+    """Describe the host.
+
+    Never fails for want of TensorRT or a GPU: `obstacle` then says what is missing.
+    """
     job = {"kind": "probe"}
     for key, (variable, allowed) in _CHOICES.items():
         if (value := os.environ.get(variable, "")) and value not in allowed:

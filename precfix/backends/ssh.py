@@ -23,7 +23,7 @@ _PAUSES = (0.0, 2.0, 10.0)
 
 
 class SshHost:
-    """Connections stay open, one for each job that runs at a time.
+    """Runs jobs on a board. Connections stay open, one for each job that runs at a time.
 
     Every request may be repeated, so one that a lost connection cut short is simply made again.
     """
@@ -146,5 +146,8 @@ class SshHost:
 
 
 def _plain(name: str) -> str:
-    """Python 3.6 can name only ASCII files where the board's locale is C."""
+    """Make a file name ASCII.
+
+    Python 3.6 can name only ASCII files where the board's locale is C.
+    """
     return name.encode("ascii", "replace").decode()[-100:]

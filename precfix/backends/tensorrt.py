@@ -176,7 +176,7 @@ class TensorRTBackend:
     def run(
         self, engine: str, samples: SampleSet, indices: Sequence[int]
     ) -> Iterator[Mapping[str, Any]]:
-        """`engine` is a path on the host."""
+        """Yield an engine's outputs for each sample. `engine` is a path on the host."""
         feedback, size = Feedback(samples), _FIRST_JOB
         while batch := indices[:size]:
             first = {**samples.get(batch[0]), **feedback.state_for(batch[0])}
@@ -209,7 +209,10 @@ class TensorRTBackend:
         return self._host.send(name, path.read_bytes)
 
     def bindings(self, engine: str) -> list[dict[str, Any]]:
-        """Each has `name`, `is_input`, a NumPy `type` name, and a `shape` with -1 where dynamic."""
+        """Describe an engine's inputs and outputs.
+
+        Each has `name`, `is_input`, a NumPy `type` name, and a `shape` with -1 where dynamic.
+        """
         with self._job({"kind": "run", "engine": engine, "samples": []}) as done:
             found = done.result["bindings"]
         return [
@@ -232,7 +235,10 @@ class TensorRTBackend:
     def layer_times(
         self, candidate: Subject, samples: SampleSet, index: int
     ) -> Mapping[str, float]:
-        """A layer's time is shared among its nodes. One on DLA tells nothing of them."""
+        """Profile an engine, by node.
+
+        A layer's time is shared among its nodes. One on DLA tells nothing of them.
+        """
         rows = [row for row in self.layers(candidate) if row["nodes"] and row["device"] == "gpu"]
         if not rows:
             return {}
@@ -274,7 +280,10 @@ class TensorRTBackend:
         return [Latency(float(mid), float(high - low), graph) for low, mid, high in quartiles]
 
     def _send_model(self, model: Model, name: str) -> str:
-        """Each weight is a file of its own, so candidates share all that they have in common."""
+        """Put a model on the host.
+
+        Each weight is a file of its own, so candidates share all that they have in common.
+        """
 
         def place(weight_name: str, weight: Weight) -> onnx.TensorProto | None:
             self._host.send(weight.digest, lambda: raw_bytes(weight))

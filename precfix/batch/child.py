@@ -32,7 +32,10 @@ def serve() -> None:
 
 
 def _listen(requests: BinaryIO, waiting: queue.SimpleQueue[tuple[Job, bool]]) -> None:
-    """The input ends when the parent says stop, or dies. Either way the job must not go on."""
+    """Queue each job that arrives.
+
+    The input ends when the parent says stop, or dies. Either way the job must not go on.
+    """
     try:
         with suppress(EOFError):
             while True:

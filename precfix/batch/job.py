@@ -43,8 +43,9 @@ def paths_in(value: object) -> Iterator[Path]:
 
 @dataclass(frozen=True)
 class Outcome:
-    """`exit_status` is that of the same `precfix repair`. "error" means that there is no verdict.
+    """What became of one job.
 
+    `exit_status` is that of the same `precfix repair`. "error" means that there is no verdict.
     `error` is None where it is infinite or was not measured. `estimated_cost` is given only where
     `latency_ms` is not.
     """
@@ -80,7 +81,10 @@ class JobResult:
 
 @dataclass(frozen=True)
 class BatchResult:
-    """`jobs` are in the file's order. `exit_status` is the highest of theirs."""
+    """What became of all jobs.
+
+    `jobs` are in the file's order. `exit_status` is the highest of theirs.
+    """
 
     source: Path
     folder: Path

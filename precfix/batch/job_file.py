@@ -62,7 +62,7 @@ class _Entry:
 
 
 def read_jobs(path: Path, output: Path | None = None) -> JobFile:
-    """Raises JobFileError with every mistake. `output` replaces the file's own."""
+    """Read a job file. Raises JobFileError with every mistake. `output` replaces the file's own."""
     path = path.absolute()  # and so is every path in it: a worker has another working directory
     root, checker = read_yaml(path, "a job file"), Checker()
     for key in (key for key in root if key not in FILE_KEYS):
@@ -188,7 +188,10 @@ def _labels(name: str, axis: list[Setting]) -> list[str]:
 
 
 def _check_apart(checker: Checker, found: list[tuple[Section, Job]], folder: Path) -> None:
-    """Case is ignored, as some file systems ignore it."""
+    """Note the jobs that share a name or a folder.
+
+    Case is ignored, as some file systems ignore it.
+    """
     reserved = {str(folder / name).lower() for name in (JSON, JUNIT, INDEX)}
     names: dict[str, int] = {}
     folders: dict[str, str] = {}

@@ -20,7 +20,10 @@ from precfix.results import Result
 
 
 def perform(job: Job, force: bool) -> Outcome:
-    """A verdict is recorded, whether good or bad. An error is not, so the next run tries again."""
+    """Run a job, or return its recorded outcome.
+
+    A verdict is recorded, whether good or bad. An error is not, so the next run tries again.
+    """
     if not job.model.exists():
         return Outcome.of_error(
             f"The model {job.model} is not on the machine that got this job. "

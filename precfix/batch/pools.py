@@ -16,7 +16,10 @@ from precfix.progress import Progress
 
 @dataclass(frozen=True)
 class Pool:
-    """Once a pool is not `alive`, its unfinished futures may never finish."""
+    """Something that runs jobs.
+
+    Once a pool is not `alive`, its unfinished futures may never finish.
+    """
 
     submit: Callable[[Job, bool], Future[Outcome]]
     alive: Callable[[], bool] = lambda: True

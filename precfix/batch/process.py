@@ -84,7 +84,7 @@ class _Child:
 
 
 class Children:
-    """As many children as jobs run at once. Any thread may call any method."""
+    """A pool of child processes, as many as jobs run at once. Any thread may call any method."""
 
     def __init__(self) -> None:
         self._idle: list[_Child] = []

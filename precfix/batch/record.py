@@ -28,7 +28,10 @@ _LIBRARIES = ("onnxruntime", "tensorrt", "tensorrt-rtx")
 
 
 def fingerprint(job: Job) -> str:
-    """Files count by their content, so that a fresh checkout or a moved folder changes nothing."""
+    """Hash all that a job's result depends on.
+
+    Files count by their content, so that a fresh checkout or a moved folder changes nothing.
+    """
     options = Options(**job.options)
     given = {f.name: getattr(options, f.name) for f in fields(options) if f.name not in _INCIDENTAL}
     model = _content((job.model, *_weight_files(job.model)))

@@ -44,7 +44,10 @@ def tally(result: BatchResult) -> str:
 
 
 def junit(result: BatchResult) -> str:
-    """An unchanged job keeps its verdict, so that a failure does not turn into a skipped test."""
+    """Write the JUnit report.
+
+    An unchanged job keeps its verdict, so that a failure does not turn into a skipped test.
+    """
     found = Counter(job.outcome.status for job in result.jobs)
     totals = {
         "name": printable(f"precfix {result.source.name}"),
@@ -86,7 +89,10 @@ def index(result: BatchResult) -> str:
 
 
 def _links(job: JobResult, folder: Path) -> dict[str, str]:
-    """After an error the folder may hold an earlier run's report, which gets no link."""
+    """List the links to a job's files.
+
+    After an error the folder may hold an earlier run's report, which gets no link.
+    """
     names = [name for name in sorted(job.outcome.files, reverse=True) if name.endswith(_LINKED)]
     if os.path.exists(job.folder / LOG):
         names.append(LOG)

@@ -47,7 +47,10 @@ def run_batch(
     force: bool = False,
     progress: Progress = silent,
 ) -> BatchResult:
-    """At most `jobs` run at once: by default one here, or all that the cluster takes."""
+    """Run every job, and write the summaries.
+
+    At most `jobs` run at once: by default one here, or all that the cluster takes.
+    """
     started, total = time.monotonic(), len(file.jobs)
     with _writing(file.folder):
         file.folder.mkdir(parents=True, exist_ok=True)

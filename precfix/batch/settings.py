@@ -67,7 +67,7 @@ class Checker:
             raise JobFileError(sorted(self._mistakes, key=_line))
 
     def mapping(self, parent: Section, key: str) -> Section:
-        """An absent or mistaken mapping reads as an empty one."""
+        """Read a key that holds a mapping. An absent or mistaken mapping reads as an empty one."""
         found = parent.get(key)
         if isinstance(found, Section):
             return found
@@ -83,7 +83,7 @@ class Checker:
         return []
 
     def settings(self, section: Section, own: tuple[str, ...] = ()) -> JobSettings:
-        """The caller reads the keys in `own` itself."""
+        """Parse a section's options. The caller reads the keys in `own` itself."""
         found: JobSettings = {}
         for key, name in self.keys(section, own):
             with self.noting():

@@ -60,7 +60,10 @@ def _origin(model: Model, tensor: str) -> str | None:
 def _operand_floors(
     model: Model, node: Node, floor: float, ranges: Ranges
 ) -> Iterator[tuple[int, float]]:
-    """Small values of mixed signs come from cancellation, which no range preserves."""
+    """Yield the floor that each operand inherits from the result.
+
+    Small values of mixed signs come from cancellation, which no range preserves.
+    """
     data = [slot for slot in slots(node) if slot >= 0 and node.operands[slot] in ranges]
     if node.bodies or any(ranges[node.operands[slot]].negative for slot in data):
         return

@@ -49,7 +49,7 @@ def _type_limit(model: Model, tensor: str) -> float | None:
 
 
 def _length(model: Model, tensor: str, axis: int | None = None) -> float:
-    """Of one axis, or else of the whole tensor."""
+    """Count the elements along one axis, or else in the whole tensor."""
     shape = model.value(tensor).shape
     sizes = [None] if not shape else shape if axis is None else [shape[axis]]
     return math.prod(size if isinstance(size, int) else math.inf for size in sizes)

@@ -58,7 +58,10 @@ def subsample(values: Array) -> Array:
 def keep_subsamples(
     found: dict[str, Array], node: Node | None, names: tuple[str, ...], tensors: Mapping[str, Any]
 ) -> None:
-    """With `found` bound, an observer for `Tracer`. Of a loop's body, the last trip counts."""
+    """Keep a subsample of each tensor.
+
+    With `found` bound, this is an observer for `Tracer`. Of a loop's body, the last trip counts.
+    """
     for name in filter(None, names):
         if isinstance(values := tensors[name], np.ndarray) and values.dtype.kind in "biuf":
             found[name] = subsample(values)

@@ -21,7 +21,10 @@ _BIAS_SLOTS = {"Conv": 2, "ConvTranspose": 2, "Gemm": 2, "BatchNormalization": 2
 
 @dataclass(frozen=True)
 class Requirement:
-    """`finest` is the smallest magnitude that needs the format's full precision."""
+    """The range that one operand needs.
+
+    `finest` is the smallest magnitude that needs the format's full precision.
+    """
 
     peak: float
     finest: float

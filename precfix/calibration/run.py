@@ -32,7 +32,10 @@ Answers = Callable[[int, Mapping[str, Any]], Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class Calibration:
-    """The samples at `indices` give the ranges. With a `seed`, usual input ranges run too."""
+    """A calibration run.
+
+    The samples at `indices` give the ranges. With a `seed`, usual input ranges run too.
+    """
 
     samples: SampleSet
     indices: Sequence[int]
@@ -119,7 +122,10 @@ def _running(label: str) -> Iterator[None]:
 
 
 def _flags(samples: SampleSet, indices: Sequence[int]) -> frozenset[str]:
-    """Made-up samples tell nothing of what an integer input holds."""
+    """Find the integer inputs that hold only 0 and 1.
+
+    Made-up samples tell nothing of what an integer input holds.
+    """
     first = samples.get(indices[0])
     found = {name for name, values in first.items() if _is_integer(values)}
     for index in indices if found and not samples.random else ():

@@ -53,7 +53,7 @@ class SpecialConstants:
 
     @cached_property
     def windows(self) -> Mapping[str, tuple[float, float]]:
-        """For tensors that hold sentinels, the magnitudes between which values are data."""
+        """Give for tensors that hold sentinels, the magnitudes between which values are data."""
         found: dict[str, tuple[float, float]] = {}
         for group in self.masks:
             slack = _HUGE_MASK_SLACK if group.smallest >= _HUGE_MASK else 2.0

@@ -19,8 +19,8 @@ from precfix.precision.structure import Structure
 class Statistics:
     """A model's structure together with what the samples did to it.
 
-    `subsamples` has some values of every numeric tensor, on the first `sample`. `flags` are the integer
-    inputs that hold only 0 and 1. Where the samples say nothing of the inputs' range,
+    `subsamples` has some values of every numeric tensor, on the first `sample`. `flags` are the
+    integer inputs that hold only 0 and 1. Where the samples say nothing of the inputs' range,
     `input_ranges` has each tensor's peak for the usual ones, from the narrowest on.
     """
 

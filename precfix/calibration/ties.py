@@ -139,7 +139,10 @@ class _Noise:
         self._names, self._seeds = Names.beside(model), count(1.0)
 
     def around(self, node: Node) -> Iterator[Node]:
-        """Only the decision sees the noise. The values that it picks stay as they are."""
+        """Add noise to the operands of one decision.
+
+        Only the decision sees the noise. The values that it picks stay as they are.
+        """
         floats = [n for n in node.inputs if n in self._ranges and self._model.dtype(n) == FLOAT]
         noisy = {}
         for name in floats[: 2 if node.kind == NMS else 1]:

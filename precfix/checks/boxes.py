@@ -32,7 +32,10 @@ class BoxCheck:
         return bool(len(self.layout.decode(outputs, self.threshold).scores))
 
     def grade(self, want: Outputs, got: Outputs, spared: int) -> Grade:
-        """`spared` detections may come or go, where the model's own NMS has met a near-tie."""
+        """Grade one sample's detections.
+
+        `spared` detections may come or go, where the model's own NMS has met a near-tie.
+        """
         lowest = max(self.threshold - 2 * _SCORE * self.tolerance, self.threshold / 10)
         ours, theirs = (self.layout.decode(side, lowest) for side in (want, got))
         # A few pixels are much of a tiny box, so all grow by the tolerance's share of the picture.

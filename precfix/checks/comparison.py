@@ -45,10 +45,11 @@ class Expected:
 
 @dataclass(frozen=True)
 class Criteria:
-    """An output with no entry in `rules` gets the default check, and an ignored one has none.
+    """The rules for each output.
 
-    Outputs in `any_length` may have another number of rows than the reference.
-    `fallback` judges in the metric's place, on samples about which the metric tells nothing.
+    An output with no entry in `rules` gets the default check, and an ignored one has none. Outputs
+    in `any_length` may have another number of rows than the reference. `fallback` judges in the
+    metric's place, on samples about which the metric tells nothing.
     """
 
     tolerance: float
@@ -61,7 +62,10 @@ class Criteria:
 
 
 class _Finding(NamedTuple):
-    """`label` names an output, or a part of it. `error` is None where no values were compared."""
+    """One grade, and where it was found.
+
+    `label` names an output, or a part of it. `error` is None where no values were compared.
+    """
 
     output: str
     label: str
@@ -71,9 +75,10 @@ class _Finding(NamedTuple):
 
 class Comparison:
     def __init__(self, criteria: Criteria, units: Mapping[str, int] | None = None) -> None:
-        """`units` numbers the independent pieces of evidence, by the samples' labels.
+        """Start an empty comparison.
 
-        Samples that it lacks must pass, but say nothing of the next input. By default each counts.
+        `units` numbers the independent pieces of evidence, by the samples' labels. Samples that it
+        lacks must pass, but say nothing of the next input. By default each counts.
         """
         self._criteria, self._units = criteria, units
         self.least_spread = 0.0  # as in `Score`
@@ -89,7 +94,7 @@ class Comparison:
 
     @property
     def score(self) -> Score:
-        """Of the rules that judge each sample by itself."""
+        """The score under the rules that grade each sample by itself."""
         return self._score(self._grades)
 
     def _score(self, grades: Mapping[str, Grade]) -> Score:
@@ -104,7 +109,7 @@ class Comparison:
         return Score(tuple(ratios.values()), worst, self.least_spread, noise)
 
     def add(self, sample: str, expected: Expected, actual: Mapping[str, Any]) -> None:
-        """A sample may come again, from another run of an engine."""
+        """Compare one sample's outputs. A sample may come again, from another run of an engine."""
         pools = {} if sample in self._grades else self._pools
         with np.errstate(all="ignore"):
             findings = list(self._findings(expected, actual, pools))
@@ -243,7 +248,7 @@ class Comparison:
 
 
 def _worst(*grades: Grade) -> Grade:
-    """Among equals, one that names its rule."""
+    """Pick the worst finding. Among equals, one that names its rule."""
     return max(grades, key=lambda grade: (grade.ratio, bool(grade.rule)), default=_EXACT)
 
 

@@ -26,10 +26,11 @@ _EXAMPLES = 8
 
 
 class Checks:
-    """The options are checked at once. `fit` must follow, before any comparison.
+    """The checks of one model.
 
-    `judged` are the outputs that are not ignored. `only_spread` says that every output is random,
-    so that no value can be compared. `state` are the outputs that are fed back.
+    The options are checked at once. `fit` must follow, before any comparison. `judged` are the
+    outputs that are not ignored. `only_spread` says that every output is random, so that no value
+    can be compared. `state` are the outputs that are fed back.
     """
 
     def __init__(self, model: Model, options: Options, state: Collection[str] = ()) -> None:
@@ -178,7 +179,10 @@ def _unexercised(
 
 
 def _rules_for(name: str, checks: Sequence[RequestedCheck]) -> tuple[RequestedCheck, ...]:
-    """A name wins over a glob, and a glob over a rule for all outputs."""
+    """Pick the rules for one output.
+
+    A name wins over a glob, and a glob over a rule for all outputs.
+    """
     named = tuple(check for check in checks if check.output == name)
     globbed = tuple(check for check in checks if fnmatchcase(name, check.output))
     return named or globbed or tuple(check for check in checks if not check.output)

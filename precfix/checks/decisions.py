@@ -26,7 +26,7 @@ def deciding_nodes(model: Model, tensors: Iterable[str]) -> Iterator[Node]:
 
 
 def selectors(model: Model) -> dict[str, list[Node]]:
-    """For each output, the nodes before it that pick and order rows by the values of floats."""
+    """List the nodes before each output that pick and order rows by the values of floats."""
     found: dict[str, list[Node]] = {}
     for node in model.nodes.values():
         if node.kind in COUNTING | {"TopK"} and any(deciding_nodes(model, node.outputs)):

@@ -50,7 +50,10 @@ class Distance:
         self.worst_row = math.sqrt(np.max(wrong / np.maximum(power, floor))) if total else error
 
     def noise(self) -> float:
-        """As in `Grade`, from how many values share the error. One alone gives about 0.9."""
+        """Estimate how much the grade varies.
+
+        As in `Grade`, from how many values share the error. One alone gives about 0.9.
+        """
         wrong = self._squares.reshape(-1)
         total = float(wrong.sum(dtype=np.float64))
         squares = float(np.einsum("i,i->", wrong, wrong, dtype=np.float64))
@@ -81,7 +84,7 @@ class Distance:
 
 
 def _variation(wrong: float, signal: float, level: float, tolerance: float, where: str) -> Grade:
-    """From the variances of the error and of the reference, and the reference's mean square."""
+    """Grade the variation, from the error's variance and the reference's variance and power."""
     if signal <= _FP32_NOISE**2 * level:
         return Grade(0.0)
     error = math.sqrt(max(wrong, 0.0) / signal)
@@ -91,7 +94,10 @@ def _variation(wrong: float, signal: float, level: float, tolerance: float, wher
 
 @dataclass(frozen=True)
 class _Slices:
-    """For each index along `axis`: the peak, the worst error, and how many values are not 0."""
+    """Statistics of an output's slices.
+
+    For each index along `axis`: the peak, the worst error, and how many values are not 0.
+    """
 
     axis: int
     peaks: Array
@@ -147,7 +153,7 @@ def _slices(want: Array, squares: Array, power: float) -> list[_Slices]:
 
 
 def _along_each_axis(operation: np.ufunc, values: Array) -> list[Array]:
-    """For each axis, the reduction over all the others."""
+    """Compute, for each axis, the reduction over all the others."""
     if values.ndim == 1:
         return [values.astype(np.float64)]
     first = operation.reduce(values.reshape(len(values), -1), axis=1)

@@ -22,7 +22,10 @@ _MIDDLE = 0.1
 
 
 class Detections(NamedTuple):
-    """`boxes` are corners. `extras` are a row's other columns, such as key points."""
+    """One image's detections.
+
+    `boxes` are corners. `extras` are a row's other columns, such as key points.
+    """
 
     images: Array
     labels: Array
@@ -47,7 +50,7 @@ class Columns:
     stop: int | None = None
 
     def of(self, outputs: Outputs) -> Array:
-        """As [image, box, column]."""
+        """Arrange the outputs as [image, box, column]."""
         values = np.asarray(outputs[self.output], np.float32)
         if self.form == "flat":
             values = values[..., None]
@@ -64,7 +67,10 @@ class Columns:
 
 @dataclass(frozen=True)
 class Layout:
-    """With `labels`, the rows are finished detections. Otherwise each class has a score."""
+    """Where a detector has its boxes and scores.
+
+    With `labels`, the rows are finished detections. Otherwise each class has a score.
+    """
 
     boxes: Columns
     scores: Columns
@@ -111,7 +117,7 @@ class Layout:
 
 
 def find_layout(samples: Sequence[Outputs], names: Sequence[str]) -> Layout | None:
-    """From the reference's outputs on some samples, among those `names`."""
+    """Find the layout from the reference's outputs on some samples, among those `names`."""
     numeric = (n for n in names if getattr(samples[0][n], "dtype", np.dtype("O")).kind in "iuf")
     shapes = {name: samples[0][name].shape for name in numeric}
     reader = _Reader(samples, {name: shape for name, shape in shapes.items() if shape})
@@ -129,7 +135,7 @@ class _Reader:
     shapes: Mapping[str, tuple[int, ...]]
 
     def _values(self, columns: Columns) -> Array:
-        """As [box, column], over all samples."""
+        """Arrange the values as [box, column], over all samples."""
         found = (columns.of(sample) for sample in self.samples)
         return np.concatenate([rows for images in found for rows in images])
 
@@ -192,7 +198,10 @@ class _Reader:
         return layout
 
     def with_box_format(self, layout: Layout) -> Layout | None:
-        """Corners are in order, and sizes are not negative. None if the boxes are neither."""
+        """Tell corners from centres and sizes.
+
+        Corners are in order, and sizes are not negative. None if the boxes are neither.
+        """
         boxes = self._values(layout.boxes)
         if (boxes[:, 2:] >= boxes[:, :2]).all(axis=1).sum() >= 0.99 * len(boxes):
             return layout

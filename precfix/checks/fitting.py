@@ -91,7 +91,7 @@ def fitting_tasks(
 
 
 def _tasks(model: Model, name: str, values: list[Array]) -> Iterator[RequestedCheck]:
-    """From the likeliest on."""
+    """Yield the task checks that may fit, the likeliest first."""
     if (rank := len(shape := values[0].shape)) < 2:
         return
     classes = shape[axis := channel_axis(model, name, shape)]

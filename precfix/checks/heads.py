@@ -21,9 +21,10 @@ _MOST_ASPECT = 4
 
 @dataclass(frozen=True)
 class Heads:
-    """`levels` pairs the outputs of scores and of distances, the finest grid first.
+    """A detector's undecoded outputs.
 
-    `aspect` is the grids' width over their height, for outputs that list the cells in one axis.
+    `levels` pairs the outputs of scores and of distances, the finest grid first. `aspect` is the
+    grids' width over their height, for outputs that list the cells in one axis.
     """
 
     levels: tuple[tuple[str, str], ...]
@@ -40,7 +41,7 @@ class Heads:
         return self.levels[0][1]
 
     def extent(self, outputs: Outputs) -> float:
-        """Boxes are measured in cells of the finest grid."""
+        """Give the longer side of the image. Boxes are measured in cells of the finest grid."""
         return float(max(self._grid(outputs[self.main]).shape[1:3]))
 
     def decode(self, outputs: Outputs, least: float) -> Detections:
@@ -58,7 +59,7 @@ class Heads:
         return Detections(*map(np.concatenate, zip(*found, strict=True)))
 
     def _grid(self, values: Array) -> Array:
-        """As [image, row, column, channel]."""
+        """Arrange the values as [image, row, column, channel]."""
         values = np.asarray(values, np.float32)
         if values.ndim == 4:
             return np.moveaxis(values, 1, 3)
@@ -68,7 +69,7 @@ class Heads:
 
 
 def find_detector(samples: Sequence[Outputs], names: Sequence[str]) -> Layout | Heads | None:
-    """From the reference's outputs on some samples, among those `names`."""
+    """Find the detector from the reference's outputs on some samples, among those `names`."""
     return _find_heads(samples, names) or find_layout(samples, names)
 
 
@@ -87,7 +88,10 @@ def _find_heads(samples: Sequence[Outputs], names: Sequence[str]) -> Heads | Non
 
 
 def _level(samples: Sequence[Outputs], names: list[str]) -> tuple[str, str] | None:
-    """Most scores are near 0, or far below it as logits. The logits of distances are not."""
+    """Recognise one level's outputs.
+
+    Most scores are near 0, or far below it as logits. The logits of distances are not.
+    """
     if len(names) != 2 or not all(samples[0][name].size for name in names):
         return None
 
@@ -101,7 +105,10 @@ def _level(samples: Sequence[Outputs], names: list[str]) -> tuple[str, str] | No
 
 
 def _aspect(distances: Array) -> float:
-    """A cell is most like the one below it, which lies one row's length further on."""
+    """Infer the aspect ratio of a flattened grid.
+
+    A cell is most like the one below it, which lies one row's length further on.
+    """
     if distances.ndim == 4:
         return 1.0
     cells = distances.shape[1]

@@ -33,7 +33,10 @@ def peak(values: Array) -> float:
 
 
 def as_numbers(want: Array, got: Array) -> tuple[Array, Array]:
-    """Both in one float type, with 0 where both are infinite. The arrays may be the given ones."""
+    """Give both arrays one float type, with 0 where both are infinite.
+
+    The arrays may be the given ones.
+    """
     low, high = _SINGLE_PRECISION
     single = want.dtype == np.float32 and low < peak(want) < high and peak(got) < high
     dtype = np.float32 if single else np.float64
@@ -72,13 +75,13 @@ def too_far(want: Array, got: Array, limit: float) -> Grade:
 
 
 def row_sums(values: Array) -> Array:
-    """`einsum` is several times faster than `sum` on short rows."""
+    """Sum each row. `einsum` is several times faster than `sum` on short rows."""
     sums: Array = np.einsum("...i->...", values)
     return sums
 
 
 def as_rows(values: Array) -> Array:
-    """Rows run along the last axis that is longer than 1."""
+    """View an array as rows. Rows run along the last axis that is longer than 1."""
     return values.reshape(-1, next((size for size in values.shape[::-1] if size > 1), 1))
 
 

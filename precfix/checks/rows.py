@@ -55,10 +55,11 @@ class Matching:
 
 @dataclass(frozen=True, eq=False)
 class RowSet:
-    """`axes` gives each output's axis of rows. If `batched`, rows stay within the axes before it.
+    """Outputs whose rows belong together.
 
-    Rounding may take away up to `missing` of the `loose` rows, add `extra` ones, and move a row
-    by `shift` places.
+    `axes` gives each output's axis of rows. If `batched`, rows stay within the axes before it.
+    Rounding may take away up to `missing` of the `loose` rows, add `extra` ones, and move a row by
+    `shift` places.
     """
 
     axes: Mapping[str, int]
@@ -70,7 +71,7 @@ class RowSet:
     extra: int = 0
 
     def widened(self, want: Outputs, noisy: Iterable[Outputs]) -> "RowSet":
-        """Allow whatever the reference does under noise."""
+        """Loosen the match. Allow whatever the reference does under noise."""
         table = self
         for found in filter(None, (self.match(want, run) for run in noisy)):
             gone = np.flatnonzero(found.missing(self.tolerance))
@@ -104,7 +105,7 @@ class RowSet:
         return self._rows(name, want)[found.ours[kept]], self._rows(name, got)[found.theirs[kept]]
 
     def match(self, want: Outputs, got: Outputs) -> Matching | None:
-        """None if the shapes differ in more than the number of rows."""
+        """Pair the rows. None if the shapes differ in more than the number of rows."""
         lengths = set()
         for name, axis in self.axes.items():
             a, b = want[name].shape, np.shape(got.get(name, ()))
@@ -143,7 +144,7 @@ class RowSet:
 
 
 def _columns(rows: Array) -> Array:
-    """Wide rows are told apart by some of their columns."""
+    """Pick the columns that identify a row. Wide rows are told apart by some of their columns."""
     width = math.prod(rows.shape[1:])
     chosen = np.linspace(0, width - 1, min(width, _MOST_COLUMNS)).astype(int)
     columns = rows.reshape(len(rows), width)[:, chosen].astype(np.float64)

@@ -13,7 +13,10 @@ from precfix.graph.weights import Array
 
 @dataclass(frozen=True)
 class Rule:
-    """`at` is a mask's threshold or a text's blank. `axis` has the classes, channels or lines."""
+    """One check of one output.
+
+    `at` is a mask's threshold or a text's blank. `axis` has the classes, channels or lines.
+    """
 
     kind: str
     limit: float | None = None

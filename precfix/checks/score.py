@@ -19,9 +19,10 @@ _FLOOR = 1 / 16
 
 
 class Grade(NamedTuple):
-    """`ratio` is an error over its limit. Beyond 1 the `rule` fails, and `why` says how.
+    """How near one sample comes to its limit.
 
-    `noise` is by how much chance alone moves the ratio's logarithm: much, if few values make it.
+    `ratio` is an error over its limit. Beyond 1 the `rule` fails, and `why` says how. `noise` is by
+    how much chance alone moves the ratio's logarithm: much, if few values make it.
     """
 
     ratio: float

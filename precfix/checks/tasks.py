@@ -17,14 +17,17 @@ _JUST_BEYOND = 1 + 1e-3
 
 
 def other_top(want: Array, got: Array, k: int, least: float, tolerance: float) -> Grade:
-    """Each row's k largest must be among the reference's, or nearly tied with the last of them."""
+    """Grade the top classes.
+
+    Each row's k largest must be among the reference's, or nearly tied with the last of them.
+    """
     used = _rank_margins(as_rows(want), as_rows(got), k, tolerance)
     why = f"has another top {k} in {np.mean(used > 1):.1%} of its rows"
     return graded(_all_but(used, (1 - least) * len(used)), 1, why, f"top{k}")
 
 
 def _rank_margins(want: Array, got: Array, k: int, tolerance: float) -> Array:
-    """For each row, the largest share of its gap to the kth that any other value has made up."""
+    """Find how much of its gap to the kth value any other value of a row has made up."""
     dtype = np.result_type(want, np.float32)
     want, got = np.asarray(want, dtype), np.asarray(got, dtype)
     k = max(1, min(k, want.shape[1] - 1))  # all of a short row would always agree

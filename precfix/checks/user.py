@@ -26,7 +26,10 @@ _SPOILINGS = 8
 
 
 class OutputFunction:
-    """`function(expected, actual)` returns whether the output passes, or else its error."""
+    """A user's check of one output.
+
+    `function(expected, actual)` returns whether the output passes, or else its error.
+    """
 
     def __init__(self, function: Function, tolerance: float) -> None:
         self._name, self._call = name_of(function), load_function(function)
@@ -71,7 +74,7 @@ class OutputFunction:
 
 
 def enlarged(want: Any, got: Any, factor: float) -> Any:
-    """`got` with its error `factor` times as large, but within the range of both's values."""
+    """Return `got` with its error `factor` times as large, but within the range of both."""
     if isinstance(want, Mapping) and isinstance(got, Mapping):
         return {key: enlarged(want.get(key), value, factor) for key, value in got.items()}
     arrays = isinstance(want, np.ndarray) and isinstance(got, np.ndarray)
@@ -125,7 +128,10 @@ class Recording(Mapping[str, Mapping[str, Any]]):
 
 
 class TaskMetric:
-    """`function(expected, actual)` scores `actual`. The FP32 model's score is the baseline."""
+    """A user's metric.
+
+    `function(expected, actual)` scores `actual`. The FP32 model's score is the baseline.
+    """
 
     def __init__(self, function: Function, drop: float) -> None:
         self._name, self._call, self._drop = name_of(function), load_function(function), drop

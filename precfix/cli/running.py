@@ -38,7 +38,10 @@ def reported_errors(verbose: bool) -> Iterator[None]:
 def execute(
     function: Callable[..., T], *arguments: object, show: Callable[[T], None], **options: Any
 ) -> T:
-    """`options` are all the flags; those that only concern the display are taken out here."""
+    """Call an API function, and show its result.
+
+    `options` are all the flags; those that only concern the display are taken out here.
+    """
     from precfix.report.json_report import to_json
     from precfix.report.terminal import print_notice, progress_display
 

@@ -36,7 +36,10 @@ def deepstream_config(
 
 
 def binding_warnings(result: Result) -> list[str]:
-    """Only a model that takes pictures may be meant for nvinfer."""
+    """Warn of bindings that DeepStream would misread.
+
+    Only a model that takes pictures may be meant for nvinfer.
+    """
     half = [each for each in (*result.inputs, *result.outputs) if each.type in _HALF]
     if not half or not result.inputs or len(result.inputs[0].shape) != 4:
         return []
@@ -66,7 +69,10 @@ def _comments(settings: Mapping[str, Any], result: Result) -> Iterator[str]:
 
 
 def _picture(sizes: Sequence[int], options: Options) -> Iterator[str]:
-    """nvinfer takes the sizes as channels, height and width in either layout."""
+    """Write the lines that describe the image.
+
+    nvinfer takes the sizes as channels, height and width in either layout.
+    """
     is_last = sizes[0] not in CHANNEL_COUNTS and sizes[2] in CHANNEL_COUNTS
     is_last = options.image_layout == "nhwc" if options.image_layout else is_last
     channels, height, width = (sizes[2], *sizes[:2]) if is_last else sizes
@@ -102,7 +108,10 @@ def _picture(sizes: Sequence[int], options: Options) -> Iterator[str]:
 
 
 def one_line(text: str) -> str:
-    """Names come from the model, and must not start a line of their own in a script."""
+    """Escape line breaks.
+
+    Names come from the model, and must not start a line of their own in a script.
+    """
     return "".join(c if c.isprintable() else "?" for c in text)
 
 

@@ -100,7 +100,10 @@ def write_deployment_files(
 
 
 def _calibration_cache(ranges: Mapping[str, float], release: Release) -> str:
-    """DLA takes only the entropy calibrator's name, whatever chose the ranges."""
+    """Write the ranges as TensorRT's calibration cache.
+
+    DLA takes only the entropy calibrator's name, whatever chose the ranges.
+    """
     steps = (
         f"{one_line(n)}: {struct.pack('>f', top / INT8_STEPS).hex()}\n" for n, top in ranges.items()
     )
@@ -145,7 +148,10 @@ def _own_settings(config: BuildConfig, since: Release, why: str) -> Settings:
 def _shared_settings(
     folder: Path, candidate: Candidate, result: Result, options: Options
 ) -> Settings:
-    """For a board, plugins are sought beside the files."""
+    """Gather the settings that all builds share.
+
+    For a board, plugins are sought beside the files.
+    """
     model, found = candidate.model, result.environment
     is_elsewhere = options.host or (result.platform.is_classic and not found.builds)
 
@@ -218,7 +224,7 @@ def _trtexec_script(
 
 
 def _number(release: Release) -> int:
-    """As trtexec prints it: 8502 for 8.5.2, and 100300 for 10.3.0."""
+    """Number a release as trtexec prints it: 8502 for 8.5.2, and 100300 for 10.3.0."""
     return release[0] * (1000 if release < (10, 0) else 10000) + release[1] * 100
 
 

@@ -1,4 +1,4 @@
-"""Name the nodes at which reduced precision first fails, apart from those that inherit the damage."""
+"""Name the nodes at which reduced precision first fails, and those downstream of them."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -20,7 +20,7 @@ _BITS_LOST = 5
 def range_faults(
     stats: Statistics, specials: SpecialConstants, headroom: float, *, underflow: bool
 ) -> Iterator[Fault]:
-    """At most one fault a node, in the graph's order.
+    """Yield at most one fault a node, in the graph's order.
 
     Most underflow is harmless, so the caller asks for it only where it has been seen to matter.
     """
@@ -51,7 +51,10 @@ def exactness_faults(stats: Statistics) -> Iterator[Fault]:
 
 
 def inheritors(stats: Statistics, faults: list[Fault]) -> tuple[str, ...]:
-    """A lack of headroom has done no damage yet, so nothing inherits from it."""
+    """List the nodes downstream of the faults.
+
+    A lack of headroom has done no damage yet, so nothing inherits from it.
+    """
     model, roots = stats.model, {fault.node for fault in faults}
     damaging = (model.nodes[fault.node] for fault in faults if fault.cause != "headroom")
     damaged = model.downstream(name for node in damaging for name in node.outputs)

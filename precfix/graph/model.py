@@ -128,8 +128,9 @@ class Graph:
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """`header` holds the opsets and metadata. `interface` holds inputs and outputs as declared.
+    """A graph with its weights and types.
 
+    `header` holds the opsets and metadata. `interface` holds inputs and outputs as declared.
     `reduced_nodes` has the type of each node that was FP16 or BF16 before the model was widened.
     """
 

@@ -21,7 +21,10 @@ def plugin_nodes(model: Model) -> list[Node]:
 
 
 def recorded_results(node: Node) -> dict[str, str]:
-    """For each result, the key under which a sample holds it. Converting a model keeps the keys."""
+    """Give, for each result, the key under which a sample holds it.
+
+    Converting a model keeps the keys.
+    """
     return {name: f"{node.name}::result{i}" for i, name in enumerate(node.outputs) if name}
 
 

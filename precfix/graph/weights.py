@@ -69,7 +69,7 @@ class _Computed:
 
 @dataclass(frozen=True)
 class Weight:
-    """`source / 2**exponent`, passed through each of `types` in turn.
+    """A constant: `source / 2**exponent`, passed through each of `types` in turn.
 
     Equal weights hash alike, so a weight is its own cache key.
     """
@@ -84,7 +84,7 @@ class Weight:
 
     @classmethod
     def upcast(cls, array: Array, digest: str) -> Weight:
-        """In FP32, on demand. Weights with one digest are equal."""
+        """Make a weight that is cast to FP32 on demand. Weights with one digest are equal."""
         return cls(_Computed(lambda: array.astype(np.float32), array.shape, FLOAT, digest))
 
     @classmethod
@@ -132,7 +132,10 @@ class Weight:
     def through(
         self, function: Callable[[Array], Array], name: str, shape: tuple[int, ...]
     ) -> Weight:
-        """`function` keeps the type and gives `shape`. Its `name` tells it from any other."""
+        """Derive a weight on demand.
+
+        `function` keeps the type and gives `shape`. Its `name` tells it from any other.
+        """
         digest = f"{name}({self.digest})"
         return Weight(_Computed(lambda: function(self.array()), shape, self.dtype, digest))
 

@@ -19,7 +19,10 @@ from precfix.targets.platforms import NEWEST, Release, show_release
 
 
 def legalize(model: Model, release: Release) -> Legalized:
-    """Apply the rule for each refusal that has one. `worst_refusal` tells whether any other is left."""
+    """Apply the rule for each refusal that has one.
+
+    `worst_refusal` tells whether any other is left.
+    """
     legal = with_rules(model, partial(_rules, release=release))
     left = {refusal.reason for refusal in _refusals(legal.model, release)}
     if release < (10, 0) and legal.model.opset > LAST_OPSET_OF_8 and left <= {"spelling"}:
@@ -42,7 +45,7 @@ def _refusals(model: Model, release: Release) -> Iterator[Refusal]:
 def worst_refusal(
     model: Model, release: Release, *, strong: bool = False, plugins: bool = False
 ) -> Refusal | None:
-    """Of the refusals from this release on, the one that lasts longest.
+    """Find the refusal that lasts longest, from this release on.
 
     With `plugins`, an operator that the parser lacks may be one of them.
     """

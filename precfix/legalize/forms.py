@@ -25,7 +25,10 @@ def _part_of_shape(cut: Surgery) -> Model:
 
 
 def _split_sizes(cut: Surgery) -> Model:
-    """Of k parts of n elements, each has ceil(n / k), and the last has the rest."""
+    """Spell out a Split's sizes.
+
+    Of k parts of n elements, each has ceil(n / k), and the last has the rest.
+    """
     others = len(cut.node.outputs) - 1
     length = cut.add("Gather", cut.add("Shape", cut.x), [cut.node.attribute("axis", 0) % cut.rank])
     each = cut.add("Div", cut.add("Add", length, [others]), [others + 1])
@@ -57,7 +60,10 @@ def _every_axis(cut: Surgery) -> Model:
 
 
 def _no_axes(cut: Surgery) -> Model:
-    """No axes mean all of them or, with noop_with_empty_axes, that each element stays alone."""
+    """Spell out a reduction's axes.
+
+    No axes mean all of them or, with noop_with_empty_axes, that each element stays alone.
+    """
     if not cut.node.attribute("noop_with_empty_axes"):
         return cut.end_alike(cut.x)
     if cut.node.op == "ReduceSumSquare":

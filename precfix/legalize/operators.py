@@ -54,12 +54,15 @@ def _last_axes(cut: Surgery) -> list[int]:
 
 
 def _rms_norm(cut: Surgery) -> Model:
-    """x / sqrt(mean(x^2) + epsilon) * scale."""
+    """Compute x / sqrt(mean(x^2) + epsilon) * scale."""
     return cut.end("Mul", _over_deviation(cut, cut.x, _last_axes(cut)), cut.inputs[1])
 
 
 def _layer_norm(cut: Surgery) -> Model:
-    """The same of x - mean(x), plus the bias. Centring first keeps the variance from cancelling."""
+    """Compute the RMS norm of x - mean(x), plus the bias.
+
+    Centring first keeps the variance from cancelling.
+    """
     axes = _last_axes(cut)
     normal = _over_deviation(cut, cut.add("Sub", cut.x, cut.mean(cut.x, axes)), axes)
     if (bias := cut.input(2)) is None:

@@ -61,7 +61,10 @@ _UNREAD_VALUES: dict[tuple[str, str], dict[Any, Release]] = {
 
 @dataclass(frozen=True)
 class Refusal:
-    """Releases before `until` do not read the node rightly. A rule is found by the `reason`."""
+    """A fault of TensorRT's parser at one node.
+
+    Releases before `until` do not read the node rightly. A rule is found by the `reason`.
+    """
 
     node: Node
     reason: str
@@ -75,7 +78,10 @@ def has_operator(op: str, release: Release) -> bool:
 
 
 def refusals(model: Model, node: Node) -> Iterator[Refusal]:
-    """Plugins have none: only the board's registry knows them."""
+    """Yield what any release would refuse or misread in a node.
+
+    Plugins have none: only the board's registry knows them.
+    """
     if node.domain and not is_plugin(node):
         remedy = "Export the model without ONNX Runtime's optimizations"
         yield Refusal(node, "missing", NEVER, "it is not a standard operator", remedy)
@@ -106,7 +112,10 @@ def _of_operator(model: Model, node: Node) -> Iterator[Refusal]:
 
 
 def _of_form(model: Model, node: Node) -> Iterator[Refusal]:
-    """Other ways to write these nodes are read rightly."""
+    """Yield the refusals that concern only a node's form.
+
+    Other ways to write these nodes are read rightly.
+    """
     op, given = node.op, node.attributes
     if op == "GridSample" and node.attribute("mode") == b"linear":
         yield Refusal(node, "default attribute", NEVER, "it runs mode=linear as nearest")

@@ -13,7 +13,10 @@ from precfix.normalize.types import expose_constants
 
 @dataclass(frozen=True)
 class Legalized:
-    """`origins` has, for each node that a rule made, the node of the given model that it serves."""
+    """A model after legalization.
+
+    `origins` has, for each node that a rule made, the node of the given model that it serves.
+    """
 
     model: Model
     origins: Mapping[str, Node]
@@ -22,7 +25,7 @@ class Legalized:
 def with_rules(
     model: Model, rules: Callable[[Model], Iterable[tuple[Node, LegalizationRule]]]
 ) -> Legalized:
-    """Of the `rules` for one node, the first that fits is applied."""
+    """Legalize a model. Of the `rules` for one node, the first that fits is applied."""
     origins, ends = dict[str, Node](), {name: model.value(name) for name in model.graph.outputs}
     while (changed := _round(model, rules(model), origins)) is not model:
         model = fold(expose_constants(infer(changed)))

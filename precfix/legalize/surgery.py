@@ -166,7 +166,10 @@ LegalizationRule = Callable[[Surgery], Model]
 
 
 def _definition(schema: Any, opset: int, call: bytes, types: list[bytes]) -> onnx.FunctionProto:
-    """An operator may be defined anew for each opset, and for each node."""
+    """Get ONNX's own definition of an operator.
+
+    An operator may be defined anew for each opset, and for each node.
+    """
     versions = schema.context_dependent_function_opset_versions or schema.function_opset_versions
     version = max((v for v in versions if v <= opset), default=min(versions))
     if schema.has_context_dependent_function:

@@ -53,7 +53,10 @@ class _Editor:
         yield from made
 
     def _erfc(self, node: Node) -> list[Node]:
-        """Keras writes GELU with TensorFlow's Erfc, which is 1 - Erf and which ONNX lacks."""
+        """Replace Erfc.
+
+        Keras writes GELU with TensorFlow's Erfc, which is 1 - Erf and which ONNX lacks.
+        """
         unary = len(node.inputs) == len(node.outputs) == 1 and self._model.is_float(node.inputs[0])
         if not unary or self._model.opset < _FIRST_OPSET_WITH_ERF:
             return [node]
@@ -80,7 +83,10 @@ class _Editor:
         return [*made, replace(node, inputs=tuple(inputs), attributes=kept)]
 
     def _range(self, node: Node) -> list[Node]:
-        """Runtimes take limits of shape [1], but ONNX's check wants scalars."""
+        """Make a Range's limits scalars.
+
+        Runtimes take limits of shape [1], but ONNX's check wants scalars.
+        """
         made, inputs = [], list(node.inputs)
         for index, name in enumerate(node.inputs):
             if (value := self._model.value(name)).shape:
@@ -105,7 +111,10 @@ class _Editor:
         return replace(node, inputs=(*node.inputs[:_LENGTHS], "", *node.inputs[_INITIAL_STATE:]))
 
     def _with_state(self, node: Node) -> list[Node]:
-        """TensorRT would make the default initial state of a GRU or an RNN in FP32."""
+        """Add a missing initial state.
+
+        TensorRT would make the default initial state of a GRU or an RNN in FP32.
+        """
         hidden, batch_first = node.attribute("hidden_size"), bool(node.attribute("layout"))
         needless = node.op == "LSTM" or any(node.inputs[_LENGTHS:])
         if needless or not hidden or self._model.opset < FIRST_WITH_EXPAND:

@@ -75,7 +75,10 @@ def _untyped_results(model: Model) -> list[str]:
 
 
 def _known_to_runtime(model: Model, names: list[str]) -> dict[str, Value]:
-    """ONNX Runtime knows the types of its own operators, such as those of `com.microsoft`."""
+    """Ask for the types of custom operators' results.
+
+    ONNX Runtime knows the types of its own operators, such as those of `com.microsoft`.
+    """
     visible = {name for node in model.graph.nodes for name in node.outputs}.intersection(names)
     graph = replace(model.graph, outputs=(*model.graph.outputs, *sorted(visible)))
     try:

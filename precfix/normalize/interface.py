@@ -26,7 +26,10 @@ def declared(model: Model, name: str) -> Value:
 
 
 def corrected(model: Model) -> Model:
-    """An output keeps its declared float type, which a Cast can give. Other claims may yield."""
+    """Correct the declared outputs.
+
+    An output keeps its declared float type, which a Cast can give. Other claims may yield.
+    """
     interface = dict(model.interface)
     for name in model.graph.outputs:
         value, found = declared(model, name), model.value(name)

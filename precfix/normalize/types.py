@@ -28,7 +28,10 @@ def retype(model: Model, old: frozenset[int], new: int) -> Model:
     values = {name: value_rule(value) for name, value in model.values.items()}
 
     def same_bits(node: Node) -> Iterator[Node]:
-        """A BitCast's meaning lies in its types, so it keeps them, between Casts."""
+        """Keep a BitCast's types.
+
+        A BitCast's meaning lies in its types, so it keeps them, between Casts.
+        """
         (source,), (result,) = node.inputs, node.outputs
         if model.dtype(source) in old:
             node = replace(node, inputs=(names.fresh(f"{source}/bits"),))

@@ -41,7 +41,10 @@ def with_elements(value: Value, dtype: int) -> Value:
 
 @dataclass
 class ContainerCaster:
-    """`values` and `weights` receive what the new nodes define."""
+    """Writes the nodes that cast a container.
+
+    `values` and `weights` receive what the new nodes define.
+    """
 
     names: Names
     values: dict[str, Value] = field(default_factory=dict)

@@ -131,7 +131,10 @@ def node_proto(node: Node) -> onnx.NodeProto:
 
 
 def _with_own_results(model: Model) -> Model:
-    """A body may return only what its own nodes compute, and each such tensor only once."""
+    """Add an Identity for each result that a body cannot return as it is.
+
+    A body may return only what its own nodes compute, and each such tensor only once.
+    """
     if not any(node.bodies for node in model.graph.nodes):
         return model
     names, values = Names.beside(model), dict(model.values)

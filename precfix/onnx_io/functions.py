@@ -10,7 +10,7 @@ from precfix.onnx_io.limits import all_nodes
 
 
 def inlined(proto: onnx.ModelProto) -> onnx.ModelProto:
-    """`proto` is changed too."""
+    """Inline the local functions. `proto` is changed too."""
     if any(function.attribute_proto for function in proto.functions):
         _Defaults(proto).spell_out(proto.graph.node, frozenset())
     try:

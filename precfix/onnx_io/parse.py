@@ -39,7 +39,7 @@ def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
 def from_proto(
     proto: onnx.ModelProto, source: Path | None = None, held: Mapping[str, Weight] | None = None
 ) -> Model:
-    """`held` gives the weights that `proto`, a skeleton, lists only as inputs."""
+    """Build the model. `held` gives the weights that `proto`, a skeleton, lists only as inputs."""
     reader = _Reader(proto.graph, source, held or {})
     graph = reader.graph(proto.graph, ChainMap(), 0)
     header = onnx.ModelProto(

@@ -17,7 +17,7 @@ from precfix.onnx_io.parse import graphs
 
 
 def check_names(proto: onnx.ModelProto) -> None:
-    """Names must be text, and no graph may define a tensor twice."""
+    """Check the names. Names must be text, and no graph may define a tensor twice."""
     for graph in graphs(proto.graph):
         if bad := next((name for name in _texts(proto, graph) if not isinstance(name, str)), None):
             raise _invalid(f"the text {bad!r:.80} is not UTF-8")

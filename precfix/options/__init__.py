@@ -33,7 +33,7 @@ def flag(name: str) -> str:
 
 
 def parse_option(key: str, value: Any) -> tuple[str, Any]:
-    """Keys may be written with hyphens or underscores."""
+    """Validate one option. Keys may be written with hyphens or underscores."""
     name = str(key).replace("-", "_")
     if name not in SPECS:
         raise InputError(f"There is no option '{key}'. {nearest(name, SPECS)}")

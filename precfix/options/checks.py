@@ -57,7 +57,7 @@ class RequestedCheck:
 
 
 def checks(value: Any) -> tuple[RequestedCheck, ...]:
-    """`[OUTPUT=]RULE` with commas between, a list of those, or a mapping from outputs to rules."""
+    """Parse `[OUTPUT=]RULE` with commas between, a list of those, or a mapping by output."""
     return tuple(_checks(value))
 
 

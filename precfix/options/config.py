@@ -17,7 +17,10 @@ def gather_options(
     given: Mapping[str, Any],
     defaults: Mapping[str, Any] | None = None,
 ) -> Options:
-    """Keywords win over the file. One file serves all commands, so its other keys are ignored."""
+    """Merge a command's options from the config file and the keywords.
+
+    Keywords win over the file. One file serves all commands, so its other keys are ignored.
+    """
     stored = read_config(Path(config)) if config is not None else {}
     chosen = {name: value for name, value in stored.items() if command in SPECS[name].commands}
     for name, value in (parse_option(k, v) for k, v in given.items() if v is not None):
@@ -32,7 +35,10 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def parse_section(section: Section, skip: tuple[str, ...] = ()) -> dict[str, Any]:
-    """An empty key keeps its default, and paths are relative to the file."""
+    """Parse the options in one YAML mapping.
+
+    An empty key keeps its default, and paths are relative to the file.
+    """
     found = {}
     for key, given in section.items():
         if isinstance(given, list) and given:

@@ -88,7 +88,7 @@ def duration(value: Any) -> float:
 
 
 def memory(value: Any) -> int:
-    """The result is in MiB, so that parsing it again changes nothing."""
+    """Parse a size. The result is in MiB, so that parsing it again changes nothing."""
     if 2**20 <= (size := _with_unit(value, _BYTES, "(?:i?b)?")) < 2**50:
         return int(size) >> 20
     raise ValueError("a size of at least 1 MiB, such as 512 or 2G")

@@ -35,7 +35,7 @@ class Section(dict[str, Any]):
 
 
 def read_yaml(path: Path, what: str) -> Section:
-    """Scalars stay text, and an empty one is None.
+    """Read a YAML mapping. Scalars stay text, and an empty one is None.
 
     Whoever reads a key knows its type. YAML's own guesses would turn the node `1e3` into a number,
     the range `0:59` into 59, and leave `1e-2` as text.

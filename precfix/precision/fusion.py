@@ -11,8 +11,9 @@ _LARGEST = 12
 
 
 def fusion_groups(model: Model, names: Iterable[str]) -> list[list[str]]:
-    """A product takes its bias and its activation; elementwise nodes join those that feed them.
+    """Group the nodes.
 
+    A product takes its bias and its activation; elementwise nodes join those that feed them.
     `names` are in the graph's order, and so are the groups.
     """
     groups: list[list[str]] = []

@@ -127,7 +127,10 @@ def _power(model: Model, node: Node) -> ScalingRule:
 
 
 def _norm(model: Model, node: Node) -> ScalingRule:
-    """cx / sqrt(c^2 variance + c^2 epsilon) does not depend on c; gain and bias set the result."""
+    """Tie a norm's exponents.
+
+    cx / sqrt(c^2 variance + c^2 epsilon) does not depend on c; gain and bias set the result.
+    """
     if len([name for name in node.outputs if name]) > 1:
         return ScalingRule()
     return ScalingRule(_same(OUT, [1, 2]), frozenset({0}), (Attribute("epsilon", 0, 2, 1e-5),))
@@ -158,7 +161,10 @@ def _like_relu(model: Model, node: Node) -> ScalingRule:
 
 
 def _control_flow(model: Model, node: Node) -> ScalingRule:
-    """A value keeps its exponent as it enters a body, goes round, and leaves."""
+    """Tie the exponents of If, Loop or Scan.
+
+    A value keeps its exponent as it enters a body, goes round, and leaves.
+    """
     returned, given = len(node.inputs), len(node.outputs)  # where the bodies' slots begin
     pairs: list[tuple[int, int]] = []
     if node.op == "If":

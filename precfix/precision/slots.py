@@ -42,7 +42,10 @@ class Slots:
 
 @dataclass(frozen=True)
 class Precisions:
-    """`free` has each node that a plan can type. `fixed` says why others stay as they are."""
+    """Which nodes a plan can type.
+
+    `free` has each node that a plan can type. `fixed` says why others stay as they are.
+    """
 
     free: Mapping[str, Slots]
     fixed: Mapping[str, str]

@@ -43,7 +43,7 @@ def compensated_weights(
     progress: Progress,
     int8: Collection[str] | None = None,
 ) -> tuple[RoundedWeight, ...]:
-    """For each Conv, Gemm and MatMul with constant weights, or to INT8 for those in `int8`.
+    """Round the constant weights of each Conv, Gemm and MatMul, or to INT8 those of `int8`.
 
     `count` is the number of samples.
     """
@@ -121,7 +121,7 @@ class _Moments:
         self.patches[node.name] += len(np.unique(patches.sum(axis=(0, 2))))
 
     def _patches(self, node: Node, values: Array) -> Array:
-        """Some of what the weights are multiplied with, indexed by group, patch and term."""
+        """Sample some of what the weights are multiplied with, indexed by group, patch and term."""
         if node.kind != "Conv":
             values = values.T if node.attribute("transA", 0) else values
             rows = values.reshape(-1, values.shape[-1])
@@ -148,7 +148,10 @@ class _Moments:
 def _rounded(
     model: Model, node: Node, reads: Reads, blocks: list[Array], means: Array, dtype: np.dtype[Any]
 ) -> Iterator[RoundedWeight]:
-    """The bias is the weight of a first term that is always 1. INT8's values are stored in FP16."""
+    """Round one layer's weights and bias.
+
+    The bias is the weight of a first term that is always 1. INT8's values are stored in FP16.
+    """
     kernel, groups = model.weights[node.inputs[1]].array(), len(blocks[0])
     by_result = node.kind == "Conv" or node.attribute("transB", 0)
     rows = kernel.reshape(len(kernel), -1) if by_result else kernel.T
@@ -180,7 +183,10 @@ def _parts(blocks: list[Array]) -> Iterator[tuple[slice, Array]]:
 
 
 def _in_int8(terms: Array, blocks: list[Array], means: Array, has_bias: bool) -> Array:
-    """Each result's largest weight stays, since it sets the step. The bias takes the mean error."""
+    """Round one layer's weights to INT8.
+
+    Each result's largest weight stays, since it sets the step. The bias takes the mean error.
+    """
     kernel = terms[:, int(has_bias) :]
     steps = np.empty(terms.shape)
     steps[:] = channel_steps(kernel.swapaxes(1, 2).reshape(-1, kernel.shape[1]), 0).reshape(
@@ -207,9 +213,10 @@ def _in_int8(terms: Array, blocks: list[Array], means: Array, has_bias: bool) ->
 def _round_block(
     weights: Array, steps: Array, moments: Array, rounding: Callable[[Array, Array], Array]
 ) -> Array:
-    """`weights` are indexed by group, term and result. The costliest terms are rounded first.
+    """Round one block of terms.
 
-    A weight's rounding error is in proportion to its entry in `steps`, which `rounding` gets too.
+    `weights` are indexed by group, term and result. The costliest terms are rounded first. A
+    weight's rounding error is in proportion to its entry in `steps`, which `rounding` gets too.
     """
     with np.errstate(all="ignore"):
         nearest = rounding(weights, steps)

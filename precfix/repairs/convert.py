@@ -54,7 +54,10 @@ class _Scope:
 
 
 def convert(structure: Structure, plan: Plan) -> Model:
-    """The result keeps the names, order and types of the model's inputs and outputs."""
+    """Apply a plan.
+
+    The result keeps the names, order and types of the model's inputs and outputs.
+    """
     converter = _Converter(structure, plan)
     typed = with_quantizers(structure.model, converter.run(), plan, converter.reads)
     return with_split_products(structure.model, typed, plan.split_products)
@@ -139,7 +142,10 @@ class _Converter:
         return FLOAT if node.name in self._in_fp32 else self._plan.format.onnx_type
 
     def _takes_any_float(self, node: Node) -> bool:
-        """TensorRT has no FP64, so it goes wherever that changes no more than the rounding."""
+        """Tell whether a node's FP64 can become FP32.
+
+        TensorRT has no FP64, so it goes wherever that changes no more than the rounding.
+        """
         typed = all(self._model.dtype(name) for name in (*node.operands, *node.results) if name)
         return typed and not node.domain and is_standard(node.op, "") and node.op != "BitCast"
 
@@ -179,7 +185,10 @@ class _Converter:
         scope.nodes.append(replace(node, inputs=inputs, outputs=(self._define(node, 0, 0),)))
 
     def _scaled_activation(self, node: Node, scope: _Scope) -> None:
-        """In FP32 the operator runs unscaled. Otherwise it takes a form that passes the scale."""
+        """Write an activation whose result is scaled.
+
+        In FP32 the operator runs unscaled. Otherwise it takes a form that passes the scale.
+        """
         result = node.outputs[0]
         if node.name in self._plan.pinned:
             self._unscaled(node, FLOAT, scope)

@@ -19,8 +19,9 @@ _FUSED_SHARE = 0.25  # most elementwise nodes fuse into a neighbour
 
 @dataclass(frozen=True)
 class Cost:
-    """Times have no unit and are no latencies; only their ratios between candidates mean much.
+    """A candidate's estimated time.
 
+    Times have no unit and are no latencies; only their ratios between candidates mean much.
     `fp32_work` is the part of the `estimate` that FP32 layers take, Casts aside.
     """
 
@@ -31,7 +32,10 @@ class Cost:
 
 
 def cost_of(model: Model, stats: Statistics, plan: Plan) -> Cost:
-    """`model` is the plan's, but with no split product and no INT8. Those are priced here."""
+    """Estimate a plan's time.
+
+    `model` is the plan's, but with no split product and no INT8. Those are priced here.
+    """
     sizes = {name: weight.size for name, weight in model.weights.items()}
     sizes |= {name: found.size for name, found in stats.ranges.items()}
     inserted, fp32_work, split = 0, 0.0, frozenset(plan.split_products)

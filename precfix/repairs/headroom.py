@@ -37,7 +37,10 @@ class HeldValue:
 
 
 def held_values(stats: Statistics, node: Node, headroom: float) -> Iterator[HeldValue]:
-    """A constant cannot grow on other inputs, so it needs no headroom."""
+    """Yield each magnitude that a node must hold.
+
+    A constant cannot grow on other inputs, so it needs no headroom.
+    """
     largest = stats.structure.target.largest
     for slot in stats.structure.typed_slots(node):
         if (requirement := stats.requirements.get((node.name, slot))) and requirement.peak:
@@ -100,7 +103,10 @@ def _exponent(node: Node, slot: int, exponents: Mapping[str, int], reads: Reads)
 def _is_clipped(
     stats: Statistics, node: Node, slot: int, exponents: Mapping[str, int], reads: Reads
 ) -> bool:
-    """A gate's operand is clipped before it is scaled up."""
+    """Tell whether an operand cannot overflow.
+
+    A gate's operand is clipped before it is scaled up.
+    """
     is_gate = stats.structure.rules[node.name].flat_beyond is not None
     return is_gate and exponents.get(tensor_at(node, slot), 0) > _exponent(
         node, slot, exponents, reads
@@ -137,7 +143,7 @@ def overflow_factor(stats: Statistics, plan: Plan, reads: Reads, headroom: float
 
 
 def accumulator_excess(stats: Statistics, name: str, exponents: Mapping[str, int]) -> int:
-    """By how many bits the sums inside a node's kernel may exceed the range; at least -2."""
+    """Count by how many bits the sums inside a node's kernel may exceed the range; at least -2."""
     node = stats.model.nodes[name]
     hidden = (held.least_exponent for held in held_values(stats, node, 1.0) if held.hidden)
     return max(max(hidden, default=-99) - exponents.get(node.outputs[0], 0), -2)

@@ -107,7 +107,10 @@ class Program:
 
 
 def _constraint(rows: Sequence[Constraint], width: int) -> object:
-    """This makes no object for each entry, since so many would keep the garbage collector busy."""
+    """Build the sparse constraint matrix.
+
+    This makes no object for each entry, since so many would keep the garbage collector busy.
+    """
     values = [factor for row, _, _ in rows for factor in row.values()]
     columns = np.array([variable for row, _, _ in rows for variable in row], np.int32)
     starts = np.cumsum([0, *(len(row) for row, _, _ in rows)], dtype=np.int32)

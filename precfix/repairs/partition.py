@@ -40,7 +40,10 @@ class Partition:
         return np.array(sorted(pairs), int).reshape(-1, 2).T
 
     def segments(self, on_gpu: Collection[str]) -> list[Segment]:
-        """In the order in which they run. Parts of a DLA stage that no tensor joins are apart."""
+        """List the segments in the order in which they run.
+
+        Parts of a DLA stage that no tensor joins are apart.
+        """
         stages: dict[str, int] = {}
         for name, sources in self.sources.items():
             stage = max((stages[source] for source in sources), default=0)

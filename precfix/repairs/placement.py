@@ -34,13 +34,16 @@ class Placer:
     prunes: bool = True
 
     def as_built(self, plan: Plan, on_gpu: Collection[str] | None) -> "Placer":
-        """With the builder's refusals, given what the plan's engine runs on the GPU."""
+        """Add the builder's refusals, given what the plan's engine runs on the GPU."""
         if on_gpu is None:
             return self
         return replace(self, refused=frozenset(on_gpu) - (plan.listed_on_gpu - self.refused))
 
     def tightened(self, plan: Plan, built: Sequence[Sequence[str]]) -> "Placer":
-        """For an engine over the limit. Unexplained cuts cost the lightest segments."""
+        """Make a placer for an engine that has too many segments.
+
+        Unexplained cuts cost the lightest segments.
+        """
         lost: list[Sequence[str]] = []
         if len(self.partition.on_dla(self._on_gpu(plan))) <= self.limit:
             lost = sorted(built, key=self._share)[: -self.limit]
@@ -77,7 +80,7 @@ class Placer:
         return self.partition.total * sum(shares)
 
     def losses(self, plan: Plan) -> dict[str, float]:
-        """For each node, the work up to its segment's nearer end, which may leave DLA with it."""
+        """Give the work from each node to its segment's nearer end, which may leave DLA with it."""
         found: dict[str, float] = {}
         for part in self.partition.on_dla(self._on_gpu(plan)):
             shares = [self.partition.shares[name] for name in part.nodes]
@@ -86,7 +89,7 @@ class Placer:
         return found
 
     def fallbacks(self, plan: Plan, reason: str) -> list[tuple[Layer, ...]]:
-        """A move to the GPU for each node on DLA. First come those that cut no segment in two.
+        """List a move to the GPU for each node on DLA. First come those that cut no segment in two.
 
         The rest follow in order, so that moving any prefix of the list adds no transition.
         """

@@ -35,7 +35,7 @@ class Planner:
     int8: Quantization | None = None
 
     def plan(self, layers: Mapping[str, Layer]) -> Plan:
-        """Constants are rewritten to suit the layers."""
+        """Make the plan with these layers. Constants are rewritten to suit the layers."""
         device, fused = self.base.device, self.int8.groups if self.int8 else ()
         whole = (names for names in fused if layers.keys().isdisjoint(names))
         layers = {**layers, **{n: Layer(n, "speed", "int8", device) for ns in whole for n in ns}}
@@ -68,7 +68,7 @@ class Planner:
         return dict.fromkeys(small, "underflow") | large
 
     def covered_ranges(self, pinned: Collection[str]) -> dict[str, bool]:
-        """For each usual range of inputs that was run, whether no tensor overflows on it."""
+        """Tell, for each usual range of inputs that was run, whether no tensor overflows on it."""
         stats, found = self.stats, {}
         bare = {name: replace(each, reach=0.0) for name, each in stats.ranges.items()}
         for label, peaks in stats.input_ranges.items():
@@ -112,7 +112,7 @@ class Planner:
         return "carries a scale that other tensors need"
 
     def _rescales(self) -> Iterator[Rescale]:
-        """Only the choices that the scales do not imply."""
+        """Yield only the choices that the scales do not imply."""
         structure, solution = self.stats.structure, self.solution
         wanted: dict[str, dict[int, int]] = {}
         for (name, slot), exponent in solution.reads.items():

@@ -1,7 +1,8 @@
 """Keep FP32's mantissa in a Conv or MatMul whose kernel rounds its operands to TF32.
 
-TensorRT-RTX does so whatever it is told, and TF32 has no more mantissa bits than FP16. Each operand is
-cut into a short head and the rest, a = A + r and b = B + s, and the sum gets three times the terms:
+TensorRT-RTX does so whatever it is told, and TF32 has no more mantissa bits than FP16. Each operand
+is cut into a short head and the rest, a = A + r and b = B + s, and the sum gets three times the
+terms:
 
     a b ≈ [A r A] [B B s] = AB + rB + As
 
@@ -31,7 +32,7 @@ class Sum:
 
 
 def sum_in(model: Model, node: Node) -> Sum | None:
-    """None if the node is no product that can be split."""
+    """Describe the node's sum. None if the node is no product that can be split."""
     is_conv = node.kind in CONVS and node.attribute("group", 1) == 1
     if not (is_conv or node.kind in ("Gemm", "MatMul")):
         return None
@@ -66,9 +67,10 @@ def _tripled(weight: Weight, operand: int, axis: int) -> Weight:
 
 
 def _head_of(steps: Steps, tensor: str) -> str:
-    """Adding and taking away 2**n times a number leaves 24 - n of its bits.
+    """Keep a tensor's leading bits.
 
-    Casts there and back would be simpler, but TensorRT-RTX drops them.
+    Adding and taking away 2**n times a number leaves 24 - n of its bits. Casts there and back would
+    be simpler, but TensorRT-RTX drops them.
     """
     large = steps.add("Mul", tensor, steps.constant("coarsener", _COARSENER))
     return steps.add("Sub", steps.add("Add", tensor, large), large)

@@ -55,9 +55,10 @@ UNDERFLOW_BUDGETS = (
 
 @dataclass(frozen=True)
 class Solution:
-    """`reads` has the exponent of every operand. `pins` are nodes that no scale makes fit.
+    """The solver's result.
 
-    A solution that has `failed` has no scales, since the program could not be solved.
+    `reads` has the exponent of every operand. `pins` are nodes that no scale makes fit. A solution
+    that has `failed` has no scales, since the program could not be solved.
     """
 
     exponents: Mapping[str, int] = field(default_factory=dict)
@@ -73,7 +74,7 @@ def solve(
     pinned: frozenset[str] = frozenset(),
     unpinnable: frozenset[str] = frozenset(),
 ) -> Solution:
-    """`pinned` nodes are in FP32 anyway, and `unpinnable` ones should not be."""
+    """Find the scales. `pinned` nodes are in FP32 anyway, and `unpinnable` ones should not be."""
     first = _Layout(stats, budget, headroom, pinned, unpinnable)
     if first.satisfied:
         return Solution()
@@ -85,7 +86,10 @@ def solve(
 
 
 def underflows(stats: Statistics, solution: Solution) -> bool:
-    """If nothing that matters is subnormal, a smaller budget has nothing to improve."""
+    """Tell whether values that matter are subnormal.
+
+    If nothing that matters is subnormal, a smaller budget has nothing to improve.
+    """
     for name in stats.structure.rules:
         node = stats.model.nodes[name]
         for slot, ceiling in _ceilings(stats, node):

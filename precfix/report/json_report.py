@@ -15,7 +15,10 @@ _DERIVED = ("passed", "fp32_nodes", "gpu_nodes")
 
 
 def to_json(result: object) -> str:
-    """JSON has no infinity, so an infinite figure is null, like one that was not measured."""
+    """Write a result as JSON.
+
+    JSON has no infinity, so an infinite figure is null, like one that was not measured.
+    """
     document = {"format": FORMAT, "precfix": __version__, **plain_data(result)}
     return json.dumps(document, indent=2, allow_nan=False) + "\n"
 

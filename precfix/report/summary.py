@@ -160,7 +160,7 @@ def _dla(use: DlaUse) -> str:
 
 
 def work_text(share: float) -> str:
-    """Only all of the work reads as 100%, and only none as 0%."""
+    """Format a share of the work. Only all of the work reads as 100%, and only none as 0%."""
     if not 1e-9 < share < 1 - 1e-9:
         return f"{share:.0%}"
     return f"{share:.0%}" if 0.1 <= share <= 0.9 else f"{min(max(share, 0.001), 0.999):.1%}"
@@ -299,7 +299,10 @@ def _cause(result: Result, diagnosis: Diagnosis) -> str:
 
 
 def cause_text(diagnosis: Diagnosis) -> str | None:
-    """Rounding is the cause if mending the ranges leaves most of plain conversion's error."""
+    """Name the main cause.
+
+    Rounding is the cause if mending the ranges leaves most of plain conversion's error.
+    """
     faults, rounding, plain = diagnosis.faults, diagnosis.rounding, diagnosis.plain
     if rounding and (not faults or (plain and (plain.error or math.inf) <= 2 * rounding.error)):
         share, named = rounding.weights_share, [f for f in faults if f.cause == "rounding"]

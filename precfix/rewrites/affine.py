@@ -75,7 +75,10 @@ def _fold_after(editor: Editor, node: Node) -> Changes:
 
 
 def _fold_before(editor: Editor, conv: Node) -> Changes:
-    """A shift of the model's own input stays, since it may take away a large offset."""
+    """Fold the scales and shifts before a Conv into it.
+
+    A shift of the model's own input stays, since it may take away a large offset.
+    """
     if not _takes_folding(editor, conv, "Conv"):
         return None
     model, kernel, groups = editor.model, editor.array(conv.inputs[1]), conv.attribute("group", 1)

@@ -35,7 +35,10 @@ def _match(editor: Editor, node: Node) -> str | None:
 
 
 def _with_scalar(editor: Editor, node: Node | None) -> tuple[str, float] | None:
-    """A constant of more axes than the tensor would add some to the result."""
+    """Split a node into its tensor and its scalar.
+
+    A constant of more axes than the tensor would add some to the result.
+    """
     found = editor.with_constant(node)
     if not found or found[1].size != 1 or found[1].ndim > (editor.rank(found[0]) or 0):
         return None

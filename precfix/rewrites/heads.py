@@ -35,7 +35,7 @@ class _Heads:
 
 @dataclass(frozen=True)
 class _Projection:
-    """`(source @ kernel + bias) * factor`, which ends in `heads`."""
+    """The value `(source @ kernel + bias) * factor`, which ends in `heads`."""
 
     source: str
     product: Node
@@ -125,7 +125,10 @@ def _parts(editor: Editor, split: Node) -> list[_Heads]:
 
 
 def _heads(editor: Editor, chain: Sequence[str], width: int) -> _Heads | None:
-    """`chain` are tensors that share batch and tokens. The last has `width` channels."""
+    """Match a Reshape and a Transpose into heads.
+
+    `chain` are tensors that share batch and tokens. The last has `width` channels.
+    """
     reshape = editor.sole_reader(chain[-1], "Reshape")
     transpose = editor.sole_reader(reshape.outputs[0], "Transpose") if reshape else None
     if not (reshape and transpose and transpose.attribute("perm") in (_HEADS_FIRST, _KEYS)):
@@ -172,7 +175,10 @@ def _joined(steps: Steps, group: Sequence[_Projection]) -> str:
 
 
 def _divide(steps: Steps, flat: str, parts: Sequence[_Heads]) -> dict[str, list[Node]]:
-    """The node of `steps` stays for whatever reads only its shape, and is dropped if none does."""
+    """Split the packed tensor into its heads.
+
+    The node of `steps` stays for whatever reads only its shape, and is dropped if none does.
+    """
     counts, names = [part.count for part in parts], steps.editor.names
     packed = steps.reshape(flat, 0, 0, sum(counts), parts[0].depth)
     packed = steps.add("Transpose", packed, perm=_HEADS_FIRST)

@@ -20,7 +20,10 @@ class Editor(Edit):
     """Finds patterns in an FP32 model, and replaces them. `refusals` has the reasons, by node."""
 
     def __init__(self, model: Model, overlooked: Collection[str] = ()) -> None:
-        """Operators in `overlooked` do not count among a tensor's readers."""
+        """Prepare to edit a model.
+
+        Operators in `overlooked` do not count among a tensor's readers.
+        """
         super().__init__(model)
         self._overlooked = overlooked
         self.refusals: dict[str, str] = {}
@@ -76,7 +79,7 @@ class Editor(Edit):
         return node if node.kind in kinds else None
 
     def with_constant(self, node: Node | None) -> tuple[str, Array] | None:
-        """For a node of two inputs of which one is constant: the other, and the constant."""
+        """Split a node's two inputs into the computed one and the constant."""
         for variable, constant in either_way(node):
             if constant in self.model.weights and variable not in self.model.weights:
                 return variable, self.model.weights[constant].array()
@@ -93,7 +96,7 @@ class Editor(Edit):
         return list(reduction.attribute("axes", [])) or None
 
     def finish(self, replacement: Replacement) -> Model:
-        """Types and shapes are inferred anew."""
+        """Put in the replacements. Types and shapes are inferred anew."""
         changed = super().finish(replacement)
         return (
             changed if changed is self.model else infer(replace(changed, values=self.model.values))

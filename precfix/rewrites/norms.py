@@ -65,7 +65,7 @@ def _norms(editor: Editor, op: str) -> dict[str, _Norm]:
 
 
 def _match(editor: Editor, node: Node) -> _Norm | None:
-    """`node` would be the division by the deviation."""
+    """Match a norm. `node` would be the division by the deviation."""
     if node.kind not in ("Div", "Mul") or not editor.is_fp32(node):
         return None
     for value, other in either_way(node)[: 1 if node.kind == "Div" else 2]:

@@ -42,7 +42,10 @@ def pool_stems(editor: Editor, pool: Node) -> Changes:
 
 
 def _pooled(steps: Steps, conv: Node) -> list[Node]:
-    """The sets begin one block early. After the Relu, zeros there stand for the pool's padding."""
+    """Write the pooled stem.
+
+    The sets begin one block early. After the Relu, zeros there stand for the pool's padding.
+    """
     image, kernel, *bias = filter(None, conv.inputs)
     values, after = _for_blocks(steps.editor.array(kernel), conv.attribute("pads", [0] * 4)[:2])
     before = [

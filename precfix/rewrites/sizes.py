@@ -25,7 +25,10 @@ Size = int | SizeOf
 
 
 def with_ranks(model: Model) -> Model:
-    """In old opsets, ONNX loses the rank at a Reshape whose sizes it does not know."""
+    """Infer the ranks that ONNX has lost.
+
+    In old opsets, ONNX loses the rank at a Reshape whose sizes it does not know.
+    """
     hints = []
     for node in model.graph.nodes:
         if node.kind == "Reshape" and model.value(result := node.outputs[0]).shape is None:

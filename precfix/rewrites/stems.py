@@ -64,7 +64,10 @@ def _transposed(steps: Steps) -> list[Node]:
 
 
 def _part(steps: Steps, image: str, row: int, column: int) -> str:
-    """An earlier start has an earlier end, so that all parts have one size."""
+    """Slice one phase from the image.
+
+    An earlier start has an earlier end, so that all parts have one size.
+    """
     rows, columns = (
         slice(row, row + 1 - _ROWS, _STRIDE),
         slice(column, column + 1 - _COLUMNS, _STRIDE),

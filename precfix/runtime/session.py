@@ -40,7 +40,10 @@ def cpu_count() -> int:
 
 
 class CpuSession:
-    """Large weights are fed as inputs, so a session copies none of them and has no size limit."""
+    """An ONNX Runtime session.
+
+    Large weights are fed as inputs, so a session copies none of them and has no size limit.
+    """
 
     def __init__(
         self,
@@ -50,7 +53,10 @@ class CpuSession:
         lean: bool = False,
         materialize: Callable[[Weight], Array] = Weight.array,
     ) -> None:
-        """`lean` keeps no memory and no busy thread between runs, for when sessions are many."""
+        """Open the session.
+
+        `lean` keeps no memory and no busy thread between runs, for when sessions are many.
+        """
         options = ort.SessionOptions()
         # Optimisation would drop the Cast pairs that the emulator rounds with.
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -152,7 +158,10 @@ def _newest_opset() -> int:
 
 
 def as_input(model: Model, name: str, value: Any) -> Any:
-    """Samples have the types that the file declares, which may be less precise than the model's."""
+    """Cast a sample's value to the input's type.
+
+    Samples have the types that the file declares, which may be less precise than the model's.
+    """
     if value is None or (dtype := element_type(model.value(name))) not in FLOATS:
         return value
     if isinstance(value, list) and not model.is_float(name):

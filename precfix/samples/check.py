@@ -56,7 +56,10 @@ def as_array(label: str, name: str, value: Any) -> Array:
 
 
 def fitted_shape(model: Model, label: str, name: str, sizes: Sizes) -> Sizes:
-    """`sizes` if the input takes them. A batch axis that is missing is added."""
+    """Find the shape in which an input takes an array.
+
+    `sizes` if the input takes them. A batch axis that is missing is added.
+    """
     declared = model.interface[name].shape
     for shape in (sizes, (1, *sizes)):
         if fits(shape, declared):
@@ -109,7 +112,10 @@ def _tensor(model: Model, label: str, name: str, value: Any) -> Any:
 
 
 def _convert(array: Array, onnx_type: int) -> Array | None:
-    """A float may be rounded to another width. Any other change must keep every value."""
+    """Cast an array to the input's type.
+
+    A float may be rounded to another width. Any other change must keep every value.
+    """
     dtype = numpy_type(onnx_type)
     if array.dtype == dtype or (dtype.kind == "O" and array.dtype.kind == "U"):
         return np.asarray(array, dtype, order="C")

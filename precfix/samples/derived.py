@@ -65,7 +65,10 @@ def _overlap(have: Shapes, wanted: Shapes) -> int:
 
 
 def _resized(sample: Sample, shapes: Shapes) -> Sample:
-    """The start is kept, unless that leaves an empty mask, as padding on the left does."""
+    """Crop or tile an array.
+
+    The start is kept, unless that leaves an empty mask, as padding on the left does.
+    """
 
     def cut(from_end: bool) -> Sample:
         present = (name for name in shapes if isinstance(sample[name], np.ndarray))
@@ -97,7 +100,10 @@ def _fit(name: str, values: Array, shape: Sizes, from_end: bool) -> Array:
 
 
 def _counts_up(values: Array) -> bool:
-    """Positions go on counting, since large ones are what rounding harms."""
+    """Tell whether an array counts positions.
+
+    Positions go on counting, since large ones are what rounding harms.
+    """
     return values.dtype.kind in "iu" and values.shape[-1] > 2 and bool((np.diff(values) == 1).all())
 
 

@@ -28,7 +28,7 @@ _DEEPEST = 8
 
 
 def in_order(paths: Iterable[Path]) -> list[Path]:
-    """2.npz comes before 10.npz."""
+    """Sort paths by their numbers. 2.npz comes before 10.npz."""
 
     def key(path: Path) -> str:
         return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), str(path))
@@ -37,7 +37,7 @@ def in_order(paths: Iterable[Path]) -> list[Path]:
 
 
 def entries(folder: Path) -> list[Path]:
-    """Without what file managers and archivers leave behind."""
+    """List a folder, without what file managers and archivers leave behind."""
     return in_order(p for p in folder.iterdir() if not p.name.startswith((".", "__MACOSX")))
 
 
@@ -111,7 +111,10 @@ class Reader:
                 yield from self._below(inner, visited)
 
     def columns(self, files: Mapping[str, Sequence[Path]]) -> Labelled:
-        """The nth sample is made of each input's nth file. A single file serves all samples."""
+        """Read samples from a list of files for each input.
+
+        The nth sample is made of each input's nth file. A single file serves all samples.
+        """
         longest = max(files.values(), key=len)
         count = len(longest)
         if short := [name for name, column in files.items() if len(column) not in (1, count)]:
@@ -136,7 +139,10 @@ class Reader:
         return InMemory(read_raw(self.model, self.options, name, path))
 
     def _folder(self, folder: Path, root: Path, depth: int) -> Labelled:
-        """Only the likeliest kind is read, so that labels can lie beside samples."""
+        """Read a folder of samples.
+
+        Only the likeliest kind is read, so that labels can lie beside samples.
+        """
         inside = self._entries(folder)
         folders = [path for path in inside if path.is_dir()]
         files = [path for path in inside if path.is_file()]
@@ -255,7 +261,7 @@ def _is_sample(path: Path) -> bool:
 
 
 def _plain(name: str) -> str:
-    """A file's name cannot hold all that an input's can, such as a slash."""
+    """Simplify a name. A file's name cannot hold all that an input's can, such as a slash."""
     return re.sub(r"[^\w.-]", "_", name)
 
 

@@ -34,7 +34,10 @@ class _Frame:
 
 
 def read_images(model: Model, options: Options, files: Mapping[str, Path]) -> Labelled:
-    """`files` are given by label. The last batch is filled from the start."""
+    """Read images as samples.
+
+    `files` are given by label. The last batch is filled from the start.
+    """
     if len(names := model.graph.inputs) != 1:
         raise InputError(
             f"Images fill one input, but the model needs {len(names)} ({', '.join(names)}). "
@@ -83,7 +86,10 @@ def _frame(model: Model, options: Options, name: str) -> _Frame:
 
 
 def normalisation(options: Options, channels: int, *, required: bool) -> tuple[Array, Array]:
-    """Both in units of pixels. The scale decides whether a model overflows, so none is assumed."""
+    """Give the mean and the deviation, in units of pixels.
+
+    The scale decides whether a model overflows, so none is assumed.
+    """
     if required and options.image_std is None:
         raise InputError(
             "The model takes floats, so say how its pixels are scaled: --image-std 255 for 0..1, "

@@ -39,7 +39,10 @@ class Contents:
         return Contents(folder, *groups)
 
     def means_pictures(self, options: Options) -> bool:
-        """A mean.npy may lie beside pictures, and previews beside arrays."""
+        """Tell whether the pictures in a folder are the samples.
+
+        A mean.npy may lie beside pictures, and previews beside arrays.
+        """
         asked = options.image_std or options.image_mean or options.image_size
         return bool(self.pictures) and bool(asked or len(self.pictures) > len(self.arrays))
 

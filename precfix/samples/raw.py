@@ -17,7 +17,10 @@ _INTEGER_WIDTHS = {1: "8-bit", 2: "int16", 4: "int32 or float32", 8: "int64 or f
 
 
 def read_raw(model: Model, options: Options, name: str, path: Path) -> Array:
-    """Only the exact size is taken, since nothing else in the file shows a wrong type."""
+    """Read a file of raw bytes.
+
+    Only the exact size is taken, since nothing else in the file shows a wrong type.
+    """
     declared = model.interface[name]
     if not declared.dtype or (dtype := numpy_type(declared.dtype)).kind == "O":
         raise InputError(f"The input '{name}' has no raw form. Give samples with --inputs.")

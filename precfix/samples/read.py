@@ -97,7 +97,10 @@ def _from_all_sources(reader: Reader) -> Labelled:
 
 
 def _shared_value(reader: Reader, name: str, paths: list[Path]) -> Any:
-    """--load-inputs may give the inputs that other samples lack, such as an image's size."""
+    """Read an input that all samples share.
+
+    --load-inputs may give the inputs that other samples lack, such as an image's size.
+    """
     if len(paths) > 1:
         raise InputError(
             f"Beside other samples, --load-inputs takes one file for '{name}', not {len(paths)}. "

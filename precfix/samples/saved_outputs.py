@@ -88,7 +88,10 @@ class SavedReference:
             )
 
     def outputs(self, index: int, own: Mapping[str, Any]) -> dict[str, Array]:
-        """`own` are the model's results on that sample, which say how to read raw bytes."""
+        """Give one sample's saved outputs.
+
+        `own` are the model's results on that sample, which say how to read raw bytes.
+        """
         file = self._files[0 if self._runs else index]
         if self._runs:
             found = _named(self._model, file, dict(self._runs[index]))
@@ -104,7 +107,10 @@ class SavedReference:
         return found
 
     def _check(self, file: Path, name: str, own: Array, saved: Array) -> None:
-        """A dynamic axis may differ, as where two runtimes keep different numbers of boxes."""
+        """Check one saved output.
+
+        A dynamic axis may differ, as where two runtimes keep different numbers of boxes.
+        """
         may_differ = saved.ndim == own.ndim and fits(saved.shape, self._model.value(name).shape)
         if saved.shape != own.shape and not may_differ:
             raise InputError(

@@ -34,7 +34,10 @@ def users_code(what: str) -> Iterator[None]:
 
 
 def load_function(function: Function) -> Callable[..., Any]:
-    """The script may import its neighbours, and may be named like any installed module."""
+    """Import a user's function.
+
+    The script may import its neighbours, and may be named like any installed module.
+    """
     if not isinstance(function, Script):
         return function
     try:

@@ -22,7 +22,7 @@ _NAMELESS = ("", "?", "-1", "None")
 
 @dataclass(frozen=True)
 class Bounds:
-    """Each is the min, the opt and the max."""
+    """One input's shapes in the optimization profile. Each is the min, the opt and the max."""
 
     shapes: tuple[Sizes, Sizes, Sizes]
     values: tuple[Sizes, Sizes, Sizes] | None = None
@@ -68,7 +68,7 @@ def check_flags(model: Model, options: Options) -> None:
 
 
 def with_flags(model: Model, shapes: Shapes, given: Shapes) -> Shapes:
-    """`shapes`, changed as a flag asks. A dimension with a name changes in every input."""
+    """Return `shapes`, changed as a flag asks. A dimension with a name changes in every input."""
     named = _named_sizes(model, given)
 
     def follow(name: str, sizes: Sizes) -> Sizes:

@@ -41,12 +41,18 @@ class Split:
             yield f"{self.blank} of the samples are all zeros. They must pass, but are no evidence."
 
     def merged(self) -> "Split":
-        """With nothing held out. The samples that were come first, as one of them is hard."""
+        """Return the split with nothing held out.
+
+        The samples that were come first, as one of them is hard.
+        """
         return Split((*self.validation, *self.search), (), self.counted, self.copies, self.blank)
 
 
 def split_samples(samples: SampleSet, *, hold_out: bool) -> Split:
-    """Every fourth counted sequence is held out, unless it stands for an extreme shape."""
+    """Split the samples for search and validation.
+
+    Every fourth counted sequence is held out, unless it stands for an extreme shape.
+    """
     first: dict[tuple[str, ...], list[int]] = {}
     for steps in samples.sequences:
         first.setdefault(tuple(samples.digests[step] for step in steps), steps)

@@ -38,7 +38,10 @@ class InMemory:
 def unstacked(
     model: Model, options: Options, label: str, stacks: Mapping[str, Stack], *, alone: bool
 ) -> Labelled:
-    """`alone` says that these arrays are all that was given, so flags may set their batch size."""
+    """Yield the samples in arrays that may be stacks.
+
+    `alone` says that these arrays are all that was given, so flags may set their batch size.
+    """
     check_input_names(model, label, stacks)
     cuts = {
         name: _cut(model, name, stack.shape, options if alone else None)

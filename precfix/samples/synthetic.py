@@ -25,7 +25,10 @@ _SHORTEST_SIDE, _SHORTEST_CLIP = 8, 64
 
 
 def random_samples(model: Model, options: Options) -> Iterator[tuple[str, Sample]]:
-    """Most have the opt shape. One each has the least and the largest, where flags give those."""
+    """Make up samples.
+
+    Most have the opt shape. One each has the least and the largest, where flags give those.
+    """
     rng, usual = np.random.default_rng(options.seed), opt_shapes(model, options)
     shapes = [with_flags(model, usual, given) for given in (options.min_shapes, options.max_shapes)]
     for index, sizes in enumerate((shapes + [usual] * COUNT)[:COUNT]):
@@ -34,7 +37,7 @@ def random_samples(model: Model, options: Options) -> Iterator[tuple[str, Sample
 
 
 def usual_ranges(model: Model, like: Sample, seed: int) -> dict[str, list[Sample]]:
-    """For each usual range, samples like the given one whose float inputs fill that range."""
+    """Make, for each usual range, samples like the given one whose float inputs fill that range."""
     rng, floats = np.random.default_rng(seed), list(filter(model.is_float, model.graph.inputs))
     may_be_audio = any(_may_be_audio(like[name].shape) for name in floats)
 
@@ -52,7 +55,10 @@ def usual_ranges(model: Model, like: Sample, seed: int) -> dict[str, list[Sample
 
 
 def _may_be_audio(sizes: Sizes) -> bool:
-    """A waveform has a long axis, and not the height, width and channels of a picture."""
+    """Guess whether an input is audio.
+
+    A waveform has a long axis, and not the height, width and channels of a picture.
+    """
     is_picture = len(sizes) >= 4 and sum(size >= _SHORTEST_SIDE for size in sizes[1:]) >= 2
     return max(sizes, default=0) >= _SHORTEST_CLIP and not is_picture
 

@@ -5,7 +5,7 @@ import time
 
 
 class Budget:
-    """`ended` says that a limit has refused a step."""
+    """Counts builds and time. `ended` says that a limit has refused a step."""
 
     def __init__(self, max_builds: int | None = None, seconds: float | None = None) -> None:
         self.builds, self.ended = 0, False
@@ -16,7 +16,10 @@ class Budget:
         return self._grant(time.monotonic() < self._deadline)
 
     def grants_build(self) -> bool:
-        """The first is always granted: without it there would be nothing to return."""
+        """Ask for one build.
+
+        The first is always granted: without it there would be nothing to return.
+        """
         granted = not self.builds or (
             self._grant(self.builds < self._max_builds) and self.grants_step()
         )

@@ -15,7 +15,10 @@ from precfix.storage.cache import Cache, digest
 
 
 class Evaluator:
-    """`trials` has what was measured, by fingerprint. `indices` has the hard samples first."""
+    """Measures proposals on one back end.
+
+    `trials` has what was measured, by fingerprint. `indices` has the hard samples first.
+    """
 
     def __init__(
         self, comparator: Comparator, indices: Sequence[int], budget: Budget, say: Progress
@@ -44,7 +47,10 @@ class Evaluator:
                 self._record(proposal, self._check(proposal, until))
 
     def accuracy(self, proposal: Proposal, until: Until = "broken") -> Accuracy | None:
-        """None if the budget refuses the build. The search goes by this, so it must be known."""
+        """Measure a proposal.
+
+        None if the budget refuses the build. The search goes by this, so it must be known.
+        """
         self.measure([proposal], until)
         if (trial := self.trial(proposal)) and trial.accuracy.killed:
             raise BackendError(

@@ -52,7 +52,10 @@ class Search:
         self.sensitivity: list[Ranked] = []
 
     def run(self, original: Problem, problems: Iterable[Problem]) -> Proposal | None:
-        """The `original` model gives the baselines. None if the budget allows no measurement."""
+        """Search for the best plan.
+
+        The `original` model gives the baselines. None if the budget allows no measurement.
+        """
         pools: list[list[Proposal]] = []
         for problem in problems:
             pools.append(starts(problem, self.emulator))
@@ -85,7 +88,10 @@ class Search:
         return self._mend(self.all_int8, self.emulator)
 
     def _emulated(self, pool: list[Proposal]) -> Proposal:
-        """A broken start with less FP32 than the best may still be the cheaper one to mend."""
+        """Find the best plan on the emulator.
+
+        A broken start with less FP32 than the best may still be the cheaper one to mend.
+        """
         best, least = most_promising(pool, self.emulator), min(p.price for p in pool)
         cheapest = most_promising([p for p in pool if p.price == least], self.emulator)
         mended = [self._mend(start, self.emulator) for start in dict.fromkeys((cheapest, best))]
@@ -118,9 +124,10 @@ class Search:
         return _least_wrong(tried, evaluator)
 
     def _with_luck(self, start: Proposal, evaluator: Evaluator, choices: int) -> float:
-        """The best of many sets also has a mean that is low by chance, by a part of the spread.
+        """Widen the spread for a choice among many sets.
 
-        But FP32 makes nothing worse, so luck can hide no more than the margin that `start` lacks.
+        The best of many sets also has a mean that is low by chance, by a part of the spread. But
+        FP32 makes nothing worse, so luck can hide no more than the margin that `start` lacks.
         """
         count, spread = len(self.indices), evaluator.least_spread
         luck = spread * math.sqrt(math.log(max(1, choices)) / count)
@@ -229,7 +236,10 @@ class Search:
     def _mend_engine(
         self, start: Proposal, engines: EngineEvaluator, has_alternative: bool
     ) -> list[Proposal]:
-        """Against a slower candidate that holds, only free repairs are worth their builds."""
+        """Repair a plan whose engine does not hold.
+
+        Against a slower candidate that holds, only free repairs are worth their builds.
+        """
         if self._weak:
             made = (layer for move in start.moves for layer in move)
             start = replace(start, requires=(*start.requires, *made), moves=())
@@ -259,7 +269,10 @@ def _within_reach(finalists: list[Proposal], engines: EngineEvaluator) -> list[P
 
 
 def _unlimited(start: Proposal) -> Proposal:
-    """While faults are sought, only a move takes a node off DLA, so that none is blamed wrongly."""
+    """Lift the limit on segments.
+
+    While faults are sought, only a move takes a node off DLA, so that none is blamed wrongly.
+    """
     assert start.placer
     loadables = CHIPS[str(start.problem.platform.dla)].loadables
     placer = replace(start.placer, limit=loadables, prunes=False)
@@ -302,7 +315,10 @@ def _for_speed(proposal: Proposal, engines: EngineEvaluator) -> Iterator[Proposa
 
 
 def _or_fp32(best: Proposal, original: Problem, engines: EngineEvaluator) -> Proposal:
-    """The whole FP32 engine wins where nothing else holds, or where it is faster beyond noise."""
+    """Choose between the best plan and FP32.
+
+    The whole FP32 engine wins where nothing else holds, or where it is faster beyond noise.
+    """
     fp32, ours = engines.trial(original.fp32), engines.trials[best.candidate.fingerprint]
     if not fp32 or original.unpinnable or original.placer:
         return best

@@ -48,7 +48,10 @@ def _groups(fp16: Proposal) -> list[list[Node]]:
     barred |= fp16.placer.refused if fp16.placer else set()
 
     def is_free(node: Node) -> bool:
-        """No scale may meet a Clip on DLA, which takes few bounds."""
+        """Tell whether a node may be INT8.
+
+        No scale may meet a Clip on DLA, which takes few bounds.
+        """
         scaled = on_dla and node.op == "Clip" and node.outputs[0] in plan.exponents
         known = node.name in stats.structure.rules and node.outputs[0] in stats.ranges
         return known and node.name not in barred and not scaled and not any(node.outputs[1:])

@@ -17,7 +17,10 @@ _SAMPLES = 3  # the hardest so far
 
 @dataclass(frozen=True)
 class Ranked:
-    """`gain` is the squared ratio to the limit that the move's nodes cause by themselves."""
+    """A move, with what it gains and costs.
+
+    `gain` is the squared ratio to the limit that the move's nodes cause by themselves.
+    """
 
     move: Move
     gain: float

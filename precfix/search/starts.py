@@ -20,7 +20,7 @@ _FEWEST_TO_ROUND = 3
 
 
 def starts(problem: Problem, emulator: Evaluator) -> list[Proposal]:
-    """Measure scales with ever less underflow, until some hold with no move that others could save."""
+    """Measure scales with ever less underflow, until some hold with no move."""
     found: list[Proposal] = []
     for proposal in _proposals(problem):
         sound = [p for p in found if not accuracy_of(p, emulator).broken]
@@ -38,9 +38,10 @@ def starts(problem: Problem, emulator: Evaluator) -> list[Proposal]:
 def most_promising(
     proposals: list[Proposal], evaluator: Evaluator, *, by_margin: bool = False
 ) -> Proposal:
-    """Of those that are not broken, with the least FP32 work, the first that is about the best.
+    """Pick the best proposal.
 
-    Any that holds is good enough, unless the choice is `by_margin`. Where none does, rewrites are
+    Of those that are not broken, with the least FP32 work, the first that is about the best. Any
+    that holds is good enough, unless the choice is `by_margin`. Where none does, rewrites are
     preferred: they round less, which the rounding of the weights may still hide.
     """
 
@@ -121,7 +122,10 @@ def _covering(base: Proposal, budget: UnderflowBudget) -> Iterator[Proposal]:
 
 
 def _scaled(problem: Problem, stats: Statistics, budget: UnderflowBudget | None) -> Proposal:
-    """The solver's own pins are moves, since the samples can tell whether they are needed."""
+    """Solve for scales under one budget.
+
+    The solver's own pins are moves, since the samples can tell whether they are needed.
+    """
     solution, pinned = Solution(), frozenset(problem.required)
     if budget:
         solution = solve(stats, budget, problem.options.headroom, pinned, problem.unpinnable)

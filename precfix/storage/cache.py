@@ -41,7 +41,10 @@ class Cache:
             ) from error
 
     def get(self, key: str) -> Any:
-        """None for a record that is absent or damaged, which is then simply measured again."""
+        """Read a record.
+
+        None for a record that is absent or damaged, which is then simply measured again.
+        """
         try:
             seal, _, text = (self._records / key).read_text().partition("\n")
         except (OSError, ValueError):

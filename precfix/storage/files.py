@@ -69,7 +69,10 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
 
 @contextmanager
 def locked(folder: Path, *, wait: bool) -> Iterator[None]:
-    """The system drops the lock however the process ends. Without `wait`, failure is an OSError."""
+    """Lock a folder.
+
+    The system drops the lock however the process ends. Without `wait`, failure is an OSError.
+    """
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         with suppress(*([OSError] if wait else [])):  # some network file systems have no locks

@@ -39,9 +39,10 @@ _IN_BLOCK_STYLE = (
 
 @dataclass(frozen=True)
 class StoredPlan:
-    """`shapes` maps min, opt and max to the shapes of the dynamic inputs.
+    """A plan, with what its file says beside it.
 
-    `options` are those that it was checked with, apart from the user's `functions`.
+    `shapes` maps min, opt and max to the shapes of the dynamic inputs. `options` are those that it
+    was checked with, apart from the user's `functions`.
     """
 
     plan: Plan

@@ -16,7 +16,10 @@ _CODE = "function "
 
 
 def written_options(options: Options) -> dict[str, Any]:
-    """As a config file would have them. Defaults are left out, apart from the tolerance."""
+    """Give the options as a config file would have them.
+
+    Defaults are left out, apart from the tolerance.
+    """
     rules: dict[str, list[str]] = {}
     for check in options.check:
         rules.setdefault(check.output, []).append(_CODE * bool(check.function) + str(check))
@@ -46,7 +49,10 @@ def read_options(section: Section) -> tuple[dict[str, Any], dict[str, str]]:
 
 
 def format_1_options(verified: Section) -> Section:
-    """Format 1 has the tolerance and each output's rules only in its record."""
+    """Rebuild the options of an old plan.
+
+    Format 1 has the tolerance and each output's rules only in its record.
+    """
 
     def marked(rule: str) -> str:
         try:

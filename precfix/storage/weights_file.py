@@ -30,7 +30,7 @@ def weights_hash(weights: Iterable[RoundedWeight]) -> str:
 
 
 def write_weights(path: Path, weights: Sequence[RoundedWeight]) -> None:
-    """Values are stored as their bits, since .npy has no BF16."""
+    """Write the rounded weights. Values are stored as their bits, since .npy has no BF16."""
     arrays: dict[str, Any] = {str(i): w.values.view(np.uint16) for i, w in enumerate(weights)}
     np.savez(
         path,

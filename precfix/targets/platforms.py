@@ -34,9 +34,9 @@ _VERSION = re.compile(r"\d{1,2}(\.\d{1,3}){0,3}")
 
 @dataclass(frozen=True)
 class Platform:
-    """`tensorrt` is a release such as "8.5", or "rtx". With none, the plan must suit them all.
+    """A board's TensorRT. `tensorrt` is a release such as "8.5", or "rtx".
 
-    `dla` is the chip whose DLA a plan is made for.
+    With none, the plan must suit them all. `dla` is the chip whose DLA a plan is made for.
     """
 
     tensorrt: str | None = None
@@ -99,7 +99,10 @@ def parse_jetpack(value: object) -> str:
 
 
 def parse_tensorrt(value: object) -> str:
-    """Only the first two numbers count. A float cannot tell 10.1 from 10.10, so it gets 10.1."""
+    """Parse a release.
+
+    Only the first two numbers count. A float cannot tell 10.1 from 10.10, so it gets 10.1.
+    """
     if (text := str(value).strip().lower()) == RTX:
         return text
     if _VERSION.fullmatch(text):
@@ -118,7 +121,10 @@ def parse_dla(value: object) -> str:
 
 
 def named_platform(jetpack: str | None, tensorrt: str | None) -> Platform:
-    """A release wins over the JetPack's own, for a board whose TensorRT was upgraded."""
+    """Make the platform that the options name.
+
+    A release wins over the JetPack's own, for a board whose TensorRT was upgraded.
+    """
     return Platform(tensorrt or (_tensorrt_of(jetpack) if jetpack else None), jetpack)
 
 

@@ -26,7 +26,10 @@ from precfix.workflow.variants import as_planned, statistics_of
 
 
 def options_for(stored: StoredPlan, options: Options) -> Options:
-    """The plan sets the target and the bindings' types, and the shapes unless flags give others."""
+    """Complete the options from a plan.
+
+    The plan sets the target and the bindings' types, and the shapes unless flags give others.
+    """
     options = replace(options, target=stored.plan.target, io_dtype=stored.plan.io_dtype)
     if options.shapes or options.min_shapes or options.opt_shapes or options.max_shapes:
         return options
@@ -91,7 +94,10 @@ def _check_model(session: Session, stored: StoredPlan, path: Path) -> None:
 
 
 def _calibrated_anew(session: Session, candidate: Candidate) -> Candidate:
-    """The plan's rounded weights and INT8 ranges are those of the old model."""
+    """Calibrate a plan for new weights.
+
+    The plan's rounded weights and INT8 ranges are those of the old model.
+    """
     structure, plan, indices = candidate.structure, candidate.plan, session.split.search
 
     def samples() -> Iterator[Sample]:

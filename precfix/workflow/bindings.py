@@ -44,7 +44,10 @@ def with_fp16_interface(model: Model) -> Model:
 
 
 def check_fp16_interface(stats: Statistics, headroom: float) -> None:
-    """No scale can help a binding, since the user's program reads and writes it."""
+    """Refuse FP16 bindings that lack headroom.
+
+    No scale can help a binding, since the user's program reads and writes it.
+    """
     for name in stats.model.interface:
         if name in stats.ranges and (peak := stats.ranges[name].raw_peak) > FP16.largest / headroom:
             raise InputError(

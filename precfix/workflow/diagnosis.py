@@ -19,7 +19,10 @@ _SAMPLES = 4
 
 
 def diagnosis(session: Session, problem: Problem, search: Search, repaired: Proposal) -> Diagnosis:
-    """`repaired` tells which faults matter: most underflow does not, and no scale answers it."""
+    """Gather the faults.
+
+    `repaired` tells which faults matter: most underflow does not, and no scale answers it.
+    """
     stats, plan, headroom = problem.stats, repaired.plan, problem.options.headroom
     session.progress("Emulating plain conversion on all samples")
     plain = search.emulator.comparator.check(problem.plain.candidate, range(len(session.samples)))

@@ -79,7 +79,10 @@ def _share(problem: Problem) -> float:
 
 
 def _legalized(session: Session, original: Problem, profile: Profile) -> Problem | None:
-    """Folding goes before, to leave less to legalize, and after, for what the rules have added."""
+    """Legalize the problem's model for DLA.
+
+    Folding goes before, to leave less to legalize, and after, for what the rules have added.
+    """
     options, stats, platform = original.options, original.stats, original.platform
     if not original.placer or not original.placer.documented:
         return None

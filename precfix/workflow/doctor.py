@@ -35,7 +35,10 @@ _RUNS = 4
 
 @dataclass(frozen=True)
 class Finding:
-    """`noted` marks a question that precfix leaves to the check on the engine."""
+    """The outcome of one probe.
+
+    `noted` marks a question that precfix leaves to the check on the engine.
+    """
 
     device: Device
     question: str
@@ -86,7 +89,10 @@ def _probes(found: Environment) -> Iterator[tuple[Device, Probe]]:
 
 
 def _subject(device: Device, item: Probe, platform: Platform) -> Subject:
-    """Weak typing would let the builder run a small layer in FP32; a given model asks for FP16."""
+    """Make the model that a probe builds.
+
+    Weak typing would let the builder run a small layer in FP32; a given model asks for FP16.
+    """
     model = normalized(read_model(item.model()).model)
     structure = Structure(
         legalize_for_dla(model, platform).model if item.legalized else model, FP16

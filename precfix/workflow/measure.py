@@ -47,7 +47,10 @@ def verified(
 
 
 def without_luck(session: Session, candidate: Candidate, on_engine: Accuracy) -> Accuracy:
-    """A weakly typed engine may owe its pass to FP32 layers that the next build does not have."""
+    """Check a weakly typed plan on the emulator too.
+
+    A weakly typed engine may owe its pass to FP32 layers that the next build does not have.
+    """
     if not on_engine.passed:
         return on_engine
     emulated = session.comparator(session.emulator).check(candidate, range(len(session.samples)))
@@ -58,7 +61,10 @@ def without_luck(session: Session, candidate: Candidate, on_engine: Accuracy) ->
 
 
 def measure(session: Session, subject: Subject, engines: TensorRTBackend) -> Verification:
-    """On an engine, with its latency, where engines run. Otherwise on the emulator."""
+    """Check a model on an engine, with its latency, where engines run.
+
+    Otherwise on the emulator.
+    """
     backend: Backend = engines if session.runs_engines else session.emulator
     comparator, samples, options = session.comparator(backend), session.samples, session.options
     session.progress("Checking on all samples")

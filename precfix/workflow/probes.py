@@ -18,9 +18,10 @@ INFINITE, SATURATED, ZEROS, UNSTABLE = "Inf or NaN", "saturates", "zeros", "diff
 
 @dataclass(frozen=True)
 class Probe:
-    """`text` is a graph from x to y, and `answer` is what it gives in exact arithmetic.
+    """A small model that asks one question of a device.
 
-    `assumed` has the outcomes that precfix relies on. Where it is empty, any may occur.
+    `text` is a graph from x to y, and `answer` is what it gives in exact arithmetic. `assumed` has
+    the outcomes that precfix relies on. Where it is empty, any may occur.
     """
 
     question: str

@@ -35,7 +35,10 @@ from precfix.workflow.variants import rewritten_problems
 
 @dataclass(frozen=True)
 class _Outcome:
-    """`accuracy` is the winner's on all samples, of which `held_out` had no part in the search."""
+    """The result of one search.
+
+    `accuracy` is the winner's on all samples, of which `held_out` had no part in the search.
+    """
 
     problem: Problem
     search: Search
@@ -89,7 +92,10 @@ def repair(session: Session) -> Result:
 
 
 def diagnose(session: Session) -> Diagnosis:
-    """Rounding faults show in no range, so this searches as `repair` does, on the emulator."""
+    """Find the faults.
+
+    Rounding faults show in no range, so this searches as `repair` does, on the emulator.
+    """
     options = session.options
     session.begin_search(hold_out=False)
     if options.target in INT8_TARGETS:

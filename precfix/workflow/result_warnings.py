@@ -19,7 +19,10 @@ def unreached(session: Session) -> list[str]:
 
 
 def engine_warnings(search: Search, problem: Problem, winner: Proposal) -> Iterator[str]:
-    """Before any layer is blamed, TensorRT must be right in FP32."""
+    """Warn of faults in TensorRT itself.
+
+    Before any layer is blamed, TensorRT must be right in FP32.
+    """
     trial = search.engines.trial(problem.fp32) if search.engines else None
     if trial is None or (sound := trial.accuracy).passed:
         return

@@ -52,7 +52,7 @@ from precfix.workflow.prepare import graph_hash, prepared
 
 
 class Session:
-    """Each part is made when it is first asked for.
+    """One command's state. Each part is made when it is first asked for.
 
     The model is legalized for `made_for`, the platform of an existing plan, or else for `platform`.
     """
@@ -128,7 +128,10 @@ class Session:
         return find_special_constants(self.structure.model)
 
     def begin_search(self, *, hold_out: bool) -> None:
-        """This must come before any range is taken. `hold_out` keeps samples for validation."""
+        """Prepare for a search.
+
+        This must come before any range is taken. `hold_out` keeps samples for validation.
+        """
         self._searches, self._holds_out = True, hold_out
 
     def use_all_samples(self, *, for_ranges: bool) -> None:
@@ -223,7 +226,10 @@ class Session:
 
     @cached_property
     def environment(self) -> Environment:
-        """As far as it serves the target: `builds` and `runs` are False where it lacks DLA."""
+        """Describe the machine.
+
+        As far as it serves the target: `builds` and `runs` are False where it lacks DLA.
+        """
         if self.options.no_engine and self.options.backend == "emulator":
             return Environment(obstacle="--no-engine was given")
         self.progress("Looking for TensorRT and a GPU")

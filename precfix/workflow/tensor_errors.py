@@ -23,7 +23,10 @@ from precfix.search.problem import Problem
 def tensor_profiles(
     problem: Problem, repaired: Candidate, emulator: Emulator
 ) -> Iterator[TensorProfile]:
-    """`problem` holds the original model. Tensors that the repair has removed are left out."""
+    """Yield each tensor's range and errors.
+
+    `problem` holds the original model. Tensors that the repair has removed are left out.
+    """
     stats, plan, plain = problem.stats, repaired.plan, problem.plain.candidate
     before = after = _errors(stats, repaired, emulator)
     if plain.fingerprint != repaired.fingerprint:

@@ -26,14 +26,20 @@ JOBS: Dict[str, Callable[[Dict[str, Any], str], Dict[str, Any]]] = {
 
 
 def _end_with_client() -> None:
-    """The client holds standard input open, so its end means that the client is gone."""
+    """Exit when the client is gone.
+
+    The client holds standard input open, so its end means that the client is gone.
+    """
     while os.read(0, 1024):
         pass
     os._exit(1)
 
 
 def _end_with_parent() -> None:
-    """No thread runs while a hung call holds Python's lock, so the kernel is asked as well."""
+    """Have this process killed when its parent ends.
+
+    No thread runs while a hung call holds Python's lock, so the kernel is asked as well.
+    """
     ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, int(signal.SIGKILL), 0, 0, 0)
 
 

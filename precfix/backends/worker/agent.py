@@ -120,7 +120,10 @@ class Agent:
             worker.wait()
 
     def _pause(self) -> None:
-        """The client is silent while it waits, so anything to read is the end of its stream."""
+        """Wait a moment, and raise EOFError if the client has left.
+
+        The client is silent while it waits, so anything to read is the end of its stream.
+        """
         if select.select([self._in], [], [], _POLL_SECONDS)[0]:
             raise EOFError
 

@@ -19,7 +19,10 @@ _COMMAND_SECONDS = 20
 
 
 def describe_board(root: str = "/") -> Dict[str, Any]:
-    """Clocks are the limits in force, which stay the same from one moment to the next."""
+    """Describe the board, its power mode and its clocks.
+
+    Clocks are the limits in force, which stay the same from one moment to the next.
+    """
     compatible = _read(root, "proc/device-tree/compatible")
     board = next((name for chip, name in _CHIPS.items() if chip in compatible), None)
     release = re.search(r"R(\d+).*?REVISION: ([\d.]+)", _read(root, "etc/nv_tegra_release"))

@@ -42,7 +42,10 @@ def load_engine(
     kernel_cache: Optional[str] = None,
     dla_core: Optional[int] = None,
 ) -> "Engine":
-    """`kernel_cache` is a file in which TensorRT-RTX keeps what it compiles at load."""
+    """Load an engine with the API that this release has.
+
+    `kernel_cache` is a file in which TensorRT-RTX keeps what it compiles at load.
+    """
     kind = _IndexedEngine if trt.before(8, 5) else Engine
     return kind(trt, device, deserialize(trt, data, dla_core), kernel_cache)
 
@@ -145,7 +148,7 @@ class Engine:
         return self._buffers[name][0]
 
     def _make_allocator(self) -> Any:
-        """For an output whose shape depends on the data."""
+        """Make an allocator for an output whose shape depends on the data."""
         base: Any = self._trt.api.IOutputAllocator
         reserve = self._reserve
 
@@ -172,7 +175,10 @@ class Engine:
             raise self._trt.failure("the engine failed to run")
 
     def infer(self, sample: Dict[str, Any], replayed: bool = False) -> Dict[str, Any]:
-        """Only a sample whose shapes have just run can be `replayed` as a CUDA graph."""
+        """Run one sample.
+
+        Only a sample whose shapes have just run can be `replayed` as a CUDA graph.
+        """
         self.bind(sample)
         graph = as_graph(self._device, self.launch) if replayed and self.has_fixed_outputs else None
         (graph or self.launch)()
@@ -209,7 +215,10 @@ class Engine:
 
 
 class _IndexedEngine(Engine):
-    """Before TensorRT 8.5, bindings go by number, and no shape depends on the data."""
+    """An engine with the old API.
+
+    Before TensorRT 8.5, bindings go by number, and no shape depends on the data.
+    """
 
     def _describe(self) -> List[Dict[str, Any]]:
         engine = self._engine

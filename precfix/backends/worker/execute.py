@@ -30,7 +30,7 @@ def _sample(files: Dict[str, str]) -> Dict[str, Any]:
 
 
 def run(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
-    """Output j of sample i is written to `i-j.npy`.
+    """Run an engine on the job's samples. Output j of sample i is written to `i-j.npy`.
 
     Each sample's step is `start`, `next` or `again`. The `next` of a sequence gets the state from
     the outputs before. One that comes `again` is replayed as a CUDA graph. Its kernels then follow
@@ -54,7 +54,10 @@ def run(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
 
 
 def time_engines(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
-    """Engines take turns, so that a drifting clock or temperature touches all alike."""
+    """Time the job's engines.
+
+    Engines take turns, so that a drifting clock or temperature touches all alike.
+    """
     hold_gpu(alone=False)
     trt, device = TensorRT(job["module"], job["plugins"]), open_device(job.get("cuda"))
     sample = _sample(job["sample"])

@@ -34,9 +34,10 @@ def untagged(name: str) -> str:
 
 
 def read_back(trt: TensorRT, setup: Setup, layers: LayerMap, engine: Any) -> Dict[str, Any]:
-    """`demoted` has the nodes whose FP32 pin was not kept, and `untold` those with no known type.
+    """Report the precision and the device of each layer.
 
-    The inspector does not look into a compiled region, and gives no type where shapes are dynamic.
+    `demoted` has the nodes whose FP32 pin was not kept, and `untold` those with no known type. The
+    inspector does not look into a compiled region, and gives no type where shapes are dynamic.
     """
     inspector = engine.create_engine_inspector()
     text = inspector.get_engine_information(trt.api.LayerInformationFormat.JSON)
@@ -91,7 +92,10 @@ def _computes(entry: Dict[str, Any]) -> bool:
 
 
 def _members(entry: Dict[str, Any], layers: LayerMap) -> Set[int]:
-    """A compiled region is named `{ForeignNode[first...last]}`."""
+    """Find the network's layers within one of the engine's.
+
+    A compiled region is named `{ForeignNode[first...last]}`.
+    """
     tags = [int(tag) for tag in _TAG.findall(entry["Name"])]
     members = set(tags)
     if "ForeignNode[" in entry["Name"] and len(tags) == 2:
@@ -115,7 +119,10 @@ def _nodes(layers: LayerMap, indices: Set[int]) -> List[str]:
 
 
 def _nodes_on_gpu(layers: LayerMap, on_gpu: Set[int]) -> List[str]:
-    """Constants and shapes are worked out before a run, so they are on neither device."""
+    """List the nodes that run on the GPU.
+
+    Constants and shapes are worked out before a run, so they are on neither device.
+    """
     found = []
     for node, indices in layers.of_node.items():
         running = [

@@ -28,7 +28,10 @@ def outputs_of(layer: Any) -> List[Any]:
 
 
 class LayerMap:
-    """Layers go by their index. `nodes` has the names of the tensors that each node defines."""
+    """The layers of each ONNX node.
+
+    Layers go by their index. `nodes` has the names of the tensors that each node defines.
+    """
 
     def __init__(self, network: Any, nodes: Dict[str, Sequence[str]]) -> None:
         self.layers = [network.get_layer(i) for i in range(network.num_layers)]

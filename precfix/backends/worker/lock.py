@@ -25,7 +25,10 @@ def hold_gpu(alone: bool) -> None:
 
 
 def _open_shared(path: str) -> int:
-    """In /tmp, Linux refuses O_CREAT on another user's file even where it exists."""
+    """Open a lock file that users share.
+
+    In /tmp, Linux refuses O_CREAT on another user's file even where it exists.
+    """
     try:
         return os.open(path, os.O_RDONLY)
     except FileNotFoundError:

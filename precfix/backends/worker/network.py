@@ -80,9 +80,10 @@ class Setup:
         return WorkerError(f"TensorRT cannot parse the model: {reason}")
 
     def _add_profile(self, ranges: Dict[str, Any]) -> List[str]:
-        """`ranges` has each input's min, opt and max shape, and values where they are few.
+        """Add an optimization profile, where one is needed.
 
-        Return the inputs that set shapes.
+        `ranges` has each input's min, opt and max shape, and values where they are few. Return the
+        inputs that set shapes.
         """
         profile, shape_inputs = self.builder.create_optimization_profile(), []
         layers = map(self.network.get_layer, range(self.network.num_layers))
@@ -122,7 +123,10 @@ class Setup:
             self.config.set_flag(getattr(api.BuilderFlag, f"{how}_PRECISION_CONSTRAINTS"))
 
     def _set_ranges(self, layers: LayerMap, ranges: Dict[str, float]) -> None:
-        """The builder may use INT8 for a layer whose tensors all have one, and for no other."""
+        """Set the INT8 ranges.
+
+        The builder may use INT8 for a layer whose tensors all have one, and for no other.
+        """
         given = [self.network.get_input(i) for i in range(self.network.num_inputs)]
         for tensor in given + [tensor for layer in layers.layers for tensor in outputs_of(layer)]:
             if tensor.name in ranges:
@@ -171,7 +175,7 @@ class Setup:
 
 
 def create_network(trt: TensorRT, builder: Any, typing: Optional[str] = None) -> Any:
-    """With no `typing`, the network is strongly typed where it can be."""
+    """Create an empty network. With no `typing`, the network is strongly typed where it can be."""
     flags = trt.api.NetworkDefinitionCreationFlag
     if (typing or trt.typings[0]) == "weak":
         return builder.create_network(1 << int(flags.EXPLICIT_BATCH) if trt.before(10, 0) else 0)

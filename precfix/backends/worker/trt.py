@@ -15,7 +15,7 @@ class WorkerError(Exception):
 
 
 class SetupError(WorkerError):
-    """Every other job would fail in the same way."""
+    """An error that every other job would meet too."""
 
 
 def version_of(text: str) -> Tuple[int, ...]:
@@ -30,7 +30,10 @@ def typings_of(module: str, version: Tuple[int, ...]) -> Tuple[str, ...]:
 
 
 class TensorRT:
-    """`api` is the module. `errors` and `warnings` fill as TensorRT logs."""
+    """The TensorRT module, with its logger and plugins.
+
+    `api` is the module. `errors` and `warnings` fill as TensorRT logs.
+    """
 
     def __init__(self, module: str, plugins: Sequence[str] = ()) -> None:
         try:

@@ -18,7 +18,10 @@ class UnknownLayers(WorkerError):
 def trtexec_command(
     settings: Dict[str, Any], version: Tuple[int, ...], choices: Optional[Dict[str, List[str]]]
 ) -> str:
-    """`choices` are a `Setup`'s, if that version has parsed the model. Raise why there is none."""
+    """Write the trtexec command for these settings.
+
+    `choices` are a `Setup`'s, if that version has parsed the model. Raise why there is none.
+    """
     flags = [f"--onnx={settings['model']}", f"--saveEngine={settings['engine']}"]
     flags += [] if settings.get("tf32") else ["--noTF32"]
     flags += [f"--timingCacheFile={settings['timings']}"] if settings.get("timings") else []
@@ -104,7 +107,10 @@ def _io_formats(settings: Dict[str, Any], version: Tuple[int, ...]) -> List[str]
 
 
 def _shapes(settings: Dict[str, Any], shape_inputs: Sequence[str]) -> List[str]:
-    """For an input that sets a shape, trtexec reads the sizes as its values."""
+    """Write the flags for the optimization profile.
+
+    For an input that sets a shape, trtexec reads the sizes as its values.
+    """
     bounds = {name: settings["profile"][name]["shapes"] for name in settings["dynamic"]}
     bounds.update({name: settings["profile"][name]["values"] for name in shape_inputs})
     flags = []

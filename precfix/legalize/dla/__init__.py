@@ -19,7 +19,10 @@ _CURABLE = frozenset({"missing", "release", "window", "bounds", "padding"})
 
 
 def legalize_for_dla(model: Model, platform: Platform) -> Legalized:
-    """The model's shapes must be fixed. A node stays as it is if DLA refuses what it becomes."""
+    """Replace what DLA refuses.
+
+    The model's shapes must be fixed. A node stays as it is if DLA refuses what it becomes.
+    """
     kept: set[str] = set()
     while True:
         legal = with_rules(model, partial(_rules, platform=platform, kept=kept))
@@ -31,7 +34,10 @@ def legalize_for_dla(model: Model, platform: Platform) -> Legalized:
 
 
 def _is_futile(refused: Node, legal: Legalized) -> bool:
-    """A Reshape ends a flattened picture, and a refused operator may only have moved before one."""
+    """Tell whether a rule would gain nothing.
+
+    A Reshape ends a flattened picture, and a refused operator may only have moved before one.
+    """
     if not (origin := legal.origins.get(refused.name)):
         return False
     return refused.op != "Reshape" and not (refused.op == origin.op and origin.op in ELEMENTWISE)

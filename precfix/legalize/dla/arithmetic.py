@@ -33,7 +33,9 @@ def _from_zero(cut: Surgery, x: Tensor, high: float) -> Tensor:
 
 
 def _between(cut: Surgery, x: Tensor, low: float, high: float) -> Tensor:
-    """Each sign is clipped by itself, so that no small value is added to a large bound.
+    """Clip a tensor between any bounds.
+
+    Each sign is clipped by itself, so that no small value is added to a large bound.
 
     Clip(x, a, b) = Clip(x, 0, b) - Clip(-x, 0, -a)     for a < 0 < b
                   = a + Clip(x - a, 0, b - a)           for 0 < a
@@ -69,7 +71,10 @@ def _hard_sigmoid(cut: Surgery) -> Model:
 
 
 def _hard_swish(cut: Surgery) -> Model:
-    """The gate is at most 1 before x meets it, so that no product exceeds x."""
+    """Write HardSwish as a gate and a Mul.
+
+    The gate is at most 1 before x meets it, so that no product exceeds x.
+    """
     return cut.end("Mul", cut.x, _gate(cut, 1 / 6, 0.5))
 
 

@@ -136,7 +136,10 @@ def _conv_of_channels(cut: Surgery, route: Route) -> Model:
 
 
 def _product_of_rows(cut: Surgery, route: Route) -> Model:
-    """Flatten(x) B + C is a Conv whose kernel covers the picture, flattened."""
+    """Write a Gemm or MatMul as a Conv.
+
+    Flatten(x) B + C is a Conv whose kernel covers the picture, flattened.
+    """
     node, matrix = cut.node, cut.array(1)
     if len(cut.shape) != 2 or matrix.ndim != 2 or node.attribute("transA"):
         raise NotApplicable("it does not multiply one row for each picture")

@@ -20,7 +20,7 @@ DlaRefusal = tuple[str, str]  # the reason by which a rule is found, and the lim
 
 @dataclass(frozen=True)
 class Chip:
-    """`loadables` is how many subgraphs one core holds."""
+    """One chip's limits. `loadables` is how many subgraphs one core holds."""
 
     loadables: int
     most_batch: int
@@ -168,7 +168,7 @@ def _constant_second(model: Model, node: Node) -> Iterator[DlaRefusal]:
 
 
 def clip_bounds(model: Model, node: Node) -> tuple[float, float] | None:
-    """None unless both are constant. One that is left out is infinite."""
+    """Read a Clip's bounds, or None unless both are constant. One that is left out is infinite."""
     names = (*node.inputs[1:], "", "")[:2]
     defaults = node.attribute("min", -math.inf), node.attribute("max", math.inf)
     low, high = (model.scalar(n) if n else d for n, d in zip(names, defaults, strict=True))
@@ -183,7 +183,10 @@ def _clip(model: Model, node: Node) -> Iterator[DlaRefusal]:
 
 
 def _elementwise(model: Model, node: Node) -> Iterator[DlaRefusal]:
-    """An operand may have one value for each channel or for each picture. No source confirms it."""
+    """Check an elementwise node's operands.
+
+    An operand may have one value for each channel or for each picture. No source confirms it.
+    """
     whole = _shape(model, node.outputs[0])
     for name in node.inputs if len(whole) == 4 else ():
         shape = (1, 1, 1, 1, *_shape(model, name))[-4:]

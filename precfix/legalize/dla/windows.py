@@ -51,7 +51,10 @@ def _pooled(cut: Surgery, op: str, height: int, width: int) -> Tensor:
 
 
 def _reduction(cut: Surgery) -> Model:
-    """Over height and width it is a pool, and a mean over channels is a 1x1 Conv."""
+    """Replace a reduction.
+
+    Over height and width it is a pool, and a mean over channels is a 1x1 Conv.
+    """
     node, (_, channels, height, width) = cut.node, cut.shape
     given = cut.constant(1) if cut.input(1) else node.attribute("axes", [])
     axes = {2, 3} if node.op.startswith("Global") else {axis % 4 for axis in given}
@@ -146,7 +149,7 @@ def _pad(cut: Surgery) -> Model:
 
 
 def padded_conv(cut: Surgery) -> Model:
-    """A Conv takes over the zeros of a Pad before it."""
+    """Move the zeros of a Pad into the Conv after it."""
     node = cut.node
     if b"SAME" in node.attribute("auto_pad", b""):
         raise NotApplicable("its own padding is implied")
@@ -156,7 +159,7 @@ def padded_conv(cut: Surgery) -> Model:
 
 
 def _conv_transpose(cut: Surgery) -> Model:
-    """Its padding is cut from the result."""
+    """Write a padded ConvTranspose as an unpadded one and a Slice."""
     node, pads = cut.node, cut.node.attribute("pads", [0] * 4)
     implied = "output_shape" in node.attributes or b"SAME" in node.attribute("auto_pad", b"")
     if implied or np.greater(node.attribute("output_padding", 0), pads[2:]).any():

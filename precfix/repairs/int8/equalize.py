@@ -41,7 +41,7 @@ class _Region:
 
 
 def channel_exponents(model: Model, samples: Iterable[Sample]) -> dict[str, tuple[int, ...]]:
-    """For each region that is uneven, by the first product that reads it."""
+    """Choose the exponents for each region that is uneven, by the first product that reads it."""
     regions = dict(_regions(model))
     axes = {each.node.inputs[0]: r.axis for r in regions.values() for each in r.readers}
     peaks, powers = dict[str, Array](), dict[str, Array]()
@@ -63,7 +63,7 @@ def channel_exponents(model: Model, samples: Iterable[Sample]) -> dict[str, tupl
 def _exponents(
     model: Model, region: _Region, peaks: Mapping[str, Array], powers: Mapping[str, Array]
 ) -> Array:
-    """Of several ways to split the unevenness, the one with the least error, if it clearly pays."""
+    """Pick the split of the unevenness that has the least error, if it clearly pays."""
     names = [each.node.inputs[0] for each in region.readers]
     if not all(name in peaks and 0 < peaks[name].max() < np.inf for name in names):
         return np.zeros(1)

@@ -33,7 +33,10 @@ def weight_axis(model: Model, node: Node) -> int | None:
 
 
 def channel_steps(weights: Array, axis: int) -> Array:
-    """Each result's largest weight is 127 steps, as TensorRT itself has it without Q/DQ."""
+    """Give each output channel's INT8 step.
+
+    Each result's largest weight is 127 steps, as TensorRT itself has it without Q/DQ.
+    """
     peaks = channel_peaks(weights, axis)
     steps: Array = np.where(peaks > 0, np.maximum(peaks / INT8_STEPS, 1e-30), 1)
     return steps.astype(np.float32)
@@ -54,7 +57,7 @@ def gains_on_gpu(model: Model, node: Node, results: int) -> bool:
 
 
 def multiply_adds(model: Model, node: Node, read: int, made: int) -> float:
-    """Of a product with constant weights that reads and makes so many values."""
+    """Count them for a layer with constant weights that reads and makes so many values."""
     shape = model.weights[node.inputs[1]].shape
     if node.op == "ConvTranspose":
         return read * math.prod(shape[1:])

@@ -34,7 +34,7 @@ def stored_ranges(original: Model, typed: Model, plan: Plan, reads: Reads) -> di
 
 
 def with_quantizers(original: Model, typed: Model, plan: Plan, reads: Reads) -> Model:
-    """In `typed`, the INT8 layers are FP32."""
+    """Insert Q/DQ around the INT8 layers. In `typed`, the INT8 layers are FP32."""
     if not plan.int8:
         return typed
     groups = fused_groups(original, plan.int8, on_dla=bool(plan.platform.dla))
@@ -70,7 +70,10 @@ def with_quantizers(original: Model, typed: Model, plan: Plan, reads: Reads) -> 
 
 
 class _Writer:
-    """`quantized` has the DQ's result for each tensor that has one, which all its readers share."""
+    """Writes Q/DQ pairs.
+
+    `quantized` has the DQ's result for each tensor that has one, which all its readers share.
+    """
 
     def __init__(self, model: Model, ranges: dict[str, float]) -> None:
         self.weights, self.values = dict(model.weights), dict(model.values)

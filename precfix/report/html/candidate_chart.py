@@ -95,7 +95,10 @@ def _points(axes: Axes, group: Numbered, heights: list[float]) -> None:
 
 
 def _labels(axes: Axes, group: Numbered, points: list[tuple[float, float]]) -> None:
-    """Each point gets its number in the table, unless an earlier label is in the way."""
+    """Label the points.
+
+    Each point gets its number in the table, unless an earlier label is in the way.
+    """
     (left, right), (bottom, top) = axes.get_xlim(), axes.get_ylim()
     across, up = (right - left) * _LABEL_SIZE[0], (top - bottom) * _LABEL_SIZE[1]
     taken: list[tuple[float, float]] = []

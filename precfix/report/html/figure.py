@@ -51,7 +51,10 @@ logging.getLogger("matplotlib").addHandler(logging.NullHandler())
 
 
 def svg(name: str, height: float, draw: Callable[[Figure], None]) -> Markup:
-    """The user's own matplotlib settings have no effect on the result, and are left as they are."""
+    """Draw a chart as SVG.
+
+    The user's own matplotlib settings have no effect on the result, and are left as they are.
+    """
     import matplotlib
     from matplotlib.backends.backend_svg import FigureCanvasSVG
     from matplotlib.figure import Figure
@@ -72,7 +75,7 @@ def svg(name: str, height: float, draw: Callable[[Figure], None]) -> Markup:
 def panel(
     figure: Figure, top: float, height: float, left: float = LEFT, right: float = WIDTH - RIGHT
 ) -> Axes:
-    """Positions are in points from the top left corner."""
+    """Add a panel. Positions are in points from the top left corner."""
     total = figure.get_figheight() * _POINTS_AN_INCH
     box = left / WIDTH, 1 - (top + height) / total, (right - left) / WIDTH, height / total
     return figure.add_axes(box)

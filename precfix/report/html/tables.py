@@ -27,7 +27,7 @@ _ACRONYMS = ("gpu", "cuda", "dla")
 
 @dataclass(frozen=True)
 class Row:
-    """A cell is text, or a tuple of names. `mark` is a class in the style sheet."""
+    """A table's row. A cell is text, or a tuple of names. `mark` is a class in the style sheet."""
 
     cells: tuple[str | tuple[str, ...], ...]
     mark: str = ""

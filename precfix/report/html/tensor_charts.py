@@ -55,7 +55,10 @@ def range_chart(tensors: Sequence[TensorProfile], target: Format, headroom: floa
 
 
 def error_chart(tensors: Sequence[TensorProfile], tolerance: float, onset: int | None) -> Markup:
-    """`onset` is the position at which plain conversion first exceeds the tolerance."""
+    """Plot each tensor's error.
+
+    `onset` is the position at which plain conversion first exceeds the tolerance.
+    """
     low = min(_LOWEST_ERROR, math.log10(tolerance) - 1)
     starts, edges = _columns(len(tensors))
 
