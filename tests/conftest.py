@@ -1,4 +1,6 @@
 import functools
+import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -78,3 +80,17 @@ def machine(tmp_path):
 @pytest.fixture
 def board(server, machine, tmp_path):
     return server.options(tmp_path, sys.executable, machine.variables)
+
+
+@pytest.fixture
+def checkout(tmp_path, monkeypatch):
+    """A copy of what the commands read, on a machine that shows no GPU."""
+    folder = tmp_path / "checkout"
+    for name in ("examples", "configs"):
+        shutil.copytree(Path(__file__).parents[1] / name, folder / name)
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("COLUMNS", "200")
+    handler = signal.getsignal(signal.SIGTERM)
+    yield folder
+    signal.signal(signal.SIGTERM, handler)

@@ -69,6 +69,16 @@ _STEPS = (
     """{o}q = Mul({a}, {a})  {o}m = ReduceMean<axes=[1]>({o}q)  {o}e = Add({o}m, epsilon)
     {o}r = Sqrt({o}e)  {o} = Div({a}, {o}r)""",
 )
+# These are in opset 20, and the parser of TensorRT 8 lacks or misreads each.
+_RECENT_STEPS = (
+    "{o} = Gelu({a})",
+    '{o} = Gelu<approximate="tanh">({a})',
+    "{o} = Mish({a})",
+    "{o} = HardSwish({a})",
+    "{o}m = ReduceMean({a}, last)  {o} = Sub({a}, {o}m)",
+    "{o}l, {o}r = Split<axis=1, num_outputs=2>({a})  {o} = Concat<axis=1>({o}r, {o}l)",
+    "{o}s = Shape<start=1>({a})  {o}c = Cast<to=1>({o}s)  {o} = Div({a}, {o}c)",
+)
 _BODIES = (
     """{o} = If(flag) <then_branch = t () => (float[N,8] {o}t) {{ {o}t = MatMul({a}, {w}) }},
     else_branch = e () => (float[N,8] {o}e) {{ {o}e = Identity({b}) }}>""",
@@ -81,7 +91,7 @@ _BODIES = (
 
 
 @st.composite
-def examples(draw, gains=(1.0,), bodies=True):
+def examples(draw, gains=(1.0,), bodies=True, opset=17):
     """A graph of up to seven steps, with shared weights and outputs that may feed other nodes."""
     gain = st.sampled_from(gains)
     weights = {"epsilon": 1e-5, "trips": np.int64(2), "yes": np.True_}
@@ -89,10 +99,13 @@ def examples(draw, gains=(1.0,), bodies=True):
         weights[f"w{index}"] = matrix(WIDTH, WIDTH, gain=draw(gain), seed=index)
         weights[f"v{index}"] = np.linspace(0.5, 1.5, WIDTH) * (-1) ** index
         weights[f"c{index}"] = 1.5 / draw(gain)
+    steps = _STEPS
+    if opset > 17:
+        steps, weights["last"] = _STEPS[:-1] + _RECENT_STEPS * 2, [-1]
     tensors, lines = ["x"], []
     for index in range(draw(st.integers(2, 7))):
         names = {kind: f"{kind}{draw(st.integers(0, 1))}" for kind in "wvc"}
-        step = draw(st.sampled_from(_STEPS + _BODIES * 2 * bodies + _STEPS[:2] * 2))
+        step = draw(st.sampled_from(steps + _BODIES * 2 * bodies + _STEPS[:2] * 2))
         other = draw(st.sampled_from(tensors))
         lines.append(step.format(o=f"t{index}", a=tensors[-1], b=other, **names))
         tensors.append(f"t{index}")
@@ -102,6 +115,7 @@ def examples(draw, gains=(1.0,), bodies=True):
         f"(float[N,8] x, bool flag) => ({signature}) {{ {'  '.join(lines)} }}",
         lambda rng: {"x": rng.normal(size=(ROWS, WIDTH)), "flag": rng.random() < 0.6},
         weights,
+        opset,
     )
 
 

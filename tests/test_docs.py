@@ -3,7 +3,6 @@
 import re
 import shlex
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -38,20 +37,6 @@ def text_of(page):
 
 def prose_of(page):
     return BLOCK.sub("", text_of(page))
-
-
-@pytest.fixture
-def checkout(tmp_path, monkeypatch):
-    """A copy of what the commands read, on a machine that shows no GPU."""
-    folder = tmp_path / "checkout"
-    for name in ("examples", "configs"):
-        shutil.copytree(ROOT / name, folder / name)
-    monkeypatch.chdir(folder)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setenv("COLUMNS", "200")
-    handler = signal.getsignal(signal.SIGTERM)
-    yield folder
-    signal.signal(signal.SIGTERM, handler)
 
 
 def run_line(line):
@@ -127,6 +112,14 @@ def test_every_flag_exists(page):
 def test_every_key_of_a_plan_is_documented():
     rows = re.findall(r"^\| (`.*?) \|", text_of(ROOT / "docs" / "plan.md"), re.MULTILINE)
     assert set(PlanFile.__annotations__) <= set(re.findall(r"`(\w+)`", " ".join(rows)))
+
+
+def test_the_summary_leads_with_the_answer_and_fits_100_columns(checkout):
+    example = "examples/overflow/model.onnx --inputs examples/overflow/inputs --no-engine"
+    lines = run_line(f"precfix repair {example} --backend emulator").splitlines()
+    lines = lines[next(i for i, line in enumerate(lines) if line.startswith("Verdict")) :]
+    labels = [line.split()[0] for line in lines if not line.startswith(" ")]
+    assert labels[:4] == ["Verdict", "Cause", "Fix", "Cost"] and max(map(len, lines)) <= 100
 
 
 def test_the_script_reproduces_the_bundled_example(checkout):

@@ -117,7 +117,7 @@ class _Loader(yaml.composer.Composer, yaml.CBaseLoader):
         merged: list[Any] = []
         for where, content in node.value:
             key, value = self._value(where, depth + 1), self._value(content, depth + 1)
-            if key == "<<":
+            if key == "<<" and not where.style:
                 merged += value if isinstance(value, list) else [value]
             elif not isinstance(key, str):
                 raise self._error(where, "a key is missing or is not text. Write `key: value`.")

@@ -37,6 +37,13 @@ _IN_BLOCK_STYLE = (
 )
 
 
+class _Dumper(yaml.SafeDumper):
+    """Escapes what is not printable. In single quotes, a Unicode line break would be folded."""
+
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        return super().represent_scalar(tag, value, style if value.isprintable() else '"')
+
+
 @dataclass(frozen=True)
 class StoredPlan:
     """A plan, with what its file says beside it.
@@ -115,8 +122,9 @@ def dump_plan(result: Result, options: Options) -> str:
     for key, value in document.items():
         if value or key in always:
             style = False if key in _IN_BLOCK_STYLE else None
-            text += yaml.safe_dump(
+            text += yaml.dump(
                 {key: value},
+                Dumper=_Dumper,
                 default_flow_style=style,
                 sort_keys=False,
                 allow_unicode=True,

@@ -14,6 +14,7 @@ import precfix
 from precfix.report.summary import summary
 from tests import zoo
 from tests.models import Example
+from tests.test_docs import unwrapped
 
 CPU = ("--backend", "emulator", "--no-engine")
 
@@ -26,7 +27,7 @@ def saved(tmp_path):
 def test_repair_writes_its_files_and_a_short_summary(saved, cli, tmp_path):
     done = cli("repair", "model.onnx", "--target", "fp16", "--inputs", "inputs", "-o", "out", *CPU)
     assert done.returncode == 0
-    lines = dict(line.split(maxsplit=1) for line in done.stdout.splitlines())
+    lines = dict(line.split(maxsplit=1) for line in unwrapped(done.stdout).splitlines())
     assert len(lines) <= 11
     assert lines["Verdict"].startswith("PASSED (emulated)")
     assert "overflow at hot (Conv" in lines["Cause"]
@@ -83,7 +84,7 @@ def test_made_up_inputs_are_unproven_and_say_what_they_cover(saved, cli):
     assert done.returncode == 0
     assert "UNPROVEN" in done.stdout and "warning: No --inputs" in done.stderr
     assert "no overflow on inputs in these ranges: 0..1, normalised, 0..255" in done.stdout
-    assert "its output overflows on 0..255 inputs" in done.stdout
+    assert "its output overflows on 0..255 inputs" in unwrapped(done.stdout)
 
 
 def test_input_range_brings_out_the_overflow_but_proves_nothing(repair):

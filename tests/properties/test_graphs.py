@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import precfix
 from precfix.options import Options
 from precfix.storage.plan_file import dump_plan
-from tests.graphs import converted, examples, plans, structure_of, written
+from tests.graphs import converted, examples, operators, plans, structure_of, written
 from tests.models import emulated_error
 from tests.oracle import error_of, run, tensorrt_refusal, with_rounding
 
@@ -67,7 +67,23 @@ def test_scaling_preserves_the_function_in_fp32(example, data):
         assert error_of(run(original, sample), run(scaled, sample)) < 1e-5
 
 
-def largest_narrow_value(proto, samples):
+@seeded(25)
+@given(examples((1.0, 300.0), opset=20), st.sampled_from(["4.6", "5.1", "6.0"]))
+def test_a_repaired_and_legalized_graph_is_valid_and_keeps_its_function(example, jetpack):
+    original, samples = example.model(), example.samples(3)
+    with tempfile.TemporaryDirectory() as folder:
+        given = {"backend": "emulator", "no_engine": True, "cache": Path(folder, "cache")}
+        given |= {"jetpack": jetpack, "strategies": "scale,pin,rewrite"}
+        result = precfix.repair(original, samples, output=Path(folder, "out"), **given)
+        typed, legal = written(result), onnx.load(Path(folder, "out/model.fp32.onnx"))
+    onnx.checker.check_model(legal, full_check=True)
+    assert {entry.version for entry in legal.opset_import if not entry.domain} == {17}
+    assert not {"Gelu", "Mish"}.intersection(operators(legal))
+    assert emulated_error(original, legal, samples) < 1e-3
+    assert emulated_error(original, typed, samples) <= 1e-2
+
+
+def largest_fp16_value(proto, samples):
     rounded = with_rounding(proto)
     exact = [name for node in rounded.graph.node for name in node.output if name.endswith(".exact")]
     del rounded.graph.output[:]
@@ -91,5 +107,5 @@ def test_a_repair_is_right_and_no_fp32_node_can_go(example, strategies):
             edited = replace(result, plan=replace(result.plan, layers=others))
             path.write_text(dump_plan(edited, Options()))
             fewer = precfix.apply(original, path, samples, **common)
-            roomy = largest_narrow_value(onnx.load(fewer.files[0]), samples) <= ROOM
+            roomy = largest_fp16_value(onnx.load(fewer.files[0]), samples) <= ROOM
             assert not (fewer.verification.accuracy.ratio < AMPLE and roomy), pin

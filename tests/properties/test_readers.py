@@ -1,13 +1,16 @@
 """Whatever a parser is given, it returns a value or raises InputError."""
 
 import io
+import json
 import zipfile
 from contextlib import suppress
 
 import numpy as np
 import pytest
+import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from onnx import numpy_helper
 
 from precfix.errors import InputError
 from precfix.options import SPECS, parse_option
@@ -79,15 +82,47 @@ def test_damaged_yaml_names_its_file(tmp_path, read, text, changes):
         assert "mine.yaml" in str(error)
 
 
+def places(value):
+    """Each container in a document, with each of its keys."""
+    keys = value if isinstance(value, dict) else range(len(value)) if type(value) is list else ()
+    return [found for key in keys for found in [(value, key), *places(value[key])]]
+
+
+FULL_PLAN = PLAN.replace("format: 1", "format: 2").replace("fp16", "dla-int8") + (
+    "platform: {jetpack: '5.1', dla: orin}\nlayers: [{dtype: int8, device: dla, nodes: [a]}]\n"
+    "gpu_nodes: [b]\nint8_ranges: {a: 2}\nchannel_exponents: {a: [1]}\n"
+    "options: {check: {y: [top1]}, state: ['a:b']}\nverified: {verdict: failed}\n"
+)
+
+
+@pytest.mark.parametrize("text", [PLAN + "narrow_products: [a]", FULL_PLAN], ids=("1", "2"))
+@settings(quick, max_examples=20)
+@given(value=anything)
+def test_a_plan_with_any_value_in_any_place_is_read_or_refused(tmp_path, text, value):
+    document = yaml.load(text, yaml.BaseLoader)
+    for container, key in places(document):
+        container[key], before = value, container[key]
+        (path := tmp_path / "mine.yaml").write_text(yaml.dump(document, Dumper=yaml.CSafeDumper))
+        container[key] = before
+        try:
+            read_plan(path)
+        except InputError as error:
+            assert "mine.yaml, line " in str(error)
+
+
 def stored(kind):
     array, archive, values = io.BytesIO(), io.BytesIO(), np.ones((1, 4), np.float32)
+    if kind == "a.json":
+        return json.dumps([{"x": values.tolist()}]).encode()
+    if kind == "input_0.pb":
+        return numpy_helper.from_array(values, "x").SerializeToString()
     np.save(array, values)
     with zipfile.ZipFile(archive, "w", zipfile.ZIP_LZMA if kind == "lzma.npz" else 8) as members:
         members.writestr(zipfile.ZipInfo("x.npy"), array.getvalue(), members.compression)
     return {"a.bin": values.tobytes(), "a.npy": array.getvalue()}.get(kind, archive.getvalue())
 
 
-@pytest.mark.parametrize("kind", ["a.bin", "a.npy", "a.npz", "lzma.npz"])
+@pytest.mark.parametrize("kind", ["a.bin", "a.npy", "a.npz", "lzma.npz", "a.json", "input_0.pb"])
 def test_a_damaged_sample_is_refused_or_fits_the_model(tmp_path, kind):
     model, data = loaded(MODEL), stored(kind)
 

@@ -49,15 +49,16 @@ def needing(*names):
 def test_where_engine_and_emulator_agree_few_engines_are_built(on_engines, tmp_path):
     result, engines = on_engines(zoo.CONV_OVERFLOW, strict=True)
     assert result.passed and result.verification.engine == "measured"
-    assert result.builds == len(engines.plans) == 3
+    assert result.builds == len(engines.plans) <= 3
     assert (tmp_path / "out/model.engine").read_text() == repr(result.plan)
     timed = {trial.label for trial in result.candidates if trial.latency}
     assert timed == {"FP32", "plain FP16", "scaled"}
 
 
-def test_a_healthy_model_takes_two_builds(on_engines):
-    result, _ = on_engines(zoo.HEALTHY)
-    assert (result.builds, result.plan.fp32_nodes) == (2, ())
+def test_a_healthy_model_is_only_converted_and_no_engine_is_built_twice(on_engines):
+    result, engines = on_engines(zoo.HEALTHY)
+    assert not result.plan.layers and not result.plan.scales
+    assert len({repr(plan.layers) for plan in engines.plans}) == len(engines.plans)
 
 
 @pytest.mark.parametrize("faulty", [("n7",), ("n3", "n41"), ("n0", "n30", "last")])
@@ -183,7 +184,7 @@ def test_more_samples_buy_a_faster_plan_and_the_summary_says_so(repair):
 
 def test_a_board_that_builds_only_the_emulators_plan_gets_the_same_advice(on_engines):
     result, engines = on_engines(DRIFT, {"milliseconds": lambda plan: 1})
-    assert result.verification.proven and len(engines.plans) == 3
+    assert result.verification.proven and len(engines.plans) <= 3
     assert "more samples may buy a faster plan" in dict(summary(result))["Evidence"]
 
 

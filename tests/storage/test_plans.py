@@ -39,7 +39,7 @@ def test_apply_rebuilds_the_same_model(name, repair, apply):
 
 
 def test_a_plan_of_format_1_opens_whole():
-    stored = read_plan(Path(__file__).parents[1] / "data/plan-format-1.yaml")
+    stored = read_plan(Path(__file__).parents[1] / "data/release-0.1.0/plan-edited.yaml")
     plan = stored.plan
     assert (plan.target, plan.io_dtype, plan.rewrites) == ("dla", "fp16", ("stable-forms",))
     assert [(p.name, p.reason) for p in plan.fp32_nodes] == [("1e3", "rounding"), ("no", "user")]

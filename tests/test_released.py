@@ -1,0 +1,77 @@
+"""What users of release 0.1.0 typed and stored still works. The data is as that release had it."""
+
+import json
+import shutil
+
+import onnx
+import pytest
+import typer.main
+import yaml
+
+import precfix
+from precfix.batch.job_file import read_jobs
+from precfix.cli.commands import app
+from precfix.options.config import read_config
+from tests.test_docs import BLOCK, ROOT, run_line
+
+OLD = ROOT / "tests/data/release-0.1.0"
+PAGES = dict(part.split("\n", 1) for part in (OLD / "examples.md").read_text().split("\n## ")[1:])
+MODEL, INPUTS = "examples/overflow/model.onnx", "examples/overflow/inputs"
+EMULATED = {"backend": "emulator", "no_engine": True}
+
+
+@pytest.fixture
+def configs(checkout):
+    for name in ("jobs.yaml", "boards.yaml", "repair.yaml"):
+        shutil.copy(OLD / name, checkout / "configs")
+    return checkout / "configs"
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_examples_in_its_docs_run(page, configs):
+    for kind, body, _ in BLOCK.findall(PAGES[page]):
+        if kind == "python":
+            exec(compile(body, page, "exec"), {})
+        for line in body.splitlines() if kind == "sh" else ():
+            run_line(line)  # which asserts the exit status
+
+
+def test_every_flag_remains():
+    commands = typer.main.get_command(app).commands
+    for name, flags in json.loads((OLD / "flags.json").read_text()).items():
+        assert set(flags.split()) <= {flag for each in commands[name].params for flag in each.opts}
+
+
+@pytest.mark.parametrize("name", ["fp16", "bf16", "dla", "pins"])
+def test_its_plans_apply_and_pass(name, checkout):
+    path = OLD / f"plan-{name}.yaml"
+    old, result = yaml.safe_load(path.read_text()), precfix.apply(MODEL, path, INPUTS, **EMULATED)
+    assert result.verification.verdict == "passed"
+    assert result.plan.pinned == {node["name"] for node in old["fp32_nodes"]}
+    assert result.plan.exponents == {t: s["exponent"] for s in old["scales"] for t in s["tensors"]}
+    assert result.verification.accuracy.error == pytest.approx(old["verified"]["error"], rel=0.2)
+    onnx.checker.check_model(result.files[0], full_check=True)
+
+
+def test_its_job_and_config_files_open_whole(configs):
+    jobs = {job.name: job.options for job in read_jobs(configs / "jobs.yaml").jobs}
+    assert list(jobs) == ["overflow-fp16", "overflow-dla", "roomy", "pins-only"]
+    boards = [job.options for job in read_jobs(configs / "boards.yaml").jobs]
+    assert len({(each["target"], each["host"]) for each in boards if each["strict"]}) == 4
+    inputs = configs / ".." / INPUTS
+    expected = {"inputs": inputs, "tolerance": 0.01, "headroom": 8, "time_budget": 600}
+    assert read_config(configs / "repair.yaml") == expected
+
+
+def keys_of(value, path=""):
+    if isinstance(value, list):
+        return {key for item in value for key in keys_of(item, path)}
+    entries = value.items() if isinstance(value, dict) else ()
+    return {path}.union(*(keys_of(item, f"{path}.{key}") for key, item in entries))
+
+
+def test_a_report_keeps_its_keys_but_for_those_in_the_changelog(checkout):
+    precfix.repair(MODEL, INPUTS, **EMULATED)
+    reports = OLD / "report.json", checkout / "precfix-out/report.json"
+    old, new = (keys_of(json.loads(path.read_text())) for path in reports)
+    assert old - new <= {".environment.operators", ".plan.narrow_products"}
