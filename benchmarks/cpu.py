@@ -21,6 +21,7 @@ from benchmarks.registry import MODELS, RESULTS, Model
 
 _FOLDER = RESULTS / "cpu"
 _TURNS, _LIMITS = 3, Limits(seconds=300, memory_mb=13_000)
+_LONG_SECONDS = 60
 _BLOCK = """
     q{i} = Pow(r{i}, two)  m{i} = ReduceMean<axes=[-1]>(q{i})  e{i} = Add(m{i}, eps)
     s{i} = Sqrt(e{i})  n{i} = Div(r{i}, s{i})  a{i} = MatMul(n{i}, up{i})  g{i} = Sigmoid(a{i})
@@ -55,9 +56,11 @@ def _median(runs: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _models() -> Iterator[Row]:
-    """The tools take turns, since a machine's speed drifts."""
+    """Let the tools take turns, since a machine's speed drifts. A long repair gets only one."""
     for name, entry in MODELS.items():
-        turns = [(_repair(entry.folder), _autocast(entry)) for _ in range(_TURNS)]
+        turns = [(_repair(entry.folder), _autocast(entry))]
+        while len(turns) < _TURNS and turns[0][0]["seconds"] < _LONG_SECONDS:
+            turns.append((_repair(entry.folder), _autocast(entry)))
         ours, theirs = map(_median, zip(*turns, strict=True))
         yield name, ours | {"autocast": theirs}
 

@@ -20,8 +20,9 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(.*)\n((?s:.*?))^```\n(?:\n```text\n((?s:.*?))^```\n)?", re.MULTILINE)
 FLAG = re.compile(r"(?<![\w-])--[a-zA-Z][\w-]*")
-# Polygraphy's, build_engine.py's and venv's, as the prose names them.
+# Those of other programs, as the prose names them.
 FOREIGN_FLAGS = {"--save-inputs", "--save-outputs", "--trtexec", "--system-site-packages"}
+FOREIGN_FLAGS |= {"--fp16", "--show"}
 FOREIGN_COMMAND = re.compile(
     r"\b(?:python3? -m \w|dask (?:worker|scheduler) |pip install )[^`&\n]*"
 )

@@ -53,7 +53,8 @@ def share_text(share: float | None) -> str:
 
 def fault_text(fault: Fault) -> str:
     share = f", {share_text(fault.share)} of values" if fault.share is not None else ""
-    return f"{fault.cause} at {fault.node} ({fault.op}, peak {fault.peak:.3g}{share})"
+    cause = "a constant out of range" if fault.cause == "constant" else fault.cause
+    return f"{cause} at {fault.node} ({fault.op}, peak {fault.peak:.3g}{share})"
 
 
 def summary(result: Result) -> list[Line]:
@@ -292,7 +293,7 @@ def _cause(result: Result, diagnosis: Diagnosis) -> str:
     if cause := cause_text(diagnosis):
         return f"{state}; {cause}"
     if accuracy and accuracy.holds:
-        return f"nothing: {state}"
+        return f"none: {state}"
     if diagnosis.plain and diagnosis.plain.holds and accuracy and not accuracy.broken:
         return f"{state}; rounding inside the kernels, which the emulator does not show"
     return f"{state}; no single node is at fault"

@@ -90,7 +90,7 @@ class Proposal:
     def __str__(self) -> str:
         plan, parts = self.plan, [self.label]
         parts += ["rounded weights"] if plan.rounded_weights else []
-        parts += [f"{len(plan.int8)} in INT8"] if plan.int8 else []
+        parts += [f"{len(plan.int8)} nodes in INT8"] if plan.int8 else []
         parts += [f"{len(plan.fp32_nodes)} in FP32"] if plan.fp32_nodes else []
         parts += [f"{len(plan.split_products)} split"] if plan.split_products else []
         parts += [f"{len(plan.gpu_nodes)} moved to the GPU"] if plan.gpu_nodes else []

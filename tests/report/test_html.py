@@ -146,8 +146,8 @@ def test_an_applied_plan_has_only_the_sections_that_it_has_data_for(repair, tmp_
 def test_a_result_from_a_board_shows_latencies_segments_and_the_winner(show):
     page = show(made_up())
     assert sections(page.content()) == [
-        *("ranges", "errors", "causes", "candidates"),
-        *("changes", "devices", "bindings", "environment"),
+        *("devices", "ranges", "errors", "causes", "candidates"),
+        *("changes", "bindings", "environment"),
     ]
     assert re.search(r"5\s+scales\s+engine.*\s1\.250\s", page.inner_text("tr.chosen"), re.S)
     assert page.locator("#candidates-chosen").count() == 1

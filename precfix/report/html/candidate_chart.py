@@ -69,6 +69,12 @@ def _error(trial: Trial) -> float:
     return math.inf if trial.accuracy.error is None else trial.accuracy.error
 
 
+def _colour(trial: Trial) -> str:
+    if not trial.accuracy.passed:
+        return ink.RED
+    return ink.BLUE if trial.accuracy.holds or trial.chosen else ink.AMBER
+
+
 def _level(error: float, low: float, high: float) -> float:
     return min(max(math.log10(error), low), high)
 
@@ -84,8 +90,8 @@ def _points(axes: Axes, group: Numbered, heights: list[float]) -> None:
     axes.locator_params(axis="x", nbins=6)
     if any(spreads):
         axes.hlines(heights, lefts, rights, color=ink.GREY, linewidth=0.8)
-    for passed, marker, colour in ((False, "X", ink.RED), (True, "o", ink.BLUE)):
-        kept = [i for i, trial in enumerate(trials) if trial.accuracy.passed == passed]
+    for marker, colour in (("X", ink.RED), ("s", ink.AMBER), ("o", ink.BLUE)):
+        kept = [i for i, trial in enumerate(trials) if _colour(trial) == colour]
         points = [costs[i] for i in kept], [heights[i] for i in kept]
         axes.plot(*points, marker, color=colour, markersize=7, markeredgecolor="white")
     for trial, cost, height in zip(trials, costs, heights, strict=True):

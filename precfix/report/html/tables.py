@@ -21,7 +21,13 @@ _WIDEST_NAMES = 56
 _MOST_STEPS = 8
 _LEAST_GROWTH = 2.0
 _ROUNDING = 2.0**-10  # an error this small is no rise
-_ENVIRONMENT_LABELS = {"module": "TensorRT module", "version": "TensorRT version"}
+_ENVIRONMENT_LABELS = {
+    "module": "TensorRT module",
+    "version": "TensorRT version",
+    "builds": "Builds engines",
+    "runs": "Runs engines",
+    "obstacle": "Why none runs",
+}
 _ACRONYMS = ("gpu", "cuda", "dla")
 
 
@@ -215,13 +221,14 @@ def bindings(result: Result) -> Table:
             bounds = (result.shapes.get(key, {}).get(b.name) for key in ("min", "opt", "max"))
             size = "" if b.bytes is None else f"{b.bytes:,}"
             rows.append(Row((b.name, side, b.type, shape(b.shape), *map(shape, bounds), size)))
-    return table("Name@|Direction|Type|Shape|Least|Optimised for|Largest|Bytes#", rows)
+    return table("Name@|Direction|Type|Shape|Min|Opt|Max|Bytes#", rows)
 
 
 def environment(result: Result) -> Iterator[tuple[str, str]]:
     for field in fields(result.environment):
         value = getattr(result.environment, field.name)
-        if value is None or value in ("", ()):
+        unprobed = field.name in ("gpu_present", "dla_cores") and not result.environment.machine
+        if value is None or value in ("", ()) or unprobed:
             continue
         words = (word.upper() if word in _ACRONYMS else word for word in field.name.split("_"))
         label = _ENVIRONMENT_LABELS.get(field.name) or " ".join(words)
