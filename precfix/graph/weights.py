@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -86,17 +86,6 @@ class Weight:
     def upcast(cls, array: Array, digest: str) -> Weight:
         """Make a weight that is cast to FP32 on demand. Weights with one digest are equal."""
         return cls(_Computed(lambda: array.astype(np.float32), array.shape, FLOAT, digest))
-
-    @classmethod
-    def stacked(cls, parts: Sequence[Weight]) -> Weight:
-        """Joined along the first axis, on demand."""
-        shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
-        digest = f"stacked{[part.digest for part in parts]}"
-
-        def join() -> Array:
-            return np.concatenate([part.array() for part in parts])
-
-        return cls(_Computed(join, shape, parts[0].dtype, digest))
 
     @property
     def dtype(self) -> int:
