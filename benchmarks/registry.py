@@ -45,6 +45,11 @@ class Model:
     check: str | None = None
 
     @property
+    def altered(self) -> bool:
+        """Whether the weights differ from the published ones."""
+        return self.gain != 1.0
+
+    @property
     def folder(self) -> Path:
         return WORK / self.name
 
