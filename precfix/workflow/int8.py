@@ -99,4 +99,6 @@ def _dropped(search: Search, winner: Proposal) -> str | None:
         return "the INT8 engine was no faster than FP16"
     if built and not any(trial.accuracy.samples for trial in built):
         return f"TensorRT did not build it: {built[0].accuracy.failure}"
+    if search.emulator.budget.ended:
+        return "the budget ended the search before any was found to hold"
     return "no layer holds in it. A task check, or a looser --tolerance, would allow more"

@@ -123,6 +123,11 @@ def test_where_no_layer_holds_fp16_is_delivered(repair):
     assert "no layer holds" in lines(result)["INT8"]
 
 
+def test_a_budget_that_ends_first_is_not_blamed_on_the_layers(repair):
+    result = repair(FRAGILE, target="int8", time_budget=1e-3)
+    assert result.passed and "the budget ended" in lines(result)["INT8"]
+
+
 def test_rounding_to_cancel_lowers_the_error(repair, tmp_path):
     def smooth(rng):
         return {"x": rng.normal(size=(1, 2, 1, 1)).repeat(8, 1) + rng.normal(size=SHAPE) / 20 + 3}
