@@ -120,7 +120,7 @@ _FOR_DLA = (
           "layouts", "published", 13, "fused", (1, 3, 800, 608), check="boxes"),
 )
 _FOR_INT8 = tuple(
-    replace(m, name=f"{m.name}-int8", shape=(16, *m.shape[1:]), check="top1:0.9")
+    replace(m, name=f"{m.name}-int8", shape=(16, *m.shape[1:]), check="l2:0.1")
     for m in (_MODELS[-2], *_EDGE[:2])
 )
 # fmt: on
