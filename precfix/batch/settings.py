@@ -12,7 +12,7 @@ from precfix.batch.job import paths_in
 from precfix.errors import InputError
 from precfix.options import SPECS, flag
 from precfix.options.config import parse_section, read_config
-from precfix.options.validation import nearest, validated
+from precfix.options.validation import nearest
 from precfix.options.values import Duration, FilePath
 from precfix.options.yaml_file import Section
 
@@ -126,10 +126,7 @@ def setting(section: Section, key: str, written: Any) -> Setting:
 
 
 def _job_value(section: Section, key: str, written: Any) -> Any:
-    try:
-        value = validated(JOB_KEYS[key][0], written)
-    except ValueError as error:
-        raise section.error(f"`{key}` cannot be {written!r:.80}: give {error}.", key) from error
+    value = section.parsed(key, JOB_KEYS[key][0], written)
     if key == "timeout":
         return value
     path = section.path.parent / value

@@ -176,6 +176,9 @@ class Model:
     def is_float(self, tensor: str) -> bool:
         return self.dtype(tensor) in FLOATS
 
+    def has_constant_weights(self, node: Node) -> bool:
+        return all(name in self.weights for name in node.inputs[1:] if name)
+
     def scalar(self, tensor: str) -> float | None:
         """The value of a constant with one element, or None for any other tensor."""
         weight = self.weights.get(tensor)

@@ -7,6 +7,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -45,6 +46,7 @@ def parsed_by(parse: Callable[[Any], Any], forms: Any = AnyForm) -> PlainValidat
     return PlainValidator(parse, json_schema_input_type=forms)
 
 
+@cache  # so that equal choices share one validator
 def one_of(*choices: str) -> GetPydanticSchema:
     """Limit text to these words, in any case."""
     lower = BeforeValidator(lambda value: str(value).strip().lower())

@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from precfix.errors import InputError
+from precfix.options.validation import validated
 
 # All are counted with aliases expanded.
 MAX_BYTES = 8 * 2**20
@@ -32,6 +33,13 @@ class Section(dict[str, Any]):
 
     def error(self, message: str, key: str | None = None) -> InputError:
         return InputError(f"{self.path}, line {self.lines.get(key or '', self.line)}: {message}")
+
+    def parsed(self, key: str, kind: Any, written: Any) -> Any:
+        """Validate a value that stands under a key, or name its line and what is wanted."""
+        try:
+            return validated(kind, written)
+        except ValueError as error:
+            raise self.error(f"`{key}` cannot be {written!r:.80}: give {error}.", key) from error
 
 
 def read_yaml(path: Path, what: str) -> Section:

@@ -26,7 +26,7 @@ def fold_affine(editor: Editor) -> Model:
 
 
 def _takes_folding(editor: Editor, node: Node, *kinds: str) -> bool:
-    return node.kind in kinds and editor.has_constant_weights(node) and editor.is_fp32(node)
+    return node.kind in kinds and editor.model.has_constant_weights(node) and editor.is_fp32(node)
 
 
 def _step(editor: Editor, node: Node, channels: int, rank: int) -> tuple[Array, Array] | None:

@@ -22,9 +22,9 @@ def fold_batch_norms(editor: Editor, conv: Node) -> Changes:
     if conv.kind != "Conv" or not editor.is_fp32(conv):
         return None
     if any(node.kind == "BatchNormalization" for node, _ in editor.model.uses(conv.outputs[0])):
-        require(editor.has_constant_weights(conv), "its weights are not constant")
+        require(editor.model.has_constant_weights(conv), "its weights are not constant")
         require(editor.sole_reader(conv.outputs[0], "BatchNormalization"), SHARED_OUTPUT)
-    elif not editor.has_constant_weights(conv):
+    elif not editor.model.has_constant_weights(conv):
         return None
     shape = weights[conv.inputs[1]].shape
     scale, shift = np.ones(shape[0]), np.zeros(shape[0])

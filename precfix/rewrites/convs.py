@@ -11,9 +11,8 @@ from precfix.graph.weights import Array, Weight
 
 def is_plain(model: Model, node: Node) -> bool:
     """Whether a Conv or ConvTranspose has one group, constant weights and pads that it states."""
-    constant = all(name in model.weights for name in node.inputs[1:] if name)
     stated = b"SAME" not in node.attribute("auto_pad", b"")
-    return constant and stated and node.attribute("group", 1) == 1
+    return model.has_constant_weights(node) and stated and node.attribute("group", 1) == 1
 
 
 def as_transposed(model: Model, node: Node) -> dict[str, list[int]] | None:

@@ -62,9 +62,6 @@ class Editor(Edit):
     def is_fp32(self, node: Node) -> bool:
         return self.model.dtype(node.outputs[0]) == FLOAT
 
-    def has_constant_weights(self, node: Node) -> bool:
-        return all(name in self.model.weights for name in node.inputs[1:] if name)
-
     def made_by(self, tensor: str, *kinds: str) -> Node | None:
         node = self.model.producers.get(self.origin(tensor))
         return node if node and node.kind in kinds else None

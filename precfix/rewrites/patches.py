@@ -17,7 +17,9 @@ _SMALLEST_PATCH = 16
 
 @for_each_node
 def multiply_patches(editor: Editor, node: Node) -> Changes:
-    if node.kind != "Conv" or not (editor.is_fp32(node) and editor.has_constant_weights(node)):
+    if node.kind != "Conv" or not (
+        editor.is_fp32(node) and editor.model.has_constant_weights(node)
+    ):
         return None
     patch = editor.model.weights[node.inputs[1]].shape[2:]
     if len(patch) != 2 or tuple(node.attribute("strides", ())) != patch:

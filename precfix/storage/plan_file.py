@@ -9,7 +9,6 @@ import yaml
 
 from precfix import __version__
 from precfix.options import Options
-from precfix.options.validation import validated
 from precfix.options.values import JetPack, one_of
 from precfix.options.yaml_file import Section, read_yaml
 from precfix.plan import Layer, Plan, grouped
@@ -195,12 +194,19 @@ def read_plan(path: Path) -> StoredPlan:
     )
 
 
-def _without_empty(value: Any) -> Any:
-    """Drop the keys and the list entries that were left empty."""
-    if isinstance(value, list):
+def _without_empty(value: Any, *, in_lists: bool = True) -> Any:
+    """Drop the keys and the list entries that were left empty.
+
+    A gap in a shape or in an option's list is a mistake, so it stays for its parser to refuse.
+    """
+    if isinstance(value, list) and in_lists:
         return [_without_empty(item) for item in value if item is not None]
     if isinstance(value, Section):
-        kept = {key: _without_empty(item) for key, item in value.items() if item is not None}
+        kept = {
+            key: _without_empty(item, in_lists=in_lists and key not in ("shapes", "options"))
+            for key, item in value.items()
+            if item is not None
+        }
         value.clear()
         value.update(kept)
     return value
@@ -219,7 +225,7 @@ def _migrate_format_1(top: Section, record: Section) -> None:
 def _plan(stored: PlanFile, top: Section) -> Plan:
     board, default, weights = stored.platform, Plan(stored.target), stored.rounded_weights
     if board.jetpack and not board.tensorrt:
-        _parsed(top["platform"], "jetpack", JetPack)
+        top["platform"].parsed("jetpack", JetPack, board.jetpack)
     # The other keys are the plan's fields as they stand.
     alike = {name: value for name, value in vars(stored).items() if name in vars(default)}
     plan = replace(
@@ -256,11 +262,4 @@ def _layers(stored: PlanFile, top: Section, default: Plan) -> tuple[Layer, ...]:
 
 def _choice(entry: Section, key: str, choices: list[str]) -> Any:
     """Read one of the choices, by default the first."""
-    return _parsed(entry, key, Annotated[str, one_of(*choices)]) if key in entry else choices[0]
-
-
-def _parsed(entry: Section, key: str, kind: Any) -> Any:
-    try:
-        return validated(kind, entry[key])
-    except ValueError as error:
-        raise entry.error(f"`{key}` cannot be {entry[key]!r:.60}: give {error}.", key) from error
+    return entry.parsed(key, Annotated[str, one_of(*choices)], entry.get(key, choices[0]))

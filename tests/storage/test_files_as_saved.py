@@ -75,6 +75,14 @@ def test_it_reads_as_the_clean_file_does(saved, way, read, text):
     assert read(saved(text)) == read(saved(SAVED[way](text)))
 
 
+@pytest.mark.parametrize(
+    "gap", ["shapes: {max: {image: [1, ~, 8]}}", "options: {image_mean: [1, ~, 3]}"]
+)
+def test_a_gap_in_a_plans_numbers_is_refused(saved, gap):
+    with pytest.raises(InputError, match=r"line 4: .* cannot be"):
+        read_plan(saved(f"format: 2\nmodel: {{sha256: a}}\ntarget: fp16\n{gap}"))
+
+
 def test_yaml_guesses_no_types(saved):
     config = read_config(saved(CONFIG))
     assert (config["input_range"], config["keep_fp32"]) == ((0, 59), ("1e3", "größe"))
