@@ -22,6 +22,8 @@ from benchmarks.export import export
 from benchmarks.measure import accuracy_record, timed_repair, without_ranges
 from benchmarks.registry import Model, select
 from precfix.backends.comparator import compare
+from precfix.legalize import legalize
+from precfix.normalize.load import normalized, read_model
 from precfix.onnx_io.export import save
 from precfix.options.config import gather_options
 from precfix.progress import silent
@@ -62,16 +64,13 @@ class Bench:
         return dict(json.loads(record.read_text()))
 
     def repair(self, folder: Path) -> Record:
-        """Only for INT8 do its timings decide anything, and wait for the other models' builds."""
-        lock = {"PRECFIX_GPU_LOCK": str(self.model.folder / "gpu")} if self.target == "fp16" else {}
-        flags = [*self.flags, "--target", self.target, "--parallel-builds", "3"]
-        return timed_repair(self.model.folder, folder, *flags, env=lock)
+        return timed_repair(self.model.folder, folder, *self.flags, "--target", self.target)
 
-    def legal(self, session: Session) -> Path:
+    def legal(self, session: Session, source: Path) -> Path:
         """The model as this release's parser reads it rightly."""
-        if not session.legalized:
-            return self.model.onnx
-        return save(session.structure.model, self.model.folder / "legal.onnx")[-1]
+        given = normalized(read_model(source).model)
+        legal = legalize(given, session.platform.release).model
+        return source if legal is given else save(legal, source.with_suffix(".legal.onnx"))[-1]
 
     def polygraphy(self, folder: Path, *arguments: object, last: Sequence[str] = ()) -> Record:
         """The layers that precfix's builds have timed get the same kernels."""

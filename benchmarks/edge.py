@@ -19,8 +19,9 @@ from precfix.workflow.session import Session
 
 def _bisect(bench: Bench, source: Path, folder: Path) -> Record:
     """`debug precision`, with `precfix verify` on the repair's samples as its test."""
-    lock = {"PRECFIX_GPU_LOCK": str(folder / "gpu")}
-    check = ["env", "-i", *(f"{key}={value}" for key, value in (os.environ | lock).items())]
+    # The host's Python may have set these for itself.
+    paths = ("PYTHONHOME", "PYTHONPATH", "LD_LIBRARY_PATH")
+    check = ["env", *(f"{key}={os.environ.get(key, '')}" for key in paths)]
     check += [sys.executable, "-m", "precfix", "verify", str(bench.model.onnx)]
     check += ["polygraphy_debug.engine", "--inputs", str(bench.model.inputs), *bench.flags]
     flags = ["--fp16", "--precision-constraints", "obey", "--mode", "bisect"]
@@ -35,7 +36,7 @@ def _contenders(
     bisected: Collection[str], bench: Bench, session: Session
 ) -> tuple[dict[str, Step], Record]:
     """`rewritten` is plain FP16 after those rewrites for speed that apply."""
-    plain = bench.legal(session)
+    plain = bench.legal(session, bench.model.onnx)
     steps = {"fp16": bench.builder(session, plain, "--fp16"), "fp32": bench.builder(session, plain)}
     rewrites, faster = applicable(session.structure.model, FASTER, session.platform)
     if rewrites:

@@ -17,13 +17,13 @@ def load_data():
 
 
 def _contenders(bench: Bench, session: Session) -> tuple[dict[str, Step], Record]:
-    plain, loader = bench.legal(session), bench.model.folder / "loader.py"
+    plain, loader = bench.legal(session, bench.model.onnx), bench.model.folder / "loader.py"
     loader.write_text(_LOADER.format(str(bench.model.inputs / "*.npz")))
     both = "--fp16", "--int8"
     steps = {
         "fp16": bench.builder(session, plain, "--fp16"),
         "entropy": bench.builder(session, plain, *both, "--data-loader-script", loader),
-        "modelopt": bench.builder(session, quantized(bench.model), *both),
+        "modelopt": bench.builder(session, bench.legal(session, quantized(bench.model)), *both),
     }
     return steps, {}
 

@@ -1,7 +1,6 @@
 """Measure one model's contenders side by side, as engines, on the held-out inputs."""
 
 import json
-import os
 import subprocess
 import sys
 import time
@@ -37,15 +36,13 @@ print(status, usage.ru_utime + usage.ru_stime, usage.ru_maxrss)
 """
 
 
-def timed_repair(
-    folder: Path, output: Path, *flags: str, env: dict[str, str] | None = None
-) -> dict[str, Any]:
+def timed_repair(folder: Path, output: Path, *flags: str) -> dict[str, Any]:
     """Run the real command. Peak memory is that of its largest process, the builder included."""
     command = [sys.executable, "-m", "precfix", "repair", str(folder / "model.onnx")]
     command += ["--inputs", str(folder / "inputs"), "--output", str(output), "--quiet", *flags]
     started = time.monotonic()
     launcher = [sys.executable, "-c", _LAUNCHER, *command]
-    printed = subprocess.check_output(launcher, text=True, env=os.environ | (env or {}))
+    printed = subprocess.check_output(launcher, text=True)
     status, cpu_seconds, peak_kib = map(float, printed.split())
     if status not in (0, 1):
         return {"status": "failed", "detail": f"exit status {status:g}"}

@@ -230,3 +230,44 @@ WIDE_SOFTMAX = Example(
     normal(2, 131072),
     {"k": 0.05},
 )
+
+
+def _encoder_layer(n, x, skip):
+    return f"""
+    p{n} = Pow({x}, two)  m{n} = ReduceMean<axes=[-1]>(p{n})  e{n} = Add(m{n}, epsilon)
+    r{n} = Sqrt(e{n})  n{n} = Div({x}, r{n})
+    q{n} = MatMul(n{n}, wq{n})  qh{n} = Reshape(q{n}, heads)
+    qt{n} = Transpose<perm=[0,2,1,3]>(qh{n})
+    k{n} = MatMul(n{n}, wk{n})  kh{n} = Reshape(k{n}, heads)
+    kt{n} = Transpose<perm=[0,2,3,1]>(kh{n})
+    v{n} = MatMul(n{n}, wv{n})  vh{n} = Reshape(v{n}, heads)
+    vt{n} = Transpose<perm=[0,2,1,3]>(vh{n})
+    s{n} = MatMul(qt{n}, kt{n})  sm{n} = Add(s{n}, mask)  a{n} = Softmax(sm{n})
+    c{n} = MatMul(a{n}, vt{n})  ct{n} = Transpose<perm=[0,2,1,3]>(c{n})
+    cf{n} = Reshape(ct{n}, flat)
+    o{n} = MatMul(cf{n}, wo{n})  h{n} = Add({x}, o{n})
+    pp{n} = Pow(h{n}, two)  mm{n} = ReduceMean<axes=[-1]>(pp{n})  ee{n} = Add(mm{n}, epsilon)
+    rr{n} = Sqrt(ee{n})  nn{n} = Div(h{n}, rr{n})
+    u{n} = MatMul(nn{n}, wu{n})  g{n} = Relu(u{n})  d{n} = MatMul(g{n}, wd{n})
+    {skip}"""
+
+
+# A transformer whose skip connection is scaled on its way to the sum with a product.
+SCALED_SKIP = Example(
+    f"""(int64[8,32] x) => (float[8,32,128] y) {{
+    words = Gather(table, x)  used = Greater(x, zero)  wide = Unsqueeze(used, axes)
+    mask = Where(wide, nothing, masked)
+    {_encoder_layer(1, "words", "skip = Mul(h1, quarter)  [sum] z = Add(skip, d1)")}
+    {_encoder_layer(2, "z", "y = Add(h2, d2)")} }}""",
+    lambda rng: {"x": rng.integers(0, 50, (8, 32))},
+    {
+        "table": matrix(50, 128, gain=7),
+        **{"two": 2.0, "epsilon": 1e-3, "quarter": 0.25, "nothing": 0.0, "masked": -1e4},
+        **{"zero": 0, "axes": [1, 2], "heads": [8, 32, 2, 64], "flat": [8, 32, 128]},
+        **{
+            f"w{role}{n}": matrix(128, 128, gain=0.3, seed=2 * seed + n)
+            for seed, role in enumerate("qkvoud")
+            for n in (1, 2)
+        },
+    },
+)

@@ -25,7 +25,6 @@ _LOADERS = {
     "torchvision": vision.untrained_classifier,
     "layouts": documents.layout_reader,
     "pages": documents.page_reader,
-    "lines": documents.line_reader,
     "speech-encoder": speech.speech_encoder,
 }
 _TOLERANCE, _CHECKED = 1e-4, 4

@@ -1,7 +1,6 @@
 """Make a model into one that a given release of TensorRT reads rightly. Its function is kept."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 
 from precfix.graph.model import Model, Node
@@ -24,9 +23,11 @@ def legalize(model: Model, release: Release) -> Legalized:
     `worst_refusal` tells whether any other is left.
     """
     legal = with_rules(model, partial(_rules, release=release))
-    left = {refusal.reason for refusal in _refusals(legal.model, release)}
-    if release < (10, 0) and legal.model.opset > LAST_OPSET_OF_8 and left <= {"spelling"}:
-        return replace(legal, model=at_opset_17(legal.model))
+    left = list(_refusals(legal.model, release))
+    too_new = release < (10, 0) and legal.model.opset > LAST_OPSET_OF_8
+    if too_new and all(refusal.reason == "spelling" for refusal in left):
+        respelled = {refusal.node.name: refusal.node for refusal in left}
+        return Legalized(at_opset_17(legal.model), {**respelled, **legal.origins})
     return legal
 
 

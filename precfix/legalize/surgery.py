@@ -11,13 +11,13 @@ from onnx import helper
 
 from precfix.graph.edit import NotApplicable
 from precfix.graph.model import Model, Names, Node, schema_of
+from precfix.graph.operators import FIRST_WITH_REDUCE_AXES_INPUT
 from precfix.graph.weights import Array, numpy_type
 from precfix.onnx_io.export import node_proto, value_info
 from precfix.onnx_io.functions import inlined
 from precfix.onnx_io.parse import from_proto
 
 Tensor = Any  # one of onnx-graphsurgeon's, which has no types
-_REDUCE_AXES_INPUT = 18
 _CALLS = "precfix.definitions"
 
 
@@ -69,7 +69,7 @@ class Surgery:
         return self._layer(op, name, inputs, [name], attributes)[0]
 
     def mean(self, tensor: Tensor, axes: list[int]) -> Tensor:
-        if self.model.opset >= _REDUCE_AXES_INPUT:
+        if self.model.opset >= FIRST_WITH_REDUCE_AXES_INPUT:
             return self.add("ReduceMean", tensor, axes)
         return self.add("ReduceMean", tensor, axes=axes)
 

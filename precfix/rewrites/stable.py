@@ -13,10 +13,10 @@ import numpy as np
 
 from precfix.graph.edit import Steps, require
 from precfix.graph.model import Node
+from precfix.graph.operators import FIRST_WITH_REDUCE_AXES_INPUT
 from precfix.rewrites.matching import Changes, Editor, for_each_node
 
 _FIRST_OPSET_WITH_ONE_SOFTMAX_AXIS = 13
-_FIRST_OPSET_WITH_MAX_AXES_INPUT = 18
 
 
 @for_each_node
@@ -57,7 +57,7 @@ def _log_sum_exp(editor: Editor, steps: Steps) -> list[Node] | None:
     x, keeps = exp.inputs[0], total.attribute("keepdims", 1)
 
     def largest(keepdims: int) -> str:
-        if editor.model.opset < _FIRST_OPSET_WITH_MAX_AXES_INPUT:
+        if editor.model.opset < FIRST_WITH_REDUCE_AXES_INPUT:
             return steps.add("ReduceMax", x, axes=axes, keepdims=keepdims)
         given = editor.weight("axes", np.array(axes, np.int64))
         return steps.add("ReduceMax", x, given, keepdims=keepdims)

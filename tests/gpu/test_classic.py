@@ -73,6 +73,11 @@ def test_operators_of_today_pass_through_the_files(repair, host, tmp_path):
     assert precfix.verify(*given, **host).verification.proven
 
 
+def test_a_scaled_skip_connection_is_not_scrambled(on_host):
+    result = on_host(zoo.SCALED_SKIP, max_builds=1)
+    assert result.verification.proven and not result.plan.pinned
+
+
 def test_a_pin_is_kept_and_a_rebuild_takes_the_timing_cache(on_host, host, tmp_path):
     example = zoo.CONV_OVERFLOW
     result = on_host(example, keep_fp32="hot", max_builds=1)

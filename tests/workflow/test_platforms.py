@@ -97,6 +97,21 @@ def test_a_board_is_found_and_takes_three_builds(on_board, tmp_path, monkeypatch
         precfix.verify(MODERN.model(), MODERN.model(), MODERN.samples())
 
 
+def test_a_rebuild_says_when_the_timing_cache_is_refused(on_board, tmp_path, monkeypatch):
+    on_board(MODERN)
+    FakeTensorRT(tmp_path, "8.5.2.2").install(monkeypatch)
+    assert not script(tmp_path / "out", str(tmp_path / "same.engine")).stderr
+    (tmp_path / "out/timing.cache").write_text("of another GPU")
+    done = script(tmp_path / "out", str(tmp_path / "other.engine"))
+    assert done.returncode == 0 and "timing.cache is of another GPU" in done.stderr
+
+
+def test_a_reduction_that_is_only_respelled_is_counted(repair):
+    body = "(float[4,8] x) => (float[4,1] y) { y = ReduceMean(x, axes) }"
+    result = repair(Example(body, zoo.normal(4, 8), {"axes": [1]}, opset=18), jetpack="5.1")
+    assert result.legalized == {"ReduceMean": 1}
+
+
 def test_a_plan_for_a_newer_release_is_applied_on_an_older_one(repair, tmp_path, monkeypatch):
     repair(MODERN, jetpack="6.2")
     FakeTensorRT(tmp_path, "8.5.2.2").install(monkeypatch)

@@ -21,6 +21,8 @@ def build(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
     if setup.map:
         inspector.prepare(trt, setup, setup.map)
     cache = setup.use_timings(recall(job.get("timing_cache")))
+    if cache is None:
+        cache = setup.use_timings(b"")
     engine = setup.build()
     result = {"seconds": time.time() - started, "bytes": engine.nbytes, "choices": setup.choices}
     if setup.map:

@@ -53,13 +53,14 @@ class Setup:
                 self._use_dla(self.map, settings)
 
     def use_timings(self, stored: bytes) -> Any:
-        """Return the timing cache, which starts empty if `stored` is of another GPU or release."""
-        for data in (stored, b""):
-            self._timings = self.config.create_timing_cache(data)  # it must outlive the build
-            if self._timings is not None and self.config.set_timing_cache(self._timings, False):
-                del self._trt.errors[:]
-                return self._timings
-        return None
+        """Return the timing cache, or None if `stored` is of another GPU or release.
+
+        TensorRT tells GPUs apart by their UUID, so even one of the same kind is another.
+        """
+        self._timings = self.config.create_timing_cache(stored)  # it must outlive the build
+        taken = self._timings is not None and self.config.set_timing_cache(self._timings, False)
+        del self._trt.errors[:]
+        return self._timings if taken else None
 
     def build(self) -> Any:
         engine = self.builder.build_serialized_network(self.network, self.config)

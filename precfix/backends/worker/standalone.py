@@ -46,8 +46,12 @@ def prepare(
         setup = Setup(trt, os.path.join(folder, settings["model"]), settings)
     except TypeError as error:  # the bindings raise it where a constructor fails
         raise trt.failure(f"{trt.name} cannot start") from error
-    if settings["timings"]:
-        setup.use_timings(read_optional(os.path.join(folder, settings["timings"])))
+    timings = settings["timings"]
+    if timings and setup.use_timings(read_optional(os.path.join(folder, timings))) is None:
+        print(
+            f"warning: {timings} is of another GPU or release, so the kernels are timed anew.",
+            file=sys.stderr,
+        )
     return trt, settings, setup
 
 

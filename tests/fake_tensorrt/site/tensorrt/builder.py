@@ -38,6 +38,9 @@ class IOptimizationProfile(Strict):
 
 
 class ITimingCache(Strict):
+    def __init__(self, stored):
+        self._is_foreign = stored not in (b"", b"timings")
+
     def serialize(self):
         return _Memory(b"timings")
 
@@ -71,10 +74,10 @@ class IBuilderConfig(Strict):
     def create_timing_cache(self, serialized_timing_cache):
         assert isinstance(serialized_timing_cache, bytes)
         gpu.note("timings", stored=serialized_timing_cache.decode())
-        return ITimingCache()
+        return ITimingCache(serialized_timing_cache)
 
     def set_timing_cache(self, cache, ignore_mismatch):
-        return True
+        return ignore_mismatch or not cache._is_foreign
 
     def set_device_type(self, layer, device_type):
         self._devices[layer] = DeviceType(device_type)
