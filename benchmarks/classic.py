@@ -31,6 +31,7 @@ from precfix.workflow.session import Session, open_session
 
 Record = dict[str, Any]
 Step = Callable[[Path], Record]
+_MOST_BUILDS = 6
 _POLYGRAPHY = "import sys, polygraphy.tools; sys.exit(polygraphy.tools.main())"
 
 
@@ -64,7 +65,8 @@ class Bench:
         return dict(json.loads(record.read_text()))
 
     def repair(self, folder: Path) -> Record:
-        return timed_repair(self.model.folder, folder, *self.flags, "--target", self.target)
+        flags = *self.flags, "--target", self.target, "--max-builds", str(_MOST_BUILDS)
+        return timed_repair(self.model.folder, folder, *flags)
 
     def legal(self, session: Session, source: Path) -> Path:
         """The model as this release's parser reads it rightly."""

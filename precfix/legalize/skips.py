@@ -1,6 +1,6 @@
 """Keep TensorRT from scrambling a transformer's scaled skip connection.
 
-Given `c * x + MatMul(...)`, where nothing else reads `c * x`, TensorRT 8.5 may read `c * x` with
+Given `c * x + MatMul(...)`, where nothing else reads either, TensorRT 8.5 may read `c * x` with
 its batch and sequence axes swapped, and says nothing. It builds `MatMul(...) - (-c) * x` rightly,
 which is the same to the last bit, and as fast. Other releases are unknown, so they get it too.
 """
@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from precfix.graph.edit import Edit
-from precfix.graph.model import Model, Node
+from precfix.graph.model import SHAPE_READERS, Model, Node
 
 _PRODUCTS = ("MatMul", "Gemm", "Einsum")
 # What a product's kernel may take in, if the other operand is a constant.
@@ -39,19 +39,26 @@ def with_skips_subtracted(model: Model) -> Model:
 
 def _factor_slot(model: Model, node: Node) -> int | None:
     """Where the constant is, if the node scales a tensor for one reader alone."""
-    result = node.outputs[0]
-    if node.kind not in ("Mul", "Div") or result in model.interface or model.uses(result)[1:]:
+    if node.kind not in ("Mul", "Div") or _is_shared(model, node.outputs[0]):
         return None
     return next((slot for slot in (1, 0) if node.inputs[slot] in model.weights), None)
 
 
 def _ends_product(model: Model, tensor: str) -> bool:
-    while (node := model.producers.get(tensor)) and node.kind in _FUSED:
-        computed = [name for name in node.inputs if name not in model.weights]
-        if not computed or (computed[1:] and node.kind != "Reshape"):
-            return False
-        tensor = computed[0]
-    return node is not None and node.kind in _PRODUCTS
+    """Whether a product's kernel can end in the sum. In a Gelu it cannot: others read it too."""
+    node = model.producers.get(tensor)
+    if not node or _is_shared(model, tensor):
+        return False
+    if node.kind not in _FUSED:
+        return node.kind in _PRODUCTS
+    data = node.inputs[:1] if node.kind == "Reshape" else node.inputs
+    computed = [name for name in data if name not in model.weights]
+    return len(computed) == 1 and _ends_product(model, computed[0])
+
+
+def _is_shared(model: Model, tensor: str) -> bool:
+    readers = [node for node, _ in model.uses(tensor) if node.kind not in SHAPE_READERS]
+    return tensor in model.interface or len(readers) > 1
 
 
 def _are_sequences(model: Model, first: str, second: str) -> bool:

@@ -43,9 +43,10 @@ def test_the_sum_becomes_a_difference(body):
     [
         "s = Mul(x, c)  p = MatMul(s, w)  y = Add(s, p)",
         "s = Mul(x, c)  p = Relu(x)  y = Add(s, p)",
+        "p = MatMul(x, w)  q = Mul(p, p)  s = Mul(q, c)  y = Add(p, s)",
         "m = ReduceMax<axes=[1]>(x)  s = Mul(m, c)  p = MatMul(x, w)  y = Add(p, s)",
     ],
-    ids=["read twice", "no product", "a mask"],
+    ids=["read twice", "no product", "as in a Gelu", "a mask"],
 )
 def test_other_sums_stay(body):
     assert "Sub" not in rewritten(body)
