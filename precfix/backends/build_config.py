@@ -16,6 +16,7 @@ from precfix.graph.weights import FLOAT
 from precfix.legalize import legalize, worst_refusal
 from precfix.legalize.operators import RANGE_KEEPING
 from precfix.legalize.refusals import Refusal
+from precfix.legalize.silu import with_silus_unfused
 from precfix.legalize.skips import with_skips_subtracted
 from precfix.onnx_io.export import fingerprint
 from precfix.options import Options
@@ -218,11 +219,12 @@ def _for_weak_typing(
         lowered = origin.op not in RANGE_KEEPING and (last is None or last.op != origin.op)
         if origin.name in pinned or (lowered and any(map(scaled.is_float, origin.outputs))):
             pinned.add(name)
-    return (
-        with_skips_subtracted(legal.model),
-        sorted(pinned.intersection(legal.model.nodes)),
-        ranges,
-    )
+    model = with_skips_subtracted(legal.model)
+    if ranges and plan.device != "dla":
+        legal = with_silus_unfused(model, plan.int8)
+        pinned.update([name for name, origin in legal.origins.items() if origin.name in pinned])
+        model = legal.model
+    return model, sorted(pinned.intersection(model.nodes)), ranges
 
 
 def _kept_from_int8(model: Model, plan: Plan, ranges: Mapping[str, float]) -> list[str]:

@@ -210,6 +210,8 @@ class Search:
         if not (finalists := list(filter(engines.trial, finalists))):
             return _as_fp32(original, "unresolved") if engines.trial(original.fp32) else None
         _check_that_any_ran(original, engines)
+        if not any(map(engines.holds, finalists)):
+            finalists += self._unrounded(finalists[0], engines)
         engines.time([*finalists, *baselines])
         start = _fastest(_within_reach(finalists, engines) or finalists, engines)
         unbuilt = start.plan.int8 and not accuracy_of(start, engines).samples
@@ -232,6 +234,16 @@ class Search:
         sound = [p for p in ordered if not accuracy_of(p, emulator).broken]
         pruned = [self._mend(p, emulator) if self._weak or emulator.holds(p) else p for p in sound]
         return pruned or [self._emulated([proposal for pool in pools for proposal in pool])]
+
+    def _unrounded(self, finalist: Proposal, engines: EngineEvaluator) -> list[Proposal]:
+        """The finalist with the model's own weights, if it is built, as a baseline, and holds."""
+        planner = finalist.planner
+        planner = replace(planner, base=replace(planner.base, rounded_weights=()))
+        bare = replace(finalist.making([]), planner=planner)
+        if not engines.holds(bare):
+            return []
+        self.emulator.measure([bare])
+        return [promote(bare, (), engines)] if self.emulator.holds(bare) or not self._weak else []
 
     def _mend_engine(
         self, start: Proposal, engines: EngineEvaluator, has_alternative: bool

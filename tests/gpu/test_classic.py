@@ -15,7 +15,7 @@ from tests.deployment.test_files import script
 from tests.fake_tensorrt.sshd import write_script
 from tests.models import Example, matrix
 from tests.oracle import run
-from tests.workflow.test_int8 import LARGE
+from tests.workflow.test_int8 import LARGE, SILU
 
 PYTHON = os.environ.get("PRECFIX_TEST_CLASSIC_PYTHON")
 pytestmark = pytest.mark.skipif(not PYTHON, reason="PRECFIX_TEST_CLASSIC_PYTHON is not set")
@@ -149,6 +149,14 @@ def test_int8_is_faster_and_errs_as_emulated_with_ranges_and_with_the_cache(
     check = precfix.verify(LARGE.model(), out / "c.engine", LARGE.samples(), tolerance=0.05, **host)
     print(check.verification.accuracy.error)
     assert check.verification.accuracy.error == emulated
+
+
+def test_a_depthwise_silu_in_fp16_builds_beside_int8(repair, host, tmp_path):
+    repair(SILU, target="int8", jetpack="5.1", keep_fp16="depthwise", tolerance=0.3)
+    done = script(tmp_path / "out", python=PYTHON)
+    assert done.returncode == 0, done.stderr
+    given = SILU.model(), tmp_path / "out/model.engine", SILU.samples(seed=2)
+    assert precfix.verify(*given, tolerance=0.3, **host).verification.proven
 
 
 def test_q_and_dq_err_as_emulated(repair, host, tmp_path):

@@ -252,6 +252,27 @@ def test_a_near_miss_on_the_engine_is_mended_with_a_margin(on_engines):
     assert result.plan.pinned < early and result.verification.minimal_on == "tensorrt"
 
 
+def test_plain_conversion_that_holds_is_chosen_before_any_pin(on_engines):
+    """On 6 samples only rounded weights hold. On 8, they fail on the engine, and plain holds."""
+
+    class Engines(FakeEngines):
+        def compute(self, candidate, samples, indices):
+            spoilt = candidate.plan.rounded_weights and not candidate.plan.pinned
+            found = super().compute(candidate, samples, indices)
+            for index, outputs in zip(indices, found, strict=True):
+                yield {"y": outputs["y"] * (1 + 5.5e-4 * bool(spoilt and index == 7))}
+
+    example = Example(
+        "(float[4,64] x) => (float[4,8] y) { y = MatMul(x, w) }",
+        lambda rng: {"x": 3 + rng.normal(size=(4, 64))},
+        {"w": matrix(64, 8)},
+    )
+    result, engines = on_engines(example, double=Engines, tolerance=7.3e-4, typing="weak")
+    assert any(plan.rounded_weights for plan in engines.plans)
+    assert result.verification.proven and result.verification.minimal_on
+    assert not result.plan.pinned and not result.plan.rounded_weights
+
+
 def test_an_engine_whose_runs_differ_is_not_chosen(on_engines):
     result, _ = on_engines(CHAIN, {"noisy": lambda plan: 2.5 * ("n7" not in plan.pinned)})
     assert any(trial.accuracy.unstable for trial in result.candidates)

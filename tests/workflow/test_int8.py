@@ -2,6 +2,7 @@
 
 import json
 import struct
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -70,6 +71,15 @@ LARGE = Example(
     zoo.normal(8, 128, 56, 56),
     {name: matrix(128, 128, 3, 3, seed=seed) for seed, name in enumerate("uvw")}
     | {"bias": np.linspace(-0.1, 0.1, 128)},
+)
+SILU = Example(
+    """(float[8,64,56,56] x) => (float[8,64,56,56] y) {
+    [depthwise] k = Conv<group=64, pads=[1,1,1,1]>(x, u)  a = Add(k, bias)
+    g = Sigmoid(a)  b = Mul(a, g)
+    c = Conv(b, v)  d = Relu(c)  [last] y = Conv<pads=[1,1,1,1]>(d, w) }""",
+    zoo.normal(8, 64, 56, 56),
+    {"u": matrix(64, 1, 3, 3), "v": matrix(64, 64, 1, 1), "w": matrix(64, 64, 3, 3)}
+    | {"bias": np.linspace(-0.1, 0.1, 64).reshape(64, 1, 1)},
 )
 
 
@@ -328,3 +338,16 @@ def test_a_quantized_model_with_no_original_says_what_it_was_held_against(quanti
     assert "the quantized model itself" in lines(result)["Against"]
     with pytest.raises(InputError, match="--reference"):
         precfix.repair(quantized[0], FRAGILE.samples(), target="int8", **given)
+
+
+@pytest.mark.parametrize(("kept", "gate"), [((), "Sigmoid"), ("depthwise", "Relu")])
+def test_a_depthwise_conv_and_its_silu_can_fuse_only_in_int8(kept, gate, repair, tmp_path):
+    example = replace(
+        SILU, text=SILU.text.replace("8,64,56,56", "1,64,8,8"), draw=zoo.normal(1, 64, 8, 8)
+    )
+    given = {"keep_fp16": kept, "strategies": "scale", "tolerance": 0.3}
+    result = repair(example, target="int8", jetpack="5.1", **given)
+    written, (sample,) = onnx.load(tmp_path / "out/model.fp32.onnx"), example.samples(1)
+    assert "last" in result.plan.int8
+    assert [node.op_type for node in written.graph.node if "g" in node.output] == [gate]
+    assert error_of(runner(example.model())(sample), runner(written)(sample)) < 1e-6
