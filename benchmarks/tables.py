@@ -10,12 +10,11 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from benchmarks.registry import FOR_DLA, MODELS, OTHERS, RESULTS
+from benchmarks.registry import EDGE, FOR_DLA, FOR_INT8, MODELS, OTHERS, RESULTS
 from precfix.report.summary import work_text
 from precfix.rewrites import REWRITES
 
 ROOT = Path(__file__).resolve().parent.parent
-_HEADLINE = ("t5-small-16x128", "t5-base", "smollm2", "distilgpt2", "dinov2", "resnet50-x1500")
 
 Record = dict[str, Any]
 
@@ -62,12 +61,12 @@ def _cell(record: Record, tool: str) -> str:
     return f"{text} ✗" + (f" on {engine['failed']}" if some else "")
 
 
-def _accuracy(records: dict[str, Record], *, full: bool) -> str:
+def _accuracy(records: dict[str, Record]) -> str:
     header = ["Model", "Plain FP16", "FP32", "AutoCast", "AutoCast, tuned"]
-    header += ["onnxconverter-common", "precfix"] if full else ["precfix"]
+    header += ["onnxconverter-common", "precfix"]
     rows = []
     for name, record in records.items():
-        tools = ["fp16", "fp32", "autocast", _tuned(record), *["onnxconverter"] * full]
+        tools = ["fp16", "fp32", "autocast", _tuned(record), "onnxconverter"]
         cells = [_cell(record, tool) for tool in tools]
         rows.append([MODELS[name].label, *cells, f"**{_cell(record, 'precfix')}**"])
     return _table(header, rows)
@@ -140,6 +139,39 @@ def _coverage() -> str:
 def _error(engine: Record) -> str:
     error = "NaN" if engine["error"] is None else f"{engine['error']:.1e}".replace("e-0", "e-")
     return error.replace("e+00", "")
+
+
+def _beside_plain(run: Record, tool: str) -> str:
+    """The latency relative to plain FP16, the error, and how many inputs fail."""
+    engine = run["engines"][tool]
+    text = f"{engine['median_ms'] / run['engines']['fp16']['median_ms']:.2f}, {_error(engine)}"
+    return text if engine["passed"] else f"{text} ✗ on {engine['failed']}"
+
+
+def _edge(*, full: bool) -> str:
+    rows = []
+    for name, model in EDGE.items():
+        run, check = _read(f"edge/{name}"), f"`{model.check}`" if model.check else "default"
+        cells = [_beside_plain(run, tool) for tool in ("fp16", "fp32", "precfix")]
+        ours, plain = run["tools"]["precfix"], f"{run['engines']['fp16']['median_ms']:.2f}"
+        more = [ours["pinned"], ours["builds"], _beside_plain(run, "rewritten"), plain]
+        rows.append([model.label, model.shape[0], check, *cells, *more * full])
+    more = ["FP32 nodes", "Builds", "Rewrites alone", "Plain FP16, ms"]
+    return _table(["Model", "Batch", "Check", "Plain FP16", "FP32", "precfix", *more * full], rows)
+
+
+def _int8() -> str:
+    def cell(run: Record, tool: str) -> str:
+        engine = run["engines"][tool]
+        return f"{_beside_plain(run, tool)}; {engine['same_class'] / engine['pictures']:.1%}"
+
+    rows = []
+    for name, model in FOR_INT8.items():
+        run = _read(f"int8/{name}")
+        cells = [cell(run, tool) for tool in ("fp16", "entropy", "modelopt", "precfix")]
+        rows.append([model.label, *cells, f"{run['tools']['precfix']['int8_share']:.0%}"])
+    header = ["Model", "Plain FP16", "Entropy calibration", "ModelOpt", "precfix"]
+    return _table([*header, "Its multiply-adds in INT8"], rows)
 
 
 def _dla() -> str:
@@ -218,10 +250,11 @@ def _fill(path: Path, parts: dict[str, str]) -> None:
 
 def main() -> None:
     records = {name: _record(name) for name in MODELS if (RESULTS / f"{name}.json").exists()}
-    headline = {name: records[name] for name in _HEADLINE if name in records}
-    _fill(ROOT / "README.md", {"headline": _accuracy(headline, full=False)})
+    _fill(ROOT / "README.md", {"headline": _edge(full=False)})
     parts = {
-        "accuracy": _accuracy(records, full=True),
+        "edge": _edge(full=True),
+        "int8": _int8(),
+        "accuracy": _accuracy(records),
         "effort": _effort(records),
         "pins": _pins(records),
         "rewrites": _rewrites(records),
