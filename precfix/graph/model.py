@@ -176,6 +176,10 @@ class Model:
     def is_float(self, tensor: str) -> bool:
         return self.dtype(tensor) in FLOATS
 
+    def computed_inputs(self, node: Node) -> list[str]:
+        """The node's inputs that are given, and are no constants."""
+        return [name for name in node.inputs if name and name not in self.weights]
+
     def has_constant_weights(self, node: Node) -> bool:
         return all(name in self.weights for name in node.inputs[1:] if name)
 

@@ -34,5 +34,5 @@ def _conv_before(model: Model, tensor: str) -> Node | None:
     node = model.producers.get(tensor)
     if not node or node.kind == "Conv":
         return node
-    computed = [name for name in node.inputs if name not in model.weights]
+    computed = model.computed_inputs(node)
     return _conv_before(model, computed[0]) if node.kind in _FOLDED and len(computed) == 1 else None

@@ -51,8 +51,7 @@ def _ends_product(model: Model, tensor: str) -> bool:
         return False
     if node.kind not in _FUSED:
         return node.kind in _PRODUCTS
-    data = node.inputs[:1] if node.kind == "Reshape" else node.inputs
-    computed = [name for name in data if name not in model.weights]
+    computed = node.inputs[:1] if node.kind == "Reshape" else model.computed_inputs(node)
     return len(computed) == 1 and _ends_product(model, computed[0])
 
 

@@ -86,7 +86,7 @@ def _fold_before(editor: Editor, conv: Node) -> Changes:
     channels, source, count = kernel.shape[1] * groups, conv.inputs[0], 0
     scale, shift = np.ones(channels), np.zeros(channels)
     while (maker := model.producers.get(source)) and maker.kind in _AFFINE:
-        data = [name for name in maker.inputs if name not in model.weights]
+        data = model.computed_inputs(maker)
         shape = model.value(data[0]).shape if len(data) == 1 else None
         step = _step(editor, maker, channels, kernel.ndim)
         alone = len(model.uses(source)) == 1 and source not in model.interface

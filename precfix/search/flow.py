@@ -237,9 +237,7 @@ class Search:
 
     def _unrounded(self, finalist: Proposal, engines: EngineEvaluator) -> list[Proposal]:
         """The finalist with the model's own weights, if it is built, as a baseline, and holds."""
-        planner = finalist.planner
-        planner = replace(planner, base=replace(planner.base, rounded_weights=()))
-        bare = replace(finalist.making([]), planner=planner)
+        bare = finalist.making([]).with_weights(())
         if not engines.holds(bare):
             return []
         self.emulator.measure([bare])

@@ -10,7 +10,7 @@ from precfix.backends.base import Candidate
 from precfix.calibration.statistics import Statistics
 from precfix.graph.plugins import plugin_nodes
 from precfix.options import Options
-from precfix.plan import Layer, Plan
+from precfix.plan import Layer, Plan, RoundedWeight
 from precfix.repairs.cost import Cost, cost_of
 from precfix.repairs.int8.given import Quantized
 from precfix.repairs.placement import Placer
@@ -86,6 +86,11 @@ class Proposal:
 
     def making(self, moves: Iterable[Move]) -> Proposal:
         return replace(self, moves=tuple(moves), minimal_on=None)
+
+    def with_weights(self, weights: tuple[RoundedWeight, ...]) -> Proposal:
+        """With these rounded weights, or with none the model's own."""
+        base = replace(self.planner.base, rounded_weights=weights)
+        return replace(self, planner=replace(self.planner, base=base))
 
     def __str__(self) -> str:
         plan, parts = self.plan, [self.label]

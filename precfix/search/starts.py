@@ -73,10 +73,7 @@ def with_rounded_weights(start: Proposal, evaluator: Evaluator, indices: list[in
     if planner.int8 or planner.base.rounded_weights or not may_round(start, evaluator, indices):
         return start
     evaluator.explain(f"{start} leaves too little margin, so its weights are rounded to cancel")
-    weights = rounded_weights(start, evaluator, indices)
-    new = replace(
-        start, planner=replace(planner, base=replace(planner.base, rounded_weights=weights))
-    )
+    new = start.with_weights(rounded_weights(start, evaluator, indices))
     before, after = accuracy_of(start, evaluator), evaluator.accuracy(new)
     if after and after.samples and (after.bound < before.bound or after.holds or before.broken):
         return new

@@ -150,7 +150,7 @@ def _has_channels(model: Model, region: _Region, tensor: str) -> bool:
 
 def _passed(model: Model, node: Node, axis: int) -> list[str]:
     """The operands whose factors for each channel come out of the node as they went in."""
-    computed = [name for name in node.inputs if name and name not in model.weights]
+    computed = model.computed_inputs(node)
     if node.kind == "Add":
         return computed
     if node.kind == "Mul":

@@ -57,7 +57,7 @@ def gains_on_gpu(model: Model, node: Node, results: int) -> bool:
 
 
 def multiply_adds(model: Model, node: Node, read: int, made: int) -> float:
-    """Count them for a layer with constant weights that reads and makes so many values."""
+    """Count the work of a layer with constant weights that reads and makes so many values."""
     shape = model.weights[node.inputs[1]].shape
     if node.op == "ConvTranspose":
         return read * math.prod(shape[1:])
@@ -87,12 +87,9 @@ def _epilogue(model: Model, last: Node, free: Collection[str], on_dla: bool) -> 
         fused = all(node.name in free and node.kind in ops for node in found)
         return found if fused and last.outputs[0] not in model.interface else []
 
-    def operands(node: Node) -> list[str]:
-        return [name for name in node.inputs if name and name not in model.weights]
-
     takes_shortcut = last.kind == "Conv" and not on_dla
     while len(found := readers("Add", "Mul", "BatchNormalization")) == 1:
-        if len(given := operands(found[0])) > 1:
+        if len(given := model.computed_inputs(found[0])) > 1:
             alike = len({model.value(name).static_shape for name in given}) == 1
             if not (takes_shortcut and alike and found[0].op == "Add"):
                 return
