@@ -143,6 +143,8 @@ class Comparison:
                 return instead
         grades = {label: _worst(grade, shared) for label, grade in self._grades.items()}
         score, failure = self._score(grades), failure or shared.why
+        # A grade that all samples share lifts them to one level, which hides how much they vary.
+        widest = max(score, self.score, key=Score.bound)
         outputs = {name: self._output_errors(name) for name in self._errors}
         by_output = {name: each.worst for name, each in outputs.items() if each.worst is not None}
         return Accuracy(
@@ -153,9 +155,9 @@ class Comparison:
             by_output=by_output,
             failed_sample=sample,
             ratio=score.worst,
-            bound=score.bound(),
+            bound=widest.bound(),
             typical=score.typical,
-            spread=score.spread,
+            spread=widest.spread,
             hardest_sample=max(self._grades, key=lambda k: self._grades[k].ratio, default=None),
             rule=_worst(*grades.values()).rule or None,
             outputs=outputs,

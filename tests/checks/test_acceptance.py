@@ -5,6 +5,7 @@ import pytest
 
 from benchmarks.coverage import measure
 from benchmarks.small_models import KINDS
+from precfix.checks.comparison import Comparison, Criteria, Expected
 from precfix.checks.criteria import Checks
 from precfix.checks.score import Score
 from precfix.report.summary import summary
@@ -31,6 +32,18 @@ def test_few_or_widely_varying_samples_demand_more_margin():
     assert bound([0.5]) > bound(steady) > bound(steady * 20) > 0.55
     assert bound(varying) > bound(steady) < bound(steady, least_spread=0.5)
     assert bound(steady, noise=0.9) > bound(steady)
+
+
+def test_a_rule_over_all_samples_does_not_hide_how_much_they_vary():
+    rng, comparison = np.random.default_rng(0), Comparison(Criteria(0.01))
+    ratios = [0.05, 0.6, 0.1, 0.3, 0.04, 0.2]
+    for index, ratio in enumerate(ratios):
+        want = rng.choice([-1.0, 1.0], (256, 256))
+        got = want + 0.25 * ratio * (np.arange(want.size) == 0).reshape(want.shape)
+        comparison.add(str(index), Expected({"y": want}), {"y": got})
+    found = comparison.result()
+    assert found.passed and found.rule.startswith("single values")
+    assert found.bound == pytest.approx(bound(ratios), rel=1e-3)
 
 
 def close(expected, actual):
