@@ -240,8 +240,9 @@ class Search:
         bare = finalist.making([]).with_weights(())
         if not engines.holds(bare):
             return []
-        self.emulator.measure([bare])
-        return [promote(bare, (), engines)] if self.emulator.holds(bare) or not self._weak else []
+        if self._weak and not ((emulated := self.emulator.accuracy(bare)) and emulated.holds):
+            return []
+        return [promote(bare, (), engines)]
 
     def _mend_engine(
         self, start: Proposal, engines: EngineEvaluator, has_alternative: bool
