@@ -1,8 +1,8 @@
-"""Keep a depthwise Conv that is not in INT8 from being fused with its SiLU, where INT8 is allowed.
+"""Keep a Conv that is not in INT8 from being fused with its SiLU, where INT8 is allowed.
 
-TensorRT 8.5 makes one layer of them even where their tensors have no ranges, finds no kernel for
-it, and fails the build. It leaves a hard swish alone. So the gate passes through a Relu, which
-changes no value of a Sigmoid.
+TensorRT 8.5 makes one layer of them even where their tensors have no ranges. For some shapes it
+then finds no kernel, and fails the build. So the gate passes through a Relu, which changes no value
+of a Sigmoid. Other activations, and a SiLU after Gemm or ConvTranspose, build as they are.
 """
 
 from collections.abc import Collection, Iterator
@@ -19,7 +19,7 @@ def with_silus_unfused(model: Model, int8: Collection[str]) -> Legalized:
     def rules(model: Model) -> Iterator[tuple[Node, LegalizationRule]]:
         for node in model.nodes.values():
             conv = _conv_before(model, node.inputs[0]) if _is_silu_gate(model, node) else None
-            if conv and conv.attribute("group", 1) > 1 and conv.name not in int8:
+            if conv and conv.name not in int8:
                 yield node, lambda cut: cut.end("Relu", cut.add("Sigmoid", cut.x))
 
     return with_rules(model, rules)

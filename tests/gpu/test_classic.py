@@ -151,8 +151,8 @@ def test_int8_is_faster_and_errs_as_emulated_with_ranges_and_with_the_cache(
     assert check.verification.accuracy.error == emulated
 
 
-def test_a_depthwise_silu_in_fp16_builds_beside_int8(repair, host, tmp_path):
-    repair(SILU, target="int8", jetpack="5.1", keep_fp16="depthwise", tolerance=0.3)
+def test_convs_with_a_silu_in_fp16_build_beside_int8(repair, host, tmp_path):
+    repair(SILU, target="int8", jetpack="5.1", keep_fp16=["depthwise", "narrow"], tolerance=0.3)
     done = script(tmp_path / "out", python=PYTHON)
     assert done.returncode == 0, done.stderr
     given = SILU.model(), tmp_path / "out/model.engine", SILU.samples(seed=2)

@@ -76,10 +76,11 @@ SILU = Example(
     """(float[8,64,56,56] x) => (float[8,64,56,56] y) {
     [depthwise] k = Conv<group=64, pads=[1,1,1,1]>(x, u)  a = Add(k, bias)
     g = Sigmoid(a)  b = Mul(a, g)
-    c = Conv(b, v)  d = Relu(c)  [last] y = Conv<pads=[1,1,1,1]>(d, w) }""",
+    [narrow] n = Conv(b, t)  h = Sigmoid(n)  m = Mul(n, h)
+    c = Conv(m, v)  d = Relu(c)  [last] y = Conv<pads=[1,1,1,1]>(d, w) }""",
     zoo.normal(8, 64, 56, 56),
-    {"u": matrix(64, 1, 3, 3), "v": matrix(64, 64, 1, 1), "w": matrix(64, 64, 3, 3)}
-    | {"bias": np.linspace(-0.1, 0.1, 64).reshape(64, 1, 1)},
+    {"u": matrix(64, 1, 3, 3), "t": matrix(6, 64, 1, 1), "v": matrix(64, 6, 1, 1)}
+    | {"w": matrix(64, 64, 3, 3), "bias": np.linspace(-0.1, 0.1, 64).reshape(64, 1, 1)},
 )
 
 
@@ -340,8 +341,8 @@ def test_a_quantized_model_with_no_original_says_what_it_was_held_against(quanti
         precfix.repair(quantized[0], FRAGILE.samples(), target="int8", **given)
 
 
-@pytest.mark.parametrize(("kept", "gate"), [((), "Sigmoid"), ("depthwise", "Relu")])
-def test_a_depthwise_conv_and_its_silu_can_fuse_only_in_int8(kept, gate, repair, tmp_path):
+@pytest.mark.parametrize(("kept", "gates"), [("depthwise", ["g"]), ("narrow", ["h"]), ((), [])])
+def test_a_conv_and_its_silu_can_fuse_only_in_int8(kept, gates, repair, tmp_path):
     example = replace(
         SILU, text=SILU.text.replace("8,64,56,56", "1,64,8,8"), draw=zoo.normal(1, 64, 8, 8)
     )
@@ -349,5 +350,8 @@ def test_a_depthwise_conv_and_its_silu_can_fuse_only_in_int8(kept, gate, repair,
     result = repair(example, target="int8", jetpack="5.1", **given)
     written, (sample,) = onnx.load(tmp_path / "out/model.fp32.onnx"), example.samples(1)
     assert "last" in result.plan.int8
-    assert [node.op_type for node in written.graph.node if "g" in node.output] == [gate]
+    assert [node.output[0] for node in written.graph.node if node.op_type == "Relu"] == [
+        *gates,
+        "d",
+    ]
     assert error_of(runner(example.model())(sample), runner(written)(sample)) < 1e-6
