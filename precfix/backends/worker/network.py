@@ -53,10 +53,7 @@ class Setup:
                 self._use_dla(self.map, settings)
 
     def use_timings(self, stored: bytes) -> Any:
-        """Return the timing cache, or None if `stored` is of another GPU or release.
-
-        TensorRT tells GPUs apart by their UUID, so even one of the same kind is another.
-        """
+        """Return the timing cache, or None if TensorRT refuses `stored` as another's."""
         self._timings = self.config.create_timing_cache(stored)  # it must outlive the build
         taken = self._timings is not None and self.config.set_timing_cache(self._timings, False)
         del self._trt.errors[:]
