@@ -6,6 +6,7 @@ from dataclasses import replace
 from precfix.calibration.statistics import Statistics
 from precfix.plan import Layer, RoundedWeight
 from precfix.repairs.compensation import compensated_weights
+from precfix.repairs.planner import Planner
 from precfix.repairs.solver import UNDERFLOW_BUDGETS, Solution, UnderflowBudget, solve, underflows
 from precfix.results import Accuracy
 from precfix.search.evaluator import Evaluator
@@ -13,8 +14,10 @@ from precfix.search.problem import Problem, Proposal, to_fp32
 
 # A later start must be this much more accurate than an earlier one, which changes less.
 _CLEARLY = 0.8
-# Scales for inputs beyond real samples may add this share to the estimated time.
+# Scales for inputs beyond real samples, or for more margin, may add this share to the time.
 _FREE = 1.02
+# Kernels can double the emulated error, so a start with a higher bound gains from more margin.
+_AMPLE = 0.5
 # Weights that are rounded for fewer samples look better on those than on any others.
 _FEWEST_TO_ROUND = 3
 
@@ -22,17 +25,43 @@ _FEWEST_TO_ROUND = 3
 def starts(problem: Problem, emulator: Evaluator) -> list[Proposal]:
     """Measure scales with ever less underflow, until some hold with no move."""
     found: list[Proposal] = []
-    for proposal in _proposals(problem):
+    for proposal in (proposals := _proposals(problem)):
         sound = [p for p in found if not accuracy_of(p, emulator).broken]
         if any(p.cost.fp32_work < proposal.cost.fp32_work for p in sound):
             continue
         if found and not emulator.budget.grants_step():
             break
         emulator.measure([proposal])
-        found.append(proposal)
         if emulator.holds(proposal) and not proposal.moves:
-            break
+            return [*found, _with_more_margin(proposal, proposals, emulator)]
+        found.append(proposal)
     return found
+
+
+def _with_more_margin(start: Proposal, later: Iterator[Proposal], emulator: Evaluator) -> Proposal:
+    """Widen a thin margin by `later` scales, where they cost nothing and cover as much."""
+    best = start
+    while (bound := accuracy_of(best, emulator).bound) > _AMPLE and emulator.budget.grants_step():
+        if not (proposal := next(later, None)) or not proposal.planner.solution.exponents:
+            break
+        cheap = proposal.cost.estimate <= _FREE * start.cost.estimate
+        if cheap and proposal.price <= start.price and _reach(proposal) >= _reach(start):
+            emulator.explain(f"{best} has little margin, so scales with less underflow are tried")
+            found = emulator.accuracy(proposal)
+            if found and found.holds and found.bound <= _CLEARLY * bound:
+                best = proposal
+    return best
+
+
+def _reach(proposal: Proposal) -> int:
+    """How many of the steps beyond the samples its scales allow for."""
+    problem = proposal.problem
+    steps = problem.stats.beyond_samples(problem.options.headroom)
+    return sum(_fits(proposal.planner, stats) for stats in steps)
+
+
+def _fits(planner: Planner, stats: Statistics) -> bool:
+    return replace(planner, stats=stats).unfit.keys() <= planner.unfit.keys()
 
 
 def most_promising(
@@ -109,7 +138,7 @@ def _covering(base: Proposal, budget: UnderflowBudget) -> Iterator[Proposal]:
     """Scales for the widest inputs beyond the samples that cost nothing, if `base` lacks them."""
     problem, planner = base.problem, base.planner
     for stats in problem.stats.beyond_samples(problem.options.headroom):
-        if replace(planner, stats=stats).unfit.keys() <= planner.unfit.keys():
+        if _fits(planner, stats):
             return
         wider = _scaled(problem, stats, budget)
         fits = wider.planner.unfit.keys() <= planner.unfit.keys()

@@ -129,3 +129,14 @@ def test_passes_hold_on_new_inputs_without_keeping_everything_in_fp32():
     assert max(run.failed / run.tried for run in runs) <= 0.05
     assert np.mean([run.failed_with_scales / run.tried for run in runs]) > 0.1
     assert np.mean([run.fp32_work for run in runs]) < 0.65
+
+
+def test_a_thin_margin_is_widened_where_scales_do_that_for_free(repair):
+    example = Example(
+        "(float[16,32] x) => (float[16,32] y) { h = MatMul(x, w)  y = MatMul(h, v) }",
+        zoo.normal(16, 32),
+        {"w": matrix(32, 32, gain=2e-5), "v": matrix(32, 32, gain=1e3, seed=1)},
+    )
+    result = repair(example)
+    assert 0.5 < result.diagnosis.plain.bound <= 1 and not result.plan.rescales
+    assert emulated_error(example.model(), written(result), example.samples(20, seed=5)) < 1e-3
