@@ -1,6 +1,6 @@
 """Cut a graph into segments for DLA and the GPU. Each DLA segment takes a loadable."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 
 import numpy as np
@@ -14,6 +14,11 @@ from precfix.results import Segment
 
 # Shares become whole capacities, whose sum must stay below that of an edge that is never cut.
 _WHOLE, _UNCUT = 2**22, 2**29
+
+
+def total_share(shares: Iterable[float]) -> float:
+    """Add up shares of the work. Rounding never takes the sum above the whole."""
+    return min(1.0, sum(shares))
 
 
 class Partition:
@@ -61,7 +66,7 @@ class Partition:
             Segment(
                 "dla" if level % 2 else "gpu",
                 tuple(names),
-                sum(map(self.shares.__getitem__, names)),
+                total_share(map(self.shares.__getitem__, names)),
             )
             for (level, _), names in sorted(groups.items())
         ]

@@ -11,7 +11,7 @@ from precfix.legalize.dla.limits import CHIPS, dla_refusals
 from precfix.legalize.rounds import Legalized
 from precfix.options import Options
 from precfix.precision.structure import Structure
-from precfix.repairs.partition import Partition
+from precfix.repairs.partition import Partition, total_share
 from precfix.repairs.placement import OVER_LIMIT, TOO_SMALL, Placer
 from precfix.results import DlaUse, OffDla, Segment
 from precfix.rewrites import SAFER, applicable
@@ -124,12 +124,12 @@ def dla_use(original: Problem, winner: Proposal, build: Build | None) -> DlaUse 
     on_dla = [part for part in parts if part.device == "dla"]
     before = original.placer.partition.on_dla(original.placer.refused)
     return DlaUse(
-        share=sum(part.share for part in on_dla),
+        share=total_share(part.share for part in on_dla),
         segments=tuple(parts),
         confirmed=on_gpu is not None or plan.device != "dla",
         reasons=reasons,
         loadables=len(on_dla) if not build or build.loadables is None else build.loadables,
-        share_before=sum(part.share for part in before),
+        share_before=total_share(part.share for part in before),
         loadables_before=len(before),
         off_dla=_off_dla(winner.planner.stats.model, placer, reasons, parts[-1]) if parts else (),
     )

@@ -39,6 +39,11 @@ def test_no_other_cut_within_the_limit_has_more_work_on_dla(seed):
     assert len(found) <= limit and sum(part.share for part in found) == pytest.approx(best)
 
 
+def test_no_segment_has_more_than_all_the_work():
+    shares = [residual_network(random.Random(seed)).on_dla(())[0].share for seed in range(40)]
+    assert shares == pytest.approx([1] * 40) and max(shares) <= 1
+
+
 def test_heads_that_no_tensor_joins_count_apart():
     model = model_of(
         "[body] b = Relu(x)  [off] o = Exp(b)",
