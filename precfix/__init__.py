@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from precfix.api import apply, diagnose, repair, verify
     from precfix.results import Check, Diagnosis, Result
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
 __all__ = [
     "BackendError",
     "Check",
