@@ -68,6 +68,7 @@ class Accuracy:
     outputs: Mapping[str, OutputErrors] = field(default_factory=dict)
     metric: MetricScore | None = None
     killed: bool = False  # its build or run was ended from outside, which says nothing of the plan
+    outlier_rows: str | None = None  # an output whose rare bad rows make `bound` unsure
 
     @property
     def passed(self) -> bool:

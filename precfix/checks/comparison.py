@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from precfix.checks import measures
 from precfix.checks.boxes import BoxCheck
 from precfix.checks.default import Distance, Pooled
 from precfix.checks.measures import Spread, Tied
+from precfix.checks.outliers import Outliers
 from precfix.checks.rows import RowSet
 from precfix.checks.rules import DEFAULT, RANDOM, Rule
 from precfix.checks.score import Grade, Score
@@ -89,6 +91,7 @@ class Comparison:
         self._worst_row: float | None = None
         self._failure: tuple[float, str, str] | None = None
         self._pools: dict[tuple[str, float], Pooled] = {}
+        self._outliers: defaultdict[str, Outliers] = defaultdict(Outliers)
         self._recorded = (Recording(), Recording()) if criteria.metric else None
         self._fallback = Comparison(criteria.fallback, units) if criteria.fallback else None
 
@@ -116,13 +119,16 @@ class Comparison:
         derived = sample.startswith(DERIVED)
         if derived and not findings:
             findings = list(_new_non_finite(expected, actual))
-        named = (_naming(finding.grade, finding.label) for finding in findings)
+        counts = sample not in self._grades and (self._units is None or sample in self._units)
+        named = (_naming(each.grade._replace(rows=None), each.label) for each in findings)
         self._grades[sample] = _worst(self._grades.get(sample, _EXACT), *named)
         self.worst = max(self.worst, self._grades[sample].ratio)
         for name, label, error, grade in findings:
             failed, errors = self._failed.setdefault(name, set()), self._errors.setdefault(name, {})
             if error is not None:
                 errors[sample] = max(errors.get(sample, 0.0), error)
+            if counts and grade.rows is not None and not grade.why:
+                self._outliers[label].add(grade.rows)
             if grade.why:
                 failed.add(sample)
                 if self._failure is None or grade.ratio > self._failure[0]:
@@ -145,6 +151,7 @@ class Comparison:
         score, failure = self._score(grades), failure or shared.why
         # A grade that all samples share lifts them to one level, which hides how much they vary.
         widest = max(score, self.score, key=Score.bound)
+        uneven = (label for label, rows in self._outliers.items() if rows.may_fail(score.reach))
         outputs = {name: self._output_errors(name) for name in self._errors}
         by_output = {name: each.worst for name, each in outputs.items() if each.worst is not None}
         return Accuracy(
@@ -162,6 +169,7 @@ class Comparison:
             rule=_worst(*grades.values()).rule or None,
             outputs=outputs,
             metric=scores,
+            outlier_rows=next(uneven, None),
         )
 
     def _output_errors(self, name: str) -> OutputErrors:

@@ -46,8 +46,15 @@ class Distance:
         self._power = total = float(power.sum(dtype=np.float64))
         error = math.sqrt(float(wrong.sum(dtype=np.float64)) / (total or 1.0))
         self.error = math.inf if math.isnan(error) else error
+        self._rows = wrong, power
         floor = total / power.size * _WEAKEST_ROW**2
         self.worst_row = math.sqrt(np.max(wrong / np.maximum(power, floor))) if total else error
+
+    def rows(self) -> Array:
+        """Each row's part of `error`. A strong row counts as one of average strength."""
+        wrong, power = (np.ravel(each) for each in self._rows)
+        whole = np.maximum(power * np.float64(power.size), self._power or 1.0)
+        return np.asarray(np.sqrt(wrong / whole))
 
     def noise(self) -> float:
         """Estimate how much the grade varies.

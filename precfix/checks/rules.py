@@ -56,6 +56,7 @@ class Rule:
         if self.kind in ("default", "l2"):
             grades = distance.grades(self.limit or tolerance, pool)
             grade = max(grades, key=lambda each: each.ratio)
+            grade = grade._replace(rows=distance.rows() / (self.limit or tolerance))
         elif self.kind == "abs":
             grade = measures.too_far(*measures.as_numbers(want, got), self.limit or 0.0)
         elif self.kind == "cosine":

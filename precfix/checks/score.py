@@ -23,12 +23,14 @@ class Grade(NamedTuple):
 
     `ratio` is an error over its limit. Beyond 1 the `rule` fails, and `why` says how. `noise` is by
     how much chance alone moves the ratio's logarithm: much, if few values make it.
+    `rows` has the ratio of each row by itself, where the rule adds up rows.
     """
 
     ratio: float
     why: str | None = None
     rule: str = ""
     noise: float = 0.0
+    rows: Array | None = None
 
 
 def graded(error: float, limit: float, why: str, rule: str) -> Grade:
@@ -75,6 +77,11 @@ class Score:
         student = stdtrit(count - 1 + _USUAL_WEIGHT, _LEVEL)
         width = np.maximum(student * spread, ndtri(_LEVEL) * self.noise) * math.sqrt(1 + 1 / count)
         return max(self.worst, math.exp((mean + width).min()))
+
+    @property
+    def reach(self) -> float:
+        """How many times as many inputs the bound speaks for as there are samples."""
+        return 1 / (1 - _LEVEL) / max(1, len(self.ratios))
 
     def _fit(self, unseen: int) -> tuple[Array, Array]:
         """Means and spreads. Unseen samples do least harm if alike, and each value is tried."""

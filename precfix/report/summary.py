@@ -248,6 +248,11 @@ def _evidence(checked: Verification, evidence: Evidence) -> str:
             f"nothing that is checked differed, which {basis} leaves a new input a chance of "
             f"1 in {evidence.samples + 1} to fail"
         )
+    if checked.accuracy and (output := checked.accuracy.outlier_rows):
+        return (
+            f"rare rows of '{output}' err far more than the rest, {basis}, so over 1 in 100 new "
+            "inputs may fail; try a few hundred with `precfix verify`"
+        )
     if evidence.samples + checked.held_out < _FEWEST_FOR_A_PROMISE:
         return (
             f"the next input should stay within {evidence.bound:.2g} of the limit, but only "
