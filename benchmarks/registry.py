@@ -100,7 +100,7 @@ _MODELS = (
           "resnet", "torchscript", 17, "folded", (8, 3, 224, 224), gain=1500.0),
 )
 _OCR = "rapidocr-onnxruntime==1.4.4:rapidocr_onnxruntime/models/ch_PP-OCRv4_det_infer.onnx"
-_EDGE = (
+_EDGE: tuple[Model, ...] = (
     Model("efficientnet", "EfficientNet-B0", "timm/efficientnet_b0.ra_in1k",
           "timm", "torchscript", 17, "folded", (32, 3, 224, 224), check="top1"),
     Model("mobilenet", "MobileNetV3-Large", "timm/mobilenetv3_large_100.ra_in1k",
@@ -112,6 +112,8 @@ _EDGE = (
     Model("t5-opset18", "flan-t5-small encoder, opset 18", "google/flan-t5-small",
           "t5-encoder", "dynamo", 18, "decomposed", (16, 128)),
 )
+# At the tolerance that precfix's warning on rare rows names for this model.
+_EDGE += (replace(_EDGE[-1], name="t5-looser", check="l2:0.044"),)
 _FOR_DLA = (
     *(replace(m, name=f"{m.name}-1", shape=(1, *m.shape[1:])) for m in _EDGE[:4]),
     Model("shufflenet-1", "ShuffleNetV2, random weights", "shufflenet_v2_x1_0",

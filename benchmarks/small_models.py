@@ -123,6 +123,19 @@ def lookup(rng: Random) -> SmallModel:
     return SmallModel(text, weights, lambda r: r.normal(size=(2, 32)))
 
 
-KINDS = {
-    make.__name__: make for make in (chain, cnn, attention, probabilities, score, variance, lookup)
-}
+def _tokens(rng: Random) -> np.ndarray:
+    contrast = np.minimum(1, rng.uniform(0, 400, (2048, 1)))
+    return 1 + contrast * rng.normal(size=(2048, 8)) / 2
+
+
+def tokens(rng: Random) -> SmallModel:
+    """A norm over many rows, of which a rare one is nearly constant and so enlarges rounding."""
+    text = """(float[2048,8] x) => (float[2048,8] y) {
+        n = LayerNormalization<epsilon=1e-12>(x, gain) h = MatMul(n, w1) r = Relu(h)
+        y = MatMul(r, w2) }"""
+    weights = {"gain": np.ones(8), "w1": _dense(rng, 8, 16), "w2": _dense(rng, 16, 8)}
+    return SmallModel(text, weights, _tokens)
+
+
+_MAKERS = chain, cnn, attention, probabilities, score, variance, lookup, tokens
+KINDS = {make.__name__: make for make in _MAKERS}

@@ -68,7 +68,9 @@ class Accuracy:
     outputs: Mapping[str, OutputErrors] = field(default_factory=dict)
     metric: MetricScore | None = None
     killed: bool = False  # its build or run was ended from outside, which says nothing of the plan
-    outlier_rows: str | None = None  # an output whose rare bad rows make `bound` unsure
+    row_bound: float = 0.0  # like `bound`, from the rare rows that err far more than the rest
+    row_level: float = 0.0  # a steadier figure, to which the errors of such rows are proportional
+    outlier_rows: str | None = None  # an output whose `row_bound` is beyond the limit
 
     @property
     def passed(self) -> bool:

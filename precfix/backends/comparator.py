@@ -35,6 +35,8 @@ def compare(
         comparison.add(reference.samples.labels[index], reference.expected(index), actual)
         if until != "end" and comparison.worst > (BROKEN if until == "broken" else 1):
             break
+        if until == "rejected" and reference.margin * comparison.row_level > 1:
+            break
         unseen = len(indices) - done // repeats - 1
         if until == "rejected" and 0 < unseen < 16 and comparison.score.bound(unseen) > 1:
             break
@@ -42,7 +44,10 @@ def compare(
     if determinism.failure:
         return replace(accuracy, failure=determinism.failure, unstable=True)
     if accuracy.passed and accuracy.samples < len(indices):
-        return replace(accuracy, bound=comparison.score.bound(len(indices) - accuracy.samples))
+        accuracy = replace(accuracy, bound=comparison.score.bound(len(indices) - accuracy.samples))
+    if reference.margin > 1:
+        rare = max(reference.margin * accuracy.row_level, accuracy.row_bound)
+        return replace(accuracy, bound=max(accuracy.bound, rare))
     return accuracy
 
 
@@ -85,7 +90,7 @@ class Comparator:
         labels, digests = reference.samples.labels, reference.samples.digests
         inputs = [(labels[i], digests[i], reference.units.get(labels[i])) for i in indices]
         how = reference.checks.key, until, spread, self._repeats, reference.samples.state
-        key = digest(__version__, self._model, identity, inputs, *how)
+        key = digest(__version__, self._model, identity, inputs, reference.margin, *how)
         if record := self._cache.get(key):
             return _restored(record)
         done, comparison = self._passed.pop(identity, (None, None))

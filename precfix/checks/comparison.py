@@ -100,6 +100,12 @@ class Comparison:
         """The score under the rules that grade each sample by itself."""
         return self._score(self._grades)
 
+    @property
+    def row_level(self) -> float:
+        if self.worst > 1:  # the rows of a failed sample are not kept
+            return self.worst
+        return max((rows.level(self.worst) for rows in self._outliers.values()), default=0.0)
+
     def _score(self, grades: Mapping[str, Grade]) -> Score:
         ratios: dict[object, float] = {}
         for label, grade in grades.items():
@@ -151,7 +157,7 @@ class Comparison:
         score, failure = self._score(grades), failure or shared.why
         # A grade that all samples share lifts them to one level, which hides how much they vary.
         widest = max(score, self.score, key=Score.bound)
-        uneven = (label for label, rows in self._outliers.items() if rows.may_fail(score.reach))
+        rows = {label: each.bound(score.reach) for label, each in self._outliers.items()}
         outputs = {name: self._output_errors(name) for name in self._errors}
         by_output = {name: each.worst for name, each in outputs.items() if each.worst is not None}
         return Accuracy(
@@ -169,7 +175,9 @@ class Comparison:
             rule=_worst(*grades.values()).rule or None,
             outputs=outputs,
             metric=scores,
-            outlier_rows=next(uneven, None),
+            row_bound=max(rows.values(), default=0.0),
+            row_level=self.row_level,
+            outlier_rows=next((label for label, bound in rows.items() if bound > 1), None),
         )
 
     def _output_errors(self, name: str) -> OutputErrors:

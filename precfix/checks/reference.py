@@ -12,10 +12,13 @@ from precfix.samples.store import ArrayStore, SampleSet
 
 
 class Reference(Mapping[str, Mapping[str, Any]]):
-    """The right outputs, by the sample's label. They are kept on disk, so memory stays flat."""
+    """The right outputs, by the sample's label. They are kept on disk, so memory stays flat.
+
+    Where rare rows need it, a plan holds only if their level is `margin` times below the limit.
+    """
 
     def __init__(self, samples: SampleSet, split: Split, checks: Checks, folder: Path) -> None:
-        self.samples, self.checks = samples, checks
+        self.samples, self.checks, self.margin = samples, checks, 1.0
         self.outputs, self.ties = ArrayStore(folder / "outputs"), ArrayStore(folder / "ties")
         self.units = {samples.labels[index]: unit for index, unit in split.counted.items()}
         self._indices = {label: index for index, label in enumerate(samples.labels)}
@@ -35,7 +38,7 @@ class Reference(Mapping[str, Mapping[str, Any]]):
 
     def under(self, checks: Checks) -> "Reference":
         other = copy.copy(self)
-        other.checks = checks
+        other.checks, other.margin = checks, 1.0
         return other
 
     def comparison(self) -> Comparison:

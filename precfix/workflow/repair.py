@@ -7,9 +7,10 @@ from itertools import chain, islice
 
 from precfix.backends.build_config import choose_typing
 from precfix.backends.tensorrt import TensorRTBackend
+from precfix.checks.outliers import needed_margin
 from precfix.errors import BackendError, InputError
 from precfix.repairs.headroom import overflow_factor
-from precfix.results import Accuracy, Diagnosis, Result, Trial, Verification
+from precfix.results import Accuracy, Diagnosis, Evidence, Result, Trial, Verification
 from precfix.rewrites import FASTER, SAFER
 from precfix.samples.shapes import timing_sample
 from precfix.search.budget import Budget
@@ -49,6 +50,15 @@ class _Outcome:
     @property
     def trial(self) -> Trial:
         return self.search.evaluator.trials[self.winner.candidate.fingerprint]
+
+    @property
+    def trials(self) -> list[Trial]:
+        evaluators = dict.fromkeys((self.search.emulator, self.search.evaluator))
+        return [trial for evaluator in evaluators for trial in evaluator.trials.values()]
+
+
+# Searches anew, or goes on from an outcome. None if the budget allows no measurement.
+_Again = Callable[[_Outcome | None], _Outcome | None]
 
 
 def repair(session: Session) -> Result:
@@ -138,11 +148,13 @@ def _outcome(
     return _validated(session, confirmed(outcome), lambda earlier: confirmed(search(earlier)))
 
 
-def _validated(
-    session: Session, outcome: _Outcome | None, again: Callable[[_Outcome | None], _Outcome | None]
-) -> _Outcome:
-    """Search `again` if the held-out samples refute the outcome: from there, if it is sound."""
+def _validated(session: Session, outcome: _Outcome | None, again: _Again) -> _Outcome:
     assert outcome  # the first build is always granted
+    return _allowing_for_rare_rows(session, _unrefuted(session, outcome, again), again)
+
+
+def _unrefuted(session: Session, outcome: _Outcome, again: _Again) -> _Outcome:
+    """Search `again` if the held-out samples refute the outcome: from there, if it is sound."""
     if not outcome.held_out or not _is_refuted(outcome.trial.accuracy, outcome.accuracy):
         return outcome
     why = outcome.accuracy.failure or "the held-out samples leave too little margin"
@@ -150,6 +162,29 @@ def _validated(
     sound = outcome.accuracy.passed and outcome.winner.label != outcome.problem.fp32.label
     session.use_all_samples(for_ranges=not sound)
     return again(outcome if sound else None) or outcome
+
+
+def _allowing_for_rare_rows(session: Session, outcome: _Outcome, again: _Again) -> _Outcome:
+    """Search `again` with more margin, if rare rows may fail although the outcome holds.
+
+    The margin is fixed first, or the search would pick a plan that is lucky on the few rows seen.
+    """
+    if session.reference.margin > 1 or not outcome.accuracy.holds:
+        return outcome
+    holding = (trial.accuracy for trial in outcome.trials if trial.accuracy.holds)
+    if (margin := needed_margin(outcome.accuracy, holding)) <= 1:
+        return outcome
+    outcome.search.evaluator.explain("The search repeats, with a margin for rare rows")
+    session.reference.margin = margin
+    session.use_all_samples(for_ranges=False)
+    found = again(None) or outcome  # from the start, as other scales may give the margin for free
+    if found is outcome or not found.accuracy.holds or found.winner.plan.pinned:
+        session.warnings.append(
+            "Rare rows of an output amplify rounding, so a plan that passed every sample was not "
+            "trusted with new inputs. If your task bears it, a tolerance about "
+            f"{margin * outcome.accuracy.row_level:.1f} times as large lets that plan pass."
+        )
+    return found
 
 
 def _engines(session: Session, emulator: Evaluator, backend: TensorRTBackend) -> EngineEvaluator:
@@ -199,21 +234,20 @@ def _verification(session: Session, outcome: _Outcome) -> Verification:
     if trial.engine_types:
         accuracy = without_luck(session, outcome.winner.candidate, accuracy)
     checked = verified(session, evaluator.name, accuracy, trial.latency)
-    plan = outcome.winner.plan
+    plan, margin = outcome.winner.plan, session.reference.margin
+    # A held-out sample may be worse, and a budget may have refused the search with that margin.
+    bound = max(trial.accuracy.bound, outcome.accuracy.ratio, margin * outcome.accuracy.row_level)
     if checked.evidence:
         # A trial that only the margin rejected would have less need of one with more samples.
-        tried = (outcome.search.emulator.trials | evaluator.trials).values()
         cheaper = (
             t
-            for t in tried
+            for t in outcome.trials
             if (t.fp32_nodes, -t.int8_nodes) < (trial.fp32_nodes, -trial.int8_nodes)
         )
         near = any(t.accuracy.passed and not t.accuracy.holds for t in (trial, *cheaper))
         count = session.split.evidence(outcome.search.indices)
-        bound = max(trial.accuracy.bound, outcome.accuracy.ratio)  # a held-out sample may be worse
-        evidence = replace(checked.evidence, bound=bound, samples=count)
-        checked = replace(checked, evidence=replace(evidence, wants_samples=near))
-    if checked.verdict == "passed" and not trial.accuracy.holds:
+        checked = replace(checked, evidence=Evidence(bound, count, near))
+    if checked.verdict == "passed" and not (trial.accuracy.holds and bound <= 1):
         checked = replace(checked, verdict="unproven")
     return replace(
         checked,

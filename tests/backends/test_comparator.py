@@ -10,32 +10,34 @@ from precfix.checks.comparison import Comparison, Criteria, Expected
 from precfix.storage.cache import Cache
 
 
-def judge_of(errors, folder):
+def judge_of(errors, folder, margin=1.0):
     """A judge, and the list of the samples that it has run."""
     ran = []
 
     def outputs(candidate, samples, indices):
         for index in indices:
             ran.append(index)
-            yield {"y": np.full(64, 1 + errors[index])}
+            yield {"y": np.full((256, 2), 1 + errors[index])}
 
     labels = [str(index) for index in range(len(errors))]
     reference = SimpleNamespace(
         samples=SimpleNamespace(labels=labels, digests=labels, whole=list, state={}),
+        margin=margin,
         units={label: index for index, label in enumerate(labels)},
         checks=SimpleNamespace(key="", tolerance=0.01),
         comparison=lambda: Comparison(Criteria(tolerance=0.01)),
-        expected=lambda index: Expected({"y": np.ones(64)}, {}),
+        expected=lambda index: Expected({"y": np.ones((256, 2))}, {}),
     )
     backend = SimpleNamespace(key=str, outputs=outputs)
     return Comparator(backend, reference, Cache(folder), "model"), ran
 
 
+@pytest.mark.parametrize("margin", [1.0, 10.0])
 @pytest.mark.parametrize("seed", range(30))
-def test_ending_early_never_changes_the_outcome(seed, tmp_path):
+def test_ending_early_never_changes_the_outcome(seed, margin, tmp_path):
     rng = np.random.default_rng(seed)
     errors = 0.004 * np.exp(rng.normal(0, 0.3, 8) + rng.normal(0, 0.5))
-    judges = (judge_of(errors, tmp_path)[0] for _ in range(2))
+    judges = (judge_of(errors, tmp_path, margin)[0] for _ in range(2))
     early, whole = (
         j.check("it", range(8), u) for j, u in zip(judges, ("rejected", "end"), strict=True)
     )

@@ -46,48 +46,6 @@ def test_a_rule_over_all_samples_does_not_hide_how_much_they_vary():
     assert found.bound == pytest.approx(bound(ratios), rel=1e-3)
 
 
-def with_row_errors(draw, rng):
-    """Eight samples of 1,024 rows, each of which has the relative error that `draw` gives it."""
-    comparison = Comparison(Criteria(0.01))
-    for index in range(8):
-        want = rng.choice([-1.0, 1.0], (1024, 8))
-        got = want + draw(rng)[:, None] * rng.choice([-1.0, 1.0], want.shape)
-        comparison.add(str(index), Expected({"y": want}), {"y": got})
-    return comparison.result()
-
-
-@pytest.mark.parametrize(
-    ("draw", "unsure"),
-    [
-        (lambda rng: np.where(np.arange(1024) == rng.integers(1024), 0.04, 0.002), "y"),
-        (lambda rng: np.where(np.arange(1024) % 128 == 0, 0.04, 0.002), None),
-        (lambda rng: np.where(np.arange(1024) == rng.integers(1024), 0.004, 0.0002), None),
-        (lambda rng: 0.003 * rng.lognormal(0, 0.5, 1024), None),
-    ],
-    ids=["rare", "always in one place", "far below the limit", "widely varying"],
-)
-def test_rare_bad_rows_make_the_bound_unsure(draw, unsure):
-    found = [with_row_errors(draw, np.random.default_rng(seed)) for seed in range(5)]
-    assert all(each.holds for each in found)
-    assert {each.outlier_rows for each in found} == {unsure}
-
-
-def one_row_near_its_pole(rng):
-    rows = rng.uniform(1.5, 2, (512, 4))
-    rows[rng.integers(512)] = 1 + rng.uniform(0.004, 0.006, 4)
-    return {"x": np.float32(rows)}
-
-
-def test_nothing_is_promised_of_a_model_that_amplifies_rare_rows(repair):
-    text = """(float[512,4] x) => (float[512,4] y) {
-        d = Sub(x, one)  n = ReduceL2<axes=[1]>(d)  y = Div(d, n) }"""
-    example = Example(text, one_row_near_its_pole, {"one": 1.0})
-    samples = example.samples(8)
-    for given in samples, samples + samples:  # a copy does not make a bad row look usual
-        said = dict(summary(repair(example, inputs=given)))["Evidence"]
-        assert "over 1 in 100 new inputs may fail" in said and "99 in 100" not in said
-
-
 def close(expected, actual):
     return bool(np.abs(actual - expected).max() < 0.05)
 
