@@ -52,9 +52,8 @@ class _Outcome:
         return self.search.evaluator.trials[self.winner.candidate.fingerprint]
 
     @property
-    def trials(self) -> list[Trial]:
-        evaluators = dict.fromkeys((self.search.emulator, self.search.evaluator))
-        return [trial for evaluator in evaluators for trial in evaluator.trials.values()]
+    def evaluators(self) -> list[Evaluator]:
+        return list(dict.fromkeys((self.search.emulator, self.search.evaluator)))
 
 
 # Searches anew, or goes on from an outcome. None if the budget allows no measurement.
@@ -171,7 +170,8 @@ def _allowing_for_rare_rows(session: Session, outcome: _Outcome, again: _Again) 
     """
     if session.reference.margin > 1 or not outcome.accuracy.holds:
         return outcome
-    holding = (trial.accuracy for trial in outcome.trials if trial.accuracy.holds)
+    trials = (trial for evaluator in outcome.evaluators for trial in evaluator.trials.values())
+    holding = (trial.accuracy for trial in trials if trial.accuracy.holds)
     if (margin := needed_margin(outcome.accuracy, holding)) <= 1:
         return outcome
     outcome.search.evaluator.explain("The search repeats, with a margin for rare rows")
@@ -239,9 +239,10 @@ def _verification(session: Session, outcome: _Outcome) -> Verification:
     bound = max(trial.accuracy.bound, outcome.accuracy.ratio, margin * outcome.accuracy.row_level)
     if checked.evidence:
         # A trial that only the margin rejected would have less need of one with more samples.
+        tried = (outcome.search.emulator.trials | evaluator.trials).values()
         cheaper = (
             t
-            for t in outcome.trials
+            for t in tried
             if (t.fp32_nodes, -t.int8_nodes) < (trial.fp32_nodes, -trial.int8_nodes)
         )
         near = any(t.accuracy.passed and not t.accuracy.holds for t in (trial, *cheaper))
@@ -264,7 +265,7 @@ def _trials(session: Session, outcome: _Outcome) -> Iterator[Trial]:
     search, plain, fp32 = outcome.search, outcome.problem.plain, outcome.problem.fp32
     search.emulator.measure([plain])
     names = {baseline.candidate.fingerprint: baseline.label for baseline in (fp32, plain)}
-    for evaluator in dict.fromkeys((search.emulator, search.evaluator)):
+    for evaluator in outcome.evaluators:
         for key, trial in evaluator.trials.items():
             accuracy = trial.accuracy
             chosen = evaluator is search.evaluator and key == outcome.winner.candidate.fingerprint

@@ -34,10 +34,11 @@ def one_row(rng, error, usual=0.002):
     [
         (lambda rng, index: one_row(rng, 0.05 if index < 2 else 0.002), "y"),
         (lambda rng, index: one_row(rng, 0.05), None),
+        (lambda rng, index: np.where(ROWS % 128 == 0, 0.04, 0.002), None),
         (lambda rng, index: one_row(rng, 0.005 if index < 2 else 0.0002, 0.0002), None),
         (lambda rng, index: 0.003 * rng.lognormal(0, 0.5, len(ROWS)), None),
     ],
-    ids=["rare", "in every sample", "far below the limit", "widely varying"],
+    ids=["rare", "in every sample", "in fixed places", "far below the limit", "widely varying"],
 )
 def test_only_rare_bad_rows_are_extrapolated_beyond_the_limit(draw, output):
     found = [with_row_errors(draw, np.random.default_rng(seed)) for seed in range(5)]
