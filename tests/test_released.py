@@ -1,5 +1,6 @@
-"""What users of release 0.1.0 typed and stored still works. The data is as that release had it."""
+"""What users of earlier releases typed and stored still works. The data is as those had it."""
 
+import hashlib
 import json
 import shutil
 
@@ -12,6 +13,7 @@ import precfix
 from precfix.batch.job_file import read_jobs
 from precfix.cli.commands import app
 from precfix.options.config import read_config
+from precfix.rewrites import REWRITES
 from tests.test_docs import BLOCK, ROOT, run_line
 
 OLD = ROOT / "tests/data/release-0.1.0"
@@ -75,3 +77,26 @@ def test_a_report_keeps_its_keys_but_for_those_in_the_changelog(checkout):
     reports = OLD / "report.json", checkout / "precfix-out/report.json"
     old, new = (keys_of(json.loads(path.read_text())) for path in reports)
     assert old - new <= {".environment.operators", ".plan.narrow_products"}
+
+
+STORED = ROOT / "tests/data/release-0.2.0"
+# Hashes of the graphs and the calibration cache that 0.2.0 wrote from each plan, and its flags.
+WRITTEN = json.loads((STORED / "written.json").read_text())
+FLAGS = {"--noTF32", "--fp16", "--int8", "--stronglyTyped", "--allowGPUFallback"}
+
+
+@pytest.mark.parametrize("name", WRITTEN)
+def test_a_plan_of_format_2_gives_the_files_that_it_gave_then(name, tmp_path):
+    out = tmp_path / "out"
+    precfix.apply(STORED / name / "model.onnx", STORED / name / "plan.yaml", output=out, **EMULATED)
+    files = {path.name: onnx.load(path).graph.SerializeToString() for path in out.glob("*.onnx")}
+    files |= {path.name: path.read_bytes() for path in out.glob("calibration.cache")}
+    found = {name: hashlib.sha256(content).hexdigest()[:16] for name, content in files.items()}
+    flags = sorted(FLAGS.intersection((out / "trtexec.sh").read_text().split()))
+    assert found | {"flags": flags} == WRITTEN[name]
+
+
+def test_every_rewrite_has_a_stored_plan():
+    plans = (yaml.safe_load(path.read_text()) for path in STORED.glob("*/plan.yaml"))
+    stored = {name for plan in plans for name in plan.get("rewrites", ())}
+    assert stored == {*REWRITES, "legalize-for-dla", "equalize-channels"}
