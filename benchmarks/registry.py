@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Literal
 
 WORK = Path(__file__).resolve().parent / "work"
+# A checkout of github.com/EliSchwartz/imagenet-sample-images: one ImageNet picture for each class.
+PICTURES = WORK / "pictures"
 RESULTS = WORK.with_name("results")
 OTHERS, EDGE_RESULTS, DLA_RESULTS, INT8_RESULTS = (
     RESULTS / name for name in ("others", "edge", "dla", "int8")
@@ -31,6 +33,8 @@ class Model:
         shape: The shape of the main input; the upper bounds where its axes are dynamic.
         gain: The factor by which inner activations are made larger than published.
         check: The task check that fits its outputs.
+        new_inputs: How many held-out samples it has.
+        imagenet: Whether its pictures are those in `PICTURES`, and not scikit-image's.
     """
 
     name: str
@@ -43,6 +47,8 @@ class Model:
     shape: tuple[int, ...]
     gain: float = 1.0
     check: str | None = None
+    new_inputs: int = 50
+    imagenet: bool = False
 
     @property
     def altered(self) -> bool:
@@ -123,11 +129,16 @@ _FOR_INT8 = tuple(
     replace(m, name=f"{m.name}-int8", shape=(16, *m.shape[1:]), check="l2:0.1")
     for m in (_MODELS[-2], *_EDGE[:2])
 )
+_FOR_TRANSFER = tuple(
+    replace(m, name=f"{m.name}-200", new_inputs=200, imagenet=True)
+    for m in (_MODELS[7], _MODELS[8], _MODELS[1], *_EDGE[:4])
+)
 # fmt: on
 MODELS = {model.name: model for model in _MODELS}
 EDGE = {model.name: model for model in _EDGE}
 FOR_DLA = {model.name: model for model in _FOR_DLA}
 FOR_INT8 = {model.name: model for model in _FOR_INT8}
+FOR_TRANSFER = {model.name: model for model in _FOR_TRANSFER}
 
 
 def select(

@@ -61,7 +61,7 @@ def diagnose(
     chosen = gather_options("diagnose", config, {**options, "inputs": inputs})
     named = None if chosen.host else named_platform(chosen.jetpack, chosen.tensorrt)
     with open_session(_source(model), chosen, progress, named) as session:
-        return repairing.diagnose(session)
+        return repairing.diagnose(session, named or session.platform)
 
 
 def verify(

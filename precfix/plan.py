@@ -11,6 +11,7 @@ from pydantic import Field
 
 from precfix.targets.formats import DLA_TARGETS, FP32, TARGET_FORMATS, Format
 from precfix.targets.platforms import Platform
+from precfix.targets.precision import Precision
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -26,7 +27,7 @@ class Layer:
 
     name: str
     reason: str
-    dtype: str = "fp32"
+    dtype: Precision = Precision.FP32
     device: Literal["gpu", "dla"] = "gpu"
 
 
@@ -99,10 +100,28 @@ class Plan:
     int8_ranges: Mapping[str, float] = field(default_factory=dict)  # the true value of 127 steps
     int8_outputs: bool = False  # whether INT8 layers store INT8 too, as with a calibration cache
     channel_exponents: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    # The marks of the samples that gave the ranges and weights in use. They are no evidence.
+    fitted_to: tuple[str, ...] = ()
 
     @property
     def format(self) -> Format:
         return TARGET_FORMATS[self.target]
+
+    @property
+    def default(self) -> Precision:
+        """The precision of the nodes that are not among the `layers`."""
+        return Precision(self.format.name)
+
+    @cached_property
+    def _precisions(self) -> Mapping[str, Precision]:
+        return {layer.name: layer.dtype for layer in self.layers}
+
+    def precision(self, node: str) -> Precision:
+        return self._precisions.get(node) or self.default
+
+    def nodes_in(self, precision: Precision) -> frozenset[str]:
+        """The listed layers of one precision."""
+        return frozenset(layer.name for layer in self.layers if layer.dtype is precision)
 
     @property
     def device(self) -> Literal["gpu", "dla"]:
@@ -110,13 +129,14 @@ class Plan:
 
     @cached_property
     def fp32_nodes(self) -> tuple[Layer, ...]:
-        return tuple(layer for layer in self.layers if layer.dtype == "fp32")
+        """The layers whose tensors are FP32, which includes those in TF32."""
+        return tuple(layer for layer in self.layers if layer.dtype.stores_fp32)
 
     @cached_property
     def gpu_nodes(self) -> tuple[Layer, ...]:
         """The layers that leave DLA but stay in reduced precision."""
         moved = (layer for layer in self.layers if layer.device != self.device)
-        return tuple(layer for layer in moved if layer.dtype != "fp32")
+        return tuple(layer for layer in moved if not layer.dtype.stores_fp32)
 
     @cached_property
     def pinned(self) -> frozenset[str]:
@@ -124,12 +144,13 @@ class Plan:
 
     @cached_property
     def int8(self) -> frozenset[str]:
-        return frozenset(layer.name for layer in self.layers if layer.dtype == "int8")
+        return self.nodes_in(Precision.INT8)
 
     @cached_property
     def weights_in_use(self) -> tuple[RoundedWeight, ...]:
         """The rounded weights that suit their layers' types."""
-        reduced = (each for each in self.rounded_weights if each.node not in self.pinned)
+        exact = self.nodes_in(Precision.FP32)
+        reduced = (each for each in self.rounded_weights if each.node not in exact)
         return tuple(each for each in reduced if each.for_int8 == (each.node in self.int8))
 
     @cached_property
@@ -141,9 +162,9 @@ class Plan:
         return {name: scale.exponent for scale in self.scales for name in scale.tensors}
 
 
-def grouped(layers: Iterable[Layer]) -> dict[tuple[str, str, str], list[Layer]]:
+def grouped(layers: Iterable[Layer]) -> dict[tuple[Precision, str, str], list[Layer]]:
     """The layers by type, device and reason, as a plan's file lists them."""
-    groups: dict[tuple[str, str, str], list[Layer]] = {}
+    groups: dict[tuple[Precision, str, str], list[Layer]] = {}
     for layer in layers:
         groups.setdefault((layer.dtype, layer.device, layer.reason), []).append(layer)
     return groups

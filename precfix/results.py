@@ -15,6 +15,9 @@ from precfix.targets.platforms import Platform
 Cause = Literal[
     "overflow", "headroom", "accumulator", "constant", "underflow", "exactness", "rounding"
 ]
+ErrorCause = Literal[
+    "weights", "activations", "underflow", "running sum", "INT8 weights", "INT8 activations"
+]
 Verdict = Literal["passed", "unproven", "failed", "unchecked"]
 # Beyond so many times the limit, an error is a fault that breaks, and no rounding that adds up.
 BROKEN = 10.0
@@ -41,6 +44,23 @@ class MetricScore:
 
 
 @dataclass(frozen=True)
+class SampleError:
+    """One sample's worst ratio of an error to its limit, for the acceptance test.
+
+    Samples of one `unit` are one piece of evidence, and those of none are no evidence. `noise` is by
+    how much chance alone moves the ratio's logarithm. `rows` has the ratios that the worst rows of
+    an `output` would give by themselves, the largest first.
+    """
+
+    index: int
+    unit: int | None
+    ratio: float
+    noise: float = 0.0
+    rows: tuple[float, ...] = ()
+    output: str | None = None
+
+
+@dataclass(frozen=True)
 class Accuracy:
     """How a candidate did on the samples.
 
@@ -61,16 +81,17 @@ class Accuracy:
     unstable: bool = False  # repeated runs on one input disagreed
     ratio: float = math.inf
     bound: float = math.inf
-    typical: float = math.inf  # the geometric mean of the samples' ratios
-    spread: float = 0.0  # the standard deviation of their logarithms
+    failure_rate: float = 1.0  # the share of new inputs that is expected to fail
+    typical: float = math.inf  # the median of the samples' ratios
     hardest_sample: str | None = None
     rule: str | None = None
     outputs: Mapping[str, OutputErrors] = field(default_factory=dict)
     metric: MetricScore | None = None
     killed: bool = False  # its build or run was ended from outside, which says nothing of the plan
-    row_bound: float = 0.0  # like `bound`, from the rare rows that err far more than the rest
-    row_level: float = 0.0  # a steadier figure, to which the errors of such rows are proportional
-    outlier_rows: str | None = None  # an output whose `row_bound` is beyond the limit
+    outlier_rows: str | None = None  # an output whose rare rows put the `bound` beyond the limit
+    # What the `bound` rests on: each sample's errors, and the ratio of the rules over all samples.
+    errors: tuple[SampleError, ...] = field(default=(), repr=False)
+    shared_ratio: float = field(default=0.0, repr=False)
 
     @property
     def passed(self) -> bool:
@@ -197,6 +218,37 @@ class Trial:
 
 
 @dataclass(frozen=True)
+class ListedRung:
+    """One plan of the ladder, which `file` holds beside the result's own.
+
+    `time` is relative to FP32 as trtexec builds it. It is an estimate unless there is a `latency`.
+    `error` is the worst sample's. It and the `failure_rate` are those of the `backend`; where there
+    is none, the error model has predicted them from the nearest rung that was run.
+    """
+
+    label: str
+    plan: Plan = field(repr=False)
+    time: float
+    error: float | None
+    failure_rate: float | None
+    backend: str | None = None
+    latency: Latency | None = None
+    chosen: bool = False
+    file: str | None = None
+
+
+@dataclass(frozen=True)
+class ErrorSource:
+    """A rounding's `share` of the fastest rung's squared error, and how much of it is `left`."""
+
+    node: str
+    op: str
+    cause: ErrorCause
+    share: float
+    left: float
+
+
+@dataclass(frozen=True)
 class TensorProfile:
     """A node's first float output. Magnitudes are true values; stored ones are `/ 2**exponent`.
 
@@ -257,9 +309,9 @@ class DlaUse:
 
 @dataclass(frozen=True)
 class Sensitivity:
-    """One fused group: the `error` that it alone causes in INT8, emulated, as a share of the limit.
+    """One fused group: the `error` that it alone causes in INT8, predicted, as a share of the limit.
 
-    `share` is its part of the multiply-adds. Groups of little error are measured together.
+    `share` is its part of the multiply-adds.
     """
 
     nodes: tuple[str, ...]
@@ -298,8 +350,7 @@ class Binding:
 class Verification:
     """What was checked, and on what. `backend` "emulator" marks a prediction.
 
-    `held_out` samples had no part in the ranges or in choosing the plan. `minimal_on` names the
-    back end on which no move could be undone under the acceptance test, if that was shown.
+    Where the plan's INT8 ranges or weights were fitted to some samples, `held_out` counts the others.
     """
 
     verdict: Verdict
@@ -309,7 +360,6 @@ class Verification:
     headroom: float | None = None
     random_inputs: bool = False
     held_out: int = 0
-    minimal_on: str | None = None
     latency: Latency | None = None
     engine: Literal["measured", "built, not run", "absent"] = "absent"
     # About how many times larger the float inputs must be to overflow the repaired model.
@@ -355,6 +405,8 @@ class Result:
     graph_sha256: str = ""  # unlike the model's hash, it does not depend on the weights' values
     diagnosis: Diagnosis | None = None
     candidates: tuple[Trial, ...] = ()
+    ladder: tuple[ListedRung, ...] = ()
+    error_sources: tuple[ErrorSource, ...] = ()
     tensors: tuple[TensorProfile, ...] = ()
     dla: DlaUse | None = None
     int8: Int8Use | None = None

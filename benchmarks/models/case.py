@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from benchmarks.registry import Model
+
 Sample = dict[str, np.ndarray]
 T = TypeVar("T")
 
@@ -20,10 +22,9 @@ class Split(Enum):
     INPUTS = "inputs"
     HELD_OUT = "held_out"
 
-    @property
-    def size(self) -> int:
+    def size(self, model: Model) -> int:
         """The number of samples."""
-        return 8 if self is Split.INPUTS else 50
+        return 8 if self is Split.INPUTS else model.new_inputs
 
     def share(self, items: Sequence[T]) -> list[T]:
         """Return this split's part of the items: every third one is held out."""

@@ -56,7 +56,7 @@ def _batches(model: Model, split: Split) -> list[Sample]:
         noise = generator.uniform(0, 0.03) * generator.standard_normal((3, height, width))
         return np.clip(ink + (paper - ink) * white + noise, -1, 1).astype(np.float32)
 
-    return [{"x": np.stack([picture() for _ in range(batch)])} for _ in range(split.size)]
+    return [{"x": np.stack([picture() for _ in range(batch)])} for _ in range(split.size(model))]
 
 
 def _font(size: int, generator: np.random.Generator) -> ImageFont.FreeTypeFont:

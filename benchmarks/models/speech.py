@@ -29,7 +29,7 @@ def speech_encoder(model: Model) -> Case:
     def samples(split: Split) -> list[Sample]:
         texts, voices, generator = passages(split), split.share(_VOICES), split.generator()
         clips = []
-        for index in range(split.size):
+        for index in range(split.size(model)):
             words = next(texts).split()[: generator.integers(10, 80)]
             clips.append(_speak(" ".join(words), voices[index % len(voices)], rate))
         features = extractor(clips, sampling_rate=rate, return_tensors="np").input_features

@@ -24,7 +24,7 @@ def t5_encoder(model: Model) -> Case:
     encoder = pretrained(transformers.T5EncoderModel, model.source)
     return Case(
         lambda: Network(encoder, _TOKENS, ["last_hidden_state"]),
-        lambda split: _batches(model, split, [model.shape] * split.size),
+        lambda split: _batches(model, split, [model.shape] * split.size(model)),
     )
 
 
@@ -32,7 +32,7 @@ def causal_lm(model: Model) -> Case:
     decoder = pretrained(transformers.AutoModelForCausalLM, model.source)
     return Case(
         lambda: Network(decoder, _TOKENS, ["logits"], use_cache=False),
-        lambda split: _batches(model, split, [model.shape] * split.size),
+        lambda split: _batches(model, split, [model.shape] * split.size(model)),
     )
 
 
@@ -52,7 +52,7 @@ def t5_decoder(model: Model) -> Case:
         }
 
     def samples(split: Split) -> list[Sample]:
-        prompts = _batches(model, split, [(batch, _ENCODER_LENGTH)] * split.size)
+        prompts = _batches(model, split, [(batch, _ENCODER_LENGTH)] * split.size(model))
         return [step(prompt) for prompt in prompts]
 
     inputs = ["input_ids", "encoder_hidden_states", "encoder_attention_mask"]
@@ -66,7 +66,7 @@ def sentence_encoder(model: Model) -> Case:
         batch, length = model.shape
         shapes = [(batch, length), (1, length // 8)] if split is Split.INPUTS else []
         generator = split.generator()
-        while len(shapes) < split.size:
+        while len(shapes) < split.size(model):
             shapes.append(tuple(generator.integers((1, length // 8), (batch, length)).tolist()))
         return [
             {**tokens, "token_type_ids": np.zeros_like(tokens["input_ids"])}

@@ -1,4 +1,4 @@
-"""Image models, fed with crops of the photographs that come with scikit-image."""
+"""Image models, fed with crops of scikit-image's photographs or of ImageNet's."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ import transformers
 from PIL import Image
 
 from benchmarks.models.case import Case, Network, Sample, Split, pretrained
-from benchmarks.registry import Model
+from benchmarks.registry import PICTURES, Model
 
 _PHOTOGRAPHS = (
     "astronaut.png",
@@ -124,13 +124,15 @@ def _case(model: Model, network: torch.nn.Module, outputs: list[str]) -> Case:
 def _batches(model: Model, split: Split) -> list[Sample]:
     batch, _, height, width = model.shape
     folder = Path(skimage.data.__file__).parent
-    photographs = itertools.cycle(
-        Image.open(folder / name).convert("RGB") for name in split.share(_PHOTOGRAPHS)
-    )
-    generator = split.generator()
+    paths, generator = [folder / name for name in split.share(_PHOTOGRAPHS)], split.generator()
+    if model.imagenet:
+        paths = list(generator.permutation(split.share(sorted(PICTURES.glob("*.JPEG")))))
+        if not paths:
+            raise FileNotFoundError(f"Clone EliSchwartz/imagenet-sample-images to {PICTURES}")
+    photographs = itertools.cycle(Image.open(path).convert("RGB") for path in paths)
     crops = (_crop(photograph, height, width, generator) for photograph in photographs)
     return [
-        {"pixel_values": np.stack([next(crops) for _ in range(batch)])} for _ in range(split.size)
+        {"pixel_values": np.stack([next(crops) for _ in range(batch)])} for _ in range(split.size(model))
     ]
 
 

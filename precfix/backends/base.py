@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, Protocol
 
 from precfix.graph.model import Model
+from precfix.graph.operators import WITH_TF32
 from precfix.onnx_io.export import fingerprint
 from precfix.plan import Plan
 from precfix.precision.structure import Structure
@@ -13,6 +14,7 @@ from precfix.repairs.convert import convert
 from precfix.results import EngineTypes, Latency
 from precfix.samples.store import SampleSet
 from precfix.storage.cache import digest
+from precfix.targets.precision import Precision
 
 
 class Subject(Protocol):
@@ -49,9 +51,24 @@ class Candidate:
 
     @cached_property
     def fingerprint(self) -> str:
-        if self.plan.device != "dla":
-            return fingerprint(self.model)
-        return digest(fingerprint(self.model), sorted(node.name for node in self.plan.gpu_nodes))
+        moved = sorted(node.name for node in self.plan.gpu_nodes)
+        return digest(fingerprint(self.model), self.plan.device, moved, self.allows_tf32("strong"))
+
+    @property
+    def forbids_tf32(self) -> bool:
+        nodes = self.structure.model.nodes
+        return any(nodes[name].kind in WITH_TF32 for name in self.plan.nodes_in(Precision.FP32))
+
+    def allows_tf32(self, typing: str) -> bool:
+        """Whether the builder's TF32 flag is set. It holds for all FP32 products, or for none.
+
+        Under weak typing it also speeds up the layers that the builder itself keeps in FP32.
+        """
+        plan = self.plan
+        if self.forbids_tf32:
+            return False
+        reduced = plan.device == "dla" or not plan.pinned.issuperset(self.structure.precisions.free)
+        return bool(plan.nodes_in(Precision.TF32)) or (typing == "weak" and reduced)
 
 
 @dataclass(frozen=True)

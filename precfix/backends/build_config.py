@@ -11,7 +11,7 @@ from onnx import TensorProto
 from precfix.backends.base import Candidate, Subject
 from precfix.errors import InputError
 from precfix.graph.model import Model, Node
-from precfix.graph.operators import COMPUTE_BOUND, RECURRENT
+from precfix.graph.operators import COMPUTE_BOUND
 from precfix.graph.weights import FLOAT
 from precfix.legalize import legalize, worst_refusal
 from precfix.legalize.operators import RANGE_KEEPING
@@ -29,9 +29,9 @@ from precfix.storage.files import content_hash
 from precfix.targets.environment import Environment
 from precfix.targets.formats import BF16, DLA_TARGETS, FP16
 from precfix.targets.platforms import Platform, Release
+from precfix.targets.precision import Precision
 
 _FLAGS = {FP16.onnx_type: "FP16", BF16.onnx_type: "BF16"}
-_WITH_TF32 = frozenset({*COMPUTE_BOUND, *RECURRENT, "Attention", "Einsum"})
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,7 @@ class BuildConfigs:
     def typed(self, candidate: Candidate, typing: str, release: Release) -> BuildConfig:
         plan, model, pinned = candidate.plan, candidate.model, sorted(candidate.plan.pinned)
         required = [*pinned]
-        settings: dict[str, Any] = {"typing": typing}
+        settings: dict[str, Any] = {"typing": typing, "tf32": candidate.allows_tf32(typing)}
         if typing == "strong" and plan.device != "dla":
             return self._config(candidate, model, settings, release)
         if typing == "weak":
@@ -142,10 +142,7 @@ class BuildConfigs:
                 flags.add(_FLAGS[plan.format.onnx_type])
             if not flags:  # every layer is FP32 then, with no pin
                 pinned, required = [], []
-            # TF32 rounds as FP16 does. That undoes a pin, but only speeds up the other products.
-            tf32 = bool(flags) and _WITH_TF32.isdisjoint(model.nodes[n].op for n in pinned)
-            settings |= {"flags": sorted(flags), "precisions": {"float32": pinned}}
-            settings |= {"obey": True, "tf32": tf32}
+            settings |= {"flags": sorted(flags), "precisions": {"float32": pinned}, "obey": True}
             if ranges:
                 precisions = {"float32": pinned, "float16": _kept_from_int8(model, plan, ranges)}
                 settings |= {
@@ -206,6 +203,10 @@ def _for_weak_typing(
     """
     plan, fixed = candidate.plan, candidate.structure.precisions.fixed
     # Only classic TensorRT has weak typing, and its FP32 products are not rounded.
+    # It ignores Casts around a product, so there FP32 sums take a pin.
+    summed = plan.nodes_in(Precision.FP16_FP32_SUM)
+    layers = (replace(x, dtype=Precision.TF32) if x.name in summed else x for x in plan.layers)
+    plan = replace(plan, layers=tuple(layers))
     in_fp32 = replace(plan, target="fp32", split_products=())
     if plan.int8_outputs:
         scaled, ranges = convert_with_ranges(candidate.structure, in_fp32)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 from precfix import __version__
 from precfix.backends.base import Backend, Subject
@@ -11,11 +11,11 @@ from precfix.backends.determinism import DeterminismCheck
 from precfix.checks.comparison import Comparison
 from precfix.checks.reference import Reference
 from precfix.errors import CandidateError, KilledError
-from precfix.results import BROKEN, Accuracy, MetricScore, OutputErrors
+from precfix.results import BROKEN, Accuracy, MetricScore, OutputErrors, SampleError
 from precfix.storage.cache import Cache, digest
 
-# A check runs every sample, or ends once the candidate is broken, or once it cannot be accepted.
-Until = Literal["end", "broken", "rejected"]
+# A check may end at the first broken sample, or once one has failed and so many have run.
+_ENOUGH_TO_REJECT = 8
 _RESUMABLE = 4
 
 
@@ -25,36 +25,29 @@ def compare(
     indices: Sequence[int],
     run: Callable[[Sequence[int]], Iterable[Mapping[str, Any]]],
     repeats: int,
-    until: Until = "end",
+    *,
+    to_the_end: bool = True,
 ) -> Accuracy:
     """Run each sample `repeats` times."""
     runs = [index for index in indices for _ in range(repeats)]
     determinism = DeterminismCheck(repeats, reference.checks.tolerance)
     outputs = zip(runs, determinism.watch(run(runs) if runs else ()), strict=True)
-    for done, (index, actual) in enumerate(outputs):
+    for done, (index, actual) in enumerate(outputs, 1):
         comparison.add(reference.samples.labels[index], reference.expected(index), actual)
-        if until != "end" and comparison.worst > (BROKEN if until == "broken" else 1):
-            break
-        if until == "rejected" and reference.margin * comparison.row_level > 1:
-            break
-        unseen = len(indices) - done // repeats - 1
-        if until == "rejected" and 0 < unseen < 16 and comparison.score.bound(unseen) > 1:
+        enough = done >= _ENOUGH_TO_REJECT * repeats
+        if not to_the_end and comparison.worst > (1 if enough else BROKEN):
             break
     accuracy = comparison.result()
     if determinism.failure:
         return replace(accuracy, failure=determinism.failure, unstable=True)
-    if accuracy.passed and accuracy.samples < len(indices):
-        accuracy = replace(accuracy, bound=comparison.score.bound(len(indices) - accuracy.samples))
-    if reference.margin > 1:
-        rare = max(reference.margin * accuracy.row_level, accuracy.row_bound)
-        return replace(accuracy, bound=max(accuracy.bound, rare))
     return accuracy
 
 
 def _restored(record: dict[str, Any]) -> Accuracy:
     outputs = {name: OutputErrors(**each) for name, each in record["outputs"].items()}
+    errors = tuple(SampleError(**each | {"rows": tuple(each["rows"])}) for each in record["errors"])
     metric = record["metric"] and MetricScore(**record["metric"])
-    return replace(Accuracy(**record), outputs=outputs, metric=metric)
+    return replace(Accuracy(**record), outputs=outputs, errors=errors, metric=metric)
 
 
 class Comparator:
@@ -72,35 +65,35 @@ class Comparator:
         self._passed: dict[str, tuple[frozenset[int], Comparison]] = {}
 
     def check(
-        self, candidate: Subject, indices: Sequence[int], until: Until = "end", spread: float = 0.0
+        self, candidate: Subject, indices: Sequence[int] | None = None, *, to_the_end: bool = True
     ) -> Accuracy:
-        """A candidate that cannot be built or run fails. That is not cached, as it may not last.
+        """Check these samples, or all. A step brings its whole sequence.
 
-        A step brings its whole sequence. `spread` is the least that the bound reckons with.
+        A candidate that cannot be built or run fails. That is not cached, as it may not last.
         """
+        samples = self.reference.samples
+        indices = range(len(samples)) if indices is None else samples.whole(indices)
         try:
-            return self._check(candidate, self.reference.samples.whole(indices), until, spread)
+            return self._check(candidate, indices, to_the_end)
         except CandidateError as error:
             return Accuracy(None, None, 0, str(error), killed=isinstance(error, KilledError))
 
-    def _check(
-        self, candidate: Subject, indices: Sequence[int], until: Until, spread: float
-    ) -> Accuracy:
+    def _check(self, candidate: Subject, indices: Sequence[int], to_the_end: bool) -> Accuracy:
         reference, identity = self.reference, self.backend.key(candidate)
-        labels, digests = reference.samples.labels, reference.samples.digests
-        inputs = [(labels[i], digests[i], reference.units.get(labels[i])) for i in indices]
-        how = reference.checks.key, until, spread, self._repeats, reference.samples.state
-        key = digest(__version__, self._model, identity, inputs, reference.margin, *how)
-        if record := self._cache.get(key):
+        samples, units = reference.samples, reference.split.counted
+        inputs = [(i, samples.labels[i], samples.digests[i], units.get(i)) for i in indices]
+        how = reference.checks.key, self._repeats, samples.state
+        key = digest("errors", __version__, self._model, identity, inputs, *how)
+        record = self._cache.get(key)
+        if record and (record["samples"] == len(indices) or not to_the_end):
             return _restored(record)
         done, comparison = self._passed.pop(identity, (None, None))
         if done is None or comparison is None or not done.issubset(indices):
             done, comparison = frozenset(), reference.comparison()
-        comparison.least_spread = spread
         rest = [index for index in indices if index not in done]
-        run = partial(self.backend.outputs, candidate, reference.samples)
-        accuracy = compare(reference, comparison, rest, run, self._repeats, until)
-        if accuracy.holds and until != "end":
+        run = partial(self.backend.outputs, candidate, samples)
+        accuracy = compare(reference, comparison, rest, run, self._repeats, to_the_end=to_the_end)
+        if accuracy.passed and len(indices) < len(samples):
             self._passed = dict([*self._passed.items()][-_RESUMABLE:])
             self._passed[identity] = frozenset(indices), comparison
         self._cache.put(key, asdict(accuracy))

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from precfix.checks.detections import Detections, Layout, Outputs
+from precfix.checks.grades import Grade, graded
 from precfix.checks.heads import Heads
-from precfix.checks.score import Grade, graded
 from precfix.graph.weights import Array
 
 THRESHOLD, LEAST_IOU = 0.25, 0.9

@@ -2,7 +2,6 @@
 
 import math
 import statistics
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -12,14 +11,14 @@ import numpy as np
 from precfix.checks import measures
 from precfix.checks.boxes import BoxCheck
 from precfix.checks.default import Distance, Pooled
+from precfix.checks.grades import Grade
 from precfix.checks.measures import Spread, Tied
-from precfix.checks.outliers import Outliers
+from precfix.checks.risk import MANY_ROWS, WORST_ROWS, with_risk
 from precfix.checks.rows import RowSet
 from precfix.checks.rules import DEFAULT, RANDOM, Rule
-from precfix.checks.score import Grade, Score
 from precfix.checks.user import OutputFunction, Recording, TaskMetric
 from precfix.graph.weights import Array
-from precfix.results import Accuracy, MetricScore, OutputErrors
+from precfix.results import Accuracy, MetricScore, OutputErrors, SampleError
 from precfix.samples.store import DERIVED
 
 _EXACT = Grade(0.0)
@@ -76,46 +75,24 @@ class _Finding(NamedTuple):
 
 
 class Comparison:
-    def __init__(self, criteria: Criteria, units: Mapping[str, int] | None = None) -> None:
+    def __init__(
+        self, criteria: Criteria, places: Mapping[str, tuple[int, int | None]] | None = None
+    ) -> None:
         """Start an empty comparison.
 
-        `units` numbers the independent pieces of evidence, by the samples' labels. Samples that it
-        lacks must pass, but say nothing of the next input. By default each counts.
+        `places` has each sample's index and unit of evidence, by its label. By default each counts.
         """
-        self._criteria, self._units = criteria, units
-        self.least_spread = 0.0  # as in `Score`
+        self._criteria, self._places = criteria, places
         self.worst = 0.0  # the largest ratio of an error to its limit so far
         self._grades: dict[str, Grade] = {}  # each sample's worst
+        self._rows: dict[str, tuple[tuple[float, ...], str]] = {}  # each sample's worst, by output
         self._errors: dict[str, dict[str, float]] = {}  # by output and sample
         self._failed: dict[str, set[str]] = {}
         self._worst_row: float | None = None
         self._failure: tuple[float, str, str] | None = None
         self._pools: dict[tuple[str, float], Pooled] = {}
-        self._outliers: defaultdict[str, Outliers] = defaultdict(Outliers)
         self._recorded = (Recording(), Recording()) if criteria.metric else None
-        self._fallback = Comparison(criteria.fallback, units) if criteria.fallback else None
-
-    @property
-    def score(self) -> Score:
-        """The score under the rules that grade each sample by itself."""
-        return self._score(self._grades)
-
-    @property
-    def row_level(self) -> float:
-        if self.worst > 1:  # the rows of a failed sample are not kept
-            return self.worst
-        return max((rows.level(self.worst) for rows in self._outliers.values()), default=0.0)
-
-    def _score(self, grades: Mapping[str, Grade]) -> Score:
-        ratios: dict[object, float] = {}
-        for label, grade in grades.items():
-            if (unit := label if self._units is None else self._units.get(label)) is not None:
-                ratios[unit] = max(ratios.get(unit, 0.0), grade.ratio)
-        noises = [grade.noise for grade in grades.values() if grade.ratio]
-        worst = _worst(*grades.values()).ratio
-        # A unit's ratio is the worst of its samples', which chance moves less.
-        noise = sum(noises) / max(1, len(noises)) * math.sqrt(len(ratios) / max(1, len(grades)))
-        return Score(tuple(ratios.values()), worst, self.least_spread, noise)
+        self._fallback = Comparison(criteria.fallback, places) if criteria.fallback else None
 
     def add(self, sample: str, expected: Expected, actual: Mapping[str, Any]) -> None:
         """Compare one sample's outputs. A sample may come again, from another run of an engine."""
@@ -125,7 +102,6 @@ class Comparison:
         derived = sample.startswith(DERIVED)
         if derived and not findings:
             findings = list(_new_non_finite(expected, actual))
-        counts = sample not in self._grades and (self._units is None or sample in self._units)
         named = (_naming(each.grade._replace(rows=None), each.label) for each in findings)
         self._grades[sample] = _worst(self._grades.get(sample, _EXACT), *named)
         self.worst = max(self.worst, self._grades[sample].ratio)
@@ -133,8 +109,14 @@ class Comparison:
             failed, errors = self._failed.setdefault(name, set()), self._errors.setdefault(name, {})
             if error is not None:
                 errors[sample] = max(errors.get(sample, 0.0), error)
-            if counts and grade.rows is not None and not grade.why:
-                self._outliers[label].add(grade.rows)
+            if (
+                grade.rows is not None
+                and len(grade.rows) >= MANY_ROWS
+                and math.isfinite(grade.ratio)
+            ):
+                worst = np.sort(np.partition(grade.rows, -WORST_ROWS)[-WORST_ROWS:])[::-1]
+                found = tuple(worst.tolist()), label
+                self._rows[sample] = max(self._rows.get(sample, found), found)
             if grade.why:
                 failed.add(sample)
                 if self._failure is None or grade.ratio > self._failure[0]:
@@ -149,36 +131,35 @@ class Comparison:
     def result(self) -> Accuracy:
         _, failure, sample = self._failure or (0.0, None, None)
         shared, scores = self._over_all_samples()
-        if self._fallback and not scores and not failure:
-            instead = self._fallback.result()
-            if instead.bound > self.score.bound() or not instead.passed:
-                return instead
-        grades = {label: _worst(grade, shared) for label, grade in self._grades.items()}
-        score, failure = self._score(grades), failure or shared.why
-        # A grade that all samples share lifts them to one level, which hides how much they vary.
-        widest = max(score, self.score, key=Score.bound)
-        rows = {label: each.bound(score.reach) for label, each in self._outliers.items()}
+        grades = [_worst(grade, shared) for grade in self._grades.values()]
         outputs = {name: self._output_errors(name) for name in self._errors}
         by_output = {name: each.worst for name, each in outputs.items() if each.worst is not None}
-        return Accuracy(
+        measured = Accuracy(
             error=max(by_output.values(), default=None),
             worst_row_error=self._worst_row,
             samples=len(grades),
-            failure=failure,
+            failure=failure or shared.why,
             by_output=by_output,
             failed_sample=sample,
-            ratio=score.worst,
-            bound=widest.bound(),
-            typical=score.typical,
-            spread=widest.spread,
+            ratio=_worst(*grades).ratio,
+            typical=statistics.median([grade.ratio for grade in grades] or [0.0]),
             hardest_sample=max(self._grades, key=lambda k: self._grades[k].ratio, default=None),
-            rule=_worst(*grades.values()).rule or None,
+            rule=_worst(*grades).rule or None,
             outputs=outputs,
             metric=scores,
-            row_bound=max(rows.values(), default=0.0),
-            row_level=self.row_level,
-            outlier_rows=next((label for label, bound in rows.items() if bound > 1), None),
         )
+        accuracy = with_risk(measured, list(self._sample_errors()), shared.ratio)
+        if self._fallback and not scores and not failure:
+            instead = self._fallback.result()
+            if instead.bound > accuracy.bound or not instead.passed:
+                return instead
+        return accuracy
+
+    def _sample_errors(self) -> Iterator[SampleError]:
+        for number, (label, grade) in enumerate(self._grades.items()):
+            index, unit = self._places[label] if self._places else (number, number)
+            rows, output = self._rows.get(label, ((), None))
+            yield SampleError(index, unit, grade.ratio, grade.noise, rows, output)
 
     def _output_errors(self, name: str) -> OutputErrors:
         errors = self._errors[name].values()

@@ -104,8 +104,8 @@ class Checks:
         """
         return self.tolerance, self._run or self._criteria.rules, self._criteria.boxes
 
-    def comparison(self, units: Mapping[str, int] | None = None) -> Comparison:
-        return Comparison(self._criteria, units)
+    def comparison(self, places: Mapping[str, tuple[int, int | None]] | None = None) -> Comparison:
+        return Comparison(self._criteria, places)
 
     def warnings(self) -> Iterator[str]:
         for name, node in sorted(self._random.items()):

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from precfix.checks.grades import Grade, graded
 from precfix.checks.measures import AGREEMENT, Tied, differing, peak, row_sums, unequal
-from precfix.checks.score import Grade, graded
 from precfix.graph.weights import Array
 
 # The limits of the rules for variation and for single values, in tolerances.
@@ -34,7 +34,7 @@ class Distance:
 
     def __init__(self, want: Array, got: Array) -> None:
         self._measure(want, got)
-        if (apart := _sentinels(want)) is not None:
+        if (apart := sentinels(want)) is not None:
             whole = self.error
             self._measure(np.where(apart, 0, want), np.where(apart, 0, got))
             self.error: float = max(self.error, whole)
@@ -212,7 +212,8 @@ def integer_grades(want: Array, got: Array, tied: Tied | None) -> tuple[float, l
     return share, [whole, graded(float(ratios[worst]), 1, why, "rare classes")]
 
 
-def _sentinels(values: Array) -> Array | None:
+def sentinels(values: Array) -> Array | None:
+    """Which values are masked logits or the like, if any."""
     if (top := peak(values)) < _SENTINEL:
         return None
     sizes = np.abs(values)

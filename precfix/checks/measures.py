@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from precfix.checks.score import Grade, graded
+from precfix.checks.grades import Grade, graded
 from precfix.graph.weights import Array
 
 AGREEMENT = 0.99

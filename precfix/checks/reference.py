@@ -1,7 +1,7 @@
 """The outputs that count as right."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +12,11 @@ from precfix.samples.store import ArrayStore, SampleSet
 
 
 class Reference(Mapping[str, Mapping[str, Any]]):
-    """The right outputs, by the sample's label. They are kept on disk, so memory stays flat.
-
-    Where rare rows need it, a plan holds only if their level is `margin` times below the limit.
-    """
+    """The right outputs, by the sample's label. They are kept on disk, so memory stays flat."""
 
     def __init__(self, samples: SampleSet, split: Split, checks: Checks, folder: Path) -> None:
-        self.samples, self.checks, self.margin = samples, checks, 1.0
+        self.samples, self.split, self.checks = samples, split, checks
         self.outputs, self.ties = ArrayStore(folder / "outputs"), ArrayStore(folder / "ties")
-        self.units = {samples.labels[index]: unit for index, unit in split.counted.items()}
         self._indices = {label: index for index, label in enumerate(samples.labels)}
 
     def __getitem__(self, label: str) -> Mapping[str, Any]:
@@ -38,11 +34,18 @@ class Reference(Mapping[str, Mapping[str, Any]]):
 
     def under(self, checks: Checks) -> "Reference":
         other = copy.copy(self)
-        other.checks, other.margin = checks, 1.0
+        other.checks = checks
         return other
 
     def comparison(self) -> Comparison:
-        return self.checks.comparison(self.units)
+        """Where no sample is evidence, each counts, so that a plan still gets some margin."""
+        units = self.split.counted or {index: index for index in self._indices.values()}
+        return self.checks.comparison({k: (i, units.get(i)) for k, i in self._indices.items()})
+
+    def indices_of(self, marks: Collection[str]) -> frozenset[int]:
+        """The samples that have these marks."""
+        known = frozenset(marks)
+        return frozenset(i for i in self._indices.values() if self.samples.mark(i) in known)
 
     def always_empty(self) -> list[str]:
         """Outputs that hold no value on any sample, such as the boxes where nothing is detected."""

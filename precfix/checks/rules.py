@@ -6,8 +6,8 @@ import numpy as np
 
 from precfix.checks import measures, tasks
 from precfix.checks.default import Distance, Pooled, integer_grades
+from precfix.checks.grades import Grade
 from precfix.checks.measures import AGREEMENT, Tied
-from precfix.checks.score import Grade
 from precfix.graph.weights import Array
 
 

@@ -9,8 +9,8 @@ import math
 
 import numpy as np
 
+from precfix.checks.grades import Grade, graded
 from precfix.checks.measures import Tied, as_rows, differing, is_exact
-from precfix.checks.score import Grade, graded
 from precfix.graph.weights import Array
 
 _JUST_BEYOND = 1 + 1e-3

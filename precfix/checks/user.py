@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from precfix.checks.score import Grade, graded
+from precfix.checks.grades import Grade, graded
 from precfix.errors import InputError, first_line
 from precfix.options.sources import Function
 from precfix.results import MetricScore

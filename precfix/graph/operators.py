@@ -7,13 +7,18 @@ MOVEMENT = frozenset(
     GatherElements GatherND DepthToSpace SpaceToDepth Trilu Compress ReverseSequence Where
     CenterCropPad""".split()  # noqa: SIM905
 )
+# These return only values that they were given, which are rounded already.
+EXACT = MOVEMENT | {"Relu", "Neg", "Abs", "Max", "Min", "MaxPool", "If", "Loop", "Scan"}
 CONVS = frozenset({"Conv", "ConvTranspose"})
-COMPUTE_BOUND = CONVS | {"MatMul", "Gemm", "Einsum", "Attention"}
+MATRIX_PRODUCTS = frozenset({"MatMul", "Gemm", "Einsum"})
+COMPUTE_BOUND = CONVS | MATRIX_PRODUCTS | {"Attention"}
 NORMS = frozenset(
     {"LayerNormalization", "InstanceNormalization", "GroupNormalization", "RMSNormalization"}
 )
 COMPARISONS = frozenset({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"})
 RECURRENT = frozenset({"RNN", "GRU", "LSTM"})
+# The operators whose FP32 kernels may round their operands to TF32.
+WITH_TF32 = COMPUTE_BOUND | RECURRENT
 RANDOM = frozenset(
     {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
     | {"Bernoulli", "Multinomial"}

@@ -30,10 +30,13 @@ from precfix.repairs.products import with_split_products
 from precfix.repairs.references import check_references
 from precfix.repairs.scaling import operand_exponents
 from precfix.targets.formats import FP16
+from precfix.targets.kernels import kernels_of
+from precfix.targets.precision import Precision
 
 # 2**14 and 2**-14 are the extreme powers of two whose reciprocals are normal in FP16 too.
 _LONGEST_FP16_STEP = 14
 _LONGEST_FP32_STEP = 126
+_TINY = 2.0**-60  # far below FP16's smallest number
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,14 @@ def edited(weight: Weight, edit: ConstantEdit | RoundedWeight) -> Weight:
         return Weight.of(np.where(values > 0, np.maximum(values, limit), values))
     keep = np.isinf(values) & (edit.reason == "mask")  # an infinite mask is exact in every format
     return Weight.of(np.where(keep, values, np.clip(values, -limit, limit)))
+
+
+def _channels(product: Node, kernel: Weight) -> tuple[int, ...]:
+    """The shape of a bias for the product."""
+    if product.kind == "Conv":
+        return (kernel.shape[0], *[1] * (len(kernel.shape) - 2))
+    is_matrix = product.kind in ("MatMul", "Gemm") and len(kernel.shape) > 1
+    return (kernel.shape[-1 - product.attribute("transB", 0)],) if is_matrix else ()
 
 
 class _Converter:
@@ -167,7 +178,32 @@ class _Converter:
             bodies[key] = self._body(node, body, slot, scope)
             slot += len(body.outputs)
         made = replace(node, inputs=inputs, outputs=results[: len(node.outputs)], bodies=bodies)
-        scope.nodes.append(self._with_attributes(made))
+        if self._plan.precision(node.name) is Precision.FP16_FP32_SUM:
+            self._with_fp32_sums(made, scope)
+        else:
+            scope.nodes.append(self._with_attributes(made))
+
+    def _with_fp32_sums(self, node: Node, scope: _Scope) -> None:
+        """Write a product in the form that TensorRT fuses into an FP16 kernel with FP32 sums.
+
+        NVIDIA documents Casts to FP32 around it. Where the builder drops those, an FP32 addition
+        that is too small to change the result goes after it.
+        """
+        stored, total = self._values[node.outputs[0]], self._names.fresh(f"{node.outputs[0]}/sum")
+        wide, kernel = replace(stored, dtype=FLOAT), self._weights.get(node.inputs[1])
+        if kernel and kernels_of(self._plan.platform).drops_casts:
+            self._values[total] = stored
+            scope.nodes.append(self._with_attributes(replace(node, outputs=(total,))))
+            tiny = self._names.fresh(f"{total}/tiny")
+            self._weights[tiny] = Weight.of(np.full(_channels(node, kernel), _TINY, np.float32))
+            total = self._emit("Add", [self._cast(total, FLOAT, scope), tiny], "kept", wide, scope)
+        else:
+            self._values[total] = wide
+            inputs = tuple(name and self._cast(name, FLOAT, scope) for name in node.inputs)
+            made = replace(node, inputs=inputs, outputs=(total,))
+            scope.nodes.append(self._with_attributes(made))
+        name = self._names.fresh(f"{total}/cast")
+        scope.nodes.append(make_node("Cast", [total], node.outputs[0], name, to=stored.dtype))
 
     def _leaves_dla_if_scaled(self, node: Node) -> bool:
         """A Clip whose scaled bound DLA refuses runs unscaled, and flattens any overflow."""

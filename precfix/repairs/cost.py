@@ -1,76 +1,134 @@
-"""Count what a candidate adds to plain conversion, and estimate what that costs."""
+"""Estimate a plan's time from its layers' precisions and the changes of type between them.
+
+Times are in units of moving one FP16 value. They are no latencies; only their ratios mean much.
+"""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 
 from precfix.calibration.statistics import Statistics
-from precfix.graph.model import SHAPE_READERS, Model, Node
+from precfix.graph.model import SHAPE_READERS, Node
 from precfix.graph.operators import COMPUTE_BOUND, CONVS, MOVEMENT
-from precfix.graph.weights import REDUCED
 from precfix.plan import Plan
+from precfix.repairs.scaling import Reads
+from precfix.targets.precision import Precision
 
-# Rough properties of a GPU, in the time that it takes to move one FP16 element.
 _MULTIPLY_ADDS_PER_ELEMENT = 200.0
-_FP32_ARITHMETIC = 6.0
-INT8_TIME = 0.55  # of a layer's time in FP16
-_FUSED_SHARE = 0.25  # most elementwise nodes fuse into a neighbour
+# A product's time for its traffic and for its arithmetic, relative to FP16.
+_PRODUCT = {
+    Precision.INT8: (0.55, 0.55),
+    Precision.BF16: (1.0, 1.0),
+    Precision.FP16: (1.0, 1.0),
+    Precision.FP16_FP32_SUM: (1.05, 1.05),
+    Precision.TF32: (2.0, 2.5),
+    Precision.FP32: (2.5, 6.0),
+}
+_SPLIT = 3.0
+_FUSED_SHARE = 0.25  # of its traffic, since most elementwise nodes fuse into a neighbour
+# Between Convs, a wider tensor is traffic, and a change of type is a kernel of its own. Elsewhere
+# TensorRT generates kernels that hold whole chains of nodes, and the Casts between them.
+_WIDER_AMONG_CONVS, _WIDER_IN_CHAINS = 2.0, 1.2
+_CAST_AMONG_CONVS, _CAST_IN_CHAINS = 1.5, 0.02
+_QUANTIZER = 0.3
 
 
-@dataclass(frozen=True)
-class Cost:
-    """A candidate's estimated time.
+class Costs:
+    """The times of one model's nodes."""
 
-    Times have no unit and are no latencies; only their ratios between candidates mean much.
-    `fp32_work` is the part of the `estimate` that FP32 layers take, Casts aside.
-    """
-
-    estimate: float
-    fp32_work: float
-    inserted: int
-    by_node: Mapping[str, float]
-
-
-def cost_of(model: Model, stats: Statistics, plan: Plan) -> Cost:
-    """Estimate a plan's time.
-
-    `model` is the plan's, but with no split product and no INT8. Those are priced here.
-    """
-    sizes = {name: weight.size for name, weight in model.weights.items()}
-    sizes |= {name: found.size for name, found in stats.ranges.items()}
-    inserted, fp32_work, split = 0, 0.0, frozenset(plan.split_products)
-    by_node: dict[str, float] = {}
-    for node in model.nodes.values():
-        source = stats.model.nodes.get(node.name)
-        floats = [name for name in (*node.inputs, *node.outputs) if model.is_float(name)]
-        if not floats or node.kind in SHAPE_READERS:
-            continue
-        size = sizes.get(source.outputs[0] if source else node.inputs[0], 1)
-        sizes.setdefault(node.outputs[0], size)
-        in_fp32 = not any(model.dtype(name) in REDUCED for name in floats)
-        traffic = sum(sizes.get(name, 1) for name in floats) * (2 if in_fp32 else 1)
-        if node.kind in COMPUTE_BOUND:
-            work = _multiply_adds(model, node, sizes) / _MULTIPLY_ADDS_PER_ELEMENT
-            once = max(traffic, work * (_FP32_ARITHMETIC if in_fp32 else 1))
-            time = once * (3 if node.name in split else 1)
-        else:
-            time = _FUSED_SHARE * (
-                size * (2 if in_fp32 else 1) if node.kind in MOVEMENT else traffic
+    def __init__(self, stats: Statistics) -> None:
+        self._model, self._typed = stats.model, stats.structure.rules
+        self._sizes = {name: weight.size for name, weight in self._model.weights.items()}
+        self._sizes |= {name: found.size for name, found in stats.ranges.items()}
+        self._work = {
+            node.name: self._traffic_and_work(node) for node in self._model.nodes.values()
+        }
+        self._among_convs: set[str] = set()
+        for node in self._model.nodes.values():
+            follows = node.kind not in COMPUTE_BOUND and any(
+                self._model.producers[name].name in self._among_convs
+                for name in node.inputs
+                if name in self._model.producers
+                and len(self._model.value(name).shape or "????") > 3
             )
-        time *= INT8_TIME if node.name in plan.int8 else 1
-        adds_node = not source and node.op not in ("Cast", "Identity")
-        at_binding = not model.interface.keys().isdisjoint((*node.inputs, *node.outputs))
-        by_node[node.name] = 0.0 if adds_node and at_binding else time  # it fuses with the Cast
-        inserted += adds_node
-        if node.name in plan.pinned or (adds_node and in_fp32 and not at_binding):
-            fp32_work += max(1.0, time)
-    return Cost(sum(by_node.values()), fp32_work, inserted, by_node)
+            if node.kind in CONVS or follows:
+                self._among_convs.add(node.name)
 
+    @cached_property
+    def in_fp16(self) -> Mapping[str, float]:
+        return {name: self.node(name, Precision.FP16) for name in self._work}
 
-def _multiply_adds(model: Model, node: Node, sizes: dict[str, int]) -> float:
-    out = sizes[node.outputs[0]]
-    kernel = model.weights.get(node.inputs[-1 if len(node.inputs) < 2 else 1])
-    if kernel and node.kind in CONVS:
-        moved = out if node.kind == "Conv" else sizes.get(node.inputs[0], 1)
-        return moved * kernel.size / max(1, kernel.shape[0])
-    return math.sqrt(out * math.prod(sizes.get(name, 1) for name in node.inputs[:2]))
+    def node(self, name: str, precision: Precision, *, split: bool = False) -> float:
+        traffic, work = self._work[name]
+        if self._model.nodes[name].kind in COMPUTE_BOUND:
+            factors = _PRODUCT[precision]
+            if split:
+                factors = _SPLIT * factors[0], _SPLIT * _PRODUCT[Precision.TF32][1]
+            return max(traffic * factors[0], work * factors[1])
+        if precision.stores_fp32:
+            return traffic * (_WIDER_AMONG_CONVS if name in self._among_convs else _WIDER_IN_CHAINS)
+        return traffic * _PRODUCT[precision][0]
+
+    @cached_property
+    def changes(self) -> list[tuple[str, str, float, float]]:
+        """Each node that reads another, with the time of a Cast and of a Q/DQ between the two.
+
+        A tensor's readers share one conversion. The bindings are converted under any plan.
+        """
+        return list(self._changes())
+
+    def _changes(self) -> Iterator[tuple[str, str, float, float]]:
+        for tensor, maker in self._model.producers.items():
+            uses = (node for node, _ in self._model.uses(tensor) if node.kind not in SHAPE_READERS)
+            readers = dict.fromkeys(node.name for node in uses if node.name in self._typed)
+            for reader in (
+                readers if maker.name in self._typed and self._model.is_float(tensor) else ()
+            ):
+                size = self._sizes.get(tensor, 1) / len(readers)
+                apart = not self._among_convs.isdisjoint((maker.name, reader))
+                cast = _CAST_AMONG_CONVS if apart else _CAST_IN_CHAINS
+                yield maker.name, reader, cast * size, _QUANTIZER * size
+
+    def of(
+        self,
+        precision: Callable[[str], Precision],
+        split: bool,
+        exponents: Mapping[str, int],
+        reads: Reads,
+    ) -> float:
+        """Estimate the time with these precisions and scales. `split` is for all FP32 products."""
+        chosen = {name: precision(name) for name in self._work}
+        total = sum(self.node(n, p, split=split and p is Precision.FP32) for n, p in chosen.items())
+        for maker, reader, cast, quantizer in self.changes:
+            first, second = chosen[maker], chosen[reader]
+            total += cast * (first.stores_fp32 != second.stores_fp32)
+            total += quantizer * ((first is Precision.INT8) != (second is Precision.INT8))
+        shifted = {
+            (tensor, exponent)
+            for (name, slot), exponent in reads.items()
+            if (tensor := self._model.nodes[name].operands[slot]) in self._model.producers
+            and exponent != exponents.get(tensor, 0)
+        }
+        return total + sum(2 * _FUSED_SHARE * self._sizes.get(tensor, 1) for tensor, _ in shifted)
+
+    def fp32_work(self, plan: Plan) -> float:
+        """The time of the plan's FP32 layers alone."""
+        return sum(max(1.0, self.node(layer.name, layer.dtype)) for layer in plan.fp32_nodes)
+
+    def _traffic_and_work(self, node: Node) -> tuple[float, float]:
+        floats = [name for name in (*node.inputs, *node.outputs) if self._model.is_float(name)]
+        if not floats or node.kind in SHAPE_READERS:
+            return 0.0, 0.0
+        traffic, made = (
+            sum(self._sizes.get(n, 1) for n in each) for each in (floats, node.outputs[:1])
+        )
+        if node.kind not in COMPUTE_BOUND:
+            return _FUSED_SHARE * (made if node.kind in MOVEMENT else traffic), 0.0
+        return traffic, self._multiply_adds(node, made) / _MULTIPLY_ADDS_PER_ELEMENT
+
+    def _multiply_adds(self, node: Node, made: int) -> float:
+        kernel = self._model.weights.get(node.inputs[-1 if len(node.inputs) < 2 else 1])
+        if kernel and node.kind in CONVS:
+            moved = made if node.kind == "Conv" else self._sizes.get(node.inputs[0], 1)
+            return moved * kernel.size / max(1, kernel.shape[0])
+        return math.sqrt(made * math.prod(self._sizes.get(name, 1) for name in node.inputs[:2]))

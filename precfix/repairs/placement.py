@@ -10,6 +10,7 @@ from precfix.plan import Layer, Plan, grouped
 from precfix.repairs.partition import Partition
 from precfix.results import Segment
 from precfix.targets.formats import DLA_TARGETS
+from precfix.targets.precision import Precision
 
 # Besides the copying of its tensors, a segment costs about this share of the model's time in waits.
 _WAIT = 0.002
@@ -62,7 +63,7 @@ class Placer:
         reasons |= {name: TOO_SMALL for part in small for name in part.nodes}
         moved = (name for name in self.partition.sources if name in reasons and name not in taken)
         kept = (x for x in plan.layers if x.name in taken or x.name not in reasons)
-        groups = grouped([*kept, *(Layer(name, reasons[name], "fp16") for name in moved)])
+        groups = grouped([*kept, *(Layer(name, reasons[name], Precision.FP16) for name in moved)])
         layers = tuple(chain.from_iterable(groups.values()))
         return replace(plan, layers=layers, max_dla_segments=self.limit)
 
@@ -74,7 +75,7 @@ class Placer:
         return self.partition.segments(self._on_gpu(plan))
 
     def price(self, plan: Plan) -> float:
-        """The work that a placed plan leaves to the GPU, and its transitions, as `Cost` counts."""
+        """The work that a placed plan leaves to the GPU, and its transitions, as `Costs` counts."""
         parts = self.segments(plan)
         shares = (part.share if part.device == "gpu" else self._transitions(part) for part in parts)
         return self.partition.total * sum(shares)
@@ -88,7 +89,7 @@ class Placer:
                 found[name] = self.partition.total * min(upto, part.share - upto + own)
         return found
 
-    def fallbacks(self, plan: Plan, reason: str) -> list[tuple[Layer, ...]]:
+    def fallbacks(self, plan: Plan, reason: str) -> list[Layer]:
         """List a move to the GPU for each node on DLA. First come those that cut no segment in two.
 
         The rest follow in order, so that moving any prefix of the list adds no transition.
@@ -96,7 +97,7 @@ class Placer:
         parts = [part for part in self.segments(plan) if part.device == "dla"]
         edges = [name for p in parts for name in dict.fromkeys((p.nodes[0], p.nodes[-1]))]
         inner = [name for part in parts for name in part.nodes[1:-1]]
-        return [(Layer(name, reason, "fp16"),) for name in edges + inner]
+        return [Layer(name, reason, Precision.FP16) for name in edges + inner]
 
     def _share(self, names: Iterable[str]) -> float:
         return sum(self.partition.shares.get(name, 0.0) for name in names)

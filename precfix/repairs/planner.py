@@ -9,14 +9,16 @@ from precfix.calibration.statistics import Statistics
 from precfix.calibration.stress import reaching
 from precfix.plan import Layer, Plan, Rescale, RoundedWeight, Scale, grouped
 from precfix.repairs.constants import constant_edits
+from precfix.repairs.cost import Costs
 from precfix.repairs.headroom import HeldValue, lacking_headroom, underflowing
 from precfix.repairs.scaling import Reads, node_exponents, operand_exponents
 from precfix.repairs.solver import Solution
+from precfix.targets.precision import Precision
 
 
 @dataclass(frozen=True)
 class Quantization:
-    """The fused `groups` that are INT8 unless a move says otherwise, and what they need then."""
+    """The fused `groups` that are INT8 unless a layer says otherwise, and what they need then."""
 
     groups: tuple[tuple[str, ...], ...]
     ranges: Mapping[str, float]
@@ -32,25 +34,36 @@ class Planner:
     base: Plan
     solution: Solution
     headroom: float
+    costs: Costs
     int8: Quantization | None = None
+
+    @cached_property
+    def int8_groups(self) -> Mapping[str, tuple[str, ...]]:
+        """The group of each node that can be INT8."""
+        return {name: names for names in (self.int8.groups if self.int8 else ()) for name in names}
 
     def plan(self, layers: Mapping[str, Layer]) -> Plan:
         """Make the plan with these layers. Constants are rewritten to suit the layers."""
         device, fused = self.base.device, self.int8.groups if self.int8 else ()
         whole = (names for names in fused if layers.keys().isdisjoint(names))
-        layers = {**layers, **{n: Layer(n, "speed", "int8", device) for ns in whole for n in ns}}
+        layers = {
+            **layers,
+            **{n: Layer(n, "speed", Precision.INT8, device) for ns in whole for n in ns},
+        }
         listed = (layers[name] for name in self.stats.model.nodes if name in layers)
         groups = grouped(replace(x, device="gpu") if x.device != device else x for x in listed)
         plan = replace(self._scaled, layers=tuple(chain.from_iterable(groups.values())))
         if self.int8 and plan.int8:
             plan = self._quantized(plan, self.int8)
+        if not plan.int8 and not plan.weights_in_use:
+            plan = replace(plan, fitted_to=())
         return replace(plan, constants=constant_edits(self.stats, plan, self.reads))
 
     def _quantized(self, plan: Plan, int8: Quantization) -> Plan:
         nodes = map(self.stats.model.nodes.__getitem__, plan.int8)
         touched = {name for node in nodes for name in node.inputs + node.outputs}
         ranges = {name: value for name, value in int8.ranges.items() if name in touched}
-        weights = (*plan.rounded_weights, *(w for w in int8.weights if w.node in plan.int8))
+        weights = (*plan.rounded_weights, *int8.weights)
         return replace(plan, int8_ranges=ranges, int8_outputs=int8.outputs, rounded_weights=weights)
 
     @cached_property

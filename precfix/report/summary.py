@@ -13,23 +13,27 @@ from precfix.results import (
     DlaUse,
     EngineTypes,
     Environment,
+    ErrorSource,
     Evidence,
     Fault,
     Int8Use,
     Latency,
+    ListedRung,
     OffDla,
     Result,
     TaskHint,
     Verification,
 )
-from precfix.targets.formats import WITHOUT_INT8, gpu_label, plain_label
+from precfix.targets.formats import FP32_LABEL, WITHOUT_INT8, gpu_label, plain_label
+from precfix.targets.precision import Precision
 
 Line = tuple[str, str]
 # What makes NaN comes first, and what has done no damage yet comes last.
 _GRAVITY = ("overflow", "constant", "underflow", "exactness", "rounding", "accumulator", "headroom")
 # From so many samples on, benchmarks/coverage.py finds that the bound keeps its promise.
 _FEWEST_FOR_A_PROMISE = 8
-_MOST_OFF_DLA = 4
+_MOST_OFF_DLA, _MOST_SOURCES = 4, 2
+RUNG = "Rung"
 
 
 def count(number: int, noun: str) -> str:
@@ -57,6 +61,30 @@ def fault_text(fault: Fault) -> str:
     return f"{cause} at {fault.node} ({fault.op}, peak {fault.peak:.3g}{share})"
 
 
+def source_text(source: ErrorSource) -> str:
+    return f"{share_text(source.share)} is from the {source.cause} of {source.node} ({source.op})"
+
+
+def rate_text(rate: float) -> str:
+    """The tails are fitted, so rates far below the accepted one are not told apart."""
+    return "under 0.1%" if rate < 0.001 else share_text(rate)
+
+
+def basis_text(rung: ListedRung) -> str:
+    return {None: "predicted", "emulator": "emulated"}.get(rung.backend, "engine")
+
+
+def _rung(result: Result, rung: ListedRung) -> str:
+    parts = [f"{rung.latency.median_ms:.3f} ms"] if rung.latency else []
+    if not result.dla:  # nothing tells how fast DLA is
+        parts.append(f"{'' if rung.latency else 'about '}{rung.time:.2f}x FP32")
+    if rung.error is not None:
+        parts.append(f"error {rung.error:.1e}" if math.isfinite(rung.error) else "NaN or Inf")
+    if rung.failure_rate is not None:
+        parts.append(f"{rate_text(rung.failure_rate)} fail")
+    return f"{'CHOSEN ' * rung.chosen}{', '.join(parts)} ({basis_text(rung)}): {rung.label}"
+
+
 def summary(result: Result) -> list[Line]:
     """Lead with the verdict, the cause, the fix and the cost, then say what was verified."""
     lines = [("Verdict", verdict_text(result.verification))]
@@ -65,6 +93,9 @@ def summary(result: Result) -> list[Line]:
     lines.append(("Fix", _fix(result)))
     if cost := _cost(result):
         lines.append(("Cost", cost))
+    if result.error_sources and result.diagnosis and result.diagnosis.rounding:
+        lines.append(("Error", "; ".join(map(source_text, result.error_sources[:_MOST_SOURCES]))))
+    lines += [(f"{RUNG} {i}", _rung(result, rung)) for i, rung in enumerate(result.ladder, 1)]
     if result.int8:
         lines.append(("INT8", _int8(result.int8)))
     if result.dla:
@@ -215,7 +246,7 @@ def verified_lines(checked: Verification, environment: Environment) -> Iterator[
     if checked.derived:
         samples += f" and {checked.derived} derived from them"
     if checked.held_out:
-        samples += f" ({checked.held_out} held out of the search)"
+        samples += f" ({checked.held_out} held out of the fit)"
     where = "the CPU emulator, which predicts an engine but runs none"
     if checked.backend == "tensorrt":
         where = f"{environment.gpu} with {environment.module} {environment.version}"
@@ -248,12 +279,16 @@ def _evidence(checked: Verification, evidence: Evidence) -> str:
             f"nothing that is checked differed, which {basis} leaves a new input a chance of "
             f"1 in {evidence.samples + 1} to fail"
         )
+    if math.isinf(evidence.bound):
+        return (
+            "the plan was fitted to every sample, so none can tell how new inputs do; give others"
+        )
     if checked.accuracy and (output := checked.accuracy.outlier_rows):
         return (
             f"rare rows of '{output}' err far more than the rest, {basis}, so over 1 in 100 new "
             "inputs may fail; try a few hundred with `precfix verify`"
         )
-    if evidence.samples + checked.held_out < _FEWEST_FOR_A_PROMISE:
+    if evidence.samples < _FEWEST_FOR_A_PROMISE:
         return (
             f"the next input should stay within {evidence.bound:.2g} of the limit, but only "
             f"{basis}; give {_FEWEST_FOR_A_PROMISE} or more for 99 in 100, and maybe a faster plan"
@@ -312,9 +347,9 @@ def cause_text(diagnosis: Diagnosis) -> str | None:
     faults, rounding, plain = diagnosis.faults, diagnosis.rounding, diagnosis.plain
     if rounding and (not faults or (plain and (plain.error or math.inf) <= 2 * rounding.error)):
         share, named = rounding.weights_share, [f for f in faults if f.cause == "rounding"]
-        source = "weights" if share >= 0.5 else "activations"
+        source = "weights" if share >= 0.5 else "activations and sums"
         place = "spread over many layers"
-        if named and (source == "activations" or named[0].op in ("Conv", "Gemm", "MatMul")):
+        if named and (share < 0.5 or named[0].op in ("Conv", "Gemm", "MatMul")):
             place = f"most at {named[0].node} ({named[0].op})"
         return f"rounding of {source} ({max(share, 1 - share):.0%} of the error), {place}"
     if not faults:
@@ -336,6 +371,8 @@ def _fix(result: Result) -> str:
         steps.append(f"rewrote {count(len(plan.constants), 'constant')}")
     if rounded := {weight.node for weight in plan.weights_in_use}:
         steps.append(f"rounded the weights of {count(len(rounded), 'layer')} so that errors cancel")
+    if summed := plan.nodes_in(Precision.FP16_FP32_SUM):
+        steps.append(f"made {count(len(summed), 'FP16 product')} add up in FP32")
     if plan.fp32_nodes:
         reasons = Counter(pin.reason for pin in plan.fp32_nodes)
         why = ", ".join(f"{number} {reason}" for reason, number in reasons.items())
@@ -356,12 +393,13 @@ def _cost(result: Result) -> str | None:
         chosen = next((trial for trial in result.candidates if trial.chosen), None)
         if chosen is None or result.dla:  # nothing tells how fast DLA is
             return None
-        return f"about {chosen.estimated_cost:.2f}x {label} (an estimate, not a latency)"
+        fp32 = "".join(f", {rung.time:.2f}x FP32" for rung in result.ladder if rung.chosen)
+        return f"about {chosen.estimated_cost:.2f}x {label}{fp32} (an estimate, not a latency)"
     others = {trial.label: trial.latency for trial in result.candidates if trial.latency}
     ratios = [
         f"{latency.median_ms / other.median_ms:.2f}x {name}"
         + f" ({other.median_ms:.3f} ms)" * name.startswith("GPU")
-        for name in (label, WITHOUT_INT8, gpu_label(result.plan.target), "FP32")
+        for name in (label, WITHOUT_INT8, gpu_label(result.plan.target), FP32_LABEL)
         if (other := others.get(name))
     ]
     return ", ".join([_latency_text(latency), *ratios])

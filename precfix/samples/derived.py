@@ -23,12 +23,9 @@ def add_derived(model: Model, options: Options, samples: SampleSet) -> None:
     """A shape that a flag names must run. One that only combines samples' extremes need not."""
     real, session = range(len(samples)), None
     for word, flag, shapes in list(_corners(model, options, samples)):
-        having = [i for i, seen in enumerate(samples.shapes) if shapes.items() <= seen.items()]
-        if having:
-            samples.anchors.add(having[0])
+        if any(shapes.items() <= seen.items() for seen in samples.shapes):
             continue
         source = max(real, key=lambda index: _overlap(samples.shapes[index], shapes))
-        samples.anchors.add(source)
         label = f"{DERIVED}{samples.labels[source]} at the {word} shape"
         try:
             sample = _resized(samples.get(source), shapes)

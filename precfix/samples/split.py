@@ -1,72 +1,86 @@
-"""Decide which samples are evidence of new inputs, and set some of those aside."""
+"""Decide which samples are evidence of new inputs, and which of them a plan may be fitted to."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 
 import numpy as np
 
 from precfix.graph.model import Sample
 from precfix.graph.weights import array_digest
+from precfix.samples.duplicates import first_alike
 from precfix.samples.store import DERIVED, SampleSet
 
-_ONE_IN = 4
 _FEWEST_UNITS = 8
+# Ranges and weights gain little from more units than this.
+_MOST_FITTED = 64
+# With fewer held-out units than this, cross-fitting makes evidence of the fitted ones too.
+_ENOUGH_HELD_OUT = 32
 
 
 @dataclass(frozen=True)
 class Split:
-    """Indices of samples. `search` sets the ranges and every choice; `validation` only judges.
+    """Indices of samples. `distinct` has all but the `copies`, with the counted ones first.
 
-    `counted` are the distinct real samples that are not all zeros, each with the number of the
-    piece of evidence that it is part of. `copies` and `blank` are the other real ones.
+    `counted` are the real samples that are not `blank`, each with the number of the unit of evidence
+    that it is part of. `alike` of them are nearly the same as an earlier one, and share its unit.
     """
 
-    search: tuple[int, ...]
-    validation: tuple[int, ...]
+    distinct: tuple[int, ...]
     counted: Mapping[int, int]
     copies: int = 0
     blank: int = 0
+    alike: int = 0
 
     def evidence(self, indices: Iterable[int]) -> int:
-        """How many pieces of evidence these samples are."""
+        """How many units of evidence these samples are."""
         return len({self.counted[index] for index in indices if index in self.counted})
+
+    @cached_property
+    def fitted(self) -> tuple[int, ...]:
+        """The samples that INT8 ranges, equalization and weights are fitted to: every other unit."""
+        units = [*dict.fromkeys(self.counted.values())]
+        chosen = set(units[:: max(2, -(-len(units) // _MOST_FITTED))])
+        return tuple(i for i, unit in self.counted.items() if unit in chosen) or self.distinct
+
+    @cached_property
+    def held_out(self) -> tuple[int, ...]:
+        fitted = set(self.fitted)
+        return tuple(index for index in self.counted if index not in fitted)
+
+    def wants_twin(self, held_out: Iterable[int]) -> bool:
+        """Whether these are few enough for a second fit, to them, to be worth its time."""
+        return 0 < self.evidence(held_out) < _ENOUGH_HELD_OUT
 
     def warnings(self) -> Iterator[str]:
         if self.copies:
             yield f"{self.copies} of the samples are copies of others, and count only once."
+        if self.alike:
+            yield (
+                f"{self.alike} of the samples are nearly the same as others, like the frames of one "
+                "clip, and count only once. Samples of more scenes would prove more."
+            )
         if not self.counted:
             yield "Every sample is all zeros, which proves nothing. Give real inputs with --inputs."
         elif self.blank:
             yield f"{self.blank} of the samples are all zeros. They must pass, but are no evidence."
 
-    def merged(self) -> "Split":
-        """Return the split with nothing held out.
 
-        The samples that were come first, as one of them is hard.
-        """
-        return Split((*self.validation, *self.search), (), self.counted, self.copies, self.blank)
-
-
-def split_samples(samples: SampleSet, *, hold_out: bool) -> Split:
-    """Split the samples for search and validation.
-
-    Every fourth counted sequence is held out, unless it stands for an extreme shape.
-    """
+def split_samples(samples: SampleSet) -> Split:
     first: dict[tuple[str, ...], list[int]] = {}
     for steps in samples.sequences:
         first.setdefault(tuple(samples.digests[step] for step in steps), steps)
     distinct = list(first.values())
     real = [steps for steps in distinct if not samples.labels[steps[0]].startswith(DERIVED)]
     zeros = _blank(samples, [step for steps in real for step in steps])
-    counted = [steps for steps in real if not zeros.issuperset(steps)]
-    free = [steps for steps in counted if samples.anchors.isdisjoint(steps)]
-    wanted = min(len(counted) // _ONE_IN, len(free)) if hold_out and not samples.random else 0
-    validation = [i for n in range(wanted) for i in free[(n + 1) * len(free) // wanted - 1]]
-    held, units, everything = set(validation), _units(counted), [*chain(*distinct)]
-    search = sorted((i for i in everything if i not in held), key=lambda i: i not in units)
+    units = _units([steps for steps in real if not zeros.issuperset(steps)])
+    if not samples.state:
+        units = dict(first_alike((index, samples.get(index)) for index in units))
+    everything = sorted(chain(*distinct), key=lambda index: index not in units)
     copies, blank = len(samples) - len(everything), sum(map(len, real)) - len(units)
-    return Split(tuple(search), tuple(validation), units, copies, blank)
+    alike = 0 if samples.state else len(units) - len(set(units.values()))
+    return Split(tuple(everything), units, copies, blank, alike)
 
 
 def _units(sequences: list[list[int]]) -> dict[int, int]:

@@ -74,7 +74,6 @@ class SampleSet:
         self.shapes: list[Shapes] = []
         self.digests: list[str] = []
         self.warnings: list[str] = []
-        self.anchors: set[int] = set()  # samples that have an extreme shape, or were cut to one
         self._store = ArrayStore(folder)
         self._repeats: Counter[str] = Counter()
         for label, sample in labelled:
@@ -84,6 +83,10 @@ class SampleSet:
     def derived(self) -> int:
         """How many of the samples were made from others, to reach a shape."""
         return sum(label.startswith(DERIVED) for label in self.labels)
+
+    def mark(self, index: int) -> str:
+        """A short hash, by which a plan remembers the samples that it was fitted to."""
+        return self.digests[index][:12]
 
     def follows(self, index: int, earlier: int) -> bool:
         """Whether that is the next step of the same sequence."""

@@ -1,1 +1,4 @@
-"""Propose plans, read measurements, and choose. `flow.py` has the steps; nothing knows TensorRT."""
+"""Build ladders of plans, measure their rungs, and choose. Nothing here knows TensorRT.
+
+`emulated.py` has the steps on the emulator, and `built.py` those on engines.
+"""

@@ -1,11 +1,12 @@
-"""Measure proposals on the search samples: emulated, or as engines, which alone have a latency."""
+"""Measure proposals: emulated, or as engines, which alone have a latency."""
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 
 from precfix.backends.base import EngineBackend
-from precfix.backends.comparator import Comparator, Until
+from precfix.backends.comparator import Comparator
+from precfix.backends.cross_fit import cross_fitted
 from precfix.errors import BackendError
 from precfix.progress import Progress, Reason, Step
 from precfix.results import Accuracy, Latency, Trial
@@ -13,26 +14,17 @@ from precfix.search.budget import Budget
 from precfix.search.problem import Proposal
 from precfix.storage.cache import Cache, digest
 
+# How many more trials the progress bar allows for, since their number is not known beforehand.
+_TRIALS_AHEAD = 3
+
 
 class Evaluator:
-    """Measures proposals on one back end.
+    """Measures proposals on one back end. `trials` has what was measured, by fingerprint."""
 
-    `trials` has what was measured, by fingerprint. `indices` has the hard samples first.
-    """
-
-    def __init__(
-        self, comparator: Comparator, indices: Sequence[int], budget: Budget, say: Progress
-    ) -> None:
-        self.comparator, self.budget, self.progress, self.indices = (
-            comparator,
-            budget,
-            say,
-            list(indices),
-        )
+    def __init__(self, comparator: Comparator, budget: Budget, progress: Progress) -> None:
+        self.comparator, self.budget, self.progress = comparator, budget, progress
         self.name, self.trials = comparator.backend.name, dict[str, Trial]()
-        self.expected = 1  # about how many trials the present step will have taken
-        self.least_spread = 0.0  # as in `Score`
-        self._best: Trial | None = None
+        self._emulator = comparator
 
     def explain(self, reason: str) -> None:
         self.progress(Reason(reason))
@@ -40,18 +32,18 @@ class Evaluator:
     def trial(self, proposal: Proposal) -> Trial | None:
         return self.trials.get(proposal.candidate.fingerprint)
 
-    def measure(self, proposals: Sequence[Proposal], until: Until = "broken") -> None:
+    def measure(self, proposals: Sequence[Proposal]) -> None:
         for proposal in proposals:
             if not self.trial(proposal):
                 self._announce(f"Emulating {proposal}")
-                self._record(proposal, self._check(proposal, until))
+                self._record(proposal, self.check(proposal))
 
-    def accuracy(self, proposal: Proposal, until: Until = "broken") -> Accuracy | None:
+    def accuracy(self, proposal: Proposal) -> Accuracy | None:
         """Measure a proposal.
 
         None if the budget refuses the build. The search goes by this, so it must be known.
         """
-        self.measure([proposal], until)
+        self.measure([proposal])
         if (trial := self.trial(proposal)) and trial.accuracy.killed:
             raise BackendError(
                 f"The search needs an engine that could not be made ({proposal}): "
@@ -64,39 +56,34 @@ class Evaluator:
         """Whether it has met the acceptance test. This measures nothing."""
         return bool((trial := self.trial(proposal)) and trial.accuracy.holds)
 
-    def reckon_with(self, spread: float, safest: Proposal) -> None:
-        """Raise the least spread, unless not even the `safest` proposal would then hold."""
-        spread = max(spread, self.least_spread)
-        if self.comparator.check(safest.candidate, self.indices, "rejected", spread).holds:
-            self.least_spread = spread
-
-    def _check(self, proposal: Proposal, until: Until) -> Accuracy:
-        return self.comparator.check(proposal.candidate, self.indices, until, self.least_spread)
+    def check(self, proposal: Proposal, *, to_the_end: bool = False) -> Accuracy:
+        """Run the samples. Unless `to_the_end`, a failure may end that early."""
+        twin = proposal.twin_candidate
+        return cross_fitted(self.comparator, self._emulator, proposal.candidate, twin, to_the_end)
 
     def _announce(self, text: str) -> None:
-        best = f" (best so far: {self._best.label})" if self._best else ""
-        done = len(self.trials)
-        self.progress(Step(text + best, done, max(self.expected, done + 1)))
+        accepted = (trial for trial in self.trials.values() if trial.accuracy.holds)
+        best = min(accepted, key=lambda trial: trial.estimated_cost, default=None)
+        text += f" (best so far: {best.label})" if best else ""
+        self.progress(Step(text, len(self.trials), len(self.trials) + _TRIALS_AHEAD))
 
     def _record(self, proposal: Proposal, accuracy: Accuracy) -> None:
-        cost, plain = proposal.cost, proposal.problem.plain.cost.estimate
-        counts = len(proposal.plan.fp32_nodes), cost.inserted
-        trial = Trial(
-            str(proposal), self.name, accuracy, *counts, cost.estimate / (plain or 1) or 1
+        plan = proposal.plan
+        trial = self.trials[proposal.candidate.fingerprint] = Trial(
+            label=str(proposal),
+            backend=self.name,
+            accuracy=accuracy,
+            fp32_nodes=len(plan.fp32_nodes),
+            inserted_nodes=proposal.inserted_nodes,
+            estimated_cost=proposal.relative_time,
+            int8_nodes=len(plan.int8),
         )
-        trial = replace(trial, int8_nodes=len(proposal.plan.int8))
-        self.trials[proposal.candidate.fingerprint] = trial
         outcome = accuracy.failure or f"the next input's bound is {accuracy.bound:.2f} of the limit"
         self.explain(f"{'Accepted' if accuracy.holds else 'Rejected'} {trial.label}: {outcome}")
-        if not accuracy.holds:  # the sample that was hardest will reject the next one soonest
-            labels = self.comparator.reference.samples.labels
-            self.indices.sort(key=lambda index: labels[index] != accuracy.hardest_sample)
-        elif self._best is None or trial.estimated_cost <= self._best.estimated_cost:
-            self._best = trial
 
 
 class EngineEvaluator(Evaluator):
-    """It shares the samples and the budget of `base`. `timed` is the sample to time on."""
+    """It shares the budget of the emulator, `base`. `timed` is the sample to time on."""
 
     def __init__(
         self,
@@ -106,10 +93,11 @@ class EngineEvaluator(Evaluator):
         cache: Cache,
         timed: int,
     ) -> None:
-        super().__init__(comparator, base.indices, base.budget, base.progress)
+        super().__init__(comparator, base.budget, base.progress)
+        self._emulator = base.comparator
         self.backend, self._cache, self._timed = backend, cache, timed
 
-    def measure(self, proposals: Sequence[Proposal], until: Until = "broken") -> None:
+    def measure(self, proposals: Sequence[Proposal]) -> None:
         """Build and check, side by side, as many as the budget allows. Earlier ones come first."""
         new = {p.candidate.fingerprint: p for p in reversed(proposals) if not self.trial(p)}
         waiting, width = [p for p in proposals if p in new.values()], self.backend.parallel_builds
@@ -117,7 +105,7 @@ class EngineEvaluator(Evaluator):
 
         def check(proposal: Proposal) -> Accuracy:
             self._announce(f"Building and running an engine: {proposal}")
-            return self._check(proposal, until)
+            return self.check(proposal)
 
         try:
             for start in range(0, len(waiting), width):

@@ -1,8 +1,7 @@
-"""The start and the moves that INT8 adds to the search."""
-
-from dataclasses import replace
+"""Which layers a start has in INT8, and which of those an engine shows to be no faster."""
 
 from precfix.graph.model import Node
+from precfix.plan import Layer
 from precfix.repairs.int8.groups import (
     ALSO_ON_DLA,
     QUANTIZABLE,
@@ -10,38 +9,15 @@ from precfix.repairs.int8.groups import (
     gains_on_gpu,
     weight_axis,
 )
-from precfix.repairs.int8.ranges import activation_ranges
-from precfix.repairs.planner import Quantization
-from precfix.search.evaluator import EngineEvaluator, Evaluator
+from precfix.search.evaluator import EngineEvaluator
 from precfix.search.named_nodes import matching
-from precfix.search.problem import NO_FASTER, Move, Proposal, to_fp16
-from precfix.search.starts import may_round, rounded_weights
+from precfix.search.problem import NO_FASTER, Proposal
 
 # Layers that are slower in INT8 are worth another build if they cost this share of the time.
 _WORTH_A_BUILD = 0.03
 
 
-def in_int8(fp16: Proposal, emulator: Evaluator, indices: list[int], *, weak: bool) -> Proposal:
-    """The plan with every layer in INT8 that can gain by it. Its FP32 layers stay."""
-    model, given, on_dla = fp16.planner.stats.model, fp16.problem.quantized, bool(fp16.placer)
-    if not (groups := _groups(fp16)):
-        return fp16
-    names = tuple(tuple(node.name for node in group) for group in groups)
-    layers = [name for group in names for name in group]
-    emulator.progress("Choosing the ranges for INT8")
-    samples = map(emulator.comparator.reference.samples.get, indices)
-    ranges = activation_ranges(model, layers, samples, on_dla=on_dla)
-    ranges |= given.ranges if given else {}
-    rounds = may_round(fp16, emulator, indices)
-    weights = rounded_weights(fp16, emulator, indices, set(layers)) if rounds else ()
-    as_cache = weak and bool(on_dla or fp16.plan.platform.is_classic)
-    int8 = Quantization(names, ranges, as_cache, weights)
-    requires = (*fp16.requires, *(layer for move in fp16.moves for layer in move))
-    planner = replace(fp16.planner, int8=int8)
-    return replace(fp16, planner=planner, requires=requires, moves=(), minimal_on=None)
-
-
-def _groups(fp16: Proposal) -> list[list[Node]]:
+def int8_groups(fp16: Proposal) -> list[list[Node]]:
     stats, plan, given = fp16.planner.stats, fp16.plan, fp16.problem.quantized
     model, on_dla = stats.model, bool(fp16.placer)
     barred = plan.listed_on_gpu | matching(model, fp16.problem.options.keep_fp16)
@@ -74,7 +50,7 @@ def _groups(fp16: Proposal) -> list[list[Node]]:
     return [group for group in fused_groups(model, free, on_dla=on_dla) if gains(group[0])]
 
 
-def no_faster_in_int8(proposal: Proposal, engines: EngineEvaluator) -> list[Move]:
+def no_faster_in_int8(proposal: Proposal, engines: EngineEvaluator) -> list[Layer]:
     """The groups that the engines' profiles show to be slower in INT8 than in FP16."""
     assert proposal.planner.int8
     ours, theirs = engines.layer_times(proposal), engines.layer_times(proposal.without_int8)
@@ -86,4 +62,5 @@ def no_faster_in_int8(proposal: Proposal, engines: EngineEvaluator) -> list[Move
     }
     slower = [names for names, time in lost.items() if time > 0]
     worth = sum(map(lost.__getitem__, slower)) > _WORTH_A_BUILD * sum(ours.values())
-    return [to_fp16(proposal, names, NO_FASTER) for names in slower if worth]
+    default, device = proposal.plan.default, proposal.planner.base.device
+    return [Layer(name, NO_FASTER, default, device) for names in slower if worth for name in names]

@@ -2,104 +2,143 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from precfix.backends.base import Candidate
 from precfix.calibration.statistics import Statistics
+from precfix.graph.operators import WITH_TF32
 from precfix.graph.plugins import plugin_nodes
 from precfix.options import Options
-from precfix.plan import Layer, Plan, RoundedWeight
-from precfix.repairs.cost import Cost, cost_of
+from precfix.plan import Layer, Plan
+from precfix.repairs.cost import Costs
 from precfix.repairs.int8.given import Quantized
 from precfix.repairs.placement import Placer
 from precfix.repairs.planner import Planner
 from precfix.repairs.products import sum_in
 from precfix.repairs.solver import Solution
 from precfix.search.named_nodes import matching
-from precfix.targets.formats import WITHOUT_INT8, plain_label
+from precfix.targets.formats import FP32_LABEL, WITHOUT_INT8, plain_label
 from precfix.targets.platforms import Platform
+from precfix.targets.precision import Precision
 
-# The nodes of one fusion group, each with the type and device that the move gives it.
-Move = tuple[Layer, ...]
-# The reasons of moves from INT8 to FP16.
-OUT_OF_INT8 = INACCURATE, NO_FASTER = "quantization", "no faster in INT8"
-
-
-def to_fp32(names: Iterable[str], reason: str) -> Move:
-    return tuple(Layer(name, reason) for name in names)
-
-
-def to_fp16(proposal: Proposal, names: Iterable[str], reason: str) -> Move:
-    return tuple(Layer(name, reason, "fp16", proposal.planner.base.device) for name in names)
+# The reasons for which a layer is FP16 and not INT8.
+INACCURATE, NO_FASTER = "quantization", "no faster in INT8"
 
 
 @dataclass(frozen=True, eq=False)
 class Proposal:
-    """Scales and weights, the layers that analysis `requires`, and the `moves` that can be undone.
+    """Scales and weights, the layers that a fault `requires`, and those that a rung has `promoted`.
 
-    `minimal_on` names the back end on which none could. `split` asks for 3xTF32 in FP32 products.
+    `split` asks for 3xTF32 in FP32 products. The `twin` is the planner fitted to the other samples.
     """
 
     label: str
     problem: Problem
     planner: Planner
-    requires: Move = ()
-    moves: tuple[Move, ...] = ()
+    requires: tuple[Layer, ...] = ()
+    promoted: tuple[Layer, ...] = ()
     split: bool = False
     placer: Placer | None = None
-    minimal_on: str | None = None
+    twin: Planner | None = None
+
+    @cached_property
+    def layers(self) -> Mapping[str, Layer]:
+        """Where a node is listed twice, the higher precision wins, and then the GPU."""
+        listed = (*self.promoted, *self.requires)
+        ordered = sorted(listed, key=lambda layer: (layer.dtype.rank, layer.device == "gpu"))
+        return {layer.name: layer for layer in ordered}
+
+    def precision(self, node: str) -> Precision:
+        """As in the plan before any placement, and without the time that making it takes."""
+        if layer := self.layers.get(node):
+            return layer.dtype
+        group = self.planner.int8_groups.get(node)
+        in_int8 = group and self.layers.keys().isdisjoint(group)
+        return Precision.INT8 if in_int8 else self.planner.base.default
 
     @cached_property
     def candidate(self) -> Candidate:
-        stats, layers = self.planner.stats, [layer for move in self.moves for layer in move]
-        layers = sorted([*layers, *self.requires], key=lambda layer: layer.dtype == "fp32")
-        plan = self.planner.plan({layer.name: layer for layer in layers})
+        stats, plan = self.planner.stats, self.planner.plan(self.layers)
         if self.placer:
             plan = self.placer.placed(plan)
-        pinned = (stats.model.nodes[layer.name] for layer in plan.fp32_nodes if self.split)
-        split = tuple(node.name for node in pinned if sum_in(stats.model, node))
+        exact = (stats.model.nodes[x.name] for x in plan.layers if x.dtype is Precision.FP32)
+        split = tuple(node.name for node in exact if self.split and sum_in(stats.model, node))
         return Candidate(stats.structure, replace(plan, split_products=split))
+
+    @property
+    def twin_candidate(self) -> Candidate | None:
+        if not self.twin or not self.plan.fitted_to:
+            return None
+        return replace(self, planner=self.twin).candidate
 
     @property
     def plan(self) -> Plan:
         return self.candidate.plan
 
+    @property
+    def is_baseline(self) -> bool:
+        return self.label == FP32_LABEL
+
     @cached_property
-    def cost(self) -> Cost:
-        whole = replace(self, split=False) if self.plan.split_products else self
-        whole = whole.without_int8 if self.planner.int8 else whole
-        return cost_of(whole.candidate.model, self.planner.stats, self.plan)
+    def time(self) -> float:
+        """The estimate. For DLA, the work on the GPU and the transitions count once more."""
+        planner = self.planner
+        total = planner.costs.of(
+            self.precision, self.split, planner.solution.exponents, planner.reads
+        )
+        return total + (self.placer.price(self.plan) if self.placer else 0.0)
+
+    @property
+    def relative_time(self) -> float:
+        """The estimate, over that of plain conversion."""
+        return self.time / (self.problem.plain.time or 1) or 1.0
 
     @cached_property
     def price(self) -> float:
         """The work in FP32, and for DLA also that on the GPU and in transitions."""
-        return self.cost.fp32_work + (self.placer.price(self.plan) if self.placer else 0.0)
+        work = self.planner.costs.fp32_work(self.plan)
+        return work + (self.placer.price(self.plan) if self.placer else 0.0)
+
+    @property
+    def inserted_nodes(self) -> int:
+        """How many nodes the scales add."""
+        whole = replace(self, split=False, promoted=(), planner=replace(self.planner, int8=None))
+        plain = self.plan.int8 or self.split or self.plan.nodes_in(Precision.FP16_FP32_SUM)
+        own, nodes = (
+            self.planner.stats.model.nodes,
+            (whole if plain else self).candidate.model.nodes,
+        )
+        return sum(
+            name not in own and n.op not in ("Cast", "Identity") for name, n in nodes.items()
+        )
 
     @cached_property
     def without_int8(self) -> Proposal:
-        requires = tuple(layer for layer in self.requires if layer.reason not in OUT_OF_INT8)
-        moves = tuple(move for move in self.moves if move[0].reason not in OUT_OF_INT8)
-        planner = replace(self.planner, int8=None)
-        return replace(self, label=WITHOUT_INT8, planner=planner, requires=requires, moves=moves)
-
-    def making(self, moves: Iterable[Move]) -> Proposal:
-        return replace(self, moves=tuple(moves), minimal_on=None)
-
-    def with_weights(self, weights: tuple[RoundedWeight, ...]) -> Proposal:
-        """With these rounded weights, or with none the model's own."""
-        base = replace(self.planner.base, rounded_weights=weights)
-        return replace(self, planner=replace(self.planner, base=base))
+        default = self.planner.base.default
+        return replace(
+            self,
+            label=WITHOUT_INT8,
+            planner=replace(self.planner, int8=None),
+            twin=self.twin and replace(self.twin, int8=None),
+            requires=tuple(x for x in self.requires if x.reason != NO_FASTER),
+            promoted=tuple(x for x in self.promoted if x.dtype is not default),
+        )
 
     def __str__(self) -> str:
         plan, parts = self.plan, [self.label]
-        parts += ["rounded weights"] if plan.rounded_weights else []
+        summed = plan.nodes_in(Precision.FP16_FP32_SUM)
+        parts += ["rounded weights"] if plan.weights_in_use else []
         parts += [f"{len(plan.int8)} nodes in INT8"] if plan.int8 else []
+        parts += [f"{len(summed)} with FP32 sums"] if summed else []
         parts += [f"{len(plan.fp32_nodes)} in FP32"] if plan.fp32_nodes else []
-        parts += [f"{len(plan.split_products)} split"] if plan.split_products else []
+        if plan.split_products:
+            parts.append(f"{len(plan.split_products)} split")
+        elif self.candidate.forbids_tf32:
+            parts.append("no TF32")
         parts += [f"{len(plan.gpu_nodes)} moved to the GPU"] if plan.gpu_nodes else []
-        return self.label if self.label in ("FP32", WITHOUT_INT8) else ", ".join(parts)
+        return self.label if self.label in (FP32_LABEL, WITHOUT_INT8) else ", ".join(parts)
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,6 +146,7 @@ class Problem:
     """One form of the model, under the user's options. `rewrites` led to that form.
 
     All its plans have what `base` has. `quantized` is how the model came, if it had Q/DQ.
+    Under `weak` typing the builder may pick FP32 anywhere, so an engine's pass proves no layer safe.
     """
 
     stats: Statistics
@@ -116,6 +156,7 @@ class Problem:
     placer: Placer | None = None
     base: Plan = field(default_factory=Plan)
     quantized: Quantized | None = None
+    weak: bool = False
 
     def allows(self, strategy: str) -> bool:
         return strategy in self.options.strategies
@@ -141,11 +182,29 @@ class Problem:
         found |= dict.fromkeys(matching(model, self.options.keep_fp32), "user")
         return {name: found[name] for name in free if name in found}
 
+    @cached_property
+    def costs(self) -> Costs:
+        return Costs(self.stats)
+
+    @property
+    def has_fp32_sums(self) -> bool:
+        """Whether FP16 products can be made to add up in FP32, which takes strong typing."""
+        return (
+            bool(self.platform.tensorrt)
+            and not self.weak
+            and self.options.target in ("fp16", "int8")
+        )
+
+    def in_fp32(self, name: str, reason: str) -> Layer:
+        """A layer with FP32's range. A product may still use TF32, which is much faster."""
+        is_product = self.stats.model.nodes[name].kind in WITH_TF32
+        return Layer(name, reason, Precision.TF32 if is_product else Precision.FP32)
+
     def planner(self, stats: Statistics, solution: Solution) -> Planner:
         target, io_dtype = self.options.target, self.options.io_dtype
         base = replace(self.base, target=target, rewrites=self.rewrites, io_dtype=io_dtype)
         base = replace(base, platform=self.platform)
-        return Planner(stats, base, solution, self.options.headroom)
+        return Planner(stats, base, solution, self.options.headroom, self.costs)
 
     @cached_property
     def plain(self) -> Proposal:
@@ -155,7 +214,9 @@ class Problem:
 
     @cached_property
     def fp32(self) -> Proposal:
-        """Every node in FP32, on the GPU."""
+        """FP32 as trtexec builds it: on the GPU, and with TF32 unless the user has pinned a product."""
         planner, structure = self.plain.planner, self.stats.structure
         planner = replace(planner, base=replace(planner.base, target=structure.target.name))
-        return Proposal("FP32", self, planner, to_fp32(structure.rules, "baseline"))
+        kept = (Layer(name, why) for name, why in self.required.items() if why == "user")
+        layers = (*(self.in_fp32(name, "baseline") for name in structure.rules), *kept)
+        return Proposal(FP32_LABEL, self, planner, layers)

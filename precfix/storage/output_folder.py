@@ -17,7 +17,10 @@ MODEL, ENGINE, SCALED = "model.onnx", "model.engine", "model.fp32.onnx"
 PLAN, WEIGHTS, REPORT, PAGE = "plan.yaml", "plan.weights.npz", "report.json", "report.html"
 SCRIPT, TRTEXEC, DEEPSTREAM = "build_engine.py", "trtexec.sh", "deepstream.txt"
 POLYGRAPHY, TIMINGS, CALIBRATION = "polygraphy_build.py", "timing.cache", "calibration.cache"
+MOST_RUNGS, RUNG_WEIGHTS = 6, "rungs.weights.npz"
+RUNGS = tuple(f"rung-{number}.yaml" for number in range(1, MOST_RUNGS + 1))
 NAMES = (
+    *(*RUNGS, RUNG_WEIGHTS),
     *(MODEL, f"{MODEL}.data", SCALED, f"{SCALED}.data", ENGINE),
     *(PLAN, WEIGHTS, REPORT, PAGE, SCRIPT, TRTEXEC, DEEPSTREAM, POLYGRAPHY, TIMINGS, CALIBRATION),
 )
@@ -71,8 +74,11 @@ def is_same(path: Path, other: Path) -> bool:
 
 
 def spared(folder: Path, plan: Path | None) -> tuple[str, ...]:
-    """A plan that is applied in its own folder stays as it is."""
-    return (PLAN, WEIGHTS) if plan and is_same(folder / PLAN, plan) else ()
+    """A plan that is applied in its own folder stays as it is, and so does the ladder."""
+    if plan and is_same(folder / PLAN, plan):
+        return PLAN, WEIGHTS, *RUNGS, RUNG_WEIGHTS
+    is_rung = plan and any(is_same(folder / name, plan) for name in RUNGS)
+    return (*RUNGS, RUNG_WEIGHTS) if is_rung else ()
 
 
 def destination(folder: Path, passed: bool) -> Path:

@@ -21,6 +21,7 @@ from precfix.targets.formats import INT8_TARGETS
 from precfix.targets.platforms import (
     named_platform,
 )
+from precfix.targets.precision import Precision
 
 FORMAT = 2
 _HEADER = """\
@@ -60,7 +61,7 @@ class StoredPlan:
     failure: str | None
 
 
-def dump_plan(result: Result, options: Options) -> str:
+def dump_plan(result: Result, options: Options, weights_file: str = WEIGHTS) -> str:
     plan, checked = result.plan, result.verification
     verified = {
         "verdict": checked.verdict,
@@ -74,7 +75,6 @@ def dump_plan(result: Result, options: Options) -> str:
         **(_figures(checked.accuracy) if checked.accuracy else {}),
         "bound": checked.evidence and float(f"{checked.evidence.bound:.3g}"),
         "headroom": checked.headroom,
-        "minimal": _minimality(result),
         "latency_ms": checked.latency and float(f"{checked.latency.median_ms:.4g}"),
         "engine": checked.engine,
     }
@@ -91,7 +91,12 @@ def dump_plan(result: Result, options: Options) -> str:
         "io_dtype": plan.io_dtype,
         "rewrites": plan.rewrites,
         "layers": [
-            {"dtype": dtype, "device": device, "reason": reason, "nodes": [x.name for x in layers]}
+            {
+                "dtype": dtype.value,
+                "device": device,
+                "reason": reason,
+                "nodes": [x.name for x in layers],
+            }
             for (dtype, device, reason), layers in grouped(plan.layers).items()
         ],
         "fp32_nodes": [],
@@ -104,7 +109,8 @@ def dump_plan(result: Result, options: Options) -> str:
         "int8_ranges": dict(plan.int8_ranges),
         "channel_exponents": dict(plan.channel_exponents),
         "rounded_weights": plan.rounded_weights
-        and {"file": WEIGHTS, "sha256": weights_hash(plan.rounded_weights)},
+        and {"file": weights_file, "sha256": weights_hash(plan.rounded_weights)},
+        "fitted_to": plan.fitted_to,
         "shapes": result.shapes,
         "options": written_options(options),
         "fixed_nodes": _by_reason(result.fixed_nodes),
@@ -158,13 +164,6 @@ def _by_reason(reasons: Mapping[str, str]) -> dict[str, list[str]]:
 
 def _given(record: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in record.items() if value is not None}
-
-
-def _minimality(result: Result) -> str | None:
-    if backend := result.verification.minimal_on:
-        return f"shown on {backend}"
-    searched = result.diagnosis is not None and result.verification.verdict != "failed"
-    return "not shown" if searched else None
 
 
 def read_plan(path: Path) -> StoredPlan:
@@ -245,16 +244,19 @@ def _plan(stored: PlanFile, top: Section) -> Plan:
 def _layers(stored: PlanFile, top: Section, default: Plan) -> tuple[Layer, ...]:
     """Gather the layers. A shorthand wins over `layers`, and FP32 over a mere move to the GPU."""
     found: dict[str, Layer] = {}
-    dtypes = [default.format.name, "fp32", *["int8"] * (default.target in INT8_TARGETS)]
+    offered = [default.default, Precision.FP32, Precision.TF32]
+    offered += [Precision.FP16_FP32_SUM] * (default.default is Precision.FP16)
+    offered += [Precision.INT8] * (default.target in INT8_TARGETS)
     for group, entry in zip(stored.layers, top.get("layers", ()), strict=True):
-        dtype = _choice(entry, "dtype", dtypes)
-        device = _choice(entry, "device", ["gpu"] if dtype == "fp32" else [default.device, "gpu"])
+        dtype = Precision(_choice(entry, "dtype", [each.value for each in offered]))
+        on_dla = dtype.rank <= Precision.FP16.rank
+        device = _choice(entry, "device", [default.device, "gpu"] if on_dla else ["gpu"])
         for name in group.nodes:
             if name in found:
                 raise entry.error(f"the node '{name}' is listed twice. Keep one entry.", "nodes")
             found[name] = Layer(name, group.reason, dtype, device)
     for node in stored.gpu_nodes:
-        dtype = found[node.name].dtype if node.name in found else default.format.name
+        dtype = found[node.name].dtype if node.name in found else default.default
         found[node.name] = Layer(node.name, node.reason, dtype)
     found |= {node.name: Layer(node.name, node.reason) for node in stored.fp32_nodes}
     return tuple(found.values())

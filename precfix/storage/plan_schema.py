@@ -83,6 +83,7 @@ class PlanFile:
     int8_ranges: dict[str, Magnitude] = field(default_factory=dict)
     channel_exponents: dict[str, tuple[Exponent, ...]] = field(default_factory=dict)
     rounded_weights: WeightsFile | None = None
+    fitted_to: tuple[str, ...] = ()
     shapes: ProfileShapes = field(default_factory=ProfileShapes)
     options: dict[str, Any] = field(default_factory=dict)
     # The rest is a record. `apply` reads only whether it has failed.

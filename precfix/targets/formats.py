@@ -29,6 +29,7 @@ DLA_TARGETS = {"dla": "fp16", "dla-int8": "int8"}  # each with its like on the G
 INT8_TARGETS = ("int8", "dla-int8")
 INT8_STEPS = 127  # on either side of 0
 
+FP32_LABEL = "FP32"  # of the baseline, which is FP32 as trtexec builds it
 WITHOUT_INT8 = "repaired FP16"  # the label of a plan for INT8 with no layer in it
 
 

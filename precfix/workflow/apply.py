@@ -1,7 +1,8 @@
 """`apply`: rebuild from a plan, with no search."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from precfix.backends.base import Candidate
@@ -63,14 +64,15 @@ def apply(session: Session, stored: StoredPlan, plan_path: Path) -> Result:
     candidate = Candidate(Structure(model, session.structure.target), stored.plan)
     _ = candidate.model  # a plan that does not fit is refused before any long step
     if stored.model_sha256 != session.sha256:
-        candidate = _calibrated_anew(session, candidate)
+        candidate = _fitted_to(session, candidate, session.split.fitted)
     backend, builds = session.tensorrt(profile), 0
     if session.runs_engines and not backend.built(candidate):
         session.progress("Building the engine")
         backend.build(candidate)
         builds = 1
-    verification = measure(session, candidate, backend) if checked else Verification("unchecked")
+    verification = Verification("unchecked")
     if checked:
+        verification = measure(session, candidate, backend, partial(_twin, session, candidate))
         session.warnings += _lacking_headroom(session, candidate)
     result = replace(describe(session, candidate, verification, profile), builds=builds)
     return deliver(session, candidate, result, profile, keep=plan_path)
@@ -93,27 +95,37 @@ def _check_model(session: Session, stored: StoredPlan, path: Path) -> None:
         raise InputError("With --new-weights the plan must be verified again. Give --inputs.")
 
 
-def _calibrated_anew(session: Session, candidate: Candidate) -> Candidate:
-    """Calibrate a plan for new weights.
+def _twin(session: Session, candidate: Candidate) -> Candidate | None:
+    """The plan, fitted to the samples that it has not seen. Equalization cannot be fitted anew."""
+    seen = session.reference.indices_of(candidate.plan.fitted_to)
+    unseen = [index for index in session.split.counted if index not in seen]
+    equalized = candidate.plan.channel_exponents and candidate.plan.int8
+    if not seen or equalized or not session.split.wants_twin(unseen):
+        return None
+    return _fitted_to(session, candidate, unseen)
 
-    The plan's rounded weights and INT8 ranges are those of the old model.
-    """
-    structure, plan, indices = candidate.structure, candidate.plan, session.split.search
+
+def _fitted_to(session: Session, candidate: Candidate, indices: Sequence[int]) -> Candidate:
+    """Take the plan's rounded weights and INT8 ranges anew, from these samples."""
+    structure, plan = candidate.structure, candidate.plan
 
     def samples() -> Iterator[Sample]:
         return map(session.complete_samples.get, indices)
 
     reads, progress = operand_exponents(structure, plan), session.progress
-    kinds = dict.fromkeys(plan.int8 if each.for_int8 else None for each in plan.rounded_weights)
+    kinds = dict.fromkeys(plan.int8 if each.for_int8 else None for each in plan.weights_in_use)
+    rounded = {(each.node, each.for_int8) for each in plan.weights_in_use}
     weights = [
         weight
         for int8 in kinds
         for weight in compensated_weights(structure, reads, samples(), len(indices), progress, int8)
+        if (weight.node, weight.for_int8) in rounded
     ]
     if layers := [name for name in structure.model.nodes if name in plan.int8]:
         ranges = activation_ranges(structure.model, layers, samples(), on_dla=plan.device == "dla")
         plan = replace(plan, int8_ranges=ranges)
-    return Candidate(structure, replace(plan, rounded_weights=tuple(weights)))
+    marks = tuple(map(session.samples.mark, indices)) if weights or layers else ()
+    return Candidate(structure, replace(plan, rounded_weights=tuple(weights), fitted_to=marks))
 
 
 def _lacking_headroom(session: Session, candidate: Candidate) -> list[str]:

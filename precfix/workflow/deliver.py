@@ -13,6 +13,7 @@ from precfix.deployment.deepstream import binding_warnings
 from precfix.deployment.files import write_deployment_files
 from precfix.errors import BackendError, CandidateError, KilledError
 from precfix.onnx_io.export import save
+from precfix.options import Options
 from precfix.report.html import render
 from precfix.report.json_report import to_json
 from precfix.results import Accuracy, Result, Verification
@@ -23,6 +24,8 @@ from precfix.storage.output_folder import (
     PAGE,
     PLAN,
     REPORT,
+    RUNG_WEIGHTS,
+    RUNGS,
     TIMINGS,
     WEIGHTS,
     changed_files,
@@ -94,18 +97,38 @@ def deliver(
             if timings := backend.timings_file(candidate):
                 paths.append(shutil.copyfile(timings, stage / TIMINGS))
         plan_files = (PLAN, WEIGHTS) if candidate.plan.rounded_weights else (PLAN,)
-        paths += [stage / name for name in (*(() if kept else plan_files), REPORT, PAGE)]
+        paths += [stage / name for name in (*(() if PLAN in kept else plan_files), REPORT, PAGE)]
         if stage / WEIGHTS in paths:
             write_weights(stage / WEIGHTS, candidate.plan.rounded_weights)
+        result, rung_paths = _with_rung_files(stage, result, session.options)
+        paths += rung_paths
         paths += write_deployment_files(stage, candidate, result, profile, session.options)
         session.warnings += binding_warnings(result)
         files, warnings = tuple(folder / path.name for path in paths), tuple(session.warnings)
         result = replace(result, files=files, warnings=warnings, seconds=session.seconds)
         texts = {REPORT: to_json(result), PAGE: render(result)}
-        texts |= {} if kept else {PLAN: dump_plan(result, session.options)}
+        texts |= {} if PLAN in kept else {PLAN: dump_plan(result, session.options)}
         for name, text in texts.items():
             (stage / name).write_text(text, encoding="utf-8", errors="backslashreplace")
     return result
+
+
+def _with_rung_files(folder: Path, result: Result, options: Options) -> tuple[Result, list[Path]]:
+    """Write each rung as a plan. They share one file of weights, which outlasts the result's own."""
+    ladder = tuple(
+        replace(rung, file=name) for rung, name in zip(result.ladder, RUNGS, strict=False)
+    )
+    weights = max((rung.plan.rounded_weights for rung in ladder), key=len, default=())
+    paths = [folder / name for name in RUNGS[: len(ladder)]]
+    for rung, path in zip(ladder, paths, strict=True):
+        plan = replace(rung.plan, rounded_weights=weights if rung.plan.weights_in_use else ())
+        unchecked = replace(result, plan=plan, verification=Verification("unchecked"), dla=None)
+        text = dump_plan(unchecked, options, RUNG_WEIGHTS)
+        path.write_text(text, encoding="utf-8", errors="backslashreplace")
+    if any(rung.plan.weights_in_use for rung in ladder):
+        write_weights(folder / RUNG_WEIGHTS, weights)
+        paths.append(folder / RUNG_WEIGHTS)
+    return replace(result, ladder=ladder), paths
 
 
 def _engine(

@@ -53,7 +53,7 @@ def placed(problem: Problem, profile: Profile, *, lists_refused: bool) -> Proble
         for name, node in model.nodes.items()
     }
     limit = min(problem.options.max_dla_segments, CHIPS[str(problem.platform.dla)].loadables)
-    partition = Partition(model, problem.plain.cost.by_node)
+    partition = Partition(model, problem.costs.in_fp16)
     placer = Placer(partition, sizes, documented, frozenset(documented), limit, lists_refused)
     return replace(problem, placer=placer)
 

@@ -1,5 +1,7 @@
 """What a repair for INT8 adds: the form of the model that is quantized, and the account of it."""
 
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from precfix.errors import InputError
@@ -10,8 +12,8 @@ from precfix.repairs.int8.given import quantization_of, unrounded_weights
 from precfix.repairs.int8.groups import multiply_adds, weight_axis
 from precfix.results import Int8Use, Sensitivity
 from precfix.rewrites import SAFER, applicable
-from precfix.search.flow import Search
-from precfix.search.problem import Problem, Proposal
+from precfix.search.problem import Problem
+from precfix.workflow.outcome import Outcome
 from precfix.workflow.session import Session
 from precfix.workflow.variants import EQUALIZE, statistics_of
 
@@ -56,49 +58,62 @@ def for_int8(session: Session, problem: Problem) -> Problem:
         problem.stats.model, stage, problem.platform, problem.named, session.progress
     )
     session.progress("Measuring each channel")
-    exponents = channel_exponents(model, map(session.complete_samples.get, session.split.search))
+    exponents = channel_exponents(model, map(session.complete_samples.get, session.split.fitted))
     if exponents:
         names, model = (*names, EQUALIZE), equalized(model, exponents)
     problem = replace(problem, base=replace(problem.base, channel_exponents=exponents))
     return _with_model(session, problem, model, *names) if names else problem
 
 
-def int8_use(search: Search, winner: Proposal) -> Int8Use:
-    stats, plan, start = winner.planner.stats, winner.plan, search.all_int8
-    work = {}
+def int8_use(outcome: Outcome) -> Int8Use:
+    start, plan = outcome.found.start, outcome.best.plan
+    stats, work = start.planner.stats, {}
     for node in stats.model.nodes.values():
         tensors = [stats.ranges.get(name) for name in (*node.inputs[:1], *node.outputs[:1])]
         if weight_axis(stats.model, node) is not None and all(tensors):
             work[node.name] = multiply_adds(stats.model, node, *(t.size for t in tensors if t))
     total = sum(work.values()) or 1.0
-    entries = (([layer.name for layer in each.move], each.gain) for each in search.sensitivity)
-    sensitivity = (
-        Sensitivity(tuple(names), gain**0.5, work.get(names[0], 0) / total, names[0] in plan.int8)
-        for names, gain in entries
-    )
-    trial = start and start.plan.int8 and search.emulator.trial(start)
+    shares = {name: value / total for name, value in work.items()}
+    trial = outcome.emulator.trial(start) if start.plan.int8 else None
+    sensitivity = _sensitivity(outcome, shares, trial.accuracy.typical) if trial else ()
     return Int8Use(
         share=sum(value for name, value in work.items() if name in plan.int8) / total,
         layers=len(plan.int8.intersection(work)),
         products=len(work),
         all_int8=trial.accuracy if trial else None,
         sensitivity=tuple(sorted(sensitivity, key=lambda each: -each.error)),
-        dropped=_dropped(search, winner),
+        dropped=_dropped(outcome),
     )
 
 
-def _dropped(search: Search, winner: Proposal) -> str | None:
-    if winner.plan.int8:
+def _sensitivity(
+    outcome: Outcome, work: Mapping[str, float], ratio: float
+) -> Iterator[Sensitivity]:
+    """Divide the `ratio` to the limit that all in INT8 has among the groups, by their shares."""
+    start, ladder = outcome.found.start, outcome.ladder
+    squares = defaultdict[tuple[str, ...], float](float)
+    for each, share in ladder.shares.under(start.precision):
+        if each.cause.startswith("INT8"):
+            squares[start.planner.int8_groups[each.node]] += share
+    for names, square in squares.items():
+        error = ratio * square**0.5 / ladder.rungs[0].error
+        yield Sensitivity(names, error, work.get(names[0], 0), names[0] in outcome.best.plan.int8)
+
+
+def _dropped(outcome: Outcome) -> str | None:
+    if outcome.best.plan.int8:
         return None
-    if not search.all_int8:
-        return "not even FP16 holds"
-    if not search.all_int8.plan.int8:
+    if not outcome.found.start.plan.int8:
         return "no layer is of a size that gains by it"
-    built = [t for t in search.evaluator.trials.values() if search.engines and t.int8_nodes]
+    if not outcome.evaluator.holds(outcome.best):
+        return "not even FP16 holds"
+    if not outcome.emulator.comparator.reference.split.held_out:
+        return "the samples count as one, so none is left to check its ranges. Give more scenes"
+    built = [t for t in outcome.evaluator.trials.values() if outcome.engines and t.int8_nodes]
     if any(trial.accuracy.holds for trial in built):
         return "the INT8 engine was no faster than FP16"
     if built and not any(trial.accuracy.samples for trial in built):
         return f"TensorRT did not build it: {built[0].accuracy.failure}"
-    if search.emulator.budget.ended:
+    if outcome.emulator.budget.ended:
         return "the budget ended the search before any was found to hold"
     return "no layer holds in it. A task check, or a looser --tolerance, would allow more"

@@ -1,10 +1,13 @@
 """Check one model, with no search."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from precfix.backends.base import Backend, Candidate, Subject
+from precfix.backends.cross_fit import cross_fitted
 from precfix.backends.tensorrt import TensorRTBackend
 from precfix.errors import BackendError
+from precfix.plan import Plan
 from precfix.results import Accuracy, Evidence, Latency, Verdict, Verification
 from precfix.samples.shapes import timing_sample
 from precfix.workflow.session import Session
@@ -14,19 +17,33 @@ _ITSELF = (
 )
 
 
+def has_evidence(session: Session) -> bool:
+    """Whether the samples and the checks can say anything of new inputs."""
+    checks = session.reference.checks
+    blind = session.samples.random or checks.only_spread or checks.unexercised
+    return bool(session.split.counted) and not blind
+
+
 def verified(
-    session: Session, backend: str, accuracy: Accuracy, latency: Latency | None
+    session: Session,
+    backend: str,
+    accuracy: Accuracy,
+    latency: Latency | None,
+    plan: Plan | None = None,
 ) -> Verification:
+    """Give the verdict. Samples that pass without the margin for new inputs prove nothing."""
     samples, checks = session.samples, session.reference.checks
     if backend != session.emulator.name and accuracy.samples and not latency:
         session.warnings.append(
             "The engine could not be timed, although it ran. The board may have lacked memory."
         )
-    blind = samples.random or checks.only_spread or checks.unexercised
-    count = 0 if blind else session.split.evidence(range(len(samples)))
-    passed: Verdict = "passed" if count else "unproven"
+    count = session.split.evidence(each.index for each in accuracy.errors)
+    shown = has_evidence(session) and accuracy.passed
+    passed: Verdict = "passed" if shown and accuracy.holds else "unproven"
+    seen = session.reference.indices_of(plan.fitted_to) if plan else frozenset()
     return Verification(
         verdict=passed if accuracy.passed else "failed",
+        held_out=len(session.split.counted.keys() - seen) if seen else 0,
         backend=backend,
         accuracy=accuracy,
         tolerance=checks.tolerance,
@@ -42,7 +59,7 @@ def verified(
         else _ITSELF
         if session.is_quantized
         else None,
-        evidence=Evidence(accuracy.bound, count) if count and accuracy.passed else None,
+        evidence=Evidence(accuracy.bound, count) if shown else None,
     )
 
 
@@ -53,22 +70,34 @@ def without_luck(session: Session, candidate: Candidate, on_engine: Accuracy) ->
     """
     if not on_engine.passed:
         return on_engine
-    emulated = session.comparator(session.emulator).check(candidate, range(len(session.samples)))
+    emulated = session.comparator(session.emulator).check(candidate)
     if not emulated.samples or not emulated.broken:
         return on_engine
     why = "the engine is right only because this build chose FP32 for layers that are not pinned"
     return replace(on_engine, failure=f"{why}; as planned, {emulated.failure} (emulated)")
 
 
-def measure(session: Session, subject: Subject, engines: TensorRTBackend) -> Verification:
+def measure(
+    session: Session,
+    subject: Subject,
+    engines: TensorRTBackend,
+    twin: Callable[[], Candidate | None] = lambda: None,
+) -> Verification:
     """Check a model on an engine, with its latency, where engines run.
 
-    Otherwise on the emulator.
+    Otherwise on the emulator. A plan that was fitted to some of the samples gets a `twin` if the
+    others are too few to prove it.
     """
     backend: Backend = engines if session.runs_engines else session.emulator
     comparator, samples, options = session.comparator(backend), session.samples, session.options
     session.progress("Checking on all samples")
-    accuracy = comparator.check(subject, range(len(samples)))
+    plan = subject.plan if isinstance(subject, Candidate) else None
+    accuracy = comparator.check(subject)
+    if isinstance(subject, Candidate) and subject.plan.fitted_to and accuracy.passed:
+        emulator = session.comparator(session.emulator)
+        accuracy = cross_fitted(comparator, emulator, subject, None, to_the_end=True)
+        if not accuracy.holds and (other := twin()):
+            accuracy = cross_fitted(comparator, emulator, subject, other, to_the_end=True)
     if not accuracy.samples:
         raise BackendError(f"The candidate cannot be checked: {accuracy.failure}.")
     latency = None
@@ -76,4 +105,4 @@ def measure(session: Session, subject: Subject, engines: TensorRTBackend) -> Ver
         (latency,) = engines.time([subject], samples, timing_sample(samples, options))
         if isinstance(subject, Candidate) and engines.build(subject).types:
             accuracy = without_luck(session, subject, accuracy)
-    return verified(session, backend.name, accuracy, latency)
+    return verified(session, backend.name, accuracy, latency, plan)

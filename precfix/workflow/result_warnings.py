@@ -1,11 +1,11 @@
 """Warnings on what a result leaves unproven."""
 
+import math
 from collections.abc import Iterator
 
 from precfix.results import DlaUse, Verification
 from precfix.search.budget import Budget
-from precfix.search.flow import Search
-from precfix.search.problem import Problem, Proposal
+from precfix.workflow.outcome import Outcome
 from precfix.workflow.session import Session
 
 
@@ -18,24 +18,25 @@ def unreached(session: Session) -> list[str]:
     ]
 
 
-def engine_warnings(search: Search, problem: Problem, winner: Proposal) -> Iterator[str]:
+def engine_warnings(outcome: Outcome) -> Iterator[str]:
     """Warn of faults in TensorRT itself.
 
     Before any layer is blamed, TensorRT must be right in FP32.
     """
-    trial = search.engines.trial(problem.fp32) if search.engines else None
+    engines, winner = outcome.engines, outcome.best
+    trial = engines.trial(outcome.original.fp32) if engines else None
     if trial is None or (sound := trial.accuracy).passed:
         return
     if not sound.samples:
         yield f"The FP32 engine is missing, so TensorRT itself is unchecked: {sound.failure}."
-    elif winner.plan.split_products and search.evaluator.holds(winner):
+    elif winner.plan.split_products and outcome.evaluator.holds(winner):
         fault = "its kernels race" if sound.unstable else "it rounds FP32 products to TF32"
         yield (
             f"TensorRT itself is at fault: {fault}, so even its FP32 engine fails. The plan makes "
             "up for that by splitting products, which costs time. Another TensorRT, or a looser "
             "--tolerance, would give a faster engine."
         )
-    else:
+    elif not outcome.evaluator.holds(winner):
         yield (
             f"TensorRT itself is at fault: even its FP32 engine fails ({sound.failure}). "
             "Try another TensorRT."
@@ -57,9 +58,18 @@ def dla_warnings(use: DlaUse, emulated: str | None) -> Iterator[str]:
 
 
 def plan_warnings(
-    session: Session, winner: Proposal, checked: Verification, budget: Budget
+    session: Session, outcome: Outcome, checked: Verification, budget: Budget
 ) -> list[str]:
+    winner = outcome.best
     warnings, options, pinned = unreached(session), session.options, winner.plan.pinned
+    free = outcome.trial(outcome.found.start)
+    promotes = winner.promoted or winner.is_baseline
+    if promotes and free and free.accuracy.passed and free.accuracy.outlier_rows:
+        warnings.append(
+            f"Rare rows of '{free.accuracy.outlier_rows}' amplify rounding, so a faster plan that "
+            "passed every sample was not trusted with new inputs. If your task bears it, a "
+            f"tolerance about {math.ceil(free.accuracy.bound * 10) / 10:.1f} times as large lets that plan pass."
+        )
     if unfit := [name for name in winner.planner.unfit if name not in pinned]:
         warnings.append(
             f"The options rule out a headroom of {options.headroom:g} at {len(unfit)} of the "

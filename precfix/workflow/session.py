@@ -67,7 +67,7 @@ class Session:
         made_for: Platform | None,
     ) -> None:
         self.options, self.progress, self._made_for = options, progress, made_for
-        self.emulator, self._searches, self._holds_out = Emulator(), False, False
+        self._searches = False
         self._started, self._scratch, self._cleanup = time.monotonic(), scratch, cleanup
         progress("Reading the model")
         stored = read_model(source)
@@ -87,6 +87,10 @@ class Session:
     @property
     def seconds(self) -> float:
         return time.monotonic() - self._started
+
+    @cached_property
+    def emulator(self) -> Emulator:
+        return Emulator(self.platform)
 
     @cached_property
     def cache(self) -> Cache:
@@ -127,23 +131,13 @@ class Session:
     def specials(self) -> SpecialConstants:
         return find_special_constants(self.structure.model)
 
-    def begin_search(self, *, hold_out: bool) -> None:
-        """Prepare for a search.
-
-        This must come before any range is taken. `hold_out` keeps samples for validation.
-        """
-        self._searches, self._holds_out = True, hold_out
-
-    def use_all_samples(self, *, for_ranges: bool) -> None:
-        """Give up the validation samples."""
-        self.split = self.split.merged()
-        if for_ranges:
-            stats = self.calibration.observe(self.structure, self.stats.specials)
-            self._recorded = self.reference, self._fitting_bindings(stats)
+    def begin_search(self) -> None:
+        """Prepare for a search. This must come before any range is taken."""
+        self._searches = True
 
     @cached_property
     def split(self) -> Split:
-        split = split_samples(self.samples, hold_out=self._holds_out)
+        split = split_samples(self.samples)
         if not self.samples.random:
             self.warnings += split.warnings()
         return split
@@ -154,7 +148,7 @@ class Session:
         unknown = (self.samples.random and not options.input_range) or not split.counted
         seed = options.seed if unknown and self._searches else None
         samples = self.complete_samples
-        return Calibration(samples, split.search, options.headroom, seed, self.progress)
+        return Calibration(samples, split.distinct, options.headroom, seed, self.progress)
 
     @cached_property
     def original(self) -> Model | None:
@@ -212,7 +206,7 @@ class Session:
     def repeats(self) -> int:
         """How often an engine runs each sample."""
         steady = not random_outputs(self.structure.model)
-        return repeats_for(len(self.split.search), self.options.target) if steady else 1
+        return repeats_for(len(self.split.distinct), self.options.target) if steady else 1
 
     def comparator(self, backend: Backend) -> Comparator:
         repeats = 1 if backend is self.emulator else self.repeats

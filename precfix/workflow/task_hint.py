@@ -3,24 +3,24 @@
 from dataclasses import replace
 
 from precfix.backends.comparator import Comparator
+from precfix.backends.cross_fit import cross_fitted
 from precfix.checks.criteria import Checks
 from precfix.checks.fitting import fitting_tasks
 from precfix.results import TaskHint
-from precfix.search.flow import Search
-from precfix.search.problem import Proposal
+from precfix.workflow.outcome import Outcome
 from precfix.workflow.session import Session
 
 _COSTLY = 1.1
 
 
-def task_hint(session: Session, search: Search, winner: Proposal) -> TaskHint | None:
-    options, comparator, reference = session.options, search.evaluator, session.reference
-    if options.check or options.metric or session.samples.random or not search.free:
+def task_hint(session: Session, outcome: Outcome) -> TaskHint | None:
+    options, reference, free = session.options, session.reference, outcome.found.start
+    free = free.without_int8 if free.planner.int8 else free
+    if options.check or options.metric or session.samples.random:
         return None
-    comparator = (
-        comparator if comparator.trial(search.free) else search.emulator
-    )  # it may not have been built
-    ours, theirs = comparator.trial(winner), comparator.trial(search.free)
+    # The free plan may not have been built.
+    evaluator = outcome.evaluator if outcome.evaluator.trial(free) else outcome.emulator
+    ours, theirs = evaluator.trial(outcome.best), evaluator.trial(free)
     if not ours or not theirs or theirs.fp32_nodes >= ours.fp32_nodes:
         return None
     cost = ours.estimated_cost / theirs.estimated_cost
@@ -36,8 +36,8 @@ def task_hint(session: Session, search: Search, winner: Proposal) -> TaskHint | 
         return None
     session.progress("Checking the task on the plan with no FP32 layer")
     other = Comparator(
-        comparator.comparator.backend, reference.under(checks), session.cache, session.reference_id
+        evaluator.comparator.backend, reference.under(checks), session.cache, session.reference_id
     )
-    accuracy = other.check(search.free.candidate, range(len(session.samples)))
+    accuracy = cross_fitted(other, other, free.candidate, None, to_the_end=True)
     spelled = ",".join(f"{task.output}={task}" if task.output else str(task) for task in tasks)
     return TaskHint(spelled, accuracy, cost, measured=bool(ours.latency and theirs.latency))

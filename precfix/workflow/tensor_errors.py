@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from precfix.backends.base import Candidate
-from precfix.backends.emulator import Emulator, as_computed
+from precfix.backends.emulator import Emulator
 from precfix.calibration.ranges import keep_subsamples
 from precfix.calibration.statistics import Statistics
 from precfix.graph.plugins import without_plugins
@@ -51,7 +51,7 @@ def tensor_profiles(
 
 def _errors(stats: Statistics, candidate: Candidate, emulator: Emulator) -> dict[str, float]:
     """Each tensor's emulated relative error on the first sample, at most 1."""
-    simulated, actual = emulator.prepare(as_computed(candidate)), dict[str, Array]()
+    simulated, actual = emulator.prepare(candidate), dict[str, Array]()
     with suppress(RuntimeFailure):  # a wrong index can stop a candidate; what came before tells
         tracer = Tracer(without_plugins(simulated), emulator.materialize)
         tracer.run(stats.sample, partial(keep_subsamples, actual))

@@ -7,7 +7,7 @@ from benchmarks.coverage import measure
 from benchmarks.small_models import KINDS
 from precfix.checks.comparison import Comparison, Criteria, Expected
 from precfix.checks.criteria import Checks
-from precfix.checks.score import Score
+from precfix.checks.grades import Score
 from precfix.report.summary import summary
 from tests import zoo
 from tests.checks.test_rules import TWO_HEADS, judged

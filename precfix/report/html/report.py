@@ -8,12 +8,12 @@ from precfix.report.html import figure, tables
 from precfix.report.html.candidate_chart import candidate_chart
 from precfix.report.html.page import fill
 from precfix.report.html.tensor_charts import error_chart, range_chart
-from precfix.report.summary import cause_text, count, error_text, summary, work_text
+from precfix.report.summary import RUNG, cause_text, count, error_text, summary, work_text
 from precfix.results import Result
 from precfix.targets.formats import plain_label
 
 # These lines of the summary have a place of their own on the page.
-_SHOWN_ELSEWHERE = ("Verdict", "Bindings", "Wrote", "On GPU")
+_SHOWN_ELSEWHERE = (RUNG, "Verdict", "Bindings", "Wrote", "On GPU")
 
 
 def render(result: Result) -> str:
@@ -27,7 +27,7 @@ def render(result: Result) -> str:
         plain=plain_label(result.plan.target),
         verdict=dict(lines)["Verdict"],
         tone="failed" if not result.passed else checked.verdict,
-        lines=[line for line in lines if line[0] not in _SHOWN_ELSEWHERE],
+        lines=[line for line in lines if line[0].split(" ")[0] not in _SHOWN_ELSEWHERE],
         figures=list(_figures(result)),
         faults=tables.faults(result.diagnosis.faults if result.diagnosis else ()),
         cause=result.diagnosis and cause_text(result.diagnosis),
@@ -37,6 +37,8 @@ def render(result: Result) -> str:
         candidate_chart=result.candidates
         and tolerance
         and candidate_chart(result.candidates, tolerance),
+        ladder=tables.ladder(result.ladder, on_dla=bool(result.dla)),
+        error_sources=tables.error_sources(result.error_sources),
         changes=tables.changes(result),
         segments=result.dla and tables.segments(result.dla, result),
         bindings=tables.bindings(result),

@@ -5,17 +5,20 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from itertools import starmap
 
-from precfix.report.summary import count, error_text, share_text, work_text
+from precfix.report.summary import basis_text, count, error_text, rate_text, share_text, work_text
 from precfix.results import (
     Accuracy,
     DlaUse,
+    ErrorSource,
     Fault,
     Int8Use,
+    ListedRung,
     OutputErrors,
     Result,
     TensorProfile,
     Trial,
 )
+from precfix.targets.precision import Precision
 
 _WIDEST_NAMES = 56
 _MOST_STEPS = 8
@@ -142,6 +145,30 @@ def candidates(trials: Sequence[Trial]) -> Table:
     )
 
 
+def ladder(rungs: Sequence[ListedRung], *, on_dla: bool) -> Table:
+    def row(rung: ListedRung) -> Row:
+        cells = (
+            rung.file or "",
+            rung.label,
+            "" if on_dla else f"{'' if rung.latency else 'about '}{rung.time:.2f}x",
+            f"{rung.latency.median_ms:.3f}" if rung.latency else "",
+            "" if rung.error is None else f"{rung.error:.1e}",
+            "" if rung.failure_rate is None else rate_text(rung.failure_rate),
+            basis_text(rung),
+        )
+        return Row(cells, "chosen" if rung.chosen else "")
+
+    return table(
+        "File|Plan|Time against FP32#|Latency, ms#|Worst error#|Expected to fail#|Errors from",
+        map(row, rungs),
+    )
+
+
+def error_sources(sources: Sequence[ErrorSource]) -> Table:
+    rows = (Row((s.node, s.op, s.cause, share_text(s.share), f"{s.left:.0%}")) for s in sources)
+    return table("Node@|Operator|What is rounded|Share#|Left in the chosen plan#", rows)
+
+
 def changes(result: Result) -> Table:
     return table("Change|Where@|Reason", (Row(cells) for cells in _changes(result)))
 
@@ -166,10 +193,12 @@ def _changes(result: Result) -> Iterator[tuple[str, str | tuple[str, ...], str]]
             verb, why = "raised", "an epsilon that rounds to zero gives NaN on a zero row"
         yield f"Input {edit.input} {verb} to {edit.value:.4g}", edit.node, why
     for pin in plan.fp32_nodes:
-        yield "Kept in FP32", pin.name, pin.reason
+        yield f"Kept in {pin.dtype.label}", pin.name, pin.reason
+    if summed := tuple(x.name for x in plan.layers if x.dtype is Precision.FP16_FP32_SUM):
+        yield "Adds up in FP32", summed, "an FP16 running sum is rounded at every step"
     for name in plan.split_products:
         yield "Split, for more precision", name, "TensorRT rounds FP32 products to TF32"
-    if in_int8 := tuple(layer.name for layer in plan.layers if layer.dtype == "int8"):
+    if in_int8 := tuple(layer.name for layer in plan.layers if layer.name in plan.int8):
         yield "Quantized to INT8", in_int8, "the plan holds with these"
     if rounded := [w.node for w in plan.weights_in_use if w.input == 1]:
         yield "Weights rounded with compensation", tuple(rounded), "their rounding errors cancel"

@@ -1,0 +1,55 @@
+"""Judge a plan only by samples that its INT8 ranges, equalization and weights were not fitted to."""
+
+import math
+from dataclasses import replace
+
+from precfix.backends.base import Candidate
+from precfix.backends.comparator import Comparator
+from precfix.checks.risk import with_risk
+from precfix.results import Accuracy, SampleError
+
+
+def cross_fitted(
+    comparator: Comparator,
+    emulator: Comparator,
+    candidate: Candidate,
+    twin: Candidate | None,
+    to_the_end: bool,
+) -> Accuracy:
+    """Check a plan on all samples, all of which must pass, and estimate its risk on the unseen ones.
+
+    The `twin` is the same plan, fitted to the other samples. Where there is one, its emulated errors
+    show how the plan would do on its own samples if it had not seen them.
+    """
+    reference, seen = (
+        comparator.reference,
+        comparator.reference.indices_of(candidate.plan.fitted_to),
+    )
+    if not seen:
+        return comparator.check(candidate, to_the_end=to_the_end)
+    unseen = [index for index in reference.split.counted if index not in seen]
+    held_out = comparator.check(candidate, unseen, to_the_end=to_the_end)
+    if not held_out.passed and not to_the_end:
+        return held_out
+    accuracy = comparator.check(candidate, to_the_end=to_the_end)
+    errors, shared = (
+        [each for each in held_out.errors if each.index not in seen],
+        held_out.shared_ratio,
+    )
+    if twin and accuracy.passed:
+        fresh = emulator.check(twin, sorted(seen), to_the_end=True)
+        emulated = emulator.check(candidate, to_the_end=to_the_end)
+        by_index = ({each.index: each for each in found.errors} for found in (accuracy, emulated))
+        own, predicted = by_index
+        for each in (each for each in fresh.errors if each.index in seen):
+            errors.append(_as_if_unseen(own[each.index], predicted.get(each.index, each), each))
+        shared = max(shared, fresh.shared_ratio) if fresh.samples else math.inf
+    return with_risk(accuracy, errors, shared) if accuracy.samples else accuracy
+
+
+def _as_if_unseen(measured: SampleError, emulated: SampleError, twin: SampleError) -> SampleError:
+    """Add to the measured error what the fit has hidden. On the emulator, that gives the twin's."""
+    if not math.isfinite(twin.ratio + emulated.ratio):
+        return replace(measured, ratio=max(measured.ratio, twin.ratio))
+    square = measured.ratio**2 + twin.ratio**2 - emulated.ratio**2
+    return replace(twin, ratio=math.sqrt(max(square, min(measured.ratio, twin.ratio) ** 2)))

@@ -1,0 +1,91 @@
+"""Turn a typed model into an FP32 model that rounds wherever its engine would."""
+
+import math
+from collections.abc import Collection
+from dataclasses import replace
+
+from precfix.graph.model import Model, Names, Node
+from precfix.graph.operators import COMPUTE_BOUND, EXACT, MATRIX_PRODUCTS
+from precfix.graph.weights import FLOAT, REDUCED
+from precfix.normalize.types import retype
+from precfix.precision.sums import Writer, in_tf32, may_sum_in_fp16, write_fp16_sum
+from precfix.targets.formats import FP16
+from precfix.targets.kernels import Kernels
+
+# Veltkamp's split by this factor leaves the leading 11 of FP32's 24 bits.
+_TO_11_BITS = 2.0**13 + 1
+# A value times this has a rounding error that is independent of its own.
+_OFF_GRID = 0.7
+
+
+def with_rounding(model: Model, kernels: Kernels, on_dla: Collection[str], *, tf32: bool) -> Model:
+    """Round each reduced-precision tensor, each FP16 running sum, and with `tf32` each operand.
+
+    The nodes `on_dla` have wide accumulators.
+    """
+    writer = Writer(Names.beside(model))
+
+    def rule(node: Node) -> list[Node]:
+        reduced = [name for name in node.outputs if model.dtype(name) in REDUCED]
+        exact = {n: writer.names.fresh(f"{n}/exact") for n in reduced if node.kind not in EXACT}
+        outputs = tuple(exact.get(name, name) for name in node.outputs)
+        original = model.nodes[node.name]
+        if tf32 and _takes_tf32(model, original):
+            operands = (_in_tf32(model, name, writer) for name in node.inputs[:2])
+            node = replace(node, inputs=(*operands, *node.inputs[2:]))
+        if node.name not in on_dla and _sums_in_fp16(model, original, kernels):
+            write_fp16_sum(model, replace(node, inputs=original.inputs), writer, outputs[0])
+        else:
+            writer.nodes.append(replace(node, outputs=outputs))
+        for name, held in exact.items():
+            if (excess := kernels.excess.get(node.kind)) and model.dtype(name) == FP16.onnx_type:
+                other = writer.add("Mul", held, _OFF_GRID)
+                noise = writer.rounding_error(other, math.sqrt(excess**2 - 1) / _OFF_GRID)
+                held = writer.add("Add", held, noise)
+            writer.rounded(held, model.dtype(name), name)
+        return writer.take()
+
+    widened = retype(replace(model, weights={}), REDUCED, FLOAT)
+    graph = widened.graph.expand(rule)
+    weights = {k: w.cast(FLOAT) if w.dtype in REDUCED else w for k, w in model.weights.items()}
+    weights |= writer.weights
+    return replace(
+        widened, graph=graph, weights={k: weights[k] for k in graph.captures if k in weights}
+    )
+
+
+def _sums_in_fp16(model: Model, node: Node, kernels: Kernels) -> bool:
+    if not may_sum_in_fp16(model, node, kernels):
+        return False
+    readers = [reader for reader, _ in model.uses(node.outputs[0])]
+    cast = readers[0].outputs[0] if [reader.kind for reader in readers] == ["Cast"] else None
+    if model.dtype(node.outputs[0]) == FP16.onnx_type:
+        return not (kernels.drops_casts and cast and _gets_fp32_bias(model, cast))
+    source = model.producers.get(node.inputs[0])
+    ends = (cast, source.inputs[0] if source and source.kind == "Cast" else None)
+    between_casts = all(name and model.dtype(name) == FP16.onnx_type for name in ends)
+    has_weights = node.kind in MATRIX_PRODUCTS and node.inputs[1] in model.weights
+    return kernels.drops_casts and has_weights and between_casts
+
+
+def _gets_fp32_bias(model: Model, tensor: str) -> bool:
+    readers = [reader for reader, _ in model.uses(tensor)]
+    adds = [reader.kind for reader in readers] == ["Add"] and model.dtype(tensor) == FLOAT
+    return adds and len(model.computed_inputs(readers[0])) == 1
+
+
+def _takes_tf32(model: Model, node: Node) -> bool:
+    """A product that reads dequantized operands runs in INT8, although its type is FP32."""
+    if node.kind not in COMPUTE_BOUND or model.dtype(node.outputs[0]) != FLOAT:
+        return False
+    makers = (model.producers.get(name) for name in node.inputs[:2])
+    return not any(maker and maker.kind == "DequantizeLinear" for maker in makers)
+
+
+def _in_tf32(model: Model, tensor: str, writer: Writer) -> str:
+    if weight := model.weights.get(tensor):
+        name = writer.names.fresh(f"{tensor}/tf32")
+        writer.weights[name] = in_tf32(weight)
+        return name
+    large = writer.add("Mul", tensor, _TO_11_BITS)
+    return writer.add("Sub", large, writer.add("Sub", large, tensor))

@@ -1,0 +1,91 @@
+"""Locate faults that only an engine shows: inside a kernel, or on DLA.
+
+They are no rounding errors, so the error model knows nothing of them, and bisection finds them.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from precfix.legalize.dla.limits import CHIPS
+from precfix.plan import Layer
+from precfix.repairs.headroom import accumulator_excess
+from precfix.search.dla import on_gpu
+from precfix.search.evaluator import EngineEvaluator
+from precfix.search.problem import Proposal
+
+T = TypeVar("T")
+
+
+def needed(items: Sequence[T], works: Callable[[list[T]], bool]) -> list[T]:
+    """Of items that work together, find those that are needed. Earlier ones are preferred.
+
+    The shortest prefix that works ends in a needed item. That is set aside, and the rest of the
+    prefix is searched in the same way, which takes about log n trials for each needed item.
+    """
+    found: list[T] = []
+    while items and not works(found):
+        fails, enough = 0, len(items)
+        while enough - fails > 1:
+            middle = (fails + enough) // 2
+            fails, enough = (
+                (fails, middle) if works([*items[:middle], *found]) else (middle, enough)
+            )
+        found, items = [items[enough - 1], *found], items[: enough - 1]
+    return found
+
+
+def with_needed(start: Proposal, layers: Sequence[Layer], engines: EngineEvaluator) -> Proposal:
+    """Add those of the `layers` without which the engine is not accepted.
+
+    A build that the budget refuses counts as a failure, so the result has always been measured.
+    """
+
+    def having(chosen: Sequence[Layer]) -> Proposal:
+        return replace(start, requires=(*start.requires, *chosen))
+
+    def works(chosen: list[Layer]) -> bool:
+        proposal = having(chosen)
+        allowed = engines.trial(proposal) or engines.budget.grants_step()
+        return bool(allowed and engines.accuracy(proposal) and engines.holds(proposal))
+
+    return having(needed(layers, works))
+
+
+def without_faults(broken: Proposal, engines: EngineEvaluator) -> Iterator[Proposal]:
+    """Yield what was tried. The last is accepted, if anything is."""
+    for start, layers in _remedies(broken, engines):
+        everything = replace(start, requires=(*start.requires, *layers))
+        if not engines.accuracy(everything):
+            return
+        yield everything
+        if engines.holds(everything):
+            engines.explain(
+                f"Changing all {len(layers)} layers helps, so bisection finds the faulty"
+            )
+            yield with_needed(start, layers, engines)
+            return
+
+
+def _remedies(start: Proposal, engines: EngineEvaluator) -> Iterator[tuple[Proposal, list[Layer]]]:
+    problem, stats, trial = start.problem, start.planner.stats, engines.trial(start)
+    unstable = bool(trial and trial.accuracy.unstable)
+    if start.placer and problem.allows("fallback") and (not start.plan.int8 or unstable):
+        # Only a fallback may take a node off DLA now, so that none is blamed wrongly.
+        limit = CHIPS[str(problem.platform.dla)].loadables
+        placer = replace(start.placer, limit=limit, prunes=False)
+        unlimited = replace(start, placer=placer, requires=(*start.requires, *start.plan.gpu_nodes))
+        reason = "unstable on DLA" if unstable else "wrong on DLA"
+        yield unlimited, start.placer.fallbacks(start.plan, reason)
+    if start.plan.int8:
+        int8 = (layer for layer in start.plan.layers if layer.name in start.plan.int8)
+        yield start, [replace(layer, reason="kernel", dtype=start.plan.default) for layer in int8]
+    if not problem.allows("pin") or any(map(engines.holds, on_gpu(start))):
+        return  # the fault is DLA's, and FP32 would only hide a move to the GPU
+    free = [name for name in stats.structure.rules if name not in problem.unpinnable]
+    free.sort(key=lambda name: -accumulator_excess(stats, name, start.plan.exponents))
+    pins = [Layer(name, "kernel") for name in free]
+    yield start, pins
+    if problem.platform.forces_tf32:
+        engines.explain("This TensorRT rounds FP32 products to TF32, so they are split")
+        yield replace(start, split=True), pins

@@ -1,0 +1,85 @@
+"""The repairs that are fitted to samples: compensated rounding, and INT8's ranges.
+
+Each is fitted to half of the samples, so that the others can judge it. Where those are few, a twin
+is fitted to them in turn.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+
+from precfix.plan import RoundedWeight
+from precfix.repairs.compensation import compensated_weights
+from precfix.repairs.int8.ranges import activation_ranges
+from precfix.repairs.planner import Planner, Quantization
+from precfix.search.evaluator import Evaluator
+from precfix.search.int8 import int8_groups
+from precfix.search.problem import Proposal
+
+
+def with_rounded_weights(start: Proposal, emulator: Evaluator) -> Proposal:
+    """Round the weights of the layers that the start has in reduced precision."""
+
+    def fit(planner: Planner, indices: Sequence[int]) -> Planner:
+        weights = _rounded_weights(planner, emulator, indices)
+        kept = tuple(each for each in weights if each.node not in start.plan.pinned)
+        return replace(planner, base=replace(planner.base, rounded_weights=kept))
+
+    if start.planner.base.rounded_weights or not _may_round(start, emulator):
+        return start
+    return _fitted(start, emulator, fit)
+
+
+def in_int8(start: Proposal, emulator: Evaluator) -> Proposal:
+    """The start with every layer in INT8 that can gain by it. Its FP32 layers stay."""
+    problem, model, on_dla = start.problem, start.planner.stats.model, bool(start.placer)
+    groups = tuple(tuple(node.name for node in group) for group in int8_groups(start))
+    layers, rounds = [name for group in groups for name in group], _may_round(start, emulator)
+    as_cache = problem.weak and (on_dla or problem.platform.is_classic)
+
+    def fit(planner: Planner, indices: Sequence[int]) -> Planner:
+        emulator.progress("Choosing the ranges for INT8")
+        samples = map(emulator.comparator.reference.samples.get, indices)
+        ranges = activation_ranges(model, layers, samples, on_dla=on_dla)
+        ranges |= problem.quantized.ranges if problem.quantized else {}
+        weights = _rounded_weights(planner, emulator, indices, set(layers)) if rounds else ()
+        return replace(planner, int8=Quantization(groups, ranges, as_cache, weights))
+
+    if not groups:
+        return start
+    # Equalization has changed the model itself, so no twin of this plan is free of its samples.
+    return _fitted(start, emulator, fit, has_twin=not start.plan.channel_exponents)
+
+
+def _fitted(
+    start: Proposal,
+    emulator: Evaluator,
+    fit: Callable[[Planner, Sequence[int]], Planner],
+    *,
+    has_twin: bool = True,
+) -> Proposal:
+    reference = emulator.comparator.reference
+    split, planner = reference.split, fit(start.planner, reference.split.fitted)
+    marks = tuple(map(reference.samples.mark, split.fitted))
+    planner = replace(planner, base=replace(planner.base, fitted_to=marks))
+    has_twin = has_twin and split.wants_twin(split.held_out)
+    twin = fit(start.twin or start.planner, split.held_out) if has_twin else None
+    return replace(start, planner=planner, twin=twin)
+
+
+def _may_round(start: Proposal, emulator: Evaluator) -> bool:
+    """With no sample held out, nothing could show that the errors cancel on other inputs."""
+    judged = bool(emulator.comparator.reference.split.held_out)
+    return start.problem.allows("round") and judged and emulator.budget.grants_step()
+
+
+def _rounded_weights(
+    planner: Planner,
+    emulator: Evaluator,
+    indices: Sequence[int],
+    int8: Collection[str] | None = None,
+) -> tuple[RoundedWeight, ...]:
+    structure, samples = planner.stats.structure, emulator.comparator.reference.samples
+    given = map(samples.get, indices)
+    return compensated_weights(
+        structure, planner.reads, given, len(indices), emulator.progress, int8
+    )

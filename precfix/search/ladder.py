@@ -1,0 +1,138 @@
+"""The ladder: plans from the fastest to the most accurate, which the error model puts in order."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from precfix.graph.model import Node
+from precfix.graph.operators import MATRIX_PRODUCTS, WITH_TF32
+from precfix.plan import Layer
+from precfix.precision.sums import may_sum_in_fp16
+from precfix.repairs.products import sum_in
+from precfix.search.cuts import ALWAYS, NEVER, Terms, nested_choices
+from precfix.search.problem import INACCURATE, Proposal
+from precfix.sensitivity.shares import Shares
+from precfix.targets.kernels import kernels_of
+from precfix.targets.precision import Precision
+
+# A rung has at most this part of the error of the one below it.
+_BETTER = 0.93
+# Each layer that is promoted counts as this part of an average layer's time, so that the fewest
+# win among equally fast plans.
+_TIE_BREAK = 0.02
+
+
+@dataclass(frozen=True)
+class Rung:
+    """A plan, with the relative L2 error that the error model predicts for it."""
+
+    proposal: Proposal
+    error: float
+
+
+@dataclass(frozen=True)
+class Ladder:
+    """The `rungs` grow slower and more accurate. The first is the start that the `shares` are of."""
+
+    rungs: tuple[Rung, ...]
+    shares: Shares
+
+    def error_of(self, proposal: Proposal) -> float:
+        return self.shares.error(self.like(proposal).precision)
+
+    def like(self, proposal: Proposal) -> Proposal:
+        """The proposal, or for the FP32 baseline its like in this ladder's form of the model."""
+        return self.rungs[0].proposal.problem.fp32 if proposal.is_baseline else proposal
+
+
+def build_ladder(start: Proposal, shares: Shares) -> Ladder:
+    """TF32 is one switch for the whole engine, so there are rungs with it and rungs without."""
+    found: list[Rung] = []
+    for wide in (Precision.TF32, Precision.FP32):
+        split = wide is Precision.FP32 and start.problem.platform.forces_tf32
+        for layers in _Choices(start, shares, wide, split=split).promotions():
+            proposal = replace(start, promoted=layers, split=split)
+            found.append(Rung(proposal, shares.error(proposal.precision)))
+    rungs = [Rung(start, shares.error(start.precision))]
+    for rung in sorted(found, key=lambda rung: (rung.proposal.time, len(rung.proposal.promoted))):
+        if rung.error < _BETTER * rungs[-1].error:
+            rungs.append(rung)
+    # Whatever the error model has missed, the last rung leaves nothing in reduced precision.
+    last = found[-1]
+    if last.proposal.layers != rungs[-1].proposal.layers:
+        rungs.append(last)
+    return Ladder(tuple(rungs), shares)
+
+
+class _Choices:
+    """The precisions that each node may have, with a vertex for each but the lowest."""
+
+    def __init__(self, start: Proposal, shares: Shares, wide: Precision, *, split: bool) -> None:
+        self._start, self._shares, self._wide, self._split = start, shares, wide, split
+        self._model, groups = start.planner.stats.model, start.planner.int8_groups
+        self._vertices: dict[str, dict[Precision, int]] = {}
+        self._count = 2
+        for name in start.planner.stats.structure.rules:
+            lowest, *others = self._precisions(self._model.nodes[name])
+            vertices = self._vertices[name] = {lowest: ALWAYS}
+            for precision in others:
+                head = self._vertices[groups.get(name, (name,))[0]]
+                fused = lowest is Precision.INT8 and precision is others[0] and head is not vertices
+                vertices[precision] = head[precision] if fused else self._count
+                self._count += not fused
+
+    def _precisions(self, node: Node) -> Iterator[Precision]:
+        problem, plan = self._start.problem, self._start.plan
+        yield (lowest := self._start.precision(node.name))
+        if lowest is Precision.INT8:
+            yield plan.default
+        if node.name in problem.unpinnable or lowest is Precision.FP32:
+            return
+        kernels = kernels_of(problem.platform)
+        offered = problem.has_fp32_sums and (node.kind in MATRIX_PRODUCTS)
+        if offered and not lowest.stores_fp32 and may_sum_in_fp16(self._model, node, kernels):
+            yield Precision.FP16_FP32_SUM
+        wide = self._wide if node.kind in WITH_TF32 else Precision.FP32
+        if self._split and node.kind in WITH_TF32 and not sum_in(self._model, node):
+            wide = Precision.TF32
+        if wide is not lowest:
+            yield wide
+
+    def _at_least(self, name: str, precision: Precision) -> int:
+        enough = (v for p, v in self._vertices[name].items() if p.rank >= precision.rank)
+        return next(enough, NEVER)
+
+    def promotions(self) -> Iterator[tuple[Layer, ...]]:
+        error, implied, device = Terms(), Terms(), self._start.planner.base.device
+        for each, share in self._shares.values.items():
+            fresh = self._at_least(each.source, each.source_from) if each.source else ALWAYS
+            error.add(fresh, self._at_least(each.node, each.ends_at), share)
+        for vertices in self._vertices.values():
+            for lower, higher in pairwise(vertices.values()):
+                implied.add(higher, lower, 1.0)
+        for chosen in nested_choices(self._count, self._time(), error, implied):
+            layers = []
+            for name, vertices in self._vertices.items():
+                precision = [p for p, vertex in vertices.items() if chosen[vertex]][-1]
+                if precision is self._start.plan.default and vertices[precision] != ALWAYS:
+                    layers.append(Layer(name, INACCURATE, precision, device))
+                elif vertices[precision] != ALWAYS:
+                    layers.append(Layer(name, "rounding", precision))
+            yield tuple(layers)
+
+    def _time(self) -> Terms:
+        start, costs, time = self._start, self._start.planner.costs, Terms()
+        lost: Mapping[str, float] = start.placer.losses(start.plan) if start.placer else {}
+        tie_break = _TIE_BREAK * (sum(costs.in_fp16.values()) or 1.0) / max(1, len(self._vertices))
+        for name, vertices in self._vertices.items():
+            for lower, higher in pairwise(vertices):
+                split = self._split and higher is Precision.FP32
+                added = costs.node(name, higher, split=split) - costs.node(name, lower)
+                added += lost.get(name, 0.0) * higher.stores_fp32
+                time.add(vertices[higher], NEVER, max(0.0, added) + tie_break)
+        for maker, reader, cast, quantizer in costs.changes:
+            for precision, amount in ((Precision.TF32, cast), (start.plan.default, quantizer)):
+                ends = self._at_least(maker, precision), self._at_least(reader, precision)
+                time.add(ends[0], ends[1], amount)
+                time.add(ends[1], ends[0], amount)
+        return time

@@ -1,0 +1,260 @@
+"""Take the share of every rounding that a plan can make, from the gradients on a few samples.
+
+The model is differentiated in FP32, but with the plan's scales, so that its values are the stored
+ones. The errors of activations are taken to be independent. Those of weights and of INT8 are the
+same on every input, or clip, so each is computed, and added up within a channel before it is squared.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from precfix.graph.model import Model, Names, Node, Sample
+from precfix.graph.operators import COMPUTE_BOUND, CONVS, EXACT, WITH_TF32
+from precfix.graph.plugins import is_plugin
+from precfix.graph.weights import FLOAT, Array, Weight
+from precfix.plan import Plan
+from precfix.precision.structure import Structure
+from precfix.precision.sums import Writer, in_tf32, may_sum_in_fp16, write_fp16_sum
+from precfix.progress import Progress, Step
+from precfix.repairs.convert import convert, convert_with_ranges
+from precfix.repairs.int8.groups import boundary, channel_steps, fused_groups, weight_axis
+from precfix.results import ErrorCause
+from precfix.runtime.session import RuntimeFailure, as_input, cpu_count
+from precfix.sensitivity.backward import Backward, Draws, Visit, effect, squares
+from precfix.sensitivity.loops import LoopProbes
+from precfix.sensitivity.shares import Rounding, Shares
+from precfix.sensitivity.tape import Tape
+from precfix.targets.formats import FP16, INT8_STEPS, Format
+from precfix.targets.kernels import kernels_of
+from precfix.targets.precision import Precision
+
+Found = Iterator[tuple[Rounding, float]]
+# A large model's gradients average out over its many values, so it takes fewer samples and draws.
+_MOST_SAMPLES, _FEWEST_SAMPLES, _MOST_DRAWS, _MOST_VALUES = 8, 2, 4, 4e8
+_MOST_THREADS = 4
+# No rounding counts for more than this, so that one overflow does not drown all other shares.
+_LARGEST_SHARE = 1e4
+
+
+def take_shares(
+    structure: Structure,
+    plan: Plan,
+    outputs: Collection[str],
+    samples: Sequence[Callable[[], Sample]],
+    values: int,
+    progress: Progress,
+) -> Shares:
+    """Model the errors of `outputs` under the plan's scales, weights and INT8 layers.
+
+    `samples` load the inputs, the most telling first. Running one computes so many `values`.
+    """
+    passes = int(_MOST_VALUES / max(1, values))
+    samples = samples[: min(_MOST_SAMPLES, max(_FEWEST_SAMPLES, passes))]
+    draws = min(_MOST_DRAWS, max(1, passes // len(samples) // _MOST_DRAWS))
+    model, total = _ErrorModel(structure, plan, outputs), Counter[Rounding]()
+
+    def shares(index: int) -> dict[Rounding, float]:
+        found = Counter[Rounding]()
+        with np.errstate(all="ignore"):
+            for rounding, value in model.on(samples[index](), draws, index):
+                found[rounding] += min(value, _LARGEST_SHARE) / len(samples)  # type: ignore[assignment]
+        return found  # type: ignore[return-value]
+
+    progress(Step("Finding each layer's share of the error", 0, len(samples)))
+    with ThreadPoolExecutor(min(_MOST_THREADS, cpu_count())) as pool:
+        for done, found in enumerate(pool.map(shares, range(len(samples)))):
+            progress(Step("Finding each layer's share of the error", done, len(samples)))
+            total.update(found)
+    return Shares({rounding: value for rounding, value in total.items() if value > 0})
+
+
+def _relative_variance(stored: Format) -> float:
+    """The mean square of a rounding error over that of the value, averaged over the mantissas."""
+    return 3 / (8 * math.log(2)) / 12 / (stored.whole_numbers / 2) ** 2
+
+
+def _by_channel(draws: Draws, change: Array, node: Node) -> float:
+    """The effect of errors that are independent between channels, and may add up within each."""
+    axes = list(range(change.ndim))
+    channel = [1] if node.kind in CONVS | {"BatchNormalization"} else axes[-1:]
+    change = (
+        np.nan_to_num(change, posinf=0, neginf=0) if not math.isfinite(change.sum()) else change
+    )
+    return sum(squares(np.einsum(g, axes, change, axes, channel)) for g in draws) / len(draws)
+
+
+def _quantized(values: Array, step: Array | float) -> Array:
+    return np.asarray(np.rint(values / step).clip(-INT8_STEPS - 1, INT8_STEPS) * step, np.float32)
+
+
+class _ErrorModel:
+    def __init__(self, structure: Structure, plan: Plan, outputs: Collection[str]) -> None:
+        self._structure, self._plan, self._kernels = structure, plan, kernels_of(plan.platform)
+        unpinned = replace(plan, layers=(), split_products=(), int8_ranges={})
+        exact = convert(structure, replace(unpinned, target="fp32", rounded_weights=()))
+        self._graph = replace(exact.graph, outputs=tuple(outputs)).pruned()
+        self._exact, self._reduced, self._tape = exact, convert(structure, unpinned), Tape(exact)
+        self._varying = frozenset(exact.producers.keys() | set(exact.graph.inputs))
+        self._names, self._loops = Names.beside(exact), LoopProbes(self._tape, structure)
+        self._sums = {node.name: self._fp16_sum(node) for node in exact.nodes.values()}
+        self._int8, self._ranges = exact, dict[str, float]()
+        if plan.int8:
+            self._int8, self._ranges = convert_with_ranges(structure, replace(plan, target="fp32"))
+        groups = fused_groups(structure.model, plan.int8, on_dla=bool(plan.platform.dla))
+        self._entries = {(n.name, i) for each in groups for n, i in boundary(structure.model, each)}
+        self._exits = {group[-1].name for group in groups if plan.int8_outputs}
+
+    def on(self, sample: Sample, draws: int, seed: int) -> Found:
+        inputs = {k: as_input(self._exact, k, sample[k]) for k in self._exact.graph.inputs}
+        backward = Backward(self._tape, self._varying, draws, seed)
+        for visit in backward.visits(self._graph, {**sample, **inputs}):
+            node = visit.call.node
+            if node.name in self._structure.rules:
+                yield from self._activations(visit)
+                yield from self._weights(visit)
+                yield from self._running_sum(visit)
+                yield from self._quantization(visit) if node.name in self._plan.int8 else ()
+            if node.bodies and node.kind != "If":
+                yield from self._loops.shares(visit)
+
+    def _rounded(self, draws: Draws, values: Array) -> tuple[float, float]:
+        """The effect of rounding a tensor: that of its few digits, and that of underflow."""
+        stored = self._structure.target
+        digits = _relative_variance(stored) * effect(draws, values)
+        floor = stored.smallest / math.sqrt(12)
+        if floor**2 * squares(draws[0]) <= digits / 32:
+            return digits, 0.0
+        return digits, effect(draws, np.minimum(np.abs(values), floor))
+
+    def _activations(self, visit: Visit) -> Found:
+        node, tensors, model = visit.call.node, visit.call.tensors, self._structure.model
+        ends_at, own = Precision.TF32, model.nodes[node.name]
+        for name, draws in () if node.kind in EXACT | {"Cast"} else visit.results.items():
+            digits, underflow = self._rounded(draws, tensors[name])
+            excess = self._kernels.excess.get(node.kind, 1.0)
+            yield Rounding(node.name, "activations", ends_at), digits * excess**2
+            yield Rounding(node.name, "underflow", ends_at), underflow
+        for slot, draws in visit.operands.items():
+            name = own.operands[slot] if slot < len(own.operands) else ""
+            maker = model.producers.get(name)
+            source = maker.name if maker and maker.name in self._structure.rules else None
+            values = tensors[node.operands[slot]]
+            digits, underflow = self._rounded(draws, values)
+            if not maker:  # an input may be exact, as pixels are
+                narrow = Weight.of(values).cast(self._structure.target.onnx_type).cast(FLOAT)
+                digits = min(digits, effect(draws, narrow.array() - values))
+            kept = self._kept_by_tf32(node) * digits
+            yield Rounding(node.name, "activations", Precision.FP32, source), kept
+            yield Rounding(node.name, "activations", ends_at, source), digits - kept
+            shifted = node.operands[slot] != name and maker is not None
+            yield Rounding(node.name, "underflow", ends_at, None if shifted else source), underflow
+
+    def _kept_by_tf32(self, node: Node) -> float:
+        """The part of an operand's rounding variance that is still there in TF32."""
+        part = _relative_variance(FP16) / _relative_variance(self._structure.target)
+        return part if node.kind in WITH_TF32 else 0.0
+
+    def _weights(self, visit: Visit) -> Found:
+        node = visit.call.node
+        exact = self._constants(self._exact, node)
+        rounded = {
+            name: each.cast(FLOAT) for name, each in self._constants(self._reduced, node).items()
+        }
+        if not exact or rounded.keys() != exact.keys() or is_plugin(node):
+            return
+        share = kept = self._with_weights(visit, "rounded", rounded)
+        if node.kind not in COMPUTE_BOUND:
+            kept = 0.0
+        elif not self._is_like_tf32(node, exact, rounded):
+            kept = self._with_weights(visit, "tf32", {k: in_tf32(w) for k, w in exact.items()})
+        yield Rounding(node.name, "weights", Precision.FP32), kept
+        yield Rounding(node.name, "weights", Precision.TF32), max(0.0, share - kept)
+
+    def _is_like_tf32(
+        self, node: Node, exact: Mapping[str, Weight], rounded: Mapping[str, Weight]
+    ) -> bool:
+        """Whether a product keeps these weights in TF32, or ones that are rounded as finely."""
+        if any(each.node == node.name for each in self._plan.weights_in_use):
+            return True
+        pairs = ((self._tape.array(exact[k]), self._tape.array(rounded[k])) for k in exact)
+        close = 4 * _relative_variance(FP16)
+        return all(np.isfinite(b).all() and squares(b - a) <= close * squares(a) for a, b in pairs)
+
+    def _constants(self, model: Model, node: Node) -> dict[str, Weight]:
+        """The float constants of the node in `model`, under the names that it reads them by."""
+        pairs = zip(node.inputs, model.nodes[node.name].inputs, strict=False)
+        known = (
+            (name, model.weights.get(other)) for name, other in pairs if self._exact.is_float(name)
+        )
+        return {name: weight for name, weight in known if weight and name in self._exact.weights}
+
+    def _with_weights(self, visit: Visit, role: str, weights: Mapping[str, Weight]) -> float:
+        node, tensors, array = visit.call.node, visit.call.tensors, self._tape.array
+        own = self._exact.weights
+        if all(np.array_equal(array(weight), array(own[name])) for name, weight in weights.items()):
+            return 0.0
+        try:
+            found = self._tape.run((node.name, role), [node], tensors, weights)
+        except RuntimeFailure:
+            return _LARGEST_SHARE
+        share = 0.0
+        for name, draws in visit.results.items():
+            if found[name].shape != tensors[name].shape:
+                return _LARGEST_SHARE
+            change = np.asarray(found[name] - tensors[name])
+            if all(weight.size == 1 for weight in weights.values()):  # one error for all channels
+                draws, change = [g.reshape(-1, 1) for g in draws], change.reshape(-1, 1)
+            share += _by_channel(draws, change, node)
+        return share
+
+    def _fp16_sum(self, node: Node) -> Writer | None:
+        on_dla = self._plan.device == "dla" and node.name not in self._plan.listed_on_gpu
+        in_fp16 = self._structure.target == FP16 and not on_dla
+        if not (in_fp16 and may_sum_in_fp16(self._exact, node, self._kernels)):
+            return None
+        write_fp16_sum(self._exact, node, writer := Writer(self._names), node.outputs[0])
+        return writer
+
+    def _running_sum(self, visit: Visit) -> Found:
+        node, tensors = visit.call.node, visit.call.tensors
+        if (writer := self._sums[node.name]) and (draws := visit.results.get(node.outputs[0])):
+            run = partial(self._tape.run, (node.name, "sum"), writer.nodes, tensors, writer.weights)
+            change = run(only=node.outputs)[node.outputs[0]] - tensors[node.outputs[0]]
+            share = effect(draws, change) if math.isfinite(change.sum()) else _LARGEST_SHARE
+            yield Rounding(node.name, "running sum", Precision.FP16_FP32_SUM), share
+
+    def _quantization(self, visit: Visit) -> Found:
+        node, tensors, ends_at = visit.call.node, visit.call.tensors, self._plan.default
+        own = self._int8.nodes[node.name]
+        cause: ErrorCause = "INT8 activations"
+
+        def share(draws: Draws, values: Array, name: str) -> float:
+            change = _quantized(values, self._ranges[name] / INT8_STEPS) - values
+            return _by_channel(draws, change, node)
+
+        for slot, draws in visit.operands.items():
+            if (node.name, slot) in self._entries:
+                maker = self._exact.producers.get(node.inputs[slot])
+                source = maker.name if maker and maker.name in self._exits else None
+                value = share(draws, tensors[node.inputs[slot]], own.inputs[slot])
+                yield Rounding(node.name, cause, ends_at, source, ends_at), value
+        if node.name in self._exits and (draws := visit.results.get(node.outputs[0], ())):
+            value = share(draws, tensors[node.outputs[0]], own.outputs[0])
+            yield Rounding(node.name, cause, ends_at), value
+        if (axis := weight_axis(self._int8, own)) is not None:
+            weights = self._constants(self._int8, node)
+            kernel = weights[node.inputs[1]]
+            weights[node.inputs[1]] = kernel.through(partial(_in_int8, axis), "int8", kernel.shape)
+            value = self._with_weights(visit, "int8", weights)
+            yield Rounding(node.name, "INT8 weights", ends_at), value
+
+
+def _in_int8(axis: int, kernel: Array) -> Array:
+    steps = channel_steps(kernel, axis).reshape(-1, *[1] * (kernel.ndim - axis - 1))
+    return _quantized(kernel, steps)

@@ -1,0 +1,39 @@
+"""The error model's result: what each rounding adds to the outputs' squared relative error."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from precfix.results import ErrorCause
+from precfix.targets.precision import Precision
+
+
+class Rounding(NamedTuple):
+    """One source of error. It is there as long as the `node` is less precise than `ends_at`.
+
+    An operand that another node has rounded already is not rounded again. So where there is a
+    `source`, the error is there only once that node has the precision `source_from`, or more.
+    """
+
+    node: str
+    cause: ErrorCause
+    ends_at: Precision
+    source: str | None = None
+    source_from: Precision = Precision.TF32
+
+
+@dataclass(frozen=True)
+class Shares:
+    values: Mapping[Rounding, float]
+
+    def under(self, precision: Callable[[str], Precision]) -> Iterator[tuple[Rounding, float]]:
+        """The shares that are left where each node has that precision."""
+        for each, value in self.values.items():
+            fresh = each.source is None or precision(each.source).rank >= each.source_from.rank
+            if fresh and precision(each.node).rank < each.ends_at.rank:
+                yield each, value
+
+    def error(self, precision: Callable[[str], Precision]) -> float:
+        """Predict the relative L2 error."""
+        return math.sqrt(sum(value for _, value in self.under(precision)))

@@ -1,0 +1,88 @@
+"""Run a graph forward, and then show its nodes in reverse order with their tensors."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from precfix.graph.model import Graph, Model, Node
+from precfix.graph.plugins import is_plugin, recorded_results
+from precfix.graph.weights import Array, Weight
+from precfix.runtime.session import CpuSession, fragment
+
+Tensors = Mapping[str, Any]
+_NODES_A_STEP = 12
+# Beyond this, tensors are dropped on the way forward, and computed again on the way back.
+_BYTES_A_SEGMENT = 2**29
+
+
+class Tape:
+    """Keeps the sessions for parts of one model. Several threads may use it at once."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self._sessions: dict[object, CpuSession] = {}
+        self._arrays: dict[Weight, Array] = {}
+
+    def array(self, weight: Weight) -> Array:
+        if weight not in self._arrays:
+            self._arrays[weight] = weight.array()
+        return self._arrays[weight]
+
+    def value(self, name: str, tensors: Tensors) -> Any:
+        return tensors[name] if name in tensors else self.array(self.model.weights[name])
+
+    def run(
+        self,
+        key: object,
+        nodes: Sequence[Node],
+        tensors: Tensors,
+        weights: Mapping[str, Weight] | None = None,
+        only: tuple[str, ...] | None = None,
+    ) -> dict[str, Any]:
+        """Compute the nodes' outputs, or `only` some. `weights` replace or add to the model's.
+
+        The nodes and weights that first came with a `key` are used for it from then on.
+        """
+        if key not in self._sessions:
+            model = self.model
+            if weights:
+                model = replace(model, weights={**model.weights, **weights})
+            part = fragment(model, tuple(nodes), tensors)
+            part = replace(part, graph=replace(part.graph, outputs=only or part.graph.outputs))
+            self._sessions[key] = CpuSession(part, threads=1, lean=True, materialize=self.array)
+        return self._sessions[key].run(tensors)
+
+    def backward(self, graph: Graph, given: Tensors) -> Iterator[tuple[Node, Tensors]]:
+        """Yield each node from the last to the first, with the tensors that it reads and makes."""
+        starts = range(0, len(graph.nodes), _NODES_A_STEP)
+        last_use = {name: i for i, node in enumerate(graph.nodes) for name in node.needs}
+        last_use |= dict.fromkeys(graph.outputs, len(graph.nodes))
+        tensors, size = dict(given), 0
+        segments: list[tuple[Tensors, list[int]]] = [(given, [])]
+        for start in starts:
+            if size > _BYTES_A_SEGMENT:
+                live = {k: v for k, v in tensors.items() if last_use.get(k, -1) >= start}
+                tensors, size = {**given, **live}, 0
+                segments.append((dict(tensors), []))
+            size += self._step(graph, start, tensors)
+            segments[-1][1].append(start)
+        while segments:
+            first, steps = segments.pop()
+            if not tensors:
+                tensors.update(first)
+                for start in steps:
+                    self._step(graph, start, tensors)
+            for start in reversed(steps):
+                for node in reversed(graph.nodes[start : start + _NODES_A_STEP]):
+                    yield node, tensors
+            tensors.clear()
+
+    def _step(self, graph: Graph, start: int, tensors: dict[str, Any]) -> int:
+        """Add a few nodes' outputs to `tensors`, and return their bytes."""
+        step = graph.nodes[start : start + _NODES_A_STEP]
+        for plugin in filter(is_plugin, step):
+            tensors |= {name: tensors[key] for name, key in recorded_results(plugin).items()}
+        nodes = [node for node in step if not is_plugin(node)]
+        made = self.run(step[0].name, nodes, tensors) if nodes else {}
+        tensors |= made
+        return sum(getattr(values, "nbytes", 0) for values in made.values())

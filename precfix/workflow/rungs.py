@@ -1,0 +1,92 @@
+"""Pick the rungs that a result lists, and name the roundings that make most of the error."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+from precfix.checks.risk import assess
+from precfix.results import Accuracy, ErrorCause, ErrorSource, ListedRung, Trial
+from precfix.search.ladder import Rung
+from precfix.search.problem import Proposal
+from precfix.storage.output_folder import MOST_RUNGS
+from precfix.workflow.outcome import Outcome
+
+_MOST_SOURCES, _LEAST_SHARE = 10, 0.01
+
+
+def listed_rungs(outcome: Outcome) -> Iterator[ListedRung]:
+    """List the fastest rung, the chosen one and its neighbours, FP32, and some in between."""
+    ladder, best, fp32 = outcome.ladder, outcome.best, outcome.original.fp32
+    baseline = Rung(fp32, ladder.error_of(fp32))
+    chosen = baseline if best.is_baseline else Rung(best, ladder.error_of(best))
+    below = [rung for rung in ladder.rungs if rung.proposal.time < best.time]
+    below = [rung for rung in below if not _is_broken(outcome.trial(rung.proposal))]
+    above = [r for r in ladder.rungs if r.proposal.time > best.time and r.error < chosen.error]
+    above = [rung for rung in above if rung.proposal.time < fp32.time] or above
+    wanted = [chosen, baseline, *below[:1], *below[-1:], *above[:1]]
+    wanted += [rungs[len(rungs) * k // 3] for k in (1, 2) for rungs in (below, above) if rungs]
+    distinct: dict[str, Rung] = {}
+    for rung in wanted:
+        if len(distinct) < MOST_RUNGS:
+            distinct.setdefault(rung.proposal.candidate.fingerprint, rung)
+    measured = [
+        rung for rung in (*distinct.values(), *ladder.rungs[:1]) if _is_sound(outcome, rung)
+    ]
+    for rung in sorted(distinct.values(), key=lambda rung: rung.proposal.time):
+        yield _listed(outcome, rung, measured, chosen=rung is chosen)
+
+
+def _is_broken(trial: Trial | None) -> bool:
+    return bool(trial and trial.accuracy.broken)
+
+
+def _is_sound(outcome: Outcome, rung: Rung) -> bool:
+    trial = outcome.trial(rung.proposal)
+    return bool(trial and rung.error and not trial.accuracy.broken)
+
+
+def _listed(outcome: Outcome, rung: Rung, measured: list[Rung], *, chosen: bool) -> ListedRung:
+    proposal, fp32 = rung.proposal, outcome.original.fp32
+    trial, baseline = outcome.trial(proposal), outcome.trial(fp32)
+    time, latency = proposal.time / (fp32.time or 1) or 1.0, trial.latency if trial else None
+    if latency and baseline and baseline.latency:
+        time = latency.median_ms / baseline.latency.median_ms
+    listed = ListedRung(str(proposal), proposal.plan, time, None, None, None, latency, chosen)
+    if trial:
+        accuracy = trial.accuracy
+        rate = accuracy.failure_rate if outcome.has_evidence else None
+        return replace(listed, error=accuracy.error, failure_rate=rate, backend=trial.backend)
+    nearest = min(measured, key=lambda each: abs(each.error - rung.error), default=None)
+    if not nearest or not (trial := outcome.trial(nearest.proposal)):
+        return listed
+    factor = rung.error / nearest.error
+    rate = _scaled_rate(trial.accuracy, factor) if outcome.has_evidence else None
+    error = trial.accuracy.error and trial.accuracy.error * factor
+    return replace(listed, error=error, failure_rate=rate)
+
+
+def _scaled_rate(accuracy: Accuracy, factor: float) -> float:
+    errors = (
+        replace(each, ratio=each.ratio * factor, rows=tuple(row * factor for row in each.rows))
+        for each in accuracy.errors
+    )
+    return assess(errors, accuracy.shared_ratio * factor).rate if factor else 0.0
+
+
+def error_sources(outcome: Outcome) -> Iterator[ErrorSource]:
+    shares, start, best = outcome.ladder.shares, outcome.found.start, outcome.best
+    nodes = start.planner.stats.model.nodes
+
+    def by_cause(proposal: Proposal) -> dict[tuple[str, ErrorCause], float]:
+        found = defaultdict[tuple[str, ErrorCause], float](float)
+        for each, share in shares.under(proposal.precision):
+            found[each.node, each.cause] += share
+        return found
+
+    before = by_cause(start)
+    after = by_cause(outcome.ladder.like(best))
+    total = sum(before.values())
+    for key in sorted(before, key=before.__getitem__, reverse=True)[:_MOST_SOURCES]:
+        if before[key] >= _LEAST_SHARE * total:
+            left = min(1.0, after[key] / before[key])
+            yield ErrorSource(key[0], nodes[key[0]].op, key[1], before[key] / total, left)
