@@ -95,14 +95,14 @@ KERNELS = {
         (1, 6, 1500, 64),
         {"k": (1, 6, 64, 1500), "v": (1, 6, 1500, 64)},
     ),
-    "Pow": Kernel(f"{_TWO}  y = Pow(x, k)", _ROWS),
-    **{op: Kernel(f"y = {op}(x)", _ROWS) for op in ("Erf", "Tanh", "Sigmoid", "Exp")},
 }
 
 
 def errors(kernel: Kernel, *, on_engine: bool, **options: Any) -> dict[str, Any]:
     """The kernel's relative L2 error, and that of rounding its exact result once."""
-    given = gather_options("repair", None, {"inputs": kernel.sample(), "io_dtype": "fp16"} | options)
+    given = gather_options(
+        "repair", None, {"inputs": kernel.sample(), "io_dtype": "fp16"} | options
+    )
     with open_session(kernel.model(), given, silent) as session:
         layers = () if kernel.precision is Precision.FP16 else (Layer("it", "", kernel.precision),)
         plan = Plan(io_dtype="fp16", layers=layers, platform=session.platform)

@@ -61,7 +61,6 @@ def timed_repair(folder: Path, output: Path, *flags: str) -> dict[str, Any]:
         "rounded_weights": bool(plan["rounded_weights"]),
         "int8_share": (report["int8"] or {}).get("share"),
         "bound": (report["verification"]["evidence"] or {}).get("bound"),
-        "minimal_on": report["verification"]["minimal_on"],
         "candidates": [
             {
                 "label": trial["label"],
@@ -104,7 +103,7 @@ def _fp32_nodes(model: Model) -> dict[str, int]:
 
 def without_ranges(session: Session) -> None:
     """Judging needs the outputs alone, so only a few of the samples are traced."""
-    session.split = replace(session.split, search=session.split.search[:8])
+    session.split = replace(session.split, distinct=session.split.distinct[:8])
 
 
 def accuracy_record(accuracy: Accuracy) -> dict[str, Any]:
@@ -140,7 +139,7 @@ def side_by_side(folder: Path, files: dict[str, Path], rewrites: bool = False) -
                 build = backend.build(subject)
             except CandidateError as error:
                 return {"status": "failed", "detail": str(error)}
-            accuracy = comparator.check(subject, range(len(samples)))
+            accuracy = comparator.check(subject)
             sizes = {"engine_bytes": build.bytes, **_fp32_nodes(subject.model)}
             return accuracy_record(accuracy) | sizes
 

@@ -105,7 +105,7 @@ class FakeEngines:
             }
 
     def compute(self, candidate, samples, indices):
-        return Emulator().outputs(candidate, samples, indices)
+        return Emulator(candidate.plan.platform).outputs(candidate, samples, indices)
 
     def layer_times(self, candidate, samples, index):
         return self._layer_times(candidate)
@@ -135,6 +135,3 @@ def with_tf32(model):
 class Tf32Engines(FakeEngines):
     def install(self, monkeypatch, environment=FAKE_GPU):
         return super().install(monkeypatch, replace(environment, module="tensorrt_rtx"))
-
-    def compute(self, candidate, samples, indices):
-        return Emulator().run(with_tf32(candidate.model), samples, indices)

@@ -132,7 +132,8 @@ def _batches(model: Model, split: Split) -> list[Sample]:
     photographs = itertools.cycle(Image.open(path).convert("RGB") for path in paths)
     crops = (_crop(photograph, height, width, generator) for photograph in photographs)
     return [
-        {"pixel_values": np.stack([next(crops) for _ in range(batch)])} for _ in range(split.size(model))
+        {"pixel_values": np.stack([next(crops) for _ in range(batch)])}
+        for _ in range(split.size(model))
     ]
 
 

@@ -1,7 +1,7 @@
 """How a given TensorRT is to build a candidate: the graph, the typing, the pins and the devices."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,7 +12,7 @@ from precfix.backends.base import Candidate, Subject
 from precfix.errors import InputError
 from precfix.graph.model import Model, Node
 from precfix.graph.operators import COMPUTE_BOUND
-from precfix.graph.weights import FLOAT
+from precfix.graph.weights import FLOAT, fits_fp16
 from precfix.legalize import legalize, worst_refusal
 from precfix.legalize.operators import RANGE_KEEPING
 from precfix.legalize.refusals import Refusal
@@ -143,6 +143,8 @@ class BuildConfigs:
             if not flags:  # every layer is FP32 then, with no pin
                 pinned, required = [], []
             settings |= {"flags": sorted(flags), "precisions": {"float32": pinned}, "obey": True}
+            if loose := _with_loose_constants(model, plan.nodes_in(Precision.TF32) & set(pinned)):
+                settings["loose_constants"] = loose
             if ranges:
                 precisions = {"float32": pinned, "float16": _kept_from_int8(model, plan, ranges)}
                 settings |= {
@@ -226,6 +228,20 @@ def _for_weak_typing(
         pinned.update([name for name, origin in legal.origins.items() if origin.name in pinned])
         model = legal.model
     return model, sorted(pinned.intersection(model.nodes)), ranges
+
+
+def _with_loose_constants(model: Model, in_tf32: Collection[str]) -> list[str]:
+    """The pinned nodes whose constants the builder may keep in FP16.
+
+    TensorRT 8 has no FP16 tactic for a fused transformer in which any constant is pinned, and then
+    runs all of it in FP32.
+    """
+
+    def fits(node: Node) -> bool:
+        floats = [name for name in node.inputs if name in model.weights and model.is_float(name)]
+        return bool(floats) and all(fits_fp16(model.weights[name]) for name in floats)
+
+    return sorted(name for name in in_tf32 if fits(model.nodes[name]))
 
 
 def _kept_from_int8(model: Model, plan: Plan, ranges: Mapping[str, float]) -> list[str]:

@@ -61,8 +61,8 @@ class Comparator:
         self._repeats = repeats
         self.backend, self.reference = backend, reference
         self._cache, self._model = cache, model
-        # A check on more samples goes on from where a passing check on fewer ended.
-        self._passed: dict[str, tuple[frozenset[int], Comparison]] = {}
+        # A check on more samples goes on from where one on fewer ended.
+        self._begun: dict[str, tuple[frozenset[int], Comparison]] = {}
 
     def check(
         self, candidate: Subject, indices: Sequence[int] | None = None, *, to_the_end: bool = True
@@ -87,14 +87,19 @@ class Comparator:
         record = self._cache.get(key)
         if record and (record["samples"] == len(indices) or not to_the_end):
             return _restored(record)
-        done, comparison = self._passed.pop(identity, (None, None))
+        done, comparison = self._begun.pop(identity, (None, None))
         if done is None or comparison is None or not done.issubset(indices):
             done, comparison = frozenset(), reference.comparison()
         rest = [index for index in indices if index not in done]
         run = partial(self.backend.outputs, candidate, samples)
         accuracy = compare(reference, comparison, rest, run, self._repeats, to_the_end=to_the_end)
-        if accuracy.passed and len(indices) < len(samples):
-            self._passed = dict([*self._passed.items()][-_RESUMABLE:])
-            self._passed[identity] = frozenset(indices), comparison
+        ran = frozenset(each.index for each in accuracy.errors)
+        if (
+            len(ran) < len(samples)
+            and len(samples.whole(ran)) == len(ran)
+            and not accuracy.unstable
+        ):
+            self._begun = dict([*self._begun.items()][-_RESUMABLE:])
+            self._begun[identity] = ran, comparison
         self._cache.put(key, asdict(accuracy))
         return accuracy

@@ -5,6 +5,7 @@ nodes in FP32 and so hides the faults.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import onnxruntime
@@ -17,11 +18,13 @@ from precfix.graph.model import Model
 from precfix.graph.plugins import without_plugins
 from precfix.graph.weights import REDUCED, Array, Weight
 from precfix.repairs.placement import with_inserted
-from precfix.runtime.session import CpuSession, RuntimeFailure
+from precfix.runtime.session import CpuSession, RuntimeFailure, cpu_count
 from precfix.samples.store import SampleSet
 from precfix.samples.streams import Feedback
 from precfix.targets.kernels import kernels_of
 from precfix.targets.platforms import Platform
+
+_MOST_AT_ONCE = 4
 
 
 class Emulator:
@@ -61,14 +64,23 @@ class Emulator:
     def outputs(
         self, candidate: Subject, samples: SampleSet, indices: Sequence[int]
     ) -> Iterator[Mapping[str, Any]]:
-        model = candidate.model
+        model, feedback = candidate.model, Feedback(samples)
+        reduced = [name for name in model.graph.inputs if model.dtype(name) in REDUCED]
+        # The runtime casts on one thread, so samples side by side use the cores better.
+        width = 1 if samples.state else max(1, min(cpu_count(), _MOST_AT_ONCE, len(indices)))
+
+        def run(index: int) -> Mapping[str, Any]:
+            sample = {**samples.get(index), **feedback.state_for(index)}
+            sample |= {k: Weight.of(sample[k]).cast(model.dtype(k)).array() for k in reduced}
+            return feedback.note(session.run(sample))
+
         try:
-            session = CpuSession(self.prepare(candidate), materialize=self.materialize)
-            feedback = Feedback(samples)
-            for index in indices:
-                sample = {**samples.get(index), **feedback.state_for(index)}
-                for name in (name for name in model.graph.inputs if model.dtype(name) in REDUCED):
-                    sample[name] = Weight.of(sample[name]).cast(model.dtype(name)).array()
-                yield feedback.note(session.run(sample))
+            threads = cpu_count() // width
+            session = CpuSession(
+                self.prepare(candidate), threads=threads, materialize=self.materialize
+            )
+            with ThreadPoolExecutor(width) as pool:
+                for start in range(0, len(indices), width):
+                    yield from list(pool.map(run, indices[start : start + width]))
         except RuntimeFailure as error:
             raise CandidateError(f"it fails to run: {error}") from error

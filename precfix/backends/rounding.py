@@ -8,7 +8,7 @@ from precfix.graph.model import Model, Names, Node
 from precfix.graph.operators import COMPUTE_BOUND, EXACT, MATRIX_PRODUCTS
 from precfix.graph.weights import FLOAT, REDUCED
 from precfix.normalize.types import retype
-from precfix.precision.sums import Writer, in_tf32, may_sum_in_fp16, write_fp16_sum
+from precfix.precision.sums import Writer, in_attention, in_tf32, may_sum_in_fp16, write_fp16_sum
 from precfix.targets.formats import FP16
 from precfix.targets.kernels import Kernels
 
@@ -60,12 +60,13 @@ def _sums_in_fp16(model: Model, node: Node, kernels: Kernels) -> bool:
     readers = [reader for reader, _ in model.uses(node.outputs[0])]
     cast = readers[0].outputs[0] if [reader.kind for reader in readers] == ["Cast"] else None
     if model.dtype(node.outputs[0]) == FP16.onnx_type:
-        return not (kernels.drops_casts and cast and _gets_fp32_bias(model, cast))
+        has_weights = node.kind in MATRIX_PRODUCTS and node.inputs[1] in model.weights
+        return not (kernels.drops_casts and has_weights and cast and _gets_fp32_bias(model, cast))
     source = model.producers.get(node.inputs[0])
     ends = (cast, source.inputs[0] if source and source.kind == "Cast" else None)
     between_casts = all(name and model.dtype(name) == FP16.onnx_type for name in ends)
-    has_weights = node.kind in MATRIX_PRODUCTS and node.inputs[1] in model.weights
-    return kernels.drops_casts and has_weights and between_casts
+    dropped = kernels.drops_casts and node.kind in MATRIX_PRODUCTS and between_casts
+    return dropped and not in_attention(model, node)
 
 
 def _gets_fp32_bias(model: Model, tensor: str) -> bool:

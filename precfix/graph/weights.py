@@ -136,3 +136,11 @@ class Weight:
             for dtype in self.types:
                 values = values.astype(numpy_type(dtype))
         return np.asarray(values)
+
+
+def fits_fp16(weight: Weight) -> bool:
+    """Whether FP16 loses no more of a constant than its last digits, by overflow or underflow."""
+    exact = weight.array().astype(np.float64)
+    finite = np.isfinite(exact)
+    lost = weight.cast(TensorProto.FLOAT16).array()[finite] - exact[finite]
+    return bool(np.linalg.norm(lost) <= 2.0**-11 * np.linalg.norm(exact[finite]))

@@ -16,8 +16,8 @@ from precfix.graph.model import (
     is_standard,
     make_node,
 )
-from precfix.graph.operators import FIRST_WITH_CLIP_INPUTS
-from precfix.graph.weights import DOUBLE, FLOAT, FLOATS, Weight
+from precfix.graph.operators import FIRST_WITH_CLIP_INPUTS, WITH_TF32
+from precfix.graph.weights import DOUBLE, FLOAT, FLOATS, Weight, fits_fp16
 from precfix.legalize.dla.limits import MOST_BOUND, clip_bounds
 from precfix.normalize.interface import declared
 from precfix.normalize.types import RESULT_TYPE_ATTRIBUTES
@@ -85,8 +85,6 @@ def edited(weight: Weight, edit: ConstantEdit | RoundedWeight) -> Weight:
 
 def _channels(product: Node, kernel: Weight) -> tuple[int, ...]:
     """The shape of a bias for the product."""
-    if product.kind == "Conv":
-        return (kernel.shape[0], *[1] * (len(kernel.shape) - 2))
     is_matrix = product.kind in ("MatMul", "Gemm") and len(kernel.shape) > 1
     return (kernel.shape[-1 - product.attribute("transB", 0)],) if is_matrix else ()
 
@@ -291,7 +289,11 @@ class _Converter:
         form = _Form(self._precision(node, slot, name), self.reads.get((node.name, slot), 0))
         if name in self._model.weights:
             use = node.name, slot
-            return self._constant(name, form, self._edits.get(use) or self._rounded.get(use))
+            edit = self._edits.get(use) or self._rounded.get(use)
+            narrow = (
+                self._plan.precision(node.name) is Precision.TF32 and node.kind not in WITH_TF32
+            )
+            return self._constant(name, form, edit, narrow=narrow and form.dtype == FLOAT)
         rule = self._structure.rules.get(node.name)
         # DLA has no such Clip, and needs none, since it saturates.
         overflows = form.dtype != FLOAT and not self._for_dla
@@ -299,13 +301,26 @@ class _Converter:
             form = replace(form, limit=rule.flat_beyond)
         return self._read(name, form, scope)
 
-    def _constant(self, name: str, form: _Form, edit: ConstantEdit | RoundedWeight | None) -> str:
-        """Each way in which a shared weight is used gets a copy of its own."""
-        key = name, form, (edit.reason, edit.value) if isinstance(edit, ConstantEdit) else edit
+    def _constant(
+        self,
+        name: str,
+        form: _Form,
+        edit: ConstantEdit | RoundedWeight | None,
+        *,
+        narrow: bool = False,
+    ) -> str:
+        """Each way in which a shared weight is used gets a copy of its own.
+
+        A `narrow` one is rounded to FP16 if it fits, although it keeps its type.
+        """
+        how = (edit.reason, edit.value) if isinstance(edit, ConstantEdit) else edit
+        key = name, form, how, narrow
         if key not in self._weight_names:
             weight = self._model.weights[name]
             weight = edited(weight, edit) if edit else weight
             changed = weight.scaled(form.exponent).cast(form.dtype)
+            if narrow and fits_fp16(changed):
+                changed = changed.cast(FP16.onnx_type).cast(FLOAT)
             is_output = name in self._model.interface
             held = self._names.fresh(name) if name in self._weights or is_output else name
             self._weights[held], self._weight_names[key] = changed, held

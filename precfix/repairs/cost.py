@@ -43,16 +43,16 @@ class Costs:
         self._work = {
             node.name: self._traffic_and_work(node) for node in self._model.nodes.values()
         }
-        self._among_convs: set[str] = set()
+        self.among_convs: set[str] = set()
         for node in self._model.nodes.values():
             follows = node.kind not in COMPUTE_BOUND and any(
-                self._model.producers[name].name in self._among_convs
+                self._model.producers[name].name in self.among_convs
                 for name in node.inputs
                 if name in self._model.producers
                 and len(self._model.value(name).shape or "????") > 3
             )
             if node.kind in CONVS or follows:
-                self._among_convs.add(node.name)
+                self.among_convs.add(node.name)
 
     @cached_property
     def in_fp16(self) -> Mapping[str, float]:
@@ -66,7 +66,7 @@ class Costs:
                 factors = _SPLIT * factors[0], _SPLIT * _PRODUCT[Precision.TF32][1]
             return max(traffic * factors[0], work * factors[1])
         if precision.stores_fp32:
-            return traffic * (_WIDER_AMONG_CONVS if name in self._among_convs else _WIDER_IN_CHAINS)
+            return traffic * (_WIDER_AMONG_CONVS if name in self.among_convs else _WIDER_IN_CHAINS)
         return traffic * _PRODUCT[precision][0]
 
     @cached_property
@@ -85,7 +85,7 @@ class Costs:
                 readers if maker.name in self._typed and self._model.is_float(tensor) else ()
             ):
                 size = self._sizes.get(tensor, 1) / len(readers)
-                apart = not self._among_convs.isdisjoint((maker.name, reader))
+                apart = not self.among_convs.isdisjoint((maker.name, reader))
                 cast = _CAST_AMONG_CONVS if apart else _CAST_IN_CHAINS
                 yield maker.name, reader, cast * size, _QUANTIZER * size
 

@@ -2,13 +2,11 @@
 
 from precfix.errors import InputError
 from precfix.graph.model import Model
-from precfix.graph.operators import CONVS, MATRIX_PRODUCTS, WITH_TF32
+from precfix.graph.operators import MATRIX_PRODUCTS
 from precfix.plan import Plan
 from precfix.precision.structure import Structure
 from precfix.repairs.products import sum_in
 from precfix.targets.precision import Precision
-
-_ONLY_FOR = {Precision.FP16_FP32_SUM: CONVS | MATRIX_PRODUCTS, Precision.TF32: WITH_TF32}
 
 
 def check_references(structure: Structure, plan: Plan) -> None:
@@ -28,13 +26,11 @@ def check_references(structure: Structure, plan: Plan) -> None:
                 f"The plan splits the product '{name}', which is not a Conv, Gemm or MatMul in "
                 "FP32 that can be split. Remove it from `split_products`."
             )
-    for precision, kinds in _ONLY_FOR.items():
-        if wrong := [
-            name for name in plan.nodes_in(precision) if model.nodes[name].kind not in kinds
-        ]:
+    for name in sorted(plan.nodes_in(Precision.FP16_FP32_SUM)):
+        if model.nodes[name].kind not in MATRIX_PRODUCTS:
             raise InputError(
-                f"The plan gives '{min(wrong)}' the dtype {precision}, which is only for these "
-                f"operators: {', '.join(sorted(kinds))}. Give it fp32."
+                f"The plan gives '{name}' the dtype {Precision.FP16_FP32_SUM}, which only a MatMul, "
+                "Gemm or Einsum can have. Give it fp32."
             )
     for node in (node for node in model.nodes.values() if node.name in plan.int8):
         computed = (name for name in node.inputs + node.outputs if name not in model.weights)

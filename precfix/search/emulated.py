@@ -13,8 +13,10 @@ from precfix.search.starts import accuracy_of, most_promising, starts
 from precfix.sensitivity.error_model import take_shares
 from precfix.targets.formats import INT8_TARGETS
 
-# Rounding the weights is worth its time where they make this part of the squared error.
-_WORTH_ROUNDING = 0.15
+# Another form of the model is searched only if it may save this part of the time.
+_WORTH_A_LADDER = 0.02
+# Rounded weights are kept unless they measure worse than chance explains.
+_HARMLESS = 1.1
 
 
 class Ladders:
@@ -80,8 +82,8 @@ def emulated_search(
     found: list[Found] = []
     while chosen and not (found and not emulator.budget.grants_step()):
         chosen.remove(scaled := most_promising(chosen, emulator))
-        accepted = [each.best.time for each in found if emulator.holds(each.best)]
-        if every or all(scaled.time < time for time in accepted):
+        accepted = [each.best.time for each in found if is_acceptable(each.best, emulator)]
+        if every or all(scaled.time < (1 - _WORTH_A_LADDER) * time for time in accepted):
             limit = None if every else min(accepted, default=None)
             found.append(_climbed(original, scaled, ladders, emulator, limit))
     return sorted(found, key=lambda each: _standing(each.best, emulator))
@@ -92,11 +94,13 @@ def _climbed(
 ) -> Found:
     """Only rungs that are faster than the `limit` are of interest."""
     start = scaled
-    if not emulator.holds(scaled) and _weights_share(scaled, ladders) >= _WORTH_ROUNDING:
-        emulator.explain(f"{scaled} leaves too little margin, so its weights are rounded to cancel")
-        rounded = with_rounded_weights(scaled, emulator)
-        before, after = accuracy_of(scaled, emulator), emulator.accuracy(rounded)
-        if after and (after.holds or after.typical < before.typical):
+    if (
+        not emulator.holds(scaled)
+        and (rounded := with_rounded_weights(scaled, emulator)) is not scaled
+    ):
+        after, before = emulator.accuracy(rounded), accuracy_of(scaled, emulator)
+        # A larger fault hides what the weights gain, until the ladder has mended it.
+        if after and after.samples and (after.holds or after.typical <= _HARMLESS * before.typical):
             start = rounded
     if original.options.target in INT8_TARGETS:
         emulator.measure([start := in_int8(start, emulator)])
@@ -116,17 +120,6 @@ def _climbed(
 def fp32_baseline(original: Problem) -> Proposal | None:
     """FP32 as trtexec builds it, where the options allow it as a result."""
     return None if original.unpinnable or original.placer else original.fp32
-
-
-def weights_share(start: Proposal, ladder: Ladder) -> float:
-    """The part of the start's squared error that its weights make."""
-    shares = list(ladder.shares.under(start.precision))
-    total = sum(share for _, share in shares) or 1.0
-    return sum(share for each, share in shares if each.cause == "weights") / total
-
-
-def _weights_share(start: Proposal, ladders: Ladders) -> float:
-    return weights_share(start, ladders.of(start)) if start.problem.allows("round") else 0.0
 
 
 def is_acceptable(proposal: Proposal, evaluator: Evaluator) -> bool:

@@ -75,7 +75,7 @@ class Evaluator:
             accuracy=accuracy,
             fp32_nodes=len(plan.fp32_nodes),
             inserted_nodes=proposal.inserted_nodes,
-            estimated_cost=proposal.relative_time,
+            estimated_cost=proposal.time,
             int8_nodes=len(plan.int8),
         )
         outcome = accuracy.failure or f"the next input's bound is {accuracy.bound:.2f} of the limit"

@@ -26,6 +26,7 @@ def with_rounded_weights(start: Proposal, emulator: Evaluator) -> Proposal:
 
     if start.planner.base.rounded_weights or not _may_round(start, emulator):
         return start
+    emulator.explain(f"{start} leaves too little margin, so its weights are rounded to cancel")
     return _fitted(start, emulator, fit)
 
 

@@ -5,14 +5,12 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from precfix.graph.model import Node
-from precfix.graph.operators import MATRIX_PRODUCTS, WITH_TF32
+from precfix.graph.operators import WITH_TF32
 from precfix.plan import Layer
-from precfix.precision.sums import may_sum_in_fp16
 from precfix.repairs.products import sum_in
 from precfix.search.cuts import ALWAYS, NEVER, Terms, nested_choices
 from precfix.search.problem import INACCURATE, Proposal
 from precfix.sensitivity.shares import Shares
-from precfix.targets.kernels import kernels_of
 from precfix.targets.precision import Precision
 
 # A rung has at most this part of the error of the one below it.
@@ -54,8 +52,15 @@ def build_ladder(start: Proposal, shares: Shares) -> Ladder:
             proposal = replace(start, promoted=layers, split=split)
             found.append(Rung(proposal, shares.error(proposal.precision)))
     rungs = [Rung(start, shares.error(start.precision))]
-    for rung in sorted(found, key=lambda rung: (rung.proposal.time, len(rung.proposal.promoted))):
-        if rung.error < _BETTER * rungs[-1].error:
+    # However little the last INT8 layers err, the plan with none is a rung.
+    default, device = start.plan.default, start.planner.base.device
+    none = tuple(Layer(name, INACCURATE, default, device) for name in start.planner.int8_groups)
+    plain = replace(start, promoted=none)
+    forced = [Rung(plain, shares.error(plain.precision))] if none else []
+    for rung in sorted(forced + found, key=lambda r: (r.proposal.time, len(r.proposal.promoted))):
+        if rung.error < _BETTER * rungs[-1].error or (
+            rung in forced and rung.error < rungs[-1].error
+        ):
             rungs.append(rung)
     # Whatever the error model has missed, the last rung leaves nothing in reduced precision.
     last = found[-1]
@@ -88,11 +93,9 @@ class _Choices:
             yield plan.default
         if node.name in problem.unpinnable or lowest is Precision.FP32:
             return
-        kernels = kernels_of(problem.platform)
-        offered = problem.has_fp32_sums and (node.kind in MATRIX_PRODUCTS)
-        if offered and not lowest.stores_fp32 and may_sum_in_fp16(self._model, node, kernels):
+        if not lowest.stores_fp32 and problem.can_sum_in_fp32(node):
             yield Precision.FP16_FP32_SUM
-        wide = self._wide if node.kind in WITH_TF32 else Precision.FP32
+        wide = problem.in_fp32(node.name, "").dtype if self._wide is Precision.TF32 else self._wide
         if self._split and node.kind in WITH_TF32 and not sum_in(self._model, node):
             wide = Precision.TF32
         if wide is not lowest:

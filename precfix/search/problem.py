@@ -8,10 +8,12 @@ from functools import cached_property
 
 from precfix.backends.base import Candidate
 from precfix.calibration.statistics import Statistics
-from precfix.graph.operators import WITH_TF32
+from precfix.graph.model import Node
+from precfix.graph.operators import MATRIX_PRODUCTS, WITH_TF32
 from precfix.graph.plugins import plugin_nodes
 from precfix.options import Options
 from precfix.plan import Layer, Plan
+from precfix.precision.sums import in_attention, may_sum_in_fp16
 from precfix.repairs.cost import Costs
 from precfix.repairs.int8.given import Quantized
 from precfix.repairs.placement import Placer
@@ -19,12 +21,16 @@ from precfix.repairs.planner import Planner
 from precfix.repairs.products import sum_in
 from precfix.repairs.solver import Solution
 from precfix.search.named_nodes import matching
-from precfix.targets.formats import FP32_LABEL, WITHOUT_INT8, plain_label
+from precfix.targets.formats import FP16, FP32_LABEL, WITHOUT_INT8, plain_label
+from precfix.targets.kernels import kernels_of
 from precfix.targets.platforms import Platform
 from precfix.targets.precision import Precision
 
 # The reasons for which a layer is FP16 and not INT8.
 INACCURATE, NO_FASTER = "quantization", "no faster in INT8"
+_BASELINE = "baseline"
+# Clearing TF32 also slows the layers that the builder itself keeps in FP32.
+_WITHOUT_TF32 = 1.01
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,17 +89,23 @@ class Proposal:
 
     @cached_property
     def time(self) -> float:
-        """The estimate. For DLA, the work on the GPU and the transitions count once more."""
-        planner = self.planner
-        total = planner.costs.of(
-            self.precision, self.split, planner.solution.exponents, planner.reads
-        )
-        return total + (self.placer.price(self.plan) if self.placer else 0.0)
+        """The estimate, over that of plain conversion of the same form of the model.
 
-    @property
-    def relative_time(self) -> float:
-        """The estimate, over that of plain conversion."""
-        return self.time / (self.problem.plain.time or 1) or 1.0
+        For DLA, the work on the GPU and the transitions count once more.
+        """
+        planner, problem = self.planner, self.problem
+        exact = [name for name, layer in self.layers.items() if layer.dtype is Precision.FP32]
+        widened = () if problem.fused_with_constants.isdisjoint(exact) else problem.fused
+
+        def as_built(node: str) -> Precision:
+            planned = self.precision(node)
+            return Precision.TF32 if node in widened and not planned.stores_fp32 else planned
+
+        total = planner.costs.of(as_built, self.split, planner.solution.exponents, planner.reads)
+        nodes = planner.stats.model.nodes
+        total *= _WITHOUT_TF32 if any(nodes[name].kind in WITH_TF32 for name in exact) else 1
+        total += self.placer.price(self.plan) if self.placer else 0.0
+        return total / (sum(planner.costs.in_fp16.values()) or 1.0) or 1.0
 
     @cached_property
     def price(self) -> float:
@@ -186,19 +198,37 @@ class Problem:
     def costs(self) -> Costs:
         return Costs(self.stats)
 
-    @property
-    def has_fp32_sums(self) -> bool:
-        """Whether FP16 products can be made to add up in FP32, which takes strong typing."""
-        return (
-            bool(self.platform.tensorrt)
-            and not self.weak
-            and self.options.target in ("fp16", "int8")
+    def can_sum_in_fp32(self, node: Node) -> bool:
+        """Whether an FP16 product can be made to add up in FP32, which takes strong typing."""
+        model, kernels = self.stats.model, kernels_of(self.platform)
+        typed = self.platform.tensorrt and not self.weak and self.stats.structure.target == FP16
+        if not typed or self.placer or node.kind not in MATRIX_PRODUCTS:
+            return False
+        kept = (
+            not kernels.drops_casts or node.inputs[1] in model.weights or in_attention(model, node)
         )
+        return kept and may_sum_in_fp16(model, node, kernels)
+
+    @cached_property
+    def fused(self) -> frozenset[str]:
+        """Under weak typing, the nodes of a transformer, which the builder compiles as one layer."""
+        model = self.stats.model
+        if not self.weak or not any(in_attention(model, node) for node in model.nodes.values()):
+            return frozenset()
+        return frozenset(self.stats.structure.rules.keys() - self.costs.among_convs)
+
+    @cached_property
+    def fused_with_constants(self) -> frozenset[str]:
+        """If one of these has its constants in FP32, the builder runs all `fused` nodes in FP32."""
+        model = self.stats.model
+        constants = {name for name in model.weights if model.is_float(name)}
+        return frozenset(n for n in self.fused if constants.intersection(model.nodes[n].inputs))
 
     def in_fp32(self, name: str, reason: str) -> Layer:
-        """A layer with FP32's range. A product may still use TF32, which is much faster."""
-        is_product = self.stats.model.nodes[name].kind in WITH_TF32
-        return Layer(name, reason, Precision.TF32 if is_product else Precision.FP32)
+        """A layer with FP32's range, which has fewer digits where that is much faster."""
+        quicker = self.stats.model.nodes[name].kind in WITH_TF32
+        quicker = quicker or (name in self.fused_with_constants and reason != _BASELINE)
+        return Layer(name, reason, Precision.TF32 if quicker else Precision.FP32)
 
     def planner(self, stats: Statistics, solution: Solution) -> Planner:
         target, io_dtype = self.options.target, self.options.io_dtype
@@ -218,5 +248,5 @@ class Problem:
         planner, structure = self.plain.planner, self.stats.structure
         planner = replace(planner, base=replace(planner.base, target=structure.target.name))
         kept = (Layer(name, why) for name, why in self.required.items() if why == "user")
-        layers = (*(self.in_fp32(name, "baseline") for name in structure.rules), *kept)
+        layers = (*(self.in_fp32(name, _BASELINE) for name in structure.rules), *kept)
         return Proposal(FP32_LABEL, self, planner, layers)

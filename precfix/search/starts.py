@@ -1,5 +1,6 @@
 """The starts of a ladder: the model under each set of scales, with the layers that it requires."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -42,10 +43,20 @@ def _may_improve(proposal: Proposal, best: Proposal, emulator: Evaluator) -> boo
         return True
     if proposal.price > best.price:
         return False
-    if not emulator.holds(best):
-        return True
-    scaled = bool(proposal.planner.solution.exponents)
-    return scaled and proposal.time <= _FREE * best.time and _reach(proposal) >= _reach(best)
+    if emulator.holds(best):
+        scaled = bool(proposal.planner.solution.exponents)
+        if not (scaled and proposal.time <= _FREE * best.time and _reach(proposal) >= _reach(best)):
+            return False
+    return proposal.price < best.price or _is_better_where_it_counts(proposal, best, emulator)
+
+
+def _is_better_where_it_counts(proposal: Proposal, best: Proposal, emulator: Evaluator) -> bool:
+    """Try the samples that are hardest for the best so far, and those with its worst rows."""
+    errors = accuracy_of(best, emulator).errors
+    hardest = max(errors, key=lambda each: each.ratio), max(errors, key=lambda each: each.rows)
+    found = emulator.comparator.check(proposal.candidate, [each.index for each in hardest])
+    before = {each.index: each.ratio for each in hardest}
+    return any(each.ratio < _CLEARLY * before.get(each.index, 0) for each in found.errors)
 
 
 def _reach(proposal: Proposal) -> int:
@@ -67,8 +78,18 @@ def most_promising(proposals: list[Proposal], evaluator: Evaluator) -> Proposal:
         return accuracy.broken, proposal.price, not accuracy.holds
 
     level = [p for p in proposals if standing(p) == min(map(standing, proposals))]
-    least = min(accuracy_of(p, evaluator).bound for p in level)
-    return next(p for p in level if _CLEARLY * accuracy_of(p, evaluator).bound <= least)
+    if not evaluator.holds(level[0]):  # rewrites round less, which the weights' error may hide
+        least = min(_mean_ratio(accuracy_of(p, evaluator)) for p in level)
+        near = [p for p in level if _mean_ratio(accuracy_of(p, evaluator)) <= 2 * least]
+        level = [p for p in near if len(p.plan.rewrites) == max(len(q.plan.rewrites) for q in near)]
+    errors = {p: _mean_ratio(accuracy_of(p, evaluator)) for p in level}
+    return next(p for p in level if _CLEARLY * errors[p] <= min(errors.values()))
+
+
+def _mean_ratio(accuracy: Accuracy) -> float:
+    """The root mean square, which weighs a bad sample, and is steadier than the bound."""
+    ratios = [max(each.ratio, accuracy.shared_ratio) for each in accuracy.errors]
+    return math.hypot(*ratios) / math.sqrt(len(ratios)) if ratios else math.inf
 
 
 def accuracy_of(proposal: Proposal, evaluator: Evaluator) -> Accuracy:

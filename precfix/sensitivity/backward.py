@@ -56,10 +56,10 @@ def effect(draws: Draws, change: Array) -> float:
 
 
 class Backward:
-    """One sample's pass. `varying` are the tensors that depend on the model's inputs."""
+    """One sample's pass."""
 
-    def __init__(self, tape: Tape, varying: frozenset[str], draws: int, seed: int) -> None:
-        self._tape, self._varying, self._draws = tape, varying, draws
+    def __init__(self, tape: Tape, draws: int, seed: int) -> None:
+        self._tape, self._draws = tape, draws
         self._rng = np.random.default_rng(seed)
 
     def visits(self, graph: Graph, inputs: Tensors) -> Iterator[Visit]:
@@ -104,7 +104,7 @@ class Backward:
         decides = node.kind in _STEPS or not all(isinstance(v, np.ndarray) for v in made)
         decides = decides or not any(map(is_float, made)) or node.kind == "TopK"
         for slot, name in enumerate(_read(node)):
-            if name in self._varying and is_float(tensors.get(name)):
+            if is_float(tensors.get(name)):
                 if decides:
                     yield slot, self._signs(tensors[name], 1.0)
                 elif results:

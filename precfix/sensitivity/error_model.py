@@ -6,7 +6,7 @@ same on every input, or clip, so each is computed, and added up within a channel
 """
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -17,7 +17,7 @@ import numpy as np
 from precfix.graph.model import Model, Names, Node, Sample
 from precfix.graph.operators import COMPUTE_BOUND, CONVS, EXACT, WITH_TF32
 from precfix.graph.plugins import is_plugin
-from precfix.graph.weights import FLOAT, Array, Weight
+from precfix.graph.weights import FLOAT, Array, Weight, fits_fp16
 from precfix.plan import Plan
 from precfix.precision.structure import Structure
 from precfix.precision.sums import Writer, in_tf32, may_sum_in_fp16, write_fp16_sum
@@ -36,7 +36,7 @@ from precfix.targets.precision import Precision
 
 Found = Iterator[tuple[Rounding, float]]
 # A large model's gradients average out over its many values, so it takes fewer samples and draws.
-_MOST_SAMPLES, _FEWEST_SAMPLES, _MOST_DRAWS, _MOST_VALUES = 8, 2, 4, 4e8
+_MOST_SAMPLES, _FEWEST_SAMPLES, _MOST_DRAWS, _MOST_VALUES = 16, 2, 4, 4e8
 _MOST_THREADS = 4
 # No rounding counts for more than this, so that one overflow does not drown all other shares.
 _LARGEST_SHARE = 1e4
@@ -57,21 +57,20 @@ def take_shares(
     passes = int(_MOST_VALUES / max(1, values))
     samples = samples[: min(_MOST_SAMPLES, max(_FEWEST_SAMPLES, passes))]
     draws = min(_MOST_DRAWS, max(1, passes // len(samples) // _MOST_DRAWS))
-    model, total = _ErrorModel(structure, plan, outputs), Counter[Rounding]()
+    model = _ErrorModel(structure, plan, outputs)
+    totals = defaultdict[Rounding, float](float), defaultdict[Rounding, float](float)
 
-    def shares(index: int) -> dict[Rounding, float]:
-        found = Counter[Rounding]()
+    def on_sample(index: int) -> list[tuple[bool, Rounding, float]]:
         with np.errstate(all="ignore"):
-            for rounding, value in model.on(samples[index](), draws, index):
-                found[rounding] += min(value, _LARGEST_SHARE) / len(samples)  # type: ignore[assignment]
-        return found  # type: ignore[return-value]
+            return list(model.on(samples[index](), draws, index))
 
     progress(Step("Finding each layer's share of the error", 0, len(samples)))
     with ThreadPoolExecutor(min(_MOST_THREADS, cpu_count())) as pool:
-        for done, found in enumerate(pool.map(shares, range(len(samples)))):
+        for done, found in enumerate(pool.map(on_sample, range(len(samples)))):
             progress(Step("Finding each layer's share of the error", done, len(samples)))
-            total.update(found)
-    return Shares({rounding: value for rounding, value in total.items() if value > 0})
+            for nearest, rounding, value in found:
+                totals[nearest][rounding] += min(value, _LARGEST_SHARE) / len(samples)
+    return Shares(*({key: value for key, value in each.items() if value > 0} for each in totals))
 
 
 def _relative_variance(stored: Format) -> float:
@@ -100,7 +99,7 @@ class _ErrorModel:
         exact = convert(structure, replace(unpinned, target="fp32", rounded_weights=()))
         self._graph = replace(exact.graph, outputs=tuple(outputs)).pruned()
         self._exact, self._reduced, self._tape = exact, convert(structure, unpinned), Tape(exact)
-        self._varying = frozenset(exact.producers.keys() | set(exact.graph.inputs))
+        self._compensated = {each.node for each in unpinned.weights_in_use}
         self._names, self._loops = Names.beside(exact), LoopProbes(self._tape, structure)
         self._sums = {node.name: self._fp16_sum(node) for node in exact.nodes.values()}
         self._int8, self._ranges = exact, dict[str, float]()
@@ -110,18 +109,28 @@ class _ErrorModel:
         self._entries = {(n.name, i) for each in groups for n, i in boundary(structure.model, each)}
         self._exits = {group[-1].name for group in groups if plan.int8_outputs}
 
-    def on(self, sample: Sample, draws: int, seed: int) -> Found:
+    def on(self, sample: Sample, draws: int, seed: int) -> Iterator[tuple[bool, Rounding, float]]:
+        """Yield the shares, each with whether it is one of those that compensation has replaced."""
         inputs = {k: as_input(self._exact, k, sample[k]) for k in self._exact.graph.inputs}
-        backward = Backward(self._tape, self._varying, draws, seed)
+        backward = Backward(self._tape, draws, seed)
         for visit in backward.visits(self._graph, {**sample, **inputs}):
             node = visit.call.node
-            if node.name in self._structure.rules:
-                yield from self._activations(visit)
-                yield from self._weights(visit)
-                yield from self._running_sum(visit)
-                yield from self._quantization(visit) if node.name in self._plan.int8 else ()
-            if node.bodies and node.kind != "If":
-                yield from self._loops.shares(visit)
+            yield from ((False, *each) for each in self._shares(visit))
+            if node.name in self._compensated:
+                own, dtype = self._constants(self._exact, node), self._structure.target.onnx_type
+                nearest = {name: weight.cast(dtype).cast(FLOAT) for name, weight in own.items()}
+                share = self._with_weights(visit, "nearest", nearest)
+                yield True, Rounding(node.name, "weights", Precision.FP32), share
+
+    def _shares(self, visit: Visit) -> Found:
+        node = visit.call.node
+        if node.name in self._structure.rules:
+            yield from self._activations(visit)
+            yield from self._weights(visit)
+            yield from self._running_sum(visit)
+            yield from self._quantization(visit) if node.name in self._plan.int8 else ()
+        if node.bodies and node.kind != "If":
+            yield from self._loops.shares(visit)
 
     def _rounded(self, draws: Draws, values: Array) -> tuple[float, float]:
         """The effect of rounding a tensor: that of its few digits, and that of underflow."""
@@ -170,7 +179,7 @@ class _ErrorModel:
             return
         share = kept = self._with_weights(visit, "rounded", rounded)
         if node.kind not in COMPUTE_BOUND:
-            kept = 0.0
+            kept *= all(map(fits_fp16, exact.values()))
         elif not self._is_like_tf32(node, exact, rounded):
             kept = self._with_weights(visit, "tf32", {k: in_tf32(w) for k, w in exact.items()})
         yield Rounding(node.name, "weights", Precision.FP32), kept
@@ -180,7 +189,7 @@ class _ErrorModel:
         self, node: Node, exact: Mapping[str, Weight], rounded: Mapping[str, Weight]
     ) -> bool:
         """Whether a product keeps these weights in TF32, or ones that are rounded as finely."""
-        if any(each.node == node.name for each in self._plan.weights_in_use):
+        if node.name in self._compensated:
             return True
         pairs = ((self._tape.array(exact[k]), self._tape.array(rounded[k])) for k in exact)
         close = 4 * _relative_variance(FP16)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from precfix.results import ErrorCause
@@ -25,7 +25,14 @@ class Rounding(NamedTuple):
 
 @dataclass(frozen=True)
 class Shares:
+    """Where weights were rounded to cancel, `nearest` has their shares if they had not been."""
+
     values: Mapping[Rounding, float]
+    nearest: Mapping[Rounding, float] = field(default_factory=dict)
+
+    @property
+    def before_compensation(self) -> "Shares":
+        return Shares({**self.values, **self.nearest})
 
     def under(self, precision: Callable[[str], Precision]) -> Iterator[tuple[Rounding, float]]:
         """The shares that are left where each node has that precision."""

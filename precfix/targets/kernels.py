@@ -22,8 +22,8 @@ class Kernels:
     Attributes:
         fp16_sums: The products whose running sum may be FP16.
         excess: For operators that round inside, their error over that of rounding the result.
-        drops_casts: Whether Casts to FP32 around a product with constant weights are removed, so
-            that only an FP32 addition after the product makes it add up in FP32.
+        drops_casts: Whether Casts to FP32 around a matrix product are removed, outside attention.
+            An FP32 addition after a product with constant weights then makes it add up in FP32.
     """
 
     fp16_sums: frozenset[SumKind]

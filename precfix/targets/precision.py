@@ -14,7 +14,7 @@ class Precision(str, Enum):
     FP16 = "fp16"
     # FP16 tensors around a matrix product that accumulates in FP32.
     FP16_FP32_SUM = "fp16-fp32-sum"
-    # FP32 tensors around a product that may round its operands to FP16's 11 bits.
+    # FP32 tensors and sums, with FP16's 11 bits in a product's operands, or in other constants.
     TF32 = "tf32"
     FP32 = "fp32"
 

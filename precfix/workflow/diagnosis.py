@@ -1,13 +1,12 @@
 """Join what the ranges show with what only the search can find."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
 from precfix.diagnosis.causes import exactness_faults, inheritors, range_faults, rounding_fault
 from precfix.results import Diagnosis, Fault, Rounding
-from precfix.search.emulated import weights_share
 from precfix.workflow.outcome import Outcome
 from precfix.workflow.session import Session
 
@@ -55,7 +54,9 @@ def _rounding(outcome: Outcome) -> Rounding | None:
         return None
     if not start.layers.keys() >= start.planner.unfit.keys():
         return None  # the options have ruled out a repair of the ranges
-    return Rounding(error, weights_share(start, outcome.ladders.of(start)))
+    shares = list(outcome.ladder.shares.before_compensation.under(start.precision))
+    of_weights = sum(share for each, share in shares if each.cause == "weights")
+    return Rounding(error, of_weights / (sum(share for _, share in shares) or 1.0))
 
 
 def _kernel_faults(outcome: Outcome) -> Iterator[Fault]:
@@ -72,10 +73,10 @@ def _kernel_faults(outcome: Outcome) -> Iterator[Fault]:
 
 def _rounding_faults(outcome: Outcome) -> Iterator[Fault]:
     """The few layers that the error model singles out. A spread error has none."""
-    start, by_node = outcome.found.scaled, Counter[str]()
-    for each, share in outcome.ladders.of(start).shares.under(start.precision):
-        by_node[each.node] += share  # type: ignore[assignment]
-    stats, total = start.planner.stats, by_node.total()
+    start, by_node = outcome.found.scaled, defaultdict[str, float](float)
+    for each, share in outcome.ladder.shares.before_compensation.under(start.precision):
+        by_node[each.node] += share
+    stats, total = start.planner.stats, sum(by_node.values())
     for name, share in by_node.items():
         if (
             share >= _DOMINANT * total

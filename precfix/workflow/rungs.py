@@ -48,7 +48,7 @@ def _is_sound(outcome: Outcome, rung: Rung) -> bool:
 def _listed(outcome: Outcome, rung: Rung, measured: list[Rung], *, chosen: bool) -> ListedRung:
     proposal, fp32 = rung.proposal, outcome.original.fp32
     trial, baseline = outcome.trial(proposal), outcome.trial(fp32)
-    time, latency = proposal.time / (fp32.time or 1) or 1.0, trial.latency if trial else None
+    time, latency = proposal.time / fp32.time, trial.latency if trial else None
     if latency and baseline and baseline.latency:
         time = latency.median_ms / baseline.latency.median_ms
     listed = ListedRung(str(proposal), proposal.plan, time, None, None, None, latency, chosen)

@@ -1,9 +1,9 @@
 """Each tensor's range and error along the graph, before and after the repair."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from precfix.backends.base import Candidate
 from precfix.backends.emulator import Emulator
 from precfix.calibration.ranges import keep_subsamples
 from precfix.calibration.statistics import Statistics
+from precfix.graph.model import Node
 from precfix.graph.plugins import without_plugins
 from precfix.graph.weights import Array
 from precfix.precision.scaling_rules import OUT
@@ -52,9 +53,15 @@ def tensor_profiles(
 def _errors(stats: Statistics, candidate: Candidate, emulator: Emulator) -> dict[str, float]:
     """Each tensor's emulated relative error on the first sample, at most 1."""
     simulated, actual = emulator.prepare(candidate), dict[str, Array]()
+
+    def observe(node: Node | None, names: tuple[str, ...], tensors: Mapping[str, Any]) -> None:
+        keep_subsamples(
+            actual, node, tuple(name for name in names if name in stats.subsamples), tensors
+        )
+
     with suppress(RuntimeFailure):  # a wrong index can stop a candidate; what came before tells
         tracer = Tracer(without_plugins(simulated), emulator.materialize)
-        tracer.run(stats.sample, partial(keep_subsamples, actual))
+        tracer.run(stats.sample, observe)
     errors = {}
     for name, values in stats.subsamples.items():
         if name not in actual or actual[name].shape != values.shape:

@@ -21,6 +21,7 @@ from precfix.samples.shapes import find_profile
 from precfix.samples.store import SampleSet
 from precfix.storage.cache import Cache
 from precfix.targets.formats import FP16
+from precfix.targets.precision import Precision
 
 SITE = Path(__file__).parent / "site"
 VERSIONS = ("8.2.1.9", "8.5.2.2", "8.6.2", "10.3.0", "11.4.1")
@@ -85,7 +86,9 @@ def twice_plugin(folder, extra=""):
 
 def candidate_for(example, fp32=(), gpu=(), **plan):
     structure = Structure(normalized(read_model(example.model()).model), FP16)
-    layers = [Layer(name, "user") for name in fp32] + [Layer(name, "user", "fp16") for name in gpu]
+    layers = [Layer(name, "user") for name in fp32] + [
+        Layer(name, "user", Precision.FP16) for name in gpu
+    ]
     return Candidate(structure, Plan(layers=tuple(layers), **plan))
 
 

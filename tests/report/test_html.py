@@ -31,6 +31,7 @@ from precfix.results import (
     Trial,
     Verification,
 )
+from precfix.targets.precision import Precision
 from tests import zoo
 
 GOOD, BROKEN = Accuracy(2e-3, 4e-3, 8, None, {"y": 2e-3}), Accuracy(math.inf, math.inf, 1, "NaN")
@@ -53,7 +54,7 @@ def made_up(size=40, name="hot"):
         model_sha256="ab" * 32,
         plan=Plan(
             rewrites=("gelu",),
-            layers=(Layer(name, "rounding"), Layer(name, "wrong on DLA", "fp16")),
+            layers=(Layer(name, "rounding"), Layer(name, "wrong on DLA", Precision.FP16)),
             scales=(Scale(6, f"overflow: {name}", nodes),),
             rescales=(Rescale(name, 1, 3),),
             constants=(ConstantEdit(name, 1, "epsilon", 6e-8),),

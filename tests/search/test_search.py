@@ -4,11 +4,11 @@ import math
 import random
 
 import pytest
+from precfix.search.promote import Pruning
 
 import precfix
 from precfix.progress import Reason, Step
 from precfix.report.summary import summary
-from precfix.search.promote import Pruning
 from tests import zoo
 from tests.doubles import FakeEngines, Tf32Engines
 from tests.models import Example, matrix

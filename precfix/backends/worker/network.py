@@ -6,6 +6,7 @@ The settings have `typing`, `profile` and `workspace`, and where they apply:
     tf32        whether FP32 products may round their operands as FP16 does
     nodes       the tensors that each node defines
     precisions  the nodes to hold at "float32" and at "float16", under weak typing
+    loose_constants  those of the "float32" nodes whose constants need no such hold
     ranges      each INT8 tensor's largest magnitude, where the model has no Q/DQ
     obey        whether a precision that cannot be met fails the build
     dla_core    the core to build for
@@ -109,10 +110,12 @@ class Setup:
                 raise SetupError(f"{self._trt.name} has no {name}. Use TensorRT 10")
             self.config.set_flag(getattr(api.BuilderFlag, name))
         self._set_ranges(layers, settings.get("ranges", {}))
+        wide, loose = settings["precisions"].get("float32", ()), settings.get("loose_constants", ())
+        constants = set(layers.select(loose)) - layers.varying
         self.pinned = [
             index
-            for index in layers.select(settings["precisions"].get("float32", ()))
-            if self._pin(layers, index, api.float32)
+            for index in layers.select(wide)
+            if index not in constants and self._pin(layers, index, api.float32)
         ]
         for index in layers.select(settings["precisions"].get("float16", ())):
             self._pin(layers, index, api.float16)

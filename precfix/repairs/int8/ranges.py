@@ -50,7 +50,8 @@ def activation_ranges(
         sums += best > 0, best, best**2
         counts[:] = 0
     mean, square = sums[1:] / sums[0].clip(1)
-    ranges = mean + _DEVIATIONS * np.sqrt((square - mean**2).clip(0))
+    deviations = _DEVIATIONS * (1 + 2 / sums[0].clip(1))  # few samples understate the spread
+    ranges = mean + deviations * np.sqrt((square - mean**2).clip(0))
     return {name: float(f"{ranges[places[name]] or 1:.4g}") for name in tensors}
 
 
