@@ -19,12 +19,20 @@ import onnx
 import precfix
 from benchmarks.registry import RESULTS
 from benchmarks.small_models import KINDS, Sample
-from tests.oracle import error_of, fp32_nodes, runner, with_rounding
+from precfix.onnx_io.export import to_proto
+from precfix.options.config import gather_options
+from precfix.progress import silent
+from precfix.search.budget import Budget
+from precfix.workflow.repair import search
+from precfix.workflow.session import open_session
+from tests.kernels import as_on_engine
+from tests.oracle import error_of, fp32_nodes, runner
 
 SAMPLES, SEEDS, NEW_INPUTS = (1, 8, 64), 12, 500
-# Tolerances lie between these multiples of the median error that FP16's digits alone cause.
+# Tolerances lie between these multiples of the median error that FP16's rounding alone causes.
 _TOLERANCES = (0.7, 5.0)
 _LOOSE = 0.5
+_EMULATED = {"backend": "emulator", "no_engine": True}
 
 
 @dataclass(frozen=True)
@@ -41,42 +49,68 @@ class Run:
     tried: int
     fp32_nodes: float
     fp32_work: float
+    cost: float  # over that of the cheapest rung that truly passes
 
 
 def measure(kind: str, seed: int, count: int) -> Run:
     """Repair one model from `count` samples, and judge it without any of precfix's code."""
     rng = np.random.default_rng([seed, *kind.encode()])
     model = KINDS[kind](rng)
-    original, pilot, factor = (
-        model.proto(),
-        model.samples(rng, 32),
-        rng.uniform(*np.log(_TOLERANCES)),
-    )
+    original, pilot = model.proto(), model.samples(rng, 32)
+    factor = rng.uniform(*np.log(_TOLERANCES))
     new, samples = model.samples(rng, NEW_INPUTS), model.samples(rng, count)
-    _, scaled = _repair(original, pilot, tolerance=_LOOSE, strategies="scale,constants")
-    tolerance = float(f"{np.median(_errors(original, scaled, pilot)) * math.exp(factor):.2g}")
-    result, repaired = _repair(original, samples, tolerance=tolerance)
-    failed = int((_errors(original, repaired, new) > tolerance).sum())
-    scales = int((_errors(original, scaled, new) > tolerance).sum())
-    verdict = result.verification.verdict
+    _, scaled, _ = _repair(original, pilot, tolerance=_LOOSE, strategies="scale,constants")
+    tolerance = float(f"{np.median(_Judge(original, pilot).errors(scaled)) * math.exp(factor):.2g}")
+    result, repaired, tf32 = _repair(original, samples, tolerance=tolerance)
+    judge = _Judge(original, new, tolerance)
+    failed = judge.failed(repaired, tf32=tf32), judge.failed(scaled)
     shares = (round(share, 3) for share in _fp32_shares(repaired))
-    return Run(kind, seed, count, tolerance, verdict, failed, scales, len(new), *shares)
+    cost = _cost_over_cheapest(original, samples, judge)
+    verdict = result.verification.verdict
+    return Run(kind, seed, count, tolerance, verdict, *failed, len(new), *shares, cost)
 
 
 def _repair(
     model: onnx.ModelProto, samples: list[Sample], **options: object
-) -> tuple[precfix.Result, onnx.ModelProto]:
+) -> tuple[precfix.Result, onnx.ModelProto, bool]:
+    """Return the result, its model, and whether its engine may use TF32."""
     with tempfile.TemporaryDirectory() as folder:
         places = {"output": Path(folder) / "out", "cache": folder}
-        result = precfix.repair(
-            model, samples, backend="emulator", no_engine=True, **places, **options
-        )
-        return result, onnx.load(result.files[0])
+        result = precfix.repair(model, samples, **_EMULATED, **places, **options)
+        tf32 = any(layer.dtype == "tf32" for layer in result.plan.layers)
+        return result, onnx.load(result.files[0]), tf32
 
 
-def _errors(original: onnx.ModelProto, repaired: onnx.ModelProto, new: list[Sample]) -> np.ndarray:
-    exact, rounded = runner(original), runner(with_rounding(repaired))
-    return np.array([error_of(exact(sample), rounded(sample)) for sample in new])
+class _Judge:
+    def __init__(self, original: onnx.ModelProto, new: list[Sample], tolerance: float = 0) -> None:
+        self._new, self._exact, self.tolerance = new, list(map(runner(original), new)), tolerance
+
+    def errors(self, typed: onnx.ModelProto, *, tf32: bool = False) -> np.ndarray:
+        rounded = map(runner(as_on_engine(typed, tf32=tf32)), self._new)
+        return np.array(list(map(error_of, self._exact, rounded)))
+
+    def failed(self, typed: onnx.ModelProto, *, tf32: bool = False) -> int:
+        return int((self.errors(typed, tf32=tf32) > self.tolerance).sum())
+
+
+def _cost_over_cheapest(model: onnx.ModelProto, samples: list[Sample], judge: _Judge) -> float:
+    """The chosen plan's estimated time, over that of the fastest rung that fails at most 1 in 100."""
+    with tempfile.TemporaryDirectory() as folder:
+        given = _EMULATED | {"inputs": samples, "tolerance": judge.tolerance, "cache": folder}
+        with open_session(model, gather_options("repair", None, given), silent) as session:
+            session.begin_search()
+            outcome = search(session, Budget(), session.platform, None)
+            faster = (
+                r.proposal for r in outcome.ladder.rungs if r.proposal.time < outcome.best.time
+            )
+            for proposal in faster:
+                typed, tf32 = (
+                    to_proto(proposal.candidate.model),
+                    proposal.candidate.allows_tf32("strong"),
+                )
+                if judge.failed(typed, tf32=tf32) <= NEW_INPUTS / 100:
+                    return round(outcome.best.time / proposal.time, 3)
+    return 1.0
 
 
 def _fp32_shares(model: onnx.ModelProto) -> tuple[float, float]:

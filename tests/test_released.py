@@ -48,7 +48,10 @@ def test_every_flag_remains():
 def test_its_plans_apply_and_pass(name, checkout):
     path = OLD / f"plan-{name}.yaml"
     old, result = yaml.safe_load(path.read_text()), precfix.apply(MODEL, path, INPUTS, **EMULATED)
-    assert result.verification.verdict == "passed"
+    # That release gave a pass with no margin for new inputs, which its BF16 plan lacks.
+    assert result.passed and result.verification.verdict == (
+        "unproven" if name == "bf16" else "passed"
+    )
     assert result.plan.pinned == {node["name"] for node in old["fp32_nodes"]}
     assert result.plan.exponents == {t: s["exponent"] for s in old["scales"] for t in s["tensors"]}
     assert result.verification.accuracy.error == pytest.approx(old["verified"]["error"], rel=0.2)
@@ -76,7 +79,11 @@ def test_a_report_keeps_its_keys_but_for_those_in_the_changelog(checkout):
     precfix.repair(MODEL, INPUTS, **EMULATED)
     reports = OLD / "report.json", checkout / "precfix-out/report.json"
     old, new = (keys_of(json.loads(path.read_text())) for path in reports)
-    assert old - new <= {".environment.operators", ".plan.narrow_products"}
+    assert old - new <= {
+        ".environment.operators",
+        ".plan.narrow_products",
+        ".verification.minimal_on",
+    }
 
 
 STORED = ROOT / "tests/data/release-0.2.0"

@@ -19,7 +19,7 @@ ACCEPTED_RATE = 0.01
 # samples. Below six samples, that assumption also stands in for the missing ones.
 _USUAL_SPREAD, _USUAL_WEIGHT, _ENOUGH = 0.2, 2, 6
 # A sample that is far better than the worst says little of how bad the next one can be.
-_FLOOR = 1 / 16
+_FLOOR = 1 / 32
 # Among fewer rows, a bad one shows in its sample's error. The tail is fitted to the worst few.
 MANY_ROWS, WORST_ROWS = 256, 32
 

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import threading
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -15,6 +16,8 @@ from precfix.graph.weights import array_digest
 Shapes = Mapping[str, tuple[int, ...]]
 # The start of the label of a sample that was made from a real one.
 DERIVED = "derived from "
+# NumPy reads a file's header with `ast`, which Python 3.11 cannot run in two threads at once.
+_LOADING = threading.Lock()
 
 
 class ArrayStore:
@@ -46,10 +49,11 @@ class ArrayStore:
         self._items[index] = item
 
     def get(self, index: int) -> dict[str, Any]:
-        return {
-            name: np.load(value) if isinstance(value, Path) else value
-            for name, value in self._items[index].items()
-        }
+        with _LOADING:
+            return {
+                name: np.load(value) if isinstance(value, Path) else value
+                for name, value in self._items[index].items()
+            }
 
 
 class SampleSet:

@@ -15,6 +15,9 @@ from precfix.search.ladder import Rung
 from precfix.search.problem import Problem, Proposal
 from precfix.search.starts import accuracy_of
 
+# No engine that was measured has erred so many times more than the emulator, by rounding alone.
+_UNEXPLAINED = 4
+
 
 def engine_search(
     original: Problem,
@@ -40,6 +43,8 @@ def engine_search(
     tried: dict[Proposal, Found] = {}
     for each in built:
         has_rival = any(map(engines.holds, (*tried, *(other.best for other in built))))
+        if not has_rival:
+            engines.accuracy(each.best)  # which refuses to go on from a build that was killed
         falls_back = each.best.plan.int8 and engines.holds(plain)
         tried[each.best] = each
         if explore or not has_rival:
@@ -61,7 +66,11 @@ def _has_fault(proposal: Proposal, engines: EngineEvaluator) -> bool:
     """Whether the engine is wrong by more than rounding can explain."""
     accuracy = accuracy_of(proposal, engines)
     on_dla_alone = not accuracy.holds and any(map(engines.holds, on_gpu(proposal)))
-    return accuracy.broken or accuracy.unstable or (on_dla_alone and not proposal.plan.int8)
+    emulated = engines.emulator.trial(proposal)
+    unexplained = emulated and accuracy.typical > _UNEXPLAINED * emulated.accuracy.typical
+    if accuracy.broken or accuracy.unstable or (unexplained and not accuracy.passed):
+        return True
+    return on_dla_alone and not proposal.plan.int8
 
 
 def _next_rungs(

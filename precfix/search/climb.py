@@ -2,38 +2,54 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from precfix.results import Accuracy
 from precfix.search.evaluator import Evaluator
 from precfix.search.ladder import Rung
 from precfix.search.problem import Proposal
 
-# After so many guesses by the error model, the rest is bisected.
-_GUESSES = 4
+# After so many trials, the error model has not helped, and the rest is bisected.
+_GUESSES = 5
+# The bound goes with a power of the predicted error: 1 if errors are independent, 2 if they are not.
+_LEAST_POWER, _MOST_POWER = 0.5, 2.5
+
+
+class _Point(NamedTuple):
+    """A trial: the error that was predicted for it, and the bound that was measured."""
+
+    error: float
+    bound: float
 
 
 def climb(rungs: Sequence[Rung], evaluator: Evaluator, first: int = 0) -> Proposal | None:
     """Return an accepted rung whose faster neighbour is not accepted, or None if the last is not.
 
-    The trials begin at `first`. Each one calibrates the error model, which then picks the next.
-    Once the budget is spent, the first rung that is accepted will do.
+    The trials begin at `first`. Each one calibrates the error model, which then picks the next. No
+    engine is built only to confirm that it fails. Once the budget is spent, any accepted rung will do.
     """
-    rejected, accepted, index, trials = -1, len(rungs), first, 0
-    while accepted - rejected > 1:
-        if not (accuracy := evaluator.accuracy(rungs[index].proposal)):
-            break
+    rejected, accepted, index, points = -1, len(rungs), first, list[_Point]()
+    while accepted - rejected > 1 and (accuracy := evaluator.accuracy(rungs[index].proposal)):
         rejected, accepted = (rejected, index) if accuracy.holds else (index, accepted)
-        if accepted < len(rungs) and not evaluator.budget.grants_step():
+        found = accepted < len(rungs)
+        if found and not evaluator.budget.grants_step():
             break
-        trials, left = trials + 1, range(rejected + 1, accepted)
-        if accuracy.broken or not math.isfinite(accuracy.bound) or trials > _GUESSES:
-            index = (rejected + accepted + 1) // 2 - (accepted - rejected == 2)
-            index = max(index, rejected + 1)
-        else:
-            enough = (i for i in left if predicted_bound(rungs[i], rungs[index], accuracy) <= 1)
-            index = next(enough, accepted - 1)
+        point = _Point(rungs[index].error, accuracy.bound)
+        usable = not accuracy.broken and all(0 < value < math.inf for value in point)
+        points += [point] * usable
+        if not usable or len(points) > _GUESSES:
+            index = (rejected + accepted) // 2
+            continue
+        left = range(rejected + 1, accepted)
+        index = next((i for i in left if _predicted(rungs[i].error, points) <= 1), accepted)
+        if index == accepted and found and evaluator is not evaluator.emulator:
+            break
+        index = min(index, accepted - 1)
     return rungs[accepted].proposal if accepted < len(rungs) else None
 
 
-def predicted_bound(rung: Rung, measured: Rung, accuracy: Accuracy) -> float:
-    return accuracy.bound * (rung.error / measured.error if measured.error else 1.0)
+def _predicted(error: float, points: Sequence[_Point]) -> float:
+    """Extend the line through the last two trials, on logarithmic scales."""
+    last, before, power = points[-1], points[-2:][0], 1.0
+    if before.error != last.error:
+        power = math.log(last.bound / before.bound) / math.log(last.error / before.error)
+    return float(last.bound * (error / last.error) ** min(_MOST_POWER, max(_LEAST_POWER, power)))

@@ -18,7 +18,7 @@ ALWAYS, NEVER = 0, 1
 # Capacities are whole numbers. All time adds up to the first, and no cut can afford the second.
 _ALL_TIME, _UNCUT = 2**24, 2**29
 # Neighbouring choices differ by about this factor in squared error, as long as it is above the floor.
-_STEP, _FLOOR = 1.15**2, 1e-14
+_STEP, _FLOOR = 1.1**2, 1e-14
 
 
 @dataclass

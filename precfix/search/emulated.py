@@ -15,8 +15,8 @@ from precfix.targets.formats import INT8_TARGETS
 
 # Another form of the model is searched only if it may save this part of the time.
 _WORTH_A_LADDER = 0.02
-# Rounded weights are kept unless they measure worse than chance explains.
-_HARMLESS = 1.1
+# Rounded weights are kept if they take away this part of the squared error, or of its limit.
+_WORTH_ROUNDING = 0.03
 
 
 class Ladders:
@@ -29,6 +29,10 @@ class Ladders:
         if start not in self._built:
             self._built[start] = self._build(start)
         return self._built[start]
+
+    def without_compensation(self, rounded: Proposal, scaled: Proposal) -> None:
+        """Give `scaled` its ladder from the shares that were taken with rounded weights."""
+        self._built[scaled] = build_ladder(scaled, self.of(rounded).shares.before_compensation)
 
     def _build(self, start: Proposal) -> Ladder:
         """The hardest samples tell most about the inputs that may fail."""
@@ -43,7 +47,15 @@ class Ladders:
         plan = (
             start.plan if start.plan.device == start.planner.base.device else start.planner.plan({})
         )
-        shares = take_shares(stats.structure, plan, judged, samples, values, emulator.progress)
+        shares = take_shares(
+            stats.structure,
+            plan,
+            start.problem.base.rounded_weights,
+            judged,
+            samples,
+            values,
+            emulator.progress,
+        )
         return build_ladder(start, shares)
 
 
@@ -93,15 +105,7 @@ def _climbed(
     original: Problem, scaled: Proposal, ladders: Ladders, emulator: Evaluator, limit: float | None
 ) -> Found:
     """Only rungs that are faster than the `limit` are of interest."""
-    start = scaled
-    if (
-        not emulator.holds(scaled)
-        and (rounded := with_rounded_weights(scaled, emulator)) is not scaled
-    ):
-        after, before = emulator.accuracy(rounded), accuracy_of(scaled, emulator)
-        # A larger fault hides what the weights gain, until the ladder has mended it.
-        if after and after.samples and (after.holds or after.typical <= _HARMLESS * before.typical):
-            start = rounded
+    start = scaled if emulator.holds(scaled) else _rounded_if_it_helps(scaled, ladders, emulator)
     if original.options.target in INT8_TARGETS:
         emulator.measure([start := in_int8(start, emulator)])
     if emulator.holds(start):
@@ -115,6 +119,21 @@ def _climbed(
     if not best and not (baseline and limit and limit < baseline.time):
         best = climb(rungs[len(faster) - 1 :], emulator)
     return Found(scaled, start, best or least_wrong([rung.proposal for rung in rungs], emulator))
+
+
+def _rounded_if_it_helps(scaled: Proposal, ladders: Ladders, emulator: Evaluator) -> Proposal:
+    """A larger error may hide the gain until the ladder has mended it, so the error model decides."""
+    rounded = with_rounded_weights(scaled, emulator)
+    if rounded is scaled or not (after := emulator.accuracy(rounded)) or not after.samples:
+        return scaled
+    if after.holds:
+        return rounded
+    shares, tolerance = ladders.of(rounded).shares, scaled.problem.options.effective_tolerance
+    before, left = (each.error(scaled.precision) for each in (shares.before_compensation, shares))
+    if before**2 - left**2 > _WORTH_ROUNDING * min(before, tolerance) ** 2:
+        return rounded
+    ladders.without_compensation(rounded, scaled)
+    return scaled
 
 
 def fp32_baseline(original: Problem) -> Proposal | None:

@@ -24,7 +24,7 @@ class Evaluator:
     def __init__(self, comparator: Comparator, budget: Budget, progress: Progress) -> None:
         self.comparator, self.budget, self.progress = comparator, budget, progress
         self.name, self.trials = comparator.backend.name, dict[str, Trial]()
-        self._emulator = comparator
+        self.emulator = self
 
     def explain(self, reason: str) -> None:
         self.progress(Reason(reason))
@@ -59,7 +59,9 @@ class Evaluator:
     def check(self, proposal: Proposal, *, to_the_end: bool = False) -> Accuracy:
         """Run the samples. Unless `to_the_end`, a failure may end that early."""
         twin = proposal.twin_candidate
-        return cross_fitted(self.comparator, self._emulator, proposal.candidate, twin, to_the_end)
+        return cross_fitted(
+            self.comparator, self.emulator.comparator, proposal.candidate, twin, to_the_end
+        )
 
     def _announce(self, text: str) -> None:
         accepted = (trial for trial in self.trials.values() if trial.accuracy.holds)
@@ -94,7 +96,7 @@ class EngineEvaluator(Evaluator):
         timed: int,
     ) -> None:
         super().__init__(comparator, base.budget, base.progress)
-        self._emulator = base.comparator
+        self.emulator = base
         self.backend, self._cache, self._timed = backend, cache, timed
 
     def measure(self, proposals: Sequence[Proposal]) -> None:

@@ -14,7 +14,7 @@ from precfix.sensitivity.shares import Shares
 from precfix.targets.precision import Precision
 
 # A rung has at most this part of the error of the one below it.
-_BETTER = 0.93
+_BETTER = 0.95
 # Each layer that is promoted counts as this part of an average layer's time, so that the fewest
 # win among equally fast plans.
 _TIE_BREAK = 0.02
@@ -46,7 +46,9 @@ class Ladder:
 def build_ladder(start: Proposal, shares: Shares) -> Ladder:
     """TF32 is one switch for the whole engine, so there are rungs with it and rungs without."""
     found: list[Rung] = []
-    for wide in (Precision.TF32, Precision.FP32):
+    # In a model that came quantized, exact layers would go back to their INT8 weights.
+    families = (Precision.TF32, Precision.FP32)[: 1 if start.problem.base.rounded_weights else 2]
+    for wide in families:
         split = wide is Precision.FP32 and start.problem.platform.forces_tf32
         for layers in _Choices(start, shares, wide, split=split).promotions():
             proposal = replace(start, promoted=layers, split=split)

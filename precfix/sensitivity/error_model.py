@@ -18,7 +18,7 @@ from precfix.graph.model import Model, Names, Node, Sample
 from precfix.graph.operators import COMPUTE_BOUND, CONVS, EXACT, WITH_TF32
 from precfix.graph.plugins import is_plugin
 from precfix.graph.weights import FLOAT, Array, Weight, fits_fp16
-from precfix.plan import Plan
+from precfix.plan import Plan, RoundedWeight
 from precfix.precision.structure import Structure
 from precfix.precision.sums import Writer, in_tf32, may_sum_in_fp16, write_fp16_sum
 from precfix.progress import Progress, Step
@@ -45,6 +45,7 @@ _LARGEST_SHARE = 1e4
 def take_shares(
     structure: Structure,
     plan: Plan,
+    true_weights: tuple[RoundedWeight, ...],
     outputs: Collection[str],
     samples: Sequence[Callable[[], Sample]],
     values: int,
@@ -52,12 +53,13 @@ def take_shares(
 ) -> Shares:
     """Model the errors of `outputs` under the plan's scales, weights and INT8 layers.
 
+    `true_weights` are those of the reference, where the model came with others.
     `samples` load the inputs, the most telling first. Running one computes so many `values`.
     """
     passes = int(_MOST_VALUES / max(1, values))
     samples = samples[: min(_MOST_SAMPLES, max(_FEWEST_SAMPLES, passes))]
     draws = min(_MOST_DRAWS, max(1, passes // len(samples) // _MOST_DRAWS))
-    model = _ErrorModel(structure, plan, outputs)
+    model = _ErrorModel(structure, plan, true_weights, outputs)
     totals = defaultdict[Rounding, float](float), defaultdict[Rounding, float](float)
 
     def on_sample(index: int) -> list[tuple[bool, Rounding, float]]:
@@ -93,10 +95,16 @@ def _quantized(values: Array, step: Array | float) -> Array:
 
 
 class _ErrorModel:
-    def __init__(self, structure: Structure, plan: Plan, outputs: Collection[str]) -> None:
+    def __init__(
+        self,
+        structure: Structure,
+        plan: Plan,
+        true_weights: tuple[RoundedWeight, ...],
+        outputs: Collection[str],
+    ) -> None:
         self._structure, self._plan, self._kernels = structure, plan, kernels_of(plan.platform)
         unpinned = replace(plan, layers=(), split_products=(), int8_ranges={})
-        exact = convert(structure, replace(unpinned, target="fp32", rounded_weights=()))
+        exact = convert(structure, replace(unpinned, target="fp32", rounded_weights=true_weights))
         self._graph = replace(exact.graph, outputs=tuple(outputs)).pruned()
         self._exact, self._reduced, self._tape = exact, convert(structure, unpinned), Tape(exact)
         self._compensated = {each.node for each in unpinned.weights_in_use}

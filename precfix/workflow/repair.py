@@ -53,7 +53,7 @@ def repair(session: Session) -> Result:
     backend = session.tensorrt(profile)
     engines = backend if session.runs_engines else None
     session.begin_search()
-    outcome = _search(session, budget, platform, engines)
+    outcome = search(session, budget, platform, engines)
     best, original = outcome.best, outcome.original
     session.progress(f"Checking on all samples: {best}")
     accuracy = outcome.evaluator.check(best, to_the_end=True)
@@ -108,7 +108,7 @@ def _emulator(session: Session, budget: Budget) -> Evaluator:
     return Evaluator(session.comparator(session.emulator), budget, session.progress)
 
 
-def _search(
+def search(
     session: Session, budget: Budget, platform: Platform, backend: TensorRTBackend | None
 ) -> Outcome:
     """The emulator settles all that it can before the first engine is built."""

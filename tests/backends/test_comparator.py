@@ -10,7 +10,12 @@ from precfix.checks.comparison import Comparison, Criteria, Expected
 from precfix.storage.cache import Cache
 
 
-def judge_of(errors, folder, margin=1.0):
+class Samples(list):
+    whole, state = list, {}
+    labels = digests = property(list)
+
+
+def judge_of(errors, folder):
     """A judge, and the list of the samples that it has run."""
     ran = []
 
@@ -21,9 +26,8 @@ def judge_of(errors, folder, margin=1.0):
 
     labels = [str(index) for index in range(len(errors))]
     reference = SimpleNamespace(
-        samples=SimpleNamespace(labels=labels, digests=labels, whole=list, state={}),
-        margin=margin,
-        units={label: index for index, label in enumerate(labels)},
+        samples=Samples(labels),
+        split=SimpleNamespace(counted={index: index for index in range(len(labels))}),
         checks=SimpleNamespace(key="", tolerance=0.01),
         comparison=lambda: Comparison(Criteria(tolerance=0.01)),
         expected=lambda index: Expected({"y": np.ones((256, 2))}, {}),
@@ -32,26 +36,24 @@ def judge_of(errors, folder, margin=1.0):
     return Comparator(backend, reference, Cache(folder), "model"), ran
 
 
-@pytest.mark.parametrize("margin", [1.0, 10.0])
 @pytest.mark.parametrize("seed", range(30))
-def test_ending_early_never_changes_the_outcome(seed, margin, tmp_path):
+def test_ending_early_never_changes_the_outcome(seed, tmp_path):
     rng = np.random.default_rng(seed)
-    errors = 0.004 * np.exp(rng.normal(0, 0.3, 8) + rng.normal(0, 0.5))
-    judges = (judge_of(errors, tmp_path, margin)[0] for _ in range(2))
+    errors = 0.004 * np.exp(rng.normal(0, 0.3, 16) + rng.normal(0, 0.5))
     early, whole = (
-        j.check("it", range(8), u) for j, u in zip(judges, ("rejected", "end"), strict=True)
+        judge_of(errors, tmp_path)[0].check("it", to_the_end=end) for end in (False, True)
     )
-    assert early.holds == whole.holds and whole.samples == 8
+    assert early.holds == whole.holds and whole.samples == 16
 
 
-def test_a_check_ends_once_its_candidate_cannot_be_accepted(tmp_path):
-    judge, ran = judge_of([0.001, 0.009, 0.001, 0.009, 0.002, 0.002, 0.002], tmp_path)
-    found = judge.check("it", range(7), "rejected")
-    assert found.passed and not found.holds and len(ran) < 7
+def test_a_check_ends_once_its_candidate_is_broken_and_can_be_finished_later(tmp_path):
+    judge, ran = judge_of([0.001, 0.5, 0.001, 0.002], tmp_path)
+    assert judge.check("it", to_the_end=False).broken and ran == [0, 1]
+    assert judge.check("it").samples == 4 and ran == [0, 1, 2, 3]
 
 
 def test_a_later_check_runs_only_the_samples_that_it_left_out(tmp_path):
     judge, ran = judge_of([0.001, 0.001, 0.001, 0.008], tmp_path)
-    assert judge.check("it", range(3), "rejected").holds
-    found = judge.check("it", range(4))
+    assert judge.check("it", range(3)).holds
+    found = judge.check("it")
     assert (ran, found.samples, found.error) == ([0, 1, 2, 3], 4, pytest.approx(0.008))

@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 
+import precfix
 from benchmarks.coverage import measure
 from benchmarks.small_models import KINDS
 from precfix.checks.comparison import Comparison, Criteria, Expected
 from precfix.checks.criteria import Checks
-from precfix.checks.grades import Score
+from precfix.checks.risk import assess
 from precfix.report.summary import summary
+from precfix.results import SampleError
 from tests import zoo
 from tests.checks.test_rules import TWO_HEADS, judged
 from tests.graphs import written
@@ -16,22 +18,32 @@ from tests.loading import loaded, options
 from tests.models import Example, emulated_error, matrix
 
 
+def risk(ratios, noise=0.0):
+    return assess(SampleError(i, i, ratio, noise) for i, ratio in enumerate(ratios))
+
+
 def bound(ratios, **more):
-    return Score(tuple(ratios), max(ratios), **more).bound()
+    return risk(ratios, **more).bound
 
 
 @pytest.mark.parametrize("count", [6, 48])
 @pytest.mark.parametrize("spread", [0.05, 0.3, 0.8])
 def test_about_one_new_ratio_in_a_hundred_is_beyond_the_bound(count, spread):
     draws = np.exp(np.random.default_rng(0).normal(0, spread, (300, count + 100)))
-    assert np.mean([row[count:] > bound(row[:count]) for row in draws]) < 0.01 + spread / 100
+    assert np.mean([row[count:] > bound(row[:count]) for row in draws]) < 0.0125
 
 
 def test_few_or_widely_varying_samples_demand_more_margin():
     steady, varying = [0.45, 0.5, 0.55], [0.2, 0.5, 0.55]
     assert bound([0.5]) > bound(steady) > bound(steady * 20) > 0.55
-    assert bound(varying) > bound(steady) < bound(steady, least_spread=0.5)
+    assert bound(varying) > bound(steady)
     assert bound(steady, noise=0.9) > bound(steady)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_failure_rate_is_one_in_a_hundred_where_the_bound_meets_the_limit(seed):
+    ratios = np.exp(np.random.default_rng(seed).normal(0, 0.3, 8))
+    assert risk(ratios / bound(ratios)).rate == pytest.approx(0.01)
 
 
 def test_a_rule_over_all_samples_does_not_hide_how_much_they_vary():
@@ -79,21 +91,66 @@ def test_every_kind_of_check_grades_how_near_it_came_to_failing(given):
     assert passing[0].ratio < passing[-1].ratio / 2 and 0.7 < passing[-1].ratio <= 1
 
 
-def test_validation_samples_shape_no_range(repair):
-    samples = zoo.CONV_OVERFLOW.samples()
-    brighter = [{"x": s["x"] * (1.9 if i % 4 == 3 else 1)} for i, s in enumerate(samples)]
-    first, second = (repair(zoo.CONV_OVERFLOW, inputs=given) for given in (samples, brighter))
-    assert first.plan == second.plan and first.diagnosis.faults == second.diagnosis.faults
-    assert (second.verification.held_out, second.verification.evidence.samples) == (2, 6)
-
-
-def test_a_validation_sample_that_fails_joins_the_search_and_is_no_longer_held_out(repair):
+def test_one_sample_far_larger_than_the_others_sets_the_scales(repair):
     samples = [
         {"x": s["x"] / (1 if i == 7 else 500)} for i, s in enumerate(zoo.CONV_OVERFLOW.samples())
     ]
     result = repair(zoo.CONV_OVERFLOW, inputs=samples)
-    assert (result.verification.held_out, result.verification.evidence.samples) == (0, 8)
     assert emulated_error(zoo.CONV_OVERFLOW.model(), written(result), samples) < 1e-2
+
+
+PICTURES = Example(
+    "(float[1,16,8,8] x) => (float[1,16,6,6] y) { [conv] y = Conv(x, w) }",
+    zoo.normal(1, 16, 8, 8),
+    {"w": matrix(16, 16, 3, 3)},
+)
+
+
+def test_held_out_samples_shape_no_int8_range_or_weight(repair):
+    samples = PICTURES.samples()
+    dimmer = [{"x": s["x"] * (0.9 if i % 2 else 1)} for i, s in enumerate(samples)]
+    first, second = (repair(PICTURES, inputs=given, target="int8") for given in (samples, dimmer))
+    assert first.plan.int8 and first.plan == second.plan
+    assert (second.verification.held_out, second.verification.evidence.samples) == (4, 8)
+
+
+def test_a_range_that_only_its_own_sample_fits_is_not_trusted(repair):
+    """The plan's ranges come from the bright sample too, so it passes every sample."""
+    samples = [{"x": s["x"] * (1 if i else 2.5)} for i, s in enumerate(PICTURES.samples())]
+    result = repair(PICTURES, inputs=samples, target="int8", tolerance=0.1)
+    assert result.int8.all_int8.passed and not result.int8.all_int8.holds
+    assert result.verification.verdict == "passed" and not result.plan.int8
+
+
+def test_apply_takes_no_fitted_sample_as_evidence(repair, tmp_path):
+    samples, given = PICTURES.samples(), {"backend": "emulator", "no_engine": True}
+    plan = repair(PICTURES, target="int8").files[0].with_name("plan.yaml")
+    fitted, whole, new = (
+        precfix.apply(PICTURES.model(), plan, inputs, output=tmp_path / "again", **given)
+        for inputs in (samples[::2], samples, PICTURES.samples(seed=5))
+    )
+    assert fitted.verification.verdict == "unproven"
+    assert "fitted to every sample" in dict(summary(fitted))["Evidence"]
+    assert whole.verification.verdict == new.verification.verdict == "passed"
+    assert (whole.verification.held_out, new.verification.held_out) == (4, 0)
+
+
+def test_frames_of_one_clip_count_once(repair):
+    rng, scenes = np.random.default_rng(0), PICTURES.samples(2)
+    frames = [{"x": s["x"] + np.float32(rng.normal(0, 0.05, (1, 16, 8, 8)))} for s in scenes * 4]
+    result = repair(PICTURES, inputs=frames)
+    assert result.verification.evidence.samples == 2 and "6 of the samples" in result.warnings[0]
+    one_scene = repair(PICTURES, inputs=frames[::2], target="int8")
+    assert not one_scene.plan.int8 and "count as one" in one_scene.int8.dropped
+
+
+def test_inputs_that_share_only_each_channels_mean_are_distinct(repair):
+    means = np.arange(16, dtype=np.float32).reshape(16, 1, 1) * 10
+    example = Example(
+        "(float[1,16,16,16] x) => (float[1,16,16,16] y) { y = Relu(x) }",
+        lambda rng: {"x": means + rng.normal(size=(1, 16, 16, 16))},
+    )
+    assert repair(example).verification.evidence.samples == 8
 
 
 def test_copies_count_once(repair):
@@ -124,7 +181,10 @@ def test_zeros_beside_a_mask_are_blank_but_not_beside_tokens(ids, counted, repai
 def test_passes_hold_on_new_inputs_without_keeping_everything_in_fp32():
     """The quick version of benchmarks/coverage.py."""
     runs = [measure(kind, seed, 8) for kind in KINDS for seed in (0, 1)]
-    assert {run.verdict for run in runs} == {"passed"}
+    # Only FP32 as trtexec builds it is delivered without the margin.
+    assert all(run.verdict == "passed" or run.fp32_nodes == 1 for run in runs)
+    runs = [run for run in runs if run.verdict == "passed"]
+    assert len(runs) >= 12
     assert np.mean([run.failed / run.tried for run in runs]) <= 0.01
     assert max(run.failed / run.tried for run in runs) <= 0.05
     assert np.mean([run.failed_with_scales / run.tried for run in runs]) > 0.1

@@ -38,7 +38,7 @@ class Case:
         given = options(inputs=[self.sample], **chosen or {})
         self.checks, samples = Checks(self.model, given), gather(self.model, given, folder)
         structure = Structure(self.model, FP16)
-        reference = Reference(samples, split_samples(samples, hold_out=False), self.checks, folder)
+        reference = Reference(samples, split_samples(samples), self.checks, folder)
         Calibration(samples, [0], 4, None, silent).record(structure, SpecialConstants(), reference)
         self.checks.fit(reference)
         self.expected = reference.expected(0)

@@ -28,7 +28,7 @@ def test_repair_writes_its_files_and_a_short_summary(saved, cli, tmp_path):
     done = cli("repair", "model.onnx", "--target", "fp16", "--inputs", "inputs", "-o", "out", *CPU)
     assert done.returncode == 0
     lines = dict(line.split(maxsplit=1) for line in unwrapped(done.stdout).splitlines())
-    assert len(lines) <= 11
+    assert len(lines.keys() - {"Rung"}) <= 11
     assert lines["Verdict"].startswith("PASSED (emulated)")
     assert "overflow at hot (Conv" in lines["Cause"]
     assert "no FP32 node" in lines["Fix"]

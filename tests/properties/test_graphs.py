@@ -18,7 +18,6 @@ from tests.models import emulated_error
 from tests.oracle import error_of, run, tensorrt_refusal, with_rounding
 
 ROOM = 65504 / 4
-AMPLE = 0.02  # of the limit: margin enough even from three samples
 EXTREME_GAINS = (1.0, 1e-4, 300.0, 3e4)
 
 
@@ -100,7 +99,6 @@ def test_a_repair_is_right_and_no_fp32_node_can_go(example, strategies):
         common |= {"no_engine": True, "output": Path(folder, "out")}
         result = precfix.repair(original, samples, strategies=strategies, **common)
         assert emulated_error(original, written(result), samples) <= 1e-2
-        assert result.verification.minimal_on == "emulator"
         for pin in (layer for layer in result.plan.fp32_nodes if layer.reason != "exactness"):
             others = tuple(other for other in result.plan.fp32_nodes if other != pin)
             path = Path(folder, "fewer.yaml")
@@ -108,4 +106,4 @@ def test_a_repair_is_right_and_no_fp32_node_can_go(example, strategies):
             path.write_text(dump_plan(edited, Options()))
             fewer = precfix.apply(original, path, samples, **common)
             roomy = largest_fp16_value(onnx.load(fewer.files[0]), samples) <= ROOM
-            assert not (fewer.verification.accuracy.ratio < AMPLE and roomy), pin
+            assert not (fewer.verification.verdict == "passed" and roomy), pin

@@ -8,6 +8,7 @@ from precfix.plan import ConstantEdit, Layer, Plan, Rescale, Scale, grouped
 from precfix.results import Environment, Result, Verification
 from precfix.storage.plan_file import dump_plan, read_plan
 from precfix.targets.platforms import Platform
+from precfix.targets.precision import Precision
 from tests.properties.test_readers import quick
 
 TRICKY = ["null", "~", "1e3", "007", "no", "<<", "a: b", "- c", "*d", "#e", " f", "g\nh", "größe"]
@@ -25,8 +26,9 @@ def some(items, **limits):
 def plans(draw):
     target = draw(st.sampled_from(["fp16", "bf16", "int8", "dla", "dla-int8"]))
     default = Plan(target)
-    kinds = [("fp32", "gpu"), (default.format.name, "gpu")]
-    kinds += [("int8", default.device)] * ("int8" in target)
+    kinds = [(Precision.FP32, "gpu"), (Precision.TF32, "gpu"), (default.default, "gpu")]
+    kinds += [(Precision.FP16_FP32_SUM, "gpu")] * (target != "bf16")
+    kinds += [(Precision.INT8, default.device)] * ("int8" in target)
     nodes, tensors = draw(some(names, unique=True)), draw(some(names, unique=True))
     layers = [Layer(name, draw(names), *draw(st.sampled_from(kinds))) for name in nodes]
     edits = st.sampled_from(["mask", "bound", "epsilon"])
@@ -42,6 +44,7 @@ def plans(draw):
         platform=draw(st.sampled_from(BOARDS)),
         max_dla_segments=draw(st.none() | st.integers(1, 16)),
         int8_ranges=draw(st.dictionaries(names, magnitudes, max_size=3)),
+        fitted_to=draw(some(st.text("0123456789abcdef", min_size=12, max_size=12))),
         int8_outputs=draw(st.booleans()),
         channel_exponents=draw(st.dictionaries(names, some(exponents), max_size=2)),
     )

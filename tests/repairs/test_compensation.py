@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import precfix
-from precfix.backends.emulator import with_exact_activations
+from precfix.graph.weights import FLOAT
 from precfix.onnx_io.export import to_proto
 from precfix.plan import Plan
 from precfix.progress import silent
@@ -37,6 +37,13 @@ OFFSET = Example(
 )
 
 
+def with_exact_activations(structure, plan):
+    """The model in FP32, with the weights that the plan gives it."""
+    typed = convert(structure, plan)
+    weights = {name: weight.cast(FLOAT) for name, weight in typed.weights.items()}
+    return to_proto(replace(structure.model, weights=weights))
+
+
 @pytest.mark.parametrize("target", ["fp16", "bf16"])
 @pytest.mark.parametrize(
     ("product", "shape", "weight"),
@@ -57,7 +64,7 @@ def test_the_weights_error_shrinks_on_new_inputs(product, shape, weight, target)
     structure = structure_of(proto, target)
     rounded = compensated_weights(structure, {}, samples, len(samples), silent)
     nearest, compensated = (
-        emulated_error(proto, to_proto(with_exact_activations(convert(structure, plan))), new)
+        emulated_error(proto, with_exact_activations(structure, plan), new)
         for plan in (Plan(target), Plan(target, rounded_weights=rounded))
     )
     assert compensated < 0.6 * nearest
@@ -87,8 +94,9 @@ def test_memory_grows_with_a_layers_width_and_not_with_its_square():
 
 
 def test_rounded_weights_take_the_place_of_fp32(repair):
-    assert repair(OFFSET, strategies="scale,pin").plan.pinned == {"conv"}
-    result = repair(OFFSET)
+    """DLA adds up in more than FP32, so there the weights make all of this error."""
+    assert repair(OFFSET, strategies="scale,pin", target="dla").plan.pinned == {"conv"}
+    result = repair(OFFSET, target="dla")
     assert not result.plan.pinned and "rounding of weights" in dict(summary(result))["Cause"]
     assert emulated_error(OFFSET.model(), written(result), OFFSET.samples(50, seed=9)) < 1e-2
 

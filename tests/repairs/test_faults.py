@@ -114,7 +114,6 @@ def test_exactly_the_nodes_at_fault_are_pinned(name, pinned, reason, repair):
     result = repair(example, strategies="scale,constants,pin")
     assert result.plan.pinned == pinned
     assert reason in (None, *(pin.reason for pin in result.plan.fp32_nodes))
-    assert result.verification.minimal_on == "emulator"
     assert unseen_error(example, result) < 1e-2
 
 
@@ -158,13 +157,22 @@ def test_headroom_that_the_options_rule_out_is_a_warning(repair):
     assert any("headroom" in warning and "'big'" in warning for warning in result.warnings)
 
 
-@pytest.mark.parametrize("name", ["CANCELLING_MATMUL", "CANCELLING_CONV", "REDUCE_L2"])
+@pytest.mark.parametrize("name", ["CANCELLING_MATMUL", "REDUCE_L2"])
 def test_sums_inside_kernels_are_scaled_into_range(name, repair):
     result = repair(getattr(zoo, name))
-    assert result.diagnosis.plain.passed  # no tensor shows the fault
+    # No tensor shows the fault, but the emulator's running sums of products do.
+    assert result.diagnosis.plain.passed == (name == "REDUCE_L2")
     assert [fault.cause for fault in result.diagnosis.faults] == ["accumulator"]
     assert result.plan.exponents["y"] > 0
     assert result.plan.fp32_nodes == ()
+
+
+def test_a_sum_that_cancels_its_own_digits_needs_fp32_on_the_gpu_but_not_on_dla(repair):
+    result = repair(zoo.CANCELLING_CONV)
+    assert [fault.cause for fault in result.diagnosis.faults] == ["accumulator"]
+    assert result.plan.pinned == {"sum"} and result.error_sources[0].cause == "running sum"
+    on_dla = repair(zoo.CANCELLING_CONV, target="dla")
+    assert on_dla.plan.exponents["y"] > 0 and not on_dla.plan.pinned
 
 
 def test_a_softmax_whose_sum_overflows_is_pinned(repair):

@@ -95,7 +95,7 @@ PHASES = Example(
 def test_a_model_that_fails_even_in_fp32_is_repaired_by_splitting(tmp_path, monkeypatch):
     Tf32Engines(tmp_path).install(monkeypatch)
     result = precfix.repair(PHASES.model(), PHASES.samples(), output=tmp_path / "out")
-    assert result.passed and result.verification.minimal_on == "tensorrt"
+    assert result.verification.proven
     assert (result.plan.pinned, result.plan.split_products) == ({"angles", "sine"}, ("angles",))
     assert any("rounds FP32 products to TF32" in warning for warning in result.warnings)
     again = precfix.apply(PHASES.model(), tmp_path / "out/plan.yaml", output=tmp_path / "again")

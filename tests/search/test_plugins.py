@@ -6,6 +6,7 @@ import onnx
 import pytest
 
 import precfix
+from precfix.backends.base import FixedModel
 from precfix.backends.emulator import Emulator
 from tests import zoo
 from tests.doubles import FakeEngines
@@ -25,7 +26,9 @@ class WithSquash(FakeEngines):
         graph = candidate.model.graph.expand(
             lambda node: [replace(node, op="Tanh") if node.op == "Squash" else node]
         )
-        return Emulator().run(replace(candidate.model, graph=graph), samples, indices)
+        return Emulator().outputs(
+            FixedModel(replace(candidate.model, graph=graph)), samples, indices
+        )
 
     def outputs(self, candidate, samples, indices):
         if hasattr(candidate, "plan"):

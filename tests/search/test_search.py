@@ -3,15 +3,17 @@
 import math
 import random
 
+import numpy as np
 import pytest
-from precfix.search.promote import Pruning
 
 import precfix
 from precfix.progress import Reason, Step
 from precfix.report.summary import summary
+from precfix.search.faults import needed
 from tests import zoo
 from tests.doubles import FakeEngines, Tf32Engines
 from tests.models import Example, matrix
+from tests.oracle import runner
 
 DEPTH = 60
 CHAIN = Example(
@@ -67,8 +69,7 @@ def test_faults_that_only_the_engine_shows_are_found_by_bisection(faulty, on_eng
     assert {(pin.name, pin.reason) for pin in result.plan.fp32_nodes} == {
         (n, "kernel") for n in faulty
     }
-    assert result.verification.minimal_on == "tensorrt"
-    assert result.builds <= 8 + 2 * len(faulty) * math.log2(DEPTH)
+    assert result.builds <= 2 + len(faulty) * (math.log2(DEPTH) + 3)
     assert {fault.node for fault in result.diagnosis.faults} == set(faulty)
 
 
@@ -103,7 +104,7 @@ def test_of_two_forms_that_hold_the_faster_is_kept(fused, kept, on_engines):
 
 def test_fp32_wins_where_it_is_faster(on_engines):
     result, _ = on_engines(zoo.HEALTHY, {"milliseconds": lambda plan: 1 if plan.pinned else 2})
-    assert {pin.reason for pin in result.plan.fp32_nodes} == {"speed"}
+    assert {pin.reason for pin in result.plan.fp32_nodes} == {"baseline"}
 
 
 @pytest.mark.parametrize("limit", [1, 2, 5])
@@ -112,14 +113,13 @@ def test_max_builds_returns_the_best_verified_plan(limit, on_engines):
     assert len(engines.plans) == result.builds == limit
     assert result.passed == (limit > 1)
     assert result.plan.pinned in [plan.pinned for plan in engines.plans]
-    assert result.verification.minimal_on is None
     assert any("budget" in warning for warning in result.warnings)
 
 
 def test_a_time_budget_still_gives_a_verified_plan(repair):
     result = repair(DRIFT, time_budget=1e-6)
     assert result.verification.verdict == "passed" and result.verification.accuracy.samples == 8
-    assert result.verification.minimal_on is None
+    assert len(result.plan.fp32_nodes) < 80
     assert any("budget" in warning for warning in result.warnings)
 
 
@@ -137,42 +137,23 @@ def test_the_same_inputs_give_the_same_plan(repair, tmp_path):
     assert first.plan == second.plan
 
 
-def pruned(items, passes, ranked=True):
-    search = Pruning(items, lambda kept: passes(set(kept)))
-    search.run(ranked=ranked)
-    return set(search.best)
-
-
-@pytest.mark.parametrize("ranked", [True, False])
-def test_pruning_finds_exactly_the_needed_items(ranked):
+def test_bisection_finds_exactly_the_needed_items():
     rng = random.Random(0)
     for count in (0, 1, 2, 5, 40, 300):
-        needed = set(rng.sample(range(300), count))
-        assert pruned(range(300), needed.issubset, ranked) == needed
+        faulty = set(rng.sample(range(300), count))
+        assert set(needed(range(300), faulty.issubset)) == faulty
 
 
-def test_pruning_keeps_the_earlier_of_two_items_that_each_suffice():
-    assert pruned(range(50), lambda kept: bool(kept & {12, 31})) == {12}
+def test_bisection_keeps_the_earlier_of_two_items_that_each_suffice():
+    assert needed(range(50), lambda kept: bool({12, 31}.intersection(kept))) == [12]
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_no_single_item_can_go_even_where_errors_cancel(seed):
-    rng = random.Random(seed)
-    errors = [rng.gauss(0.3, 1) for _ in range(40)]
-
-    def passes(kept):
-        return abs(sum(error for item, error in enumerate(errors) if item not in kept)) < 1
-
-    kept = pruned(range(40), passes)
-    assert passes(kept) and not any(passes(kept - {item}) for item in kept)
-
-
-def test_an_error_that_many_nodes_share_keeps_its_margin_after_pruning(repair):
+def test_an_error_that_many_nodes_share_keeps_its_margin(repair):
     result = repair(DRIFT, strategies="pin")
     checked = result.verification
-    assert checked.minimal_on == "emulator" and not result.warnings
-    assert 0.15 < checked.accuracy.ratio < 0.8 and checked.evidence.bound <= 1
-    assert 45 < len(result.plan.fp32_nodes) < 78
+    assert checked.verdict == "passed" and not result.warnings
+    assert 0.3 < checked.accuracy.ratio < 0.8 and checked.evidence.bound <= 1
+    assert 45 < len(result.plan.fp32_nodes) < 75
 
 
 def test_more_samples_buy_a_faster_plan_and_the_summary_says_so(repair):
@@ -214,7 +195,8 @@ def test_rounding_of_activations_is_named_with_its_place(repair):
     result = repair(CANCELLING)
     assert result.plan.pinned == {"up", "down"} and not result.plan.rounded_weights
     assert (
-        "rounding of activations (100% of the error), most at up" in dict(summary(result))["Cause"]
+        "rounding of activations and sums (100% of the error), most at up"
+        in dict(summary(result))["Cause"]
     )
 
 
@@ -230,7 +212,8 @@ def test_progress_counts_the_work_and_gives_reasons(repair):
     messages = []
     repair(DRIFT, progress=messages.append)
     steps = [message for message in messages if isinstance(message, Step)]
-    assert all(0 <= step.done < step.total for step in steps)
+    assert all(0 <= step.done < step.total == 100 for step in steps)
+    assert [step.done for step in steps] == sorted(step.done for step in steps)
     assert any("best so far" in step for step in steps)
     reasons = {message.split()[0] for message in messages if isinstance(message, Reason)}
     assert {"Accepted", "Rejected"} < reasons
@@ -249,28 +232,39 @@ def test_a_near_miss_on_the_engine_is_mended_with_a_margin(on_engines):
     early = {f"n{i}" for i in range(12)}
     result, _ = on_engines(CHAIN, {"broken": lambda plan: 0.0015 * len(early - plan.pinned)})
     assert result.verification.accuracy.error < 0.008
-    assert result.plan.pinned < early and result.verification.minimal_on == "tensorrt"
+    assert result.plan.pinned < early
 
 
-def test_plain_conversion_that_holds_is_chosen_before_any_pin(on_engines):
-    """On 6 samples only rounded weights hold. On 8, they fail on the engine, and plain holds."""
+class Amplifying(FakeEngines):
+    """Its error is the emulated one times `gain`."""
 
-    class Engines(FakeEngines):
-        def compute(self, candidate, samples, indices):
-            spoilt = candidate.plan.rounded_weights and not candidate.plan.pinned
-            found = super().compute(candidate, samples, indices)
-            for index, outputs in zip(indices, found, strict=True):
-                yield {"y": outputs["y"] * (1 + 5.5e-4 * bool(spoilt and index == 7))}
+    gain = 1.0
 
-    example = Example(
-        "(float[4,64] x) => (float[4,8] y) { y = MatMul(x, w) }",
-        lambda rng: {"x": 3 + rng.normal(size=(4, 64))},
-        {"w": matrix(64, 8)},
-    )
-    result, engines = on_engines(example, double=Engines, tolerance=7.3e-4, typing="weak")
-    assert any(plan.rounded_weights for plan in engines.plans)
-    assert result.verification.proven and result.verification.minimal_on
-    assert not result.plan.pinned and not result.plan.rounded_weights
+    def compute(self, candidate, samples, indices):
+        exact = runner(DRIFT.model())
+        for index, found in zip(indices, super().compute(candidate, samples, indices), strict=True):
+            (want,) = exact(samples.get(index))
+            yield {"t80": want + np.float32(self.gain) * (found["t80"] - want)}
+
+
+def on_amplifying(on_engines, gain, **options):
+    double = type("Engines", (Amplifying,), {"gain": gain})
+    return on_engines(DRIFT, double=double, **options)[0]
+
+
+def test_an_engine_that_errs_more_than_predicted_moves_up_the_ladder(on_engines, repair):
+    emulated, built = repair(DRIFT), on_amplifying(on_engines, 2.0)
+    assert built.verification.proven and built.builds <= 6
+    assert len(emulated.plan.pinned) < len(built.plan.pinned) < 80
+
+
+@pytest.mark.parametrize("typing", ["strong", "weak"])
+def test_one_that_errs_less_moves_down_unless_the_builder_chose_its_types(
+    typing, on_engines, repair
+):
+    emulated, built = repair(DRIFT), on_amplifying(on_engines, 0.5, explore=True, typing=typing)
+    assert built.verification.proven
+    assert (len(built.plan.pinned) < len(emulated.plan.pinned)) == (typing == "strong")
 
 
 def test_an_engine_whose_runs_differ_is_not_chosen(on_engines):

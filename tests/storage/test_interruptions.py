@@ -1,5 +1,6 @@
 """Whatever ends a run, earlier results stay whole and the next run goes on."""
 
+import json
 import os
 import resource
 import signal
@@ -60,7 +61,10 @@ def test_two_runs_share_a_cache_and_an_output_folder(earlier, tmp_path):
     command = [sys.executable, "-m", "precfix", *ARGUMENTS, *CPU, "--quiet"]
     runs = [subprocess.Popen(command, cwd=tmp_path) for _ in range(2)]
     assert [run.wait() for run in runs] == [0, 0]
-    assert contents(tmp_path / "out").keys() == earlier.keys()
+    rungs = {
+        rung["file"] for rung in json.loads((tmp_path / "out/report.json").read_text())["ladder"]
+    }
+    assert contents(tmp_path / "out").keys() == earlier.keys() | rungs
 
 
 def test_a_damaged_cache_is_measured_again(repair, tmp_path):

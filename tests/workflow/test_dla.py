@@ -91,7 +91,7 @@ class QuickEngines(FakeEngines):
 
     def compute(self, candidate, samples, indices):
         if not hasattr(self, "_runs"):
-            self._runs = list(Emulator().run(candidate.model, samples, range(len(samples))))
+            self._runs = list(Emulator().outputs(candidate, samples, range(len(samples))))
         return [self._runs[index] for index in indices]
 
 

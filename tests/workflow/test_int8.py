@@ -134,9 +134,10 @@ def test_where_no_layer_holds_fp16_is_delivered(repair):
     assert "no layer holds" in lines(result)["INT8"]
 
 
-def test_a_budget_that_ends_first_is_not_blamed_on_the_layers(repair):
+def test_a_spent_budget_gives_the_best_rung_so_far_and_not_the_safest(repair):
     result = repair(FRAGILE, target="int8", time_budget=1e-3)
-    assert result.passed and "the budget ended" in lines(result)["INT8"]
+    assert result.verification.verdict == "passed" and not result.plan.pinned
+    assert products(result) and "fragile" not in products(result)
 
 
 def test_rounding_to_cancel_lowers_the_error(repair, tmp_path):

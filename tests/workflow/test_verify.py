@@ -44,7 +44,10 @@ def observe(tmp_path):
 
 
 def test_a_repaired_file_passes_and_a_plainly_converted_one_fails(repair):
-    example = zoo.LAYER_NORM
+    example = Example(
+        "(float[4,8] x) => (float[4,8] y) { q = Mul(x, x)  y = Sqrt(q) }",
+        zoo.normal(4, 8, scale=300),
+    )
     for strategies, passes in (("scale,constants", True), ("fallback", False)):
         written = repair(example, strategies=strategies).files[0]
         check = precfix.verify(example.model(), written, example.samples(3, 7), backend="emulator")
