@@ -32,11 +32,13 @@ def cross_fitted(
     if not held_out.passed and not to_the_end:
         return held_out
     accuracy = comparator.check(candidate, to_the_end=to_the_end)
+    if not accuracy.passed:
+        return accuracy
     errors, shared = (
         [each for each in held_out.errors if each.index not in seen],
         held_out.shared_ratio,
     )
-    if twin and accuracy.passed:
+    if twin:
         fresh = emulator.check(twin, sorted(seen), to_the_end=True)
         emulated = emulator.check(candidate, to_the_end=to_the_end)
         by_index = ({each.index: each for each in found.errors} for found in (accuracy, emulated))
@@ -44,7 +46,7 @@ def cross_fitted(
         for each in (each for each in fresh.errors if each.index in seen):
             errors.append(_as_if_unseen(own[each.index], predicted.get(each.index, each), each))
         shared = max(shared, fresh.shared_ratio) if fresh.samples else math.inf
-    return with_risk(accuracy, errors, shared) if accuracy.samples else accuracy
+    return with_risk(accuracy, errors, shared)
 
 
 def _as_if_unseen(measured: SampleError, emulated: SampleError, twin: SampleError) -> SampleError:

@@ -104,7 +104,9 @@ class _ErrorModel:
     ) -> None:
         self._structure, self._plan, self._kernels = structure, plan, kernels_of(plan.platform)
         unpinned = replace(plan, layers=(), split_products=(), int8_ranges={})
-        exact = convert(structure, replace(unpinned, target="fp32", rounded_weights=true_weights))
+        exact = convert(
+            structure, replace(unpinned, target="fp32", rounded_weights=true_weights, constants=())
+        )
         self._graph = replace(exact.graph, outputs=tuple(outputs)).pruned()
         self._exact, self._reduced, self._tape = exact, convert(structure, unpinned), Tape(exact)
         self._compensated = {each.node for each in unpinned.weights_in_use}

@@ -157,7 +157,7 @@ def test_an_error_that_many_nodes_share_keeps_its_margin(repair):
 
 
 def test_more_samples_buy_a_faster_plan_and_the_summary_says_so(repair):
-    few, many = (repair(DRIFT, inputs=DRIFT.samples(count)) for count in (8, 64))
+    few, many = (repair(DRIFT, inputs=DRIFT.samples(count), tolerance=0.0095) for count in (8, 64))
     assert len(many.plan.fp32_nodes) < len(few.plan.fp32_nodes)
     assert "more samples may buy a faster plan" in dict(summary(few))["Evidence"]
     assert "would not buy" in dict(summary(repair(zoo.CONV_OVERFLOW)))["Evidence"]
