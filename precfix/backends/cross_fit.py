@@ -34,15 +34,12 @@ def cross_fitted(
     accuracy = comparator.check(candidate, to_the_end=to_the_end)
     if not accuracy.passed:
         return accuracy
-    errors, shared = (
-        [each for each in held_out.errors if each.index not in seen],
-        held_out.shared_ratio,
-    )
+    errors = [each for each in held_out.errors if each.index not in seen]
+    shared = held_out.shared_ratio
     if twin:
         fresh = emulator.check(twin, sorted(seen), to_the_end=True)
         emulated = emulator.check(candidate, to_the_end=to_the_end)
-        by_index = ({each.index: each for each in found.errors} for found in (accuracy, emulated))
-        own, predicted = by_index
+        own, predicted = ({e.index: e for e in found.errors} for found in (accuracy, emulated))
         for each in (each for each in fresh.errors if each.index in seen):
             errors.append(_as_if_unseen(own[each.index], predicted.get(each.index, each), each))
         shared = max(shared, fresh.shared_ratio) if fresh.samples else math.inf

@@ -27,7 +27,7 @@ _THREAD_BUDGET = 512
 _BYTES_BETWEEN_TRIMS = 2**29
 
 
-def _trim_heap() -> None:
+def trim_heap() -> None:
     """Small, lasting objects between freed tensors keep glibc from reusing or returning them."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
@@ -98,7 +98,7 @@ class Tracer:
                 self._freed += getattr(own.pop(name), "nbytes", 0)
             if self._freed > _BYTES_BETWEEN_TRIMS:
                 self._freed = 0
-                _trim_heap()
+                trim_heap()
         if behind:
             behind.wait()
         return [self._value(name, tensors) for name in graph.outputs]

@@ -8,11 +8,12 @@ from precfix.graph.model import Graph, Model, Node
 from precfix.graph.plugins import is_plugin, recorded_results
 from precfix.graph.weights import Array, Weight
 from precfix.runtime.session import CpuSession, fragment
+from precfix.runtime.trace import trim_heap
 
 Tensors = Mapping[str, Any]
 _NODES_A_STEP = 12
 # Beyond this, tensors are dropped on the way forward, and computed again on the way back.
-_BYTES_A_SEGMENT = 2**29
+_BYTES_A_SEGMENT = 2**27
 
 
 class Tape:
@@ -76,6 +77,7 @@ class Tape:
                 for node in reversed(graph.nodes[start : start + _NODES_A_STEP]):
                     yield node, tensors
             tensors.clear()
+            trim_heap()
 
     def _step(self, graph: Graph, start: int, tensors: dict[str, Any]) -> int:
         """Add a few nodes' outputs to `tensors`, and return their bytes."""
