@@ -78,7 +78,8 @@ def _of_samples(ratios: Sequence[float], noise: float) -> Risk:
     """Student's prediction limit on the logarithms. `noise` is a spread that is known to exist."""
     count, logs = len(ratios), np.log(np.maximum(ratios, _FLOOR * max(ratios)))
     mean, squares = float(logs.mean()), count * float(logs.var())
-    pooled = (squares + _USUAL_WEIGHT * _USUAL_SPREAD**2) / (count - 1 + _USUAL_WEIGHT)
+    usual = _USUAL_SPREAD * (1.5 if count == 1 else 1)  # one sample cannot show that it is more
+    pooled = (squares + _USUAL_WEIGHT * usual**2) / (count - 1 + _USUAL_WEIGHT)
     freedom = count - 1 + min(_USUAL_WEIGHT, max(0, _ENOUGH - count))
     widening = math.sqrt(1 + 1 / count)
     spread = math.sqrt(max(pooled, squares / freedom)) * widening
