@@ -94,7 +94,7 @@ class _Judge:
 
 
 def _cost_over_cheapest(model: onnx.ModelProto, samples: list[Sample], judge: _Judge) -> float:
-    """The chosen plan's estimated time, over that of the fastest rung that fails at most 1 in 100."""
+    """The chosen plan's estimated time, over that of the fastest rung that truly passes."""
     with tempfile.TemporaryDirectory() as folder:
         given = _EMULATED | {"inputs": samples, "tolerance": judge.tolerance, "cache": folder}
         with open_session(model, gather_options("repair", None, given), silent) as session:

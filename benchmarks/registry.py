@@ -118,8 +118,6 @@ _EDGE: tuple[Model, ...] = (
     Model("t5-opset18", "flan-t5-small encoder, opset 18", "google/flan-t5-small",
           "t5-encoder", "dynamo", 18, "decomposed", (16, 128)),
 )
-# At the tolerance that precfix's warning on rare rows names for this model.
-_EDGE += (replace(_EDGE[-1], name="t5-looser", check="l2:0.044"),)
 _FOR_DLA = (
     *(replace(m, name=f"{m.name}-1", shape=(1, *m.shape[1:])) for m in _EDGE[:4]),
     Model("shufflenet-1", "ShuffleNetV2, random weights", "shufflenet_v2_x1_0",

@@ -11,6 +11,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from benchmarks.registry import EDGE, FOR_DLA, FOR_INT8, MODELS, OTHERS, RESULTS
+from benchmarks.transfer import ROWS
 from precfix.report.summary import work_text
 from precfix.rewrites import REWRITES
 
@@ -130,10 +131,11 @@ def _coverage() -> str:
             fmean(not run["fp32_nodes"] for run in group),
             fmean(run["failed_with_scales"] / run["tried"] for run in group),
         )
-        rows.append([count, f"{len(passed)} of {len(group)}", *(f"{s:.1%}" for s in shares)])
+        cost = f"{fmean(run['cost'] for run in group):.2f}"
+        rows.append([count, f"{len(passed)} of {len(group)}", *(f"{s:.1%}" for s in shares), cost])
     header = ["Samples", "Models that pass", "New inputs that fail", "For the worst model"]
     header += ["Multiply-adds in FP32", "Nodes in FP32", "Models with none"]
-    return _table([*header, "Fail with scales alone"], rows)
+    return _table([*header, "Fail with scales alone", "Cost"], rows)
 
 
 def _error(engine: Record) -> str:
@@ -148,16 +150,55 @@ def _beside_plain(run: Record, tool: str) -> str:
     return text if engine["passed"] else f"{text} ✗ on {engine['failed']}"
 
 
-def _edge(*, full: bool) -> str:
+def _edge() -> str:
     rows = []
     for name, model in EDGE.items():
         run, check = _read(f"edge/{name}"), f"`{model.check}`" if model.check else "default"
-        cells = [_beside_plain(run, tool) for tool in ("fp16", "fp32", "precfix")]
-        ours, plain = run["tools"]["precfix"], f"{run['engines']['fp16']['median_ms']:.2f}"
-        more = [ours["pinned"], ours["builds"], _beside_plain(run, "rewritten"), plain]
-        rows.append([model.label, model.shape[0], check, *cells, *more * full])
-    more = ["FP32 nodes", "Builds", "Rewrites alone", "Plain FP16, ms"]
-    return _table(["Model", "Batch", "Check", "Plain FP16", "FP32", "precfix", *more * full], rows)
+        cells = [_beside_plain(run, tool) for tool in ("fp16", "fp32", "rewritten")]
+        plain = f"{run['engines']['fp16']['median_ms']:.2f}"
+        rows.append([model.label, model.shape[0], check, *cells, plain])
+    header = ["Model", "Batch", "Check", "Plain FP16", "FP32", "Rewrites alone", "Plain FP16, ms"]
+    return _table(header, rows)
+
+
+def _transfer(*, full: bool) -> str:
+    """The README has only the rows of which both engines were measured."""
+    rows = []
+    for row in ROWS.values():
+        run, check = row.read(), f"`{row.model.check}`" if row.model.check else "default"
+        ours, plain = (run.get("engines", {}).get(name) for name in ("plan", "plain"))
+        failed = [f"{each['failed']}" if each else "not run" for each in (plain, ours)]
+        time = f"{ours['median_ms'] / plain['median_ms']:.2f}" if ours and plain else "not run"
+        cells = [row.model.label, row.release.upper(), check, *failed, time]
+        if full:
+            cells.append(next(rung["label"] for rung in run["ladder"] if rung["chosen"]))
+            cells.append(round(run["repair"]["seconds"]))
+        rows += [cells] * bool(full or (ours and plain))
+    header = ["Model", "TensorRT", "Check", "Plain FP16 fails", "precfix fails", "Time"]
+    return _table(header + ["Plan", "Search, s"] * full, rows)
+
+
+def _emulated_errors() -> str:
+    rows = []
+    for row in ROWS.values():
+        run = row.read()
+        for name, engine in run.get("engines", {}).items():
+            emulated, measured = run["emulated"][name], engine["compared"]
+            errors = (_error({"error": each}) for each in (emulated, measured))
+            plan = {"plan": "precfix", "plain": "Plain FP16"}.get(name, "The fastest rung")
+            rows.append(
+                [row.model.label, row.release.upper(), plan, *errors, f"{emulated / measured:.2f}"]
+            )
+    return _table(["Model", "TensorRT", "Plan", "Emulated", "Engine", "Ratio"], rows)
+
+
+def _kernels() -> str:
+    def cell(found: Record | None) -> str:
+        return f"{found['error'] / found['rounded_once']:.1f}" if found else "not run"
+
+    releases = [_read(f"kernels/{name}") for name in ("8.5", "rtx")]
+    rows = ([name, *(cell(each.get(name)) for each in releases)] for name in releases[1])
+    return _table(["Operator", "TensorRT 8.5", "TensorRT-RTX 1.4"], rows)
 
 
 def _int8() -> str:
@@ -250,9 +291,12 @@ def _fill(path: Path, parts: dict[str, str]) -> None:
 
 def main() -> None:
     records = {name: _record(name) for name in MODELS if (RESULTS / f"{name}.json").exists()}
-    _fill(ROOT / "README.md", {"headline": _edge(full=False)})
+    _fill(ROOT / "README.md", {"headline": _transfer(full=False)})
     parts = {
-        "edge": _edge(full=True),
+        "transfer": _transfer(full=True),
+        "emulated": _emulated_errors(),
+        "kernels": _kernels(),
+        "edge": _edge(),
         "int8": _int8(),
         "accuracy": _accuracy(records),
         "effort": _effort(records),

@@ -35,7 +35,7 @@ _EMULATED = {"backend": "emulator", "no_engine": True}
 
 @dataclass(frozen=True)
 class Row:
-    """`plans` are the files that are built. With `in_turn`, later builds reuse the first's timings."""
+    """`plans` are the files to build. With `in_turn`, later builds reuse the first's timings."""
 
     model: Model
     release: str

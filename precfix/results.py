@@ -47,9 +47,9 @@ class MetricScore:
 class SampleError:
     """One sample's worst ratio of an error to its limit, for the acceptance test.
 
-    Samples of one `unit` are one piece of evidence, and those of none are no evidence. `noise` is by
-    how much chance alone moves the ratio's logarithm. `rows` has the ratios that the worst rows of
-    an `output` would give by themselves, the largest first.
+    Samples of one `unit` are one piece of evidence, and those of none are no evidence. `noise` is
+    by how much chance alone moves the ratio's logarithm. `rows` has the ratios that the worst rows
+    of an `output` would give by themselves, the largest first.
     """
 
     index: int
@@ -309,7 +309,7 @@ class DlaUse:
 
 @dataclass(frozen=True)
 class Sensitivity:
-    """One fused group: the `error` that it alone causes in INT8, predicted, as a share of the limit.
+    """One fused group, with its predicted `error` in INT8 as a share of the limit.
 
     `share` is its part of the multiply-adds.
     """
@@ -350,7 +350,7 @@ class Binding:
 class Verification:
     """What was checked, and on what. `backend` "emulator" marks a prediction.
 
-    Where the plan's INT8 ranges or weights were fitted to some samples, `held_out` counts the others.
+    Where INT8 ranges or weights were fitted to some samples, `held_out` counts the others.
     """
 
     verdict: Verdict

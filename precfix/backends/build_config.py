@@ -239,7 +239,9 @@ def _with_loose_constants(model: Model, in_tf32: Collection[str]) -> list[str]:
 
     def fits(node: Node) -> bool:
         floats = [name for name in node.inputs if name in model.weights and model.is_float(name)]
-        return bool(floats) and all(fits_fp16(model.weights[name]) for name in floats)
+        return bool(floats) and all(
+            fits_fp16(model.weights[name], 1 / FP16.whole_numbers) for name in floats
+        )
 
     return sorted(name for name in in_tf32 if fits(model.nodes[name]))
 

@@ -1,4 +1,4 @@
-"""Judge a plan only by samples that its INT8 ranges, equalization and weights were not fitted to."""
+"""Judge a plan only by samples that its INT8 ranges and its weights were not fitted to."""
 
 import math
 from dataclasses import replace
@@ -16,10 +16,10 @@ def cross_fitted(
     twin: Candidate | None,
     to_the_end: bool,
 ) -> Accuracy:
-    """Check a plan on all samples, all of which must pass, and estimate its risk on the unseen ones.
+    """Check that a plan passes all samples, and estimate its risk on the unseen ones.
 
-    The `twin` is the same plan, fitted to the other samples. Where there is one, its emulated errors
-    show how the plan would do on its own samples if it had not seen them.
+    The `twin` is the same plan, fitted to the other samples. Its emulated errors show how
+    the plan would do on its own samples if it had not seen them.
     """
     reference, seen = (
         comparator.reference,

@@ -138,9 +138,12 @@ class Weight:
         return np.asarray(values)
 
 
-def fits_fp16(weight: Weight) -> bool:
-    """Whether FP16 loses no more of a constant than its last digits, by overflow or underflow."""
+def fits_fp16(weight: Weight, loss: float = 1 / 16) -> bool:
+    """Whether rounding to FP16 changes a constant by at most this part of its norm.
+
+    The default lets an epsilon of 1e-6 through, which is subnormal, but no overflow or lost value.
+    """
     exact = weight.array().astype(np.float64)
     finite = np.isfinite(exact)
     lost = weight.cast(TensorProto.FLOAT16).array()[finite] - exact[finite]
-    return bool(np.linalg.norm(lost) <= 2.0**-11 * np.linalg.norm(exact[finite]))
+    return bool(np.linalg.norm(lost) <= loss * np.linalg.norm(exact[finite]))

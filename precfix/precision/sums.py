@@ -39,7 +39,7 @@ def may_sum_in_fp16(model: Model, node: Node, kernels: Kernels) -> bool:
 
 
 def in_attention(model: Model, product: Node) -> bool:
-    """Whether a MatMul of two tensors makes or reads a Softmax's values, and so is fused with it."""
+    """Whether a MatMul of two tensors feeds or reads a Softmax, and so is fused with it."""
     if product.kind != "MatMul" or product.inputs[1] in model.weights:
         return False
     before, after = [product], [product]
@@ -57,7 +57,7 @@ def in_attention(model: Model, product: Node) -> bool:
 
 @dataclass(frozen=True)
 class _Terms:
-    """How often a sum is rounded. Times `mask`, the `operand` keeps the first third of the terms."""
+    """How often a sum is rounded. Times `mask`, the `operand` keeps a third of the terms."""
 
     steps: float
     operand: int = 0
@@ -145,7 +145,7 @@ class Writer:
 
 
 def write_fp16_sum(model: Model, node: Node, writer: Writer, result: str) -> None:
-    """Compute the product as `result`, before its last rounding. A bias is added to the whole sum."""
+    """Compute the product as `result`, before its last rounding. The bias comes after the sum."""
     operands, bias = node.inputs[:2], node.inputs[2] if node.inputs[2:] else ""
     rest: tuple[str, ...] = (writer.constant(0.0),) if node.kind == "Gemm" else ()
     if node.kind == "Einsum":

@@ -29,8 +29,8 @@ def check_references(structure: Structure, plan: Plan) -> None:
     for name in sorted(plan.nodes_in(Precision.FP16_FP32_SUM)):
         if model.nodes[name].kind not in MATRIX_PRODUCTS:
             raise InputError(
-                f"The plan gives '{name}' the dtype {Precision.FP16_FP32_SUM}, which only a MatMul, "
-                "Gemm or Einsum can have. Give it fp32."
+                f"The plan gives '{name}' the dtype {Precision.FP16_FP32_SUM}, which only a "
+                "MatMul, Gemm or Einsum can have. Give it fp32."
             )
     for node in (node for node in model.nodes.values() if node.name in plan.int8):
         computed = (name for name in node.inputs + node.outputs if name not in model.weights)

@@ -23,8 +23,8 @@ _ENOUGH_HELD_OUT = 32
 class Split:
     """Indices of samples. `distinct` has all but the `copies`, with the counted ones first.
 
-    `counted` are the real samples that are not `blank`, each with the number of the unit of evidence
-    that it is part of. `alike` of them are nearly the same as an earlier one, and share its unit.
+    `counted` are the real samples that are not `blank`, each with the number of its unit of
+    evidence. `alike` of them are nearly the same as an earlier one, and share its unit.
     """
 
     distinct: tuple[int, ...]
@@ -39,7 +39,7 @@ class Split:
 
     @cached_property
     def fitted(self) -> tuple[int, ...]:
-        """The samples that INT8 ranges, equalization and weights are fitted to: every other unit."""
+        """The samples that INT8 ranges, equalization and weights come from: every other unit."""
         units = [*dict.fromkeys(self.counted.values())]
         chosen = set(units[:: max(2, -(-len(units) // _MOST_FITTED))])
         return tuple(i for i, unit in self.counted.items() if unit in chosen) or self.distinct
@@ -58,8 +58,8 @@ class Split:
             yield f"{self.copies} of the samples are copies of others, and count only once."
         if self.alike:
             yield (
-                f"{self.alike} of the samples are nearly the same as others, like the frames of one "
-                "clip, and count only once. Samples of more scenes would prove more."
+                f"{self.alike} of the samples are nearly the same as others, like the frames of "
+                "one clip, and count only once. Samples of more scenes would prove more."
             )
         if not self.counted:
             yield "Every sample is all zeros, which proves nothing. Give real inputs with --inputs."

@@ -1,4 +1,4 @@
-"""The search on engines, which goes on from the emulator's rungs and chooses by measured latency."""
+"""The search on engines, which goes on from the emulator's rungs and chooses by latency."""
 
 from collections.abc import Iterator
 from dataclasses import replace

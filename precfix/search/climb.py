@@ -10,7 +10,7 @@ from precfix.search.problem import Proposal
 
 # After so many trials, the error model has not helped, and the rest is bisected.
 _GUESSES = 5
-# The bound goes with a power of the predicted error: 1 if errors are independent, 2 if they are not.
+# The bound goes with a power of the predicted error: 1 for independent errors, and up to 2.
 _LEAST_POWER, _MOST_POWER = 0.5, 2.5
 
 
@@ -25,7 +25,8 @@ def climb(rungs: Sequence[Rung], evaluator: Evaluator, first: int = 0) -> Propos
     """Return an accepted rung whose faster neighbour is not accepted, or None if the last is not.
 
     The trials begin at `first`. Each one calibrates the error model, which then picks the next. No
-    engine is built only to confirm that it fails. Once the budget is spent, any accepted rung will do.
+    engine is built only to confirm that it fails. Once the budget is spent, any accepted rung
+    will do.
     """
     rejected, accepted, index, points = -1, len(rungs), first, list[_Point]()
     while accepted - rejected > 1 and (accuracy := evaluator.accuracy(rungs[index].proposal)):

@@ -17,7 +17,7 @@ from precfix.graph.weights import Array
 ALWAYS, NEVER = 0, 1
 # Capacities are whole numbers. All time adds up to the first, and no cut can afford the second.
 _ALL_TIME, _UNCUT = 2**24, 2**29
-# Neighbouring choices differ by about this factor in squared error, as long as it is above the floor.
+# Neighbouring choices differ by about this factor in squared error, down to the floor.
 _STEP, _FLOOR = 1.1**2, 1e-14
 
 
@@ -73,7 +73,7 @@ def nested_choices(count: int, time: Terms, error: Terms, implied: Terms) -> Ite
 
 
 def _best_between(capacities: sparse.csr_array, low: Array, free: Array) -> Array:
-    """Choose among the `free` vertices. Of equally good cuts, this is the one that chooses least."""
+    """Choose among the `free` vertices. Of equally good cuts, this one chooses the fewest."""
     places = np.where(low, ALWAYS, NEVER)
     places[free] = np.arange(2, 2 + len(free))
     merge = sparse.csr_array(

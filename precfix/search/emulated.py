@@ -122,7 +122,7 @@ def _climbed(
 
 
 def _rounded_if_it_helps(scaled: Proposal, ladders: Ladders, emulator: Evaluator) -> Proposal:
-    """A larger error may hide the gain until the ladder has mended it, so the error model decides."""
+    """A larger error may hide the gain in a trial, and then the error model decides."""
     rounded = with_rounded_weights(scaled, emulator)
     if rounded is scaled or not (after := emulator.accuracy(rounded)) or not after.samples:
         return scaled

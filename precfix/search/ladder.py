@@ -6,6 +6,7 @@ from itertools import pairwise
 
 from precfix.graph.model import Node
 from precfix.graph.operators import WITH_TF32
+from precfix.graph.weights import fits_fp16
 from precfix.plan import Layer
 from precfix.repairs.products import sum_in
 from precfix.search.cuts import ALWAYS, NEVER, Terms, nested_choices
@@ -30,7 +31,7 @@ class Rung:
 
 @dataclass(frozen=True)
 class Ladder:
-    """The `rungs` grow slower and more accurate. The first is the start that the `shares` are of."""
+    """The `rungs` grow slower and more accurate. The `shares` were taken for the first."""
 
     rungs: tuple[Rung, ...]
     shares: Shares
@@ -98,10 +99,21 @@ class _Choices:
         if not lowest.stores_fp32 and problem.can_sum_in_fp32(node):
             yield Precision.FP16_FP32_SUM
         wide = problem.in_fp32(node.name, "").dtype if self._wide is Precision.TF32 else self._wide
+        if wide is Precision.TF32 and node.name in problem.fused and not self._has_room(node):
+            return  # its constants would be pinned, and the whole transformer would run in FP32
         if self._split and node.kind in WITH_TF32 and not sum_in(self._model, node):
             wide = Precision.TF32
         if wide is not lowest:
             yield wide
+
+    def _has_room(self, node: Node) -> bool:
+        """Whether FP16 can hold the node's constants at the start's scales."""
+        model, reads = self._model, self._start.planner.reads
+        return all(
+            fits_fp16(model.weights[name].scaled(reads.get((node.name, slot), 0)))
+            for slot, name in enumerate(node.inputs)
+            if name in model.weights and model.is_float(name)
+        )
 
     def _at_least(self, name: str, precision: Precision) -> int:
         enough = (v for p, v in self._vertices[name].items() if p.rank >= precision.rank)

@@ -158,7 +158,7 @@ class Problem:
     """One form of the model, under the user's options. `rewrites` led to that form.
 
     All its plans have what `base` has. `quantized` is how the model came, if it had Q/DQ.
-    Under `weak` typing the builder may pick FP32 anywhere, so an engine's pass proves no layer safe.
+    Under `weak` typing the builder may pick FP32 anywhere, so a pass proves no layer safe.
     """
 
     stats: Statistics
@@ -211,7 +211,7 @@ class Problem:
 
     @cached_property
     def fused(self) -> frozenset[str]:
-        """Under weak typing, the nodes of a transformer, which the builder compiles as one layer."""
+        """Under weak typing, the nodes of a transformer, which is compiled as one layer."""
         model = self.stats.model
         if not self.weak or not any(in_attention(model, node) for node in model.nodes.values()):
             return frozenset()
@@ -244,7 +244,7 @@ class Problem:
 
     @cached_property
     def fp32(self) -> Proposal:
-        """FP32 as trtexec builds it: on the GPU, and with TF32 unless the user has pinned a product."""
+        """FP32 as trtexec builds it: on the GPU, and with TF32 unless the user pins a product."""
         planner, structure = self.plain.planner, self.stats.structure
         planner = replace(planner, base=replace(planner.base, target=structure.target.name))
         kept = (Layer(name, why) for name, why in self.required.items() if why == "user")

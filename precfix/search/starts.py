@@ -71,7 +71,7 @@ def _fits(planner: Planner, stats: Statistics) -> bool:
 
 
 def most_promising(proposals: list[Proposal], evaluator: Evaluator) -> Proposal:
-    """Of the starts that are not broken and have the least FP32, the first that is about the best."""
+    """Of the unbroken starts with the least FP32, pick the first that is about the best."""
 
     def standing(proposal: Proposal) -> tuple[bool, float, bool]:
         accuracy = accuracy_of(proposal, evaluator)

@@ -2,7 +2,8 @@
 
 The model is differentiated in FP32, but with the plan's scales, so that its values are the stored
 ones. The errors of activations are taken to be independent. Those of weights and of INT8 are the
-same on every input, or clip, so each is computed, and added up within a channel before it is squared.
+same on every input, or clip, so each is computed, and added up within a channel before it is
+squared.
 """
 
 import math

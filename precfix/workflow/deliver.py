@@ -114,7 +114,7 @@ def deliver(
 
 
 def _with_rung_files(folder: Path, result: Result, options: Options) -> tuple[Result, list[Path]]:
-    """Write each rung as a plan. They share one file of weights, which outlasts the result's own."""
+    """Write each rung as a plan. They share a file of weights that `apply` leaves alone."""
     ladder = tuple(
         replace(rung, file=name) for rung, name in zip(result.ladder, RUNGS, strict=False)
     )

@@ -163,7 +163,7 @@ def _verification(
 
 
 def _trials(outcome: Outcome, of_best: Accuracy) -> Iterator[Trial]:
-    """Every candidate, emulated ones first. The chosen one and plain conversion have all samples."""
+    """Every candidate, emulated ones first. The chosen and the plain one have all samples."""
     plain, fp32 = outcome.original.plain, outcome.original.fp32
     outcome.emulator.measure([plain])
     names = {baseline.candidate.fingerprint: baseline.label for baseline in (fp32, plain)}

@@ -68,7 +68,8 @@ def plan_warnings(
         warnings.append(
             f"Rare rows of '{free.accuracy.outlier_rows}' amplify rounding, so a faster plan that "
             "passed every sample was not trusted with new inputs. If your task bears it, a "
-            f"tolerance about {math.ceil(free.accuracy.bound * 10) / 10:.1f} times as large lets that plan pass."
+            f"tolerance about {math.ceil(free.accuracy.bound * 10) / 10:.1f} times as large lets "
+            "that plan pass."
         )
     if unfit := [name for name in winner.planner.unfit if name not in pinned]:
         warnings.append(

@@ -8,11 +8,19 @@ import onnx
 import pytest
 
 import precfix
+from precfix.backends.base import Candidate
+from precfix.backends.build_config import BuildConfigs
+from precfix.options import Options
+from precfix.plan import Layer, Plan
 from precfix.report.summary import summary
 from precfix.search.cuts import ALWAYS, NEVER, Terms, nested_choices
+from precfix.targets.environment import Environment
+from precfix.targets.platforms import Platform
+from precfix.targets.precision import Precision
 from tests import zoo
 from tests.fake_tensorrt import FakeTensorRT
-from tests.models import Example, matrix
+from tests.graphs import structure_of
+from tests.models import Example, matrix, parse
 from tests.search.test_search import DRIFT
 from tests.workflow.test_int8 import FRAGILE
 
@@ -136,3 +144,16 @@ def test_under_weak_typing_a_transformers_fp32_layers_pin_no_constant(tmp_path, 
     assert "--layerPrecisions=up:fp32,down:fp32 " in script and machine.events("build")
     weights = onnx.load(tmp_path / "out/model.fp32.onnx").graph.initializer
     assert 300 in np.concatenate([onnx.numpy_helper.to_array(each).ravel() for each in weights])
+
+
+@pytest.mark.parametrize(("epsilon", "pinned"), [(1e-6, False), (1e-12, True)])
+def test_a_tf32_layers_epsilon_is_pinned_only_if_fp16_would_lose_it(epsilon, pinned):
+    model = parse(
+        "(float[8] x) => (float[8] y) { [sum] a = Add(x, eps)  y = Sqrt(a) }", eps=epsilon
+    )
+    platform = Platform("8.5")
+    plan = Plan(layers=(Layer("sum", "rounding", Precision.TF32),), platform=platform)
+    configs = BuildConfigs(platform, Environment(), {}, Options())
+    settings = configs.of(Candidate(structure_of(model), plan)).settings
+    assert settings["precisions"]["float32"] == ["sum"]
+    assert ("sum" not in settings.get("loose_constants", ())) == pinned

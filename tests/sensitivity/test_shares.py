@@ -64,7 +64,7 @@ def test_the_tensors_before_a_decision_count_as_outputs():
 
 def test_memory_does_not_grow_with_the_samples():
     example = Example(
-        "(float[256,256] x) => (float[256,256] y) { h = MatMul(x, w)  t = Tanh(h)  y = MatMul(t, w) }",
+        "(float[256,256] x) => (float[256,256] y) { h = MatMul(x, w)  y = Tanh(h) }",
         zoo.normal(256, 256),
         {"w": matrix(256, 256)},
     )
