@@ -41,7 +41,9 @@ def with_rounding(model: Model, kernels: Kernels, on_dla: Collection[str], *, tf
             if (excess := kernels.excess.get(node.kind)) and model.dtype(name) == FP16.onnx_type:
                 other = writer.add("Mul", held, _OFF_GRID)
                 noise = writer.rounding_error(other, math.sqrt(excess**2 - 1) / _OFF_GRID)
-                held = writer.add("Add", held, noise)
+                # A result that FP16 holds exactly, as a Softmax of one value has, gets no noise.
+                inexact = writer.add("Sign", writer.add("Abs", writer.rounding_error(held, 1.0)))
+                held = writer.add("Add", held, writer.add("Mul", noise, inexact))
             writer.rounded(held, model.dtype(name), name)
         return writer.take()
 

@@ -50,6 +50,14 @@ def test_a_running_sum_errs_as_one_that_is_rounded_at_every_step(body, shape, of
     assert result.verification.accuracy.outputs["y"].median == pytest.approx(true, rel=0.3)
 
 
+def test_a_softmax_of_one_value_adds_no_error(repair):
+    def median(body):
+        example = Example(f"(float[64,1] x) => (y) {{ {body} }}", zoo.normal(64, 1))
+        return repair(example).verification.accuracy.outputs["y"].median
+
+    assert median("s = Softmax<axis=1>(x)  y = Mul(s, x)") == pytest.approx(median("y = Neg(x)"))
+
+
 def test_a_sum_whose_length_is_not_fixed_errs_alike(repair):
     def median(length):
         text = f"(float[8,{length}] x) => (y) {{ t = Transpose(x)  s = Sin(t)  y = MatMul(x, s) }}"
