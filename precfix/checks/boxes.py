@@ -1,94 +1,123 @@
-"""The task check for detectors: each detection must have its like on the other side.
+"""The task check for detectors: each detection must have a match on the other side.
 
-Its like is sought among the boxes before NMS and below the threshold too. So it does not matter
-which of two nearly equal boxes NMS keeps, or on which side of the threshold a score falls.
+The match is sought among the boxes before NMS and below the threshold too. So it does not matter
+which of two nearly equal boxes NMS keeps, or on which side of the threshold a single score falls.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from precfix.checks.detections import Detections, Layout, Outputs
-from precfix.checks.grades import Grade, graded
-from precfix.checks.heads import Heads
+from precfix.checks.grades import Grade, Tally, capped, graded
+from precfix.checks.tasks import mask_ratio
+from precfix.detectors.decoding import Detector
+from precfix.detectors.detections import Detections
+from precfix.detectors.tables import Outputs
 from precfix.graph.weights import Array
 
 THRESHOLD, LEAST_IOU = 0.25, 0.9
-# By so many tolerances a score may differ, and a detection's other columns relatively.
+# By so many tolerances a score may differ, and a column of unknown meaning relatively.
 _SCORE, _EXTRAS = 5.0, 10.0
-_NMS_IOU, _MOST_KEPT, _MOST_RANKED = 0.45, 300, 3000
+# Under the default check, a box may lose so many tolerances of its IoU, down to this IoU.
+_DEFAULT_LOSS, _DEFAULT_LEAST_IOU = 10.0, 0.75
+_NMS_IOU, _MOST_KEPT = 0.45, 300
 _MISSING = 20.0  # the ratio of a detection with nothing like it
+
+
+class _Side(NamedTuple):
+    outputs: Outputs
+    found: Detections
+
+
+class _Match(NamedTuple):
+    """A detection's ratio to the limits, the part of it that decided, and its match's score."""
+
+    ratio: float
+    part: str
+    score: float
 
 
 @dataclass(frozen=True)
 class BoxCheck:
-    layout: Layout | Heads
+    detector: Detector
     threshold: float
     least_iou: float
     tolerance: float
 
+    @classmethod
+    def by_default(cls, detector: Detector, tolerance: float) -> "BoxCheck":
+        """Make the check that goes with the default one, whose limits all follow the tolerance."""
+        least_iou = max(1 - _DEFAULT_LOSS * tolerance, _DEFAULT_LEAST_IOU)
+        return cls(detector, THRESHOLD, least_iou, tolerance)
+
     def finds_any(self, outputs: Outputs) -> bool:
-        return bool(len(self.layout.decode(outputs, self.threshold).scores))
+        return bool(len(self.detector.decode(outputs, self.threshold).scores))
 
     def grade(self, want: Outputs, got: Outputs, spared: int) -> Grade:
         """Grade one sample's detections.
 
         `spared` detections may come or go, where the model's own NMS has met a near-tie.
         """
-        lowest = max(self.threshold - 2 * _SCORE * self.tolerance, self.threshold / 10)
-        ours, theirs = (self.layout.decode(side, lowest) for side in (want, got))
-        # A few pixels are much of a tiny box, so all grow by the tolerance's share of the picture.
-        growth = self.tolerance / 2 * self.layout.extent(want)
-        worst = Grade(0.0, rule="boxes")
+        lowest = max(self.threshold - 2 * _SCORE * self.tolerance, self.threshold / 4)
+        ours, theirs = (_Side(side, self.detector.decode(side, lowest)) for side in (want, got))
+        grades, tallies = [], []
         for side, other, fault in ((ours, theirs, "misses"), (theirs, ours, "makes up")):
-            kept = self._after_nms(side)
-            ratios = [self._nearest(side.taking(row), other, growth) for row in kept]
-            failed = sum(ratio > 1 for ratio in ratios)
-            ratio = max(sorted(ratios, reverse=True)[spared:], default=0.0)
-            grade = graded(ratio, 1, f"{fault} {failed} of {len(kept)} detections", "boxes")
-            if (worst := max(worst, grade, key=lambda each: each.ratio)).why:
+            overlap = 1.0 if self.detector.is_final else _NMS_IOU
+            kept = side.found.after_nms(self.threshold, overlap, _MOST_KEPT)
+            matches = sorted((self._match(side, row, other) for row in kept), reverse=True)
+            failed = sum(match.ratio > 1 for match in matches)
+            ratio, part, _ = next(iter(matches[spared:]), _Match(0.0, "", 0.0))
+            why = f"{fault} {failed} of {len(kept)} detections, the worst by its {part},"
+            grades.append(graded(ratio, 1, why, "boxes"))
+            crossed = sum(match.score < self.threshold for match in matches[spared:])
+            what = f"{fault} {{}} detections at a score of {self.threshold:g}"
+            tallies.append(Tally(what, crossed, len(kept)))
+        worst = grades[0] if grades[0].why else max(grades, key=lambda each: each.ratio)
+        return worst._replace(tallies=tuple(tallies))
+
+    def _match(self, side: _Side, row: int, other: _Side) -> _Match:
+        """Find the detection of the same class that fits best. Masks are made only as needed."""
+        ours, best = side.found, _Match(_MISSING, "score or class", 0.0)
+        theirs = other.found.taking(ours.alike(row, other.found))
+        ratios = dict(self._ratios(ours, row, theirs))
+        worst = np.maximum.reduce([*ratios.values()])
+        for place in np.argsort(worst, kind="stable"):
+            if not worst[place] < best.ratio:
                 break
-        return worst
+            parts = {part: float(each[place]) for part, each in ratios.items()}
+            if self.detector.prototypes:
+                image, box = int(ours.images[row]), ours.boxes[row]
+                own = self.detector.mask(side.outputs, image, ours.coefficients[row], box)
+                mask = self.detector.mask(other.outputs, image, theirs.coefficients[place], box)
+                parts["mask"] = mask_ratio(own, mask, 0.0, self.least_iou, self.tolerance)
+            part = max(parts, key=parts.__getitem__)
+            best = min(best, _Match(parts[part], part, float(theirs.scores[place])))
+        return best
 
-    def _after_nms(self, found: Detections) -> list[Array]:
-        order = np.argsort(-found.scores, kind="stable")[:_MOST_RANKED]
-        order, kept = order[found.scores[order] >= self.threshold], list[Array]()
-        while order.size and len(kept) < _MOST_KEPT:
-            kept.append(order[:1])
-            best, order = found.taking(order[:1]), order[1:]
-            if not self.layout.is_final:
-                rest = found.taking(order)
-                order = order[~_alike(best, rest) | (_iou(best.boxes, rest.boxes, 0) <= _NMS_IOU)]
-        return kept
+    def _ratios(
+        self, ours: Detections, row: int, theirs: Detections
+    ) -> Iterator[tuple[str, Array]]:
+        """Yield, for each part of a detection, each of the others' ratio to its limit."""
+        loss = capped(1 - self.least_iou) + 1e-9
+        yield "box", (1 - ours.overlap(row, theirs.boxes)) / (1 - self.least_iou + 1e-9)
+        yield "score", self._score_ratios(ours.scores[row], theirs.scores)
+        turns = (theirs.angles - ours.angles[row] + math.pi / 2) % math.pi - math.pi / 2
+        yield "angle", np.abs(turns) / (loss / 2)
+        if ours.points.shape[1]:
+            size = math.sqrt(np.abs(ours.boxes[row, 2:] - ours.boxes[row, :2]).prod())
+            shifts = np.linalg.norm(theirs.points - ours.points[row], axis=2) / (loss * size + 1e-9)
+            yield "key points", (shifts * (ours.confidences[row] >= self.threshold)).max(axis=1)
+            ratios = self._score_ratios(ours.confidences[row], theirs.confidences)
+            yield "key points' confidences", ratios.max(axis=1)
+        if ours.extras.shape[1]:
+            limits = capped(_EXTRAS * self.tolerance) * np.abs(ours.extras).max(axis=0) + 1e-30
+            yield "extras", (np.abs(theirs.extras - ours.extras[row]) / limits).max(axis=1)
 
-    def _nearest(self, one: Detections, others: Detections, growth: float) -> float:
-        """The ratio to the limits of the box of the same class that fits best."""
-        others = others.taking(_alike(one, others))
-        size = float(np.linalg.norm(one.extras)) or math.inf
-        ratios = np.maximum.reduce(
-            [
-                (1 - _iou(one.boxes, others.boxes, growth)) / (1 - self.least_iou + 1e-9),
-                np.abs(others.scores - one.scores) / (_SCORE * self.tolerance),
-                np.linalg.norm(others.extras - one.extras, axis=1)
-                / size
-                / _EXTRAS
-                / self.tolerance,
-            ]
-        )
-        return float(ratios.min(initial=_MISSING))
-
-
-def _alike(one: Detections, others: Detections) -> Array:
-    same: Array = (others.images == one.images) & (others.labels == one.labels)
-    return same
-
-
-def _iou(one: Array, others: Array, growth: float) -> Array:
-    def area(low: Array, high: Array) -> Array:
-        product: Array = (high - low + 2 * growth).clip(0).prod(axis=1)
-        return product
-
-    shared = area(np.maximum(one[:, :2], others[:, :2]), np.minimum(one[:, 2:], others[:, 2:]))
-    union = area(one[:, :2], one[:, 2:]) + area(others[:, :2], others[:, 2:]) - shared
-    return np.where(union > 0, shared / np.maximum(union, 1e-300), 1.0)
+    def _score_ratios(self, ours: Array, theirs: Array) -> Array:
+        """A score may never lose half of itself, however large the tolerance is."""
+        limits = np.minimum(_SCORE * self.tolerance, capped(1) * np.maximum(ours, self.threshold))
+        ratios: Array = np.abs(theirs - ours) / limits
+        return ratios

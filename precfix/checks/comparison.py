@@ -11,7 +11,7 @@ import numpy as np
 from precfix.checks import measures
 from precfix.checks.boxes import BoxCheck
 from precfix.checks.default import Distance, Pooled
-from precfix.checks.grades import Grade
+from precfix.checks.grades import Grade, Tally
 from precfix.checks.measures import Spread, Tied
 from precfix.checks.risk import MANY_ROWS, WORST_ROWS, with_risk
 from precfix.checks.rows import RowSet
@@ -57,7 +57,7 @@ class Criteria:
     rules: Mapping[str, tuple[Rule, ...]] = field(default_factory=dict)
     functions: Mapping[str, tuple[OutputFunction, ...]] = field(default_factory=dict)
     any_length: frozenset[str] = frozenset()
-    boxes: BoxCheck | None = None
+    boxes: tuple[BoxCheck, ...] = ()
     metric: TaskMetric | None = None
     fallback: "Criteria | None" = None
 
@@ -91,12 +91,14 @@ class Comparison:
         self._worst_row: float | None = None
         self._failure: tuple[float, str, str] | None = None
         self._pools: dict[tuple[str, float], Pooled] = {}
+        self._tallies: dict[tuple[str, str], Tally] = {}  # by output and what they count
         self._recorded = (Recording(), Recording()) if criteria.metric else None
         self._fallback = Comparison(criteria.fallback, places) if criteria.fallback else None
 
     def add(self, sample: str, expected: Expected, actual: Mapping[str, Any]) -> None:
         """Compare one sample's outputs. A sample may come again, from another run of an engine."""
-        pools = {} if sample in self._grades else self._pools
+        is_new = sample not in self._grades
+        pools = self._pools if is_new else {}
         with np.errstate(all="ignore"):
             findings = list(self._findings(expected, actual, pools))
         derived = sample.startswith(DERIVED)
@@ -117,6 +119,9 @@ class Comparison:
                 worst = np.sort(np.partition(grade.rows, -WORST_ROWS)[-WORST_ROWS:])[::-1]
                 found = tuple(worst.tolist()), label
                 self._rows[sample] = max(self._rows.get(sample, found), found)
+            for tally in grade.tallies if is_new else ():
+                before = self._tallies.get(key := (label, tally.what))
+                self._tallies[key] = before.joined(tally) if before else tally
             if grade.why:
                 failed.add(sample)
                 if self._failure is None or grade.ratio > self._failure[0]:
@@ -168,8 +173,10 @@ class Comparison:
 
     def _over_all_samples(self) -> tuple[Grade, MetricScore | None]:
         worst = _EXACT
-        for (label, tolerance), pool in self._pools.items():
-            grade = _naming(_worst(*pool.grades(tolerance)), label)
+        pooled = [(label, _worst(*p.grades(limit))) for (label, limit), p in self._pools.items()]
+        tallied = [(label, tally.grade()) for (label, _), tally in self._tallies.items()]
+        for label, found in pooled + [each for each in tallied if each[1].ratio]:
+            grade = _naming(found, label)
             why = grade.why and f"output '{label}' {grade.why} over all samples"
             worst = _worst(worst, grade._replace(why=why))
         metric, recorded = self._criteria.metric, self._recorded
@@ -201,8 +208,8 @@ class Comparison:
                 yield _Finding(name, label, error, grade)
             for function in () if name in unsound else self._criteria.functions.get(name, ()):
                 yield _Finding(name, name, None, function.grade(expected.outputs[name], got))
-        if (boxes := self._criteria.boxes) and not unsound & boxes.layout.outputs:
-            table = expected.ties.get(name := boxes.layout.main, _FIRM).table
+        for boxes in (b for b in self._criteria.boxes if not unsound & b.detector.outputs):
+            table = expected.ties.get(name := boxes.detector.main, _FIRM).table
             spared = table.missing + table.extra if table else 0
             yield _Finding(name, name, None, boxes.grade(expected.outputs, actual, spared))
 
@@ -243,7 +250,8 @@ class Comparison:
                 errors.append(distance.error)
                 self._worst_row = max(self._worst_row or 0.0, distance.worst_row)
             grades.append(grade)
-        return max(errors), _worst(*grades)
+        tallies = tuple(tally for grade in grades for tally in grade.tallies)
+        return max(errors), _worst(*grades)._replace(tallies=tallies)
 
 
 def _worst(*grades: Grade) -> Grade:

@@ -1,20 +1,25 @@
 """What counts as correct for one model under the user's options."""
 
+import heapq
 import uuid
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
+import numpy as np
+
 from precfix.checks.boxes import LEAST_IOU, THRESHOLD, BoxCheck
 from precfix.checks.comparison import Comparison, Criteria
 from precfix.checks.decisions import counted, random_outputs, shaped_by_chance
-from precfix.checks.detections import Outputs
 from precfix.checks.fitting import fitted
-from precfix.checks.heads import find_detector
-from precfix.checks.rules import DEFAULT, FINITE, RANDOM, Rule
+from precfix.checks.rules import FINITE, RANDOM, Rule
 from precfix.checks.user import OutputFunction, Recording, TaskMetric
+from precfix.checks.weights import weights_of
+from precfix.detectors.recognition import find_detectors, the_detector
+from precfix.detectors.tables import Outputs
 from precfix.errors import InputError
 from precfix.graph.model import Model
+from precfix.graph.weights import Array
 from precfix.options import Options
 from precfix.options.checks import RequestedCheck
 from precfix.options.validation import nearest
@@ -23,6 +28,7 @@ from precfix.samples.store import DERIVED
 # These rules do not compare rows by place.
 _WHOLE = {"finite", "function", "boxes"}
 _EXAMPLES = 8
+_DEFAULT = RequestedCheck("default")
 
 
 class Checks:
@@ -34,7 +40,7 @@ class Checks:
     """
 
     def __init__(self, model: Model, options: Options, state: Collection[str] = ()) -> None:
-        self.tolerance = options.effective_tolerance
+        self.tolerance, self._layout = options.effective_tolerance, options.box_layout
         self._model, outputs = model, model.graph.outputs
         _check_names(options.check, outputs)
         self._random = random_outputs(model)
@@ -70,8 +76,11 @@ class Checks:
         Afterwards, `unexercised` has the outputs in which a task check finds nothing to check.
         """
         model, examples = self._model, examples_of(reference)
-        boxes = self._box_check(examples)
-        usual = {n: (RANDOM if n in self._random else DEFAULT,) for n in model.graph.outputs}
+        boxes = self._box_check(reference)
+        usual = {
+            n: (RANDOM if n in self._random else fitted(model, n, _DEFAULT, examples),)
+            for n in model.graph.outputs
+        }
         rules = usual | {
             name: tuple(fitted(model, name, c, examples) for c in found if c.kind != "ignore")
             for name, found in self._given.items()
@@ -83,7 +92,7 @@ class Checks:
             rules=rules,
             functions=self._functions,
             any_length=default.any_length | (self._whole & self._given.keys() & counted(model)),
-            boxes=boxes,
+            boxes=(boxes,) if boxes else tuple(self._default_box_checks(rules, examples)),
             metric=self._metric,
             fallback=default if self._metric and self._given else None,
         )
@@ -107,6 +116,10 @@ class Checks:
     def comparison(self, places: Mapping[str, tuple[int, int | None]] | None = None) -> Comparison:
         return Comparison(self._criteria, places)
 
+    def weights(self, outputs: Outputs) -> dict[str, Array]:
+        """Tell how much an error in each value counts, in the outputs where that is not even."""
+        return weights_of(self._criteria, outputs)
+
     def warnings(self) -> Iterator[str]:
         for name, node in sorted(self._random.items()):
             if name not in self._given:
@@ -124,29 +137,43 @@ class Checks:
         if rules == {FINITE} and not self._metric:
             yield "No output's values were checked, and many faults are finite."
 
-    def _box_check(self, examples: Sequence[Outputs]) -> BoxCheck | None:
+    def _box_check(self, reference: Mapping[str, Outputs]) -> BoxCheck | None:
         """An output that is no part of the detections keeps the default, unless it was named."""
         asked = {n: c for n, found in self._given.items() for c in found if c.kind == "boxes"}
         if not asked:
             return None
-        layout = find_detector(examples, list(asked))
-        strays = [name for name in asked if not layout or name not in layout.outputs]
-        if not layout or any(asked[name].output == name for name in strays):
-            shapes = (
-                f"'{name}' {list(getattr(examples[0][name], 'shape', ()))}" for name in strays
-            )
-            raise InputError(
-                f"--check boxes finds no decoded boxes with scores in {', '.join(shapes)}. It "
-                "reads YOLO's layouts, tables of detections, outputs of boxes and scores, and "
-                "heads with distributions of distances. "
-                "Name all the outputs that hold those, or give a function of your own."
-            )
-        for name in strays:
+        examples = fullest(reference, asked)
+        detector = the_detector(self._model, examples, asked, self._layout, "--check boxes")
+        for name in (name for name in asked if name not in detector.outputs):
+            if asked[name].output == name:
+                raise InputError(
+                    f"--check boxes finds no decoded boxes, scores or masks in '{name}', which is "
+                    f"no part of the detections in '{detector.main}'. Give it another rule."
+                )
             self._given[name] = tuple(c for c in self._given[name] if c.kind != "boxes")
             if not self._given[name]:
                 del self._given[name]
-        check = asked[layout.main]
-        return BoxCheck(layout, check.at or THRESHOLD, check.limit or LEAST_IOU, self.tolerance)
+        check = asked[detector.main]
+        return BoxCheck(detector, check.at or THRESHOLD, check.limit or LEAST_IOU, self.tolerance)
+
+    def _default_box_checks(
+        self, rules: Mapping[str, tuple[Rule, ...]], examples: Sequence[Outputs]
+    ) -> Iterator[BoxCheck]:
+        """Check the detections beside the numbers, under each reading that the outputs allow.
+
+        A head with separate outputs on a grid needs none: each has its own scale already, and no
+        box carries its position.
+        """
+        limits = {
+            name: rule.limit or self.tolerance
+            for name, found in rules.items()
+            for rule in found
+            if rule.kind in ("default", "l2")
+        }
+        for each in find_detectors(self._model, examples, limits, self._layout) if limits else ():
+            is_apart = each.is_on_grid and len(each.table.levels[0]) > 1
+            if not is_apart and each.outputs <= limits.keys():
+                yield BoxCheck.by_default(each, max(limits[name] for name in each.outputs))
 
     def _try_users_code(self, reference: Mapping[str, Outputs]) -> None:
         recording = Recording()
@@ -166,11 +193,21 @@ def examples_of(reference: Mapping[str, Outputs]) -> list[Outputs]:
     return [reference[label] for label in list(reference)[:: -(-len(reference) // _EXAMPLES)]]
 
 
+def fullest(reference: Mapping[str, Outputs], names: Collection[str]) -> list[Outputs]:
+    """Pick the samples with the most values in these outputs, which NMS leaves empty on others."""
+
+    def count(outputs: Outputs) -> int:
+        arrays = (outputs[name] for name in names if isinstance(outputs[name], np.ndarray))
+        return sum(int(np.count_nonzero(each)) for each in arrays)
+
+    return heapq.nlargest(_EXAMPLES, reference.values(), key=count)
+
+
 def _unexercised(
     rules: Mapping[str, tuple[Rule, ...]], boxes: BoxCheck | None, reference: Mapping[str, Outputs]
 ) -> Iterator[str]:
     if boxes and not any(map(boxes.finds_any, reference.values())):
-        yield boxes.layout.main
+        yield boxes.detector.main
     for name, rule in ((name, rule) for name, found in rules.items() for rule in found):
         if rule.kind in ("iou", "ctc") and not any(
             rule.finds_any(outputs[name]) for outputs in reference.values()

@@ -1,17 +1,19 @@
 """The default check: an error is held against what the output can tell, at three sizes.
 
 The whole output must be close. Its variation must survive, however large an offset lies under it.
-And no single value may be wholly wrong, however few such values there are.
+And no single value may be wholly wrong, however few such values there are. A part that has a scale
+of its own must be as close as the whole.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from precfix.checks.grades import Grade, graded
-from precfix.checks.measures import AGREEMENT, Tied, differing, peak, row_sums, unequal
+from precfix.checks.grades import Grade, capped, graded
+from precfix.checks.measures import AGREEMENT, Tied, differing, norm, peak, row_sums, unequal
+from precfix.checks.parts import Part
 from precfix.graph.weights import Array
 
 # The limits of the rules for variation and for single values, in tolerances.
@@ -66,10 +68,12 @@ class Distance:
         squares = float(np.einsum("i,i->", wrong, wrong, dtype=np.float64))
         return 0.9 * squares / total / total if 0 < total < math.inf else 0.0
 
-    def grades(self, tolerance: float, pool: "Pooled") -> Iterator[Grade]:
+    def grades(
+        self, tolerance: float, pool: "Pooled", parts: Sequence[Part] = ()
+    ) -> Iterator[Grade]:
         """Grade this sample, and add it to `pool`."""
         why = f"has a relative error of {self.error:.2g}"
-        yield (whole := graded(self.error, tolerance, why, "relative L2 error"))
+        yield (whole := graded(self.error, capped(tolerance), why, "relative L2 error"))
         if whole.why or not self._power:
             return
         for axis in self._axes_with_offset():
@@ -80,6 +84,10 @@ class Distance:
         slices = _slices(self.want, self._squares, self._power)
         yield from (each.grade(tolerance) for each in slices)
         pool.add(self, slices)
+        for part in (part for part in parts if part.is_in(self.want)):
+            error = norm(part.of(self.wrong)) / part.norm(self.want)
+            why = f"has a relative error of {error:.2g} in its smaller values, at {part},"
+            yield graded(error, capped(tolerance), why, "relative L2 error of a part")
 
     def _axes_with_offset(self) -> Iterator[int]:
         """Along the others, the limit on the whole error is the stricter one."""
@@ -96,7 +104,7 @@ def _variation(wrong: float, signal: float, level: float, tolerance: float, wher
         return Grade(0.0)
     error = math.sqrt(max(wrong, 0.0) / signal)
     why = f"has an error of {error:.2g} in its variation {where}"
-    return graded(error, _VARIATION * tolerance, why, "variation")
+    return graded(error, capped(_VARIATION * tolerance), why, "variation")
 
 
 @dataclass(frozen=True)
@@ -125,7 +133,7 @@ class _Slices:
             f"is wrong at index {index} of axis {self.axis}, by {worst:.2g} on a scale of "
             f"{scale:.3g},"
         )
-        return graded(worst / scale, _SINGLE_VALUE * tolerance, why, "single values")
+        return graded(worst / scale, capped(_SINGLE_VALUE * tolerance), why, "single values")
 
     def _scales(self) -> Array:
         """The output's peak, but for slices that are too small for chance, alone or as a group.

@@ -7,10 +7,12 @@ import numpy as np
 
 from precfix.checks import tasks
 from precfix.checks.axes import channel_axis, has_time_first
-from precfix.checks.detections import Outputs
-from precfix.checks.heads import find_detector
 from precfix.checks.measures import is_exact
+from precfix.checks.parts import minor_parts
 from precfix.checks.rules import Rule
+from precfix.detectors.evidence import are_probabilities
+from precfix.detectors.recognition import find_detectors
+from precfix.detectors.tables import Outputs
 from precfix.errors import InputError
 from precfix.graph.model import Model
 from precfix.graph.weights import Array
@@ -29,6 +31,8 @@ def fitted(model: Model, name: str, check: RequestedCheck, samples: Sequence[Out
         raise InputError(
             f"--check {check} needs numbers, but '{name}' holds text. Add --check {name}=equal."
         )
+    if check.kind in ("default", "l2", "abs", "cosine"):
+        return replace(rule, parts=minor_parts(model, name, values))
     if check.kind not in ("top", "iou", "ctc") or (check.kind == "top" and not numeric):
         return rule
     if not numeric or (check.kind == "ctc" and (values[0].ndim < 2 or is_exact(values[0]))):
@@ -42,14 +46,20 @@ def fitted(model: Model, name: str, check: RequestedCheck, samples: Sequence[Out
         return replace(rule, axis=_class_axis(model, name, check, values))
     if check.kind == "iou":
         threshold = tasks.threshold_of(values) if check.at is None else check.at
-        axis = channel_axis(model, name, shape) if len(shape) >= 4 else None
-        return replace(rule, at=threshold, axis=axis)
+        return replace(rule, at=threshold, axis=_mask_axis(model, name, shape))
     if check.at is not None and check.at >= shape[-1]:
         raise InputError(
             f"--check {check} names a blank beyond the {shape[-1]} classes of '{name}'. Correct it."
         )
     blank = tasks.blank_of(values)[0] if check.at is None else check.at
     return replace(rule, at=blank, axis=1 if has_time_first(model, name, shape) else None)
+
+
+def _mask_axis(model: Model, name: str, shape: tuple[int, ...]) -> int | None:
+    """Find the axis that lists the masks. Of three axes, the two longest are a mask's own."""
+    if len(shape) == 3:
+        return 0 if shape[0] <= shape[2] else 2
+    return channel_axis(model, name, shape) if len(shape) > 3 else None
 
 
 def _is_text(values: object) -> bool:
@@ -79,10 +89,10 @@ def fitting_tasks(
 ) -> list[RequestedCheck]:
     """The task checks that the outputs of these `names` look made for."""
     floats = [name for name in names if model.is_float(name) and samples[0][name].size]
-    if layout := find_detector(samples, list(names)):
+    if len(detectors := find_detectors(model, samples, names)) == 1:
         return [
             RequestedCheck("boxes", "" if len(names) == 1 else name)
-            for name in sorted(layout.outputs)
+            for name in sorted(detectors[0].outputs)
         ]
     found = ((name, next(_tasks(model, name, [s[name] for s in samples]), None)) for name in floats)
     checks = [replace(c, output="" if len(names) == 1 else name) for name, c in found if c]
@@ -95,7 +105,7 @@ def _tasks(model: Model, name: str, values: list[Array]) -> Iterator[RequestedCh
     if (rank := len(shape := values[0].shape)) < 2:
         return
     classes = shape[axis := channel_axis(model, name, shape)]
-    scores = all(map(tasks.are_probabilities, values))
+    scores = all(map(are_probabilities, values))
     exclusive = scores and bool(np.allclose(values[0].sum(axis), 1, atol=1e-3))
     if rank == 3 and shape[-1] > 2 and tasks.blank_of(values)[1] >= _BLANK_SHARE:
         yield RequestedCheck("ctc")

@@ -1,13 +1,16 @@
 """A rule for one output, with every setting filled in, and the measure that it stands for."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from precfix.checks import measures, tasks
 from precfix.checks.default import Distance, Pooled, integer_grades
-from precfix.checks.grades import Grade
+from precfix.checks.grades import Grade, capped
 from precfix.checks.measures import AGREEMENT, Tied
+from precfix.checks.parts import Part
 from precfix.graph.weights import Array
 
 
@@ -16,6 +19,7 @@ class Rule:
     """One check of one output.
 
     `at` is a mask's threshold or a text's blank. `axis` has the classes, channels or lines.
+    `parts` are those of the output that are too small to show in the whole.
     """
 
     kind: str
@@ -23,6 +27,7 @@ class Rule:
     k: int = 1
     at: float = 0.0
     axis: int | None = None
+    parts: tuple[Part, ...] = ()
 
     def counts(self, want: Array) -> bool:
         """Whether values are compared as labels, which are equal or not."""
@@ -34,7 +39,9 @@ class Rule:
         """Whether there is a mask or a text to check."""
         if self.kind == "ctc":
             return bool((want.argmax(axis=-1) != self.at % want.shape[-1]).any())
-        return bool((want > self.at).any())
+        inside, are_labels = want > self.at, measures.is_exact(want) and not self.at
+        # A threshold that lies below every value cuts out no mask.
+        return bool(inside.any() and (are_labels or not inside.all()))
 
     def on_labels(self, want: Array, got: Array, tied: Tied | None) -> tuple[float, Grade]:
         """The share of values that differ, and the grade."""
@@ -54,16 +61,26 @@ class Rule:
         if self.kind in ("top", "iou", "ctc"):
             return self._on_task(want, got, self.limit or AGREEMENT, tolerance)
         if self.kind in ("default", "l2"):
-            grades = distance.grades(self.limit or tolerance, pool)
+            grades = distance.grades(self.limit or tolerance, pool, self.parts)
             grade = max(grades, key=lambda each: each.ratio)
             grade = grade._replace(rows=distance.rows() / (self.limit or tolerance))
-        elif self.kind == "abs":
-            grade = measures.too_far(*measures.as_numbers(want, got), self.limit or 0.0)
-        elif self.kind == "cosine":
-            grade = measures.turned_away(*measures.as_numbers(want, got), self.limit or 1.0)
+        elif self.kind in ("abs", "cosine"):
+            grade = max(self._by_part(*measures.as_numbers(want, got)), key=lambda each: each.ratio)
         else:  # finiteness is checked already, and the other kinds see whole outputs
             return Grade(0.0)
         return grade._replace(noise=distance.noise())
+
+    def _by_part(self, want: Array, got: Array) -> Iterator[Grade]:
+        """A limit that suits the large values must not let the small ones be lost."""
+        measure = measures.too_far if self.kind == "abs" else measures.turned_away
+        yield measure(want, got, self.limit or 0.0)
+        for part in (part for part in self.parts if part.is_in(want)):
+            ours, theirs = part.of(want), part.of(got)
+            if self.kind == "abs":
+                scale = max(measures.peak(ours), math.sqrt(part.power))
+                yield measure(ours, theirs, min(self.limit or 0.0, capped(1) * scale))
+            else:
+                yield measure(ours.reshape(1, -1), theirs.reshape(1, -1), self.limit or 0.0)
 
     def _on_task(self, want: Array, got: Array, least: float, tolerance: float) -> Grade:
         def moved(values: Array, to: int) -> Array:

@@ -2,18 +2,23 @@
 
 A decision is right or wrong, which says nothing of the next input. So each is graded by how much
 of its margin the error has used up: at 0.5, twice the error would change it. A near-tie, whose
-margin is within the tolerance, may go either way.
+margin is within the tolerance, may go either way, as long as few decisions change in all.
 """
 
 import math
 
 import numpy as np
 
-from precfix.checks.grades import Grade, graded
+from precfix.checks.grades import MOST_TIES, Grade, Tally, graded
 from precfix.checks.measures import Tied, as_rows, differing, is_exact
+from precfix.detectors.evidence import are_probabilities
 from precfix.graph.weights import Array
 
 _JUST_BEYOND = 1 + 1e-3
+# At any tolerance, a near-tie spans at most this part of a row's spread, or of a mask's deviation.
+_WIDEST_RANK_TIE, _WIDEST_PIXEL_TIE = 0.1, 0.01
+# A map that falls below 0 by less than this part of its peak is no map of logits.
+_UNDERSHOOT = 0.01
 
 
 def other_top(want: Array, got: Array, k: int, least: float, tolerance: float) -> Grade:
@@ -21,9 +26,19 @@ def other_top(want: Array, got: Array, k: int, least: float, tolerance: float) -
 
     Each row's k largest must be among the reference's, or nearly tied with the last of them.
     """
-    used = _rank_margins(as_rows(want), as_rows(got), k, tolerance)
+    want, got = as_rows(want), as_rows(got)
+    used = _rank_margins(want, got, k, tolerance)
     why = f"has another top {k} in {np.mean(used > 1):.1%} of its rows"
-    return graded(_all_but(used, (1 - least) * len(used)), 1, why, f"top{k}")
+    k = min(k, want.shape[1])
+    picked = np.take_along_axis(want, np.argpartition(got, -k, axis=1)[:, -k:], axis=1)
+    changed = picked.min(axis=1) < np.partition(want, -k, axis=1)[:, -k]
+    tally = _tally(f"has another top {k} in {{}} rows", changed, least)
+    grade = graded(_all_but(used, (1 - least) * len(used)), 1, why, f"top{k}")
+    return grade._replace(tallies=(tally,))
+
+
+def _tally(what: str, changed: Array, least: float) -> Tally:
+    return Tally(what, int(np.count_nonzero(changed)), len(changed), 1 - least + MOST_TIES * least)
 
 
 def _rank_margins(want: Array, got: Array, k: int, tolerance: float) -> Array:
@@ -36,7 +51,8 @@ def _rank_margins(want: Array, got: Array, k: int, tolerance: float) -> Array:
     last, best = ranked[:, -k], ranked[:, -k:].max(axis=1)
     # Masked values may be most of a row, and do not widen a tie.
     spread = np.minimum(best - ranked[:, middle], np.abs(best) + np.abs(last))
-    outside = want < (last - np.nan_to_num(tolerance * spread, posinf=0))[:, None]
+    slack = np.nan_to_num(min(tolerance, _WIDEST_RANK_TIE) * spread, posinf=0)
+    outside = want < (last - slack)[:, None]
     kth = np.partition(np.where(outside, -np.inf, got), -k, axis=1)[:, -k, None]
     used = np.nan_to_num(1 - (kth - got) / (last[:, None] - want))
     # A value that ties with the kth could be picked.
@@ -53,17 +69,31 @@ def _all_but(ratios: Array, spared: float) -> float:
 
 def other_mask(want: Array, got: Array, threshold: float, least: float, tolerance: float) -> Grade:
     """The IoU of the values above `threshold`, for each mask along the first axis."""
-    grades, slack = [], tolerance * float(want.std(dtype=np.float64))
+    grades = []
     for index, (ours, theirs) in enumerate(zip(want, got, strict=True)):
-        gap, inside, found = ours - threshold, ours > threshold, theirs > threshold
-        firm = np.abs(gap) > slack
-        used = (ours - theirs)[firm] / gap[firm]
-        used = np.where((inside != found)[firm], np.maximum(used, _JUST_BEYOND), used.clip(0, 1))
-        ratio = _all_but(used, (1 - least) * np.count_nonzero(inside))
+        inside, found = ours > threshold, theirs > threshold
         overlap = int((inside & found).sum()) / max(1, int((inside | found).sum()))
         where = f" in channel {index}" if len(want) > 1 else ""
+        ratio = mask_ratio(ours, theirs, threshold, least, tolerance)
         grades.append(graded(ratio, 1, f"has an IoU of {overlap:.3f}{where}", "iou"))
     return max(grades, key=lambda grade: grade.ratio)
+
+
+def mask_ratio(want: Array, got: Array, threshold: float, least: float, tolerance: float) -> float:
+    """Find the part of its margin that the error has used up, before the IoU falls below `least`.
+
+    Every pixel counts. Only a mask that is too small to lose any may lose one that is a near-tie.
+    """
+    want, got = want.reshape(-1), got.reshape(-1)
+    gap, inside = want - threshold, want > threshold
+    used = np.nan_to_num((want - got) / np.where(gap == 0, np.nan, gap))
+    used = np.where(inside != (got > threshold), np.maximum(used, _JUST_BEYOND), used.clip(0, 1))
+    spared = (1 - least) * np.count_nonzero(inside)
+    if spared < 1:
+        slack = min(tolerance, _WIDEST_PIXEL_TIE) * float(want.std(dtype=np.float64))
+        if (ties := np.flatnonzero(np.abs(gap) <= slack)).size:
+            used[ties[used[ties].argmax()]] = 0
+    return _all_but(used, spared)
 
 
 def other_labels(want: Array, got: Array, tied: Tied | None, least: float) -> Grade:
@@ -88,7 +118,10 @@ def other_text(want: Array, got: Array, blank: int, least: float, tolerance: flo
     lines = zip(want, got, strict=True)
     used = np.array([_text_margin(*line, blank, tolerance) for line in lines])
     why = f"has another text in {np.count_nonzero(used > 1)} of its {len(used)} lines"
-    return graded(_all_but(used, (1 - least) * len(used)), 1, why, "ctc")
+    paths = zip(want.argmax(axis=2), got.argmax(axis=2), strict=True)
+    changed = np.array([_decoded(ours, blank) != _decoded(theirs, blank) for ours, theirs in paths])
+    tally = _tally("has another text in {} lines", changed, least)
+    return graded(_all_but(used, (1 - least) * len(used)), 1, why, "ctc")._replace(tallies=(tally,))
 
 
 def _text_margin(want: Array, got: Array, blank: int, tolerance: float) -> float:
@@ -125,9 +158,14 @@ def blank_of(outputs: list[Array]) -> tuple[int, float]:
 
 
 def threshold_of(outputs: list[Array]) -> float:
-    """0.5 for probabilities, and 0 for logits and labels."""
-    return 0.5 if not is_exact(outputs[0]) and all(map(are_probabilities, outputs)) else 0.0
-
-
-def are_probabilities(values: Array) -> bool:
-    return bool(((values >= 0) & (values <= 1 + 1e-5)).all())
+    """Choose 0.5 for probabilities, 0 for logits and labels, and else the middle of the range."""
+    finite = [values[np.isfinite(values)] for values in outputs]
+    if is_exact(outputs[0]) or not any(map(np.size, finite)):
+        return 0.0
+    if all(map(are_probabilities, finite)):
+        return 0.5
+    low = min(float(values.min(initial=math.inf)) for values in finite)
+    high = max(float(values.max(initial=-math.inf)) for values in finite)
+    if math.log(0.5) < high <= 0:
+        return math.log(0.5)  # the logarithms of probabilities
+    return 0.0 if low < -_UNDERSHOOT * high else (low + high) / 2

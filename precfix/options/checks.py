@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from precfix.options import sources, values
+from precfix.options.box_layout import checked_layout
 from precfix.options.spec import SEARCHING, option
 from precfix.options.validation import validated
 from precfix.options.values import (
@@ -115,6 +116,9 @@ class CheckOptions:
         (), "Another rule for some outputs. For a task: top1, top5, iou, ctc or boxes. "
         "Or l2:ERROR, abs:ERROR, cosine:LEAST, equal:SHARE, finite, ignore, or FILE.py:NAME.",
         "[OUTPUT=]RULE", "Check", repeatable=True)
+    box_layout: Annotated[str, parsed_by(checked_layout, str | list[str])] | None = option(
+        None, "A detector's columns in order, where its outputs do not show them: xywh,scores "
+        "or xyxy,score,class,keypoints:17, for example.", "COLUMNS", "Check")
     metric: Annotated[sources.Function, sources.parsed_as("metric")] | None = option(
         None, "A function that scores all samples at once, such as mAP. Higher is better.",
         "FILE.py[:NAME]", "Check")

@@ -10,7 +10,7 @@ from precfix.search.fits import in_int8, with_rounded_weights
 from precfix.search.ladder import Ladder, build_ladder
 from precfix.search.problem import Problem, Proposal
 from precfix.search.starts import accuracy_of, most_promising, starts
-from precfix.sensitivity.error_model import take_shares
+from precfix.sensitivity.error_model import WeightedSample, take_shares
 from precfix.targets.formats import INT8_TARGETS
 
 # Another form of the model is searched only if it may save this part of the time.
@@ -40,7 +40,12 @@ class Ladders:
         reference, trial = emulator.comparator.reference, emulator.trial(start)
         ratios = {each.index: each.ratio for each in trial.accuracy.errors} if trial else {}
         indices = sorted(reference.split.distinct, key=lambda index: -ratios.get(index, 0.0))
-        samples = [partial(reference.samples.get, index) for index in indices]
+
+        def weighted(index: int) -> WeightedSample:
+            weights = reference.checks.weights(reference.outputs.get(index))
+            return reference.samples.get(index), weights
+
+        samples = [partial(weighted, index) for index in indices]
         names = stats.model.graph.outputs
         judged = [name for name in names if name in reference.checks.judged] or names
         values = sum(each.size for each in stats.ranges.values())

@@ -9,6 +9,7 @@ from precfix.repairs.int8.groups import (
     gains_on_gpu,
     weight_axis,
 )
+from precfix.repairs.int8.ranges import of_mixed_scales
 from precfix.search.evaluator import EngineEvaluator
 from precfix.search.named_nodes import matching
 from precfix.search.problem import NO_FASTER, Proposal
@@ -22,6 +23,8 @@ def int8_groups(fp16: Proposal) -> list[list[Node]]:
     model, on_dla = stats.model, bool(fp16.placer)
     barred = plan.listed_on_gpu | matching(model, fp16.problem.options.keep_fp16)
     barred |= fp16.placer.refused if fp16.placer else set()
+    mixed = of_mixed_scales(stats)
+    barred |= {n.name for n in model.graph.nodes if mixed.intersection(n.inputs + n.outputs)}
 
     def is_free(node: Node) -> bool:
         """Tell whether a node may be INT8.

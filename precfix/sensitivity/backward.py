@@ -1,7 +1,7 @@
 """The backward pass: how much the outputs' relative error changes with each tensor.
 
-Each output value gets a random sign, over the output's norm. Independent errors then add up in the
-signed sum as they do in the relative L2 error, so one gradient serves for all of them.
+Each output value gets a random sign, times its weight under the checks. Independent errors then add
+up in the signed sum as they do in the relative L2 error, so one gradient serves for all of them.
 """
 
 import math
@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from precfix.checks.default import sentinels
+from precfix.checks.weights import even_weights
 from precfix.graph.model import SHAPE_READERS, Graph, Node
 from precfix.graph.plugins import is_plugin
 from precfix.graph.weights import Array
@@ -56,10 +56,12 @@ def effect(draws: Draws, change: Array) -> float:
 
 
 class Backward:
-    """One sample's pass."""
+    """One sample's pass. An output with no `weights` is weighed by its norm."""
 
-    def __init__(self, tape: Tape, draws: int, seed: int) -> None:
-        self._tape, self._draws = tape, draws
+    def __init__(
+        self, tape: Tape, draws: int, seed: int, weights: Mapping[str, Array] | None = None
+    ) -> None:
+        self._tape, self._draws, self._weights = tape, draws, weights or {}
         self._rng = np.random.default_rng(seed)
 
     def visits(self, graph: Graph, inputs: Tensors) -> Iterator[Visit]:
@@ -72,7 +74,7 @@ class Backward:
         for node, tensors in self._tape.backward(graph, given):
             for name in outputs.intersection(node.outputs):
                 if is_float(tensors[name]):
-                    _add(gradients, name, self._signs(tensors[name], 1.0))
+                    _add(gradients, name, self._signs(tensors[name], 1.0, self._weights.get(name)))
             results = {name: gradients.pop(name) for name in node.outputs if name in gradients}
             call = Call(self._tape, node, tensors)
             if node.kind == "If":
@@ -138,12 +140,10 @@ class Backward:
             return math.sqrt(found) / _NUDGE
         return math.sqrt(sum(effect(draws, call.tensors[made]) for made, draws in results.items()))
 
-    def _signs(self, values: Array, gain: float) -> Draws:
-        counted = np.isfinite(values)
-        if (apart := sentinels(np.where(counted, values, 0))) is not None:
-            counted &= ~apart
-        norm = math.sqrt(squares(np.where(counted, values, 0).astype(np.float64)))
-        size = counted * np.float32(gain / (norm or 1.0))
+    def _signs(self, values: Array, gain: float, weights: Array | None = None) -> Draws:
+        if weights is None or weights.shape != values.shape:
+            weights = even_weights(values)
+        size = weights * np.float32(gain)
         return [np.asarray(size * self._random_signs(values.shape)) for _ in range(self._draws)]
 
     def _random_signs(self, shape: tuple[int, ...]) -> Array:

@@ -35,6 +35,8 @@ from precfix.targets.formats import FP16, INT8_STEPS, Format
 from precfix.targets.kernels import kernels_of
 from precfix.targets.precision import Precision
 
+# A sample's inputs, and the weights of the outputs whose values do not all count alike.
+WeightedSample = tuple[Sample, Mapping[str, Array]]
 Found = Iterator[tuple[Rounding, float]]
 # A large model's gradients average out over its many values, so it takes fewer samples and draws.
 _MOST_SAMPLES, _FEWEST_SAMPLES, _MOST_DRAWS, _MOST_VALUES = 16, 2, 4, 4e8
@@ -48,14 +50,14 @@ def take_shares(
     plan: Plan,
     true_weights: tuple[RoundedWeight, ...],
     outputs: Collection[str],
-    samples: Sequence[Callable[[], Sample]],
+    samples: Sequence[Callable[[], WeightedSample]],
     values: int,
     progress: Progress,
 ) -> Shares:
     """Model the errors of `outputs` under the plan's scales, weights and INT8 layers.
 
     `true_weights` are those of the reference, where the model came with others.
-    `samples` load the inputs, the most telling first. Running one computes so many `values`.
+    `samples` load the samples, the most telling first. Running one computes so many `values`.
     """
     passes = int(_MOST_VALUES / max(1, values))
     samples = samples[: min(_MOST_SAMPLES, max(_FEWEST_SAMPLES, passes))]
@@ -65,7 +67,7 @@ def take_shares(
 
     def on_sample(index: int) -> list[tuple[bool, Rounding, float]]:
         with np.errstate(all="ignore"):
-            return list(model.on(samples[index](), draws, index))
+            return list(model.on(*samples[index](), draws, index))
 
     progress(Step("Finding each layer's share of the error", 0, len(samples)))
     with ThreadPoolExecutor(min(_MOST_THREADS, cpu_count())) as pool:
@@ -120,10 +122,12 @@ class _ErrorModel:
         self._entries = {(n.name, i) for each in groups for n, i in boundary(structure.model, each)}
         self._exits = {group[-1].name for group in groups if plan.int8_outputs}
 
-    def on(self, sample: Sample, draws: int, seed: int) -> Iterator[tuple[bool, Rounding, float]]:
+    def on(
+        self, sample: Sample, weights: Mapping[str, Array], draws: int, seed: int
+    ) -> Iterator[tuple[bool, Rounding, float]]:
         """Yield the shares, each with whether it is one of those that compensation has replaced."""
         inputs = {k: as_input(self._exact, k, sample[k]) for k in self._exact.graph.inputs}
-        backward = Backward(self._tape, draws, seed)
+        backward = Backward(self._tape, draws, seed, weights)
         for visit in backward.visits(self._graph, {**sample, **inputs}):
             node = visit.call.node
             yield from ((False, *each) for each in self._shares(visit))

@@ -6,7 +6,7 @@ from scipy.special import expit, logit, softmax
 
 from precfix.checks.criteria import Checks
 from precfix.checks.fitting import fitting_tasks
-from precfix.checks.heads import find_detector
+from precfix.detectors.recognition import find_detectors
 from precfix.errors import InputError
 from precfix.report.summary import summary
 from tests.checks.test_default_check import headed
@@ -159,9 +159,10 @@ def heads(planes, shift=0, score=3.0):
 @pytest.mark.parametrize("planes", [False, True])
 def test_heads_with_distributions_of_distances_are_decoded(planes):
     want = heads(planes)
-    found = find_detector([want], list(want)).decode(want, 0.25)
+    (detector,) = find_detectors(passing_on(want), [want], list(want))
+    found = detector.decode(want, 0.25)
     expected = [[-3.5, -1.5, 8.5, 10.5], [-3.5, -0.5, 8.5, 11.5], [-3, -1, 9, 11]]
-    np.testing.assert_allclose(found.boxes, expected, atol=1e-4)
+    np.testing.assert_allclose(found.boxes / 8, expected, atol=1e-4)
     assert under("boxes", want, heads(planes, score=3.1)).passed
     assert "misses 1 of 1" in under("boxes", want, heads(planes, shift=-1)).failure
 

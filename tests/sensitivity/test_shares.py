@@ -18,7 +18,7 @@ from tests.oracle import error_of, runner
 
 
 def shares_of(structure, samples):
-    loaders = [lambda sample=sample: sample for sample in samples]
+    loaders = [lambda sample=sample: (sample, {}) for sample in samples]
     plan = Plan(structure.target.name)
     return take_shares(structure, plan, (), structure.model.graph.outputs, loaders, 1, silent)
 

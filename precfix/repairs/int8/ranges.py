@@ -1,11 +1,13 @@
 """Choose each tensor's INT8 range by the error that it gives, from streamed histograms."""
 
+import math
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
+from precfix.calibration.statistics import Statistics
 from precfix.graph.model import Model, Node, Sample
 from precfix.graph.plugins import without_plugins
 from precfix.graph.weights import Array
@@ -22,6 +24,28 @@ _MOST_CLIPPED = 6 * 16  # bins below the peak that are tried as the range
 _DEVIATIONS = 3
 # These hand values on as they are. With one range on both sides they need no conversion.
 _PASSING = frozenset({"Concat", "MaxPool", "Resize", "Slice", "Split", "Reshape", "Transpose"})
+_PASSING_ON_DLA = _PASSING | {"AveragePool"}
+# A tensor whose peak is this many times smaller would be left with 4 steps of a shared range.
+_UNLIKE = 32
+
+
+def of_mixed_scales(stats: Statistics) -> frozenset[str]:
+    """Find the tensors that join values of very different scales, such as boxes and scores.
+
+    No INT8 range can serve them, nor the tensors that would share a range with them.
+    """
+    mixed = set[str]()
+    for node in (n for n in stats.model.nodes.values() if n.kind in _PASSING_ON_DLA):
+        data = _data_inputs(node)
+        peaks = [stats.ranges[name].peak for name in data if name in stats.ranges]
+        least = min(filter(None, peaks), default=math.inf)
+        if max(peaks, default=0) >= _UNLIKE * least or not mixed.isdisjoint(data):
+            mixed.update(node.outputs)
+    return frozenset(mixed)
+
+
+def _data_inputs(node: Node) -> tuple[str, ...]:
+    return node.inputs if node.op == "Concat" else node.inputs[:1]
 
 
 def activation_ranges(
@@ -34,7 +58,7 @@ def activation_ranges(
     nodes = map(model.nodes.__getitem__, layers)
     touched = dict.fromkeys(name for node in nodes for name in node.inputs + node.outputs)
     tensors = [name for name in touched if model.is_float(name) and name not in model.weights]
-    ties = list(_ties(model, tensors, _PASSING | {"AveragePool"} if on_dla else _PASSING))
+    ties = list(_ties(model, tensors, _PASSING_ON_DLA if on_dla else _PASSING))
     places = {name: place for place, tied in enumerate(ties) for name in tied}
     counts, sums = np.zeros((len(ties), _BINS)), np.zeros((3, len(ties)))
 
@@ -56,12 +80,13 @@ def activation_ranges(
 
 
 def _ties(model: Model, tensors: Collection[str], ops: Collection[str]) -> Iterable[set[str]]:
+    """Group the tensors that share a range, because `ops` hand them on to an INT8 layer."""
     joined = DisjointSet(tensors)
-    for node in (node for node in model.nodes.values() if node.kind in ops):
-        data = node.inputs if node.op == "Concat" else node.inputs[:1]
-        for name in (*node.outputs, *data):
-            joined.add(name)
-            joined.merge(name, node.outputs[0])
+    for node in reversed([node for node in model.nodes.values() if node.kind in ops]):
+        if any(name in joined for name in node.outputs):
+            for name in (*node.outputs, *_data_inputs(node)):
+                joined.add(name)
+                joined.merge(name, node.outputs[0])
     return filter(None, (subset.intersection(tensors) for subset in joined.subsets()))
 
 

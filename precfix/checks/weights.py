@@ -1,0 +1,41 @@
+"""Tell the error model how much each output value counts under the checks."""
+
+import math
+
+import numpy as np
+
+from precfix.checks.comparison import Criteria
+from precfix.checks.default import sentinels
+from precfix.checks.measures import norm
+from precfix.detectors.importance import importance
+from precfix.detectors.tables import Outputs
+from precfix.graph.weights import Array
+
+# Beside the default check, the worst detection has a looser limit than the relative L2 error.
+_BESIDE_DEFAULT = 0.5
+
+
+def even_weights(values: Array) -> Array:
+    """Weigh each value as the relative L2 error does. Infinite and masked values do not count."""
+    counted = np.isfinite(values)
+    if (apart := sentinels(np.where(counted, values, 0))) is not None:
+        counted &= ~apart
+    return np.asarray(counted * np.float32(1 / (norm(np.where(counted, values, 0)) or 1.0)))
+
+
+def weights_of(criteria: Criteria, outputs: Outputs) -> dict[str, Array]:
+    """Weigh the outputs that have parts or detections. The others have even weights."""
+    found: dict[str, Array] = {}
+    for name, rules in criteria.rules.items():
+        values = outputs[name]
+        for part in {p for rule in rules for p in rule.parts if values.size and p.is_in(values)}:
+            weights = found.setdefault(name, even_weights(values))
+            np.moveaxis(weights, part.axis, 0)[list(part.indices)] = 1 / part.norm(values)
+    for check in criteria.boxes:
+        for name, weights in importance(check.detector, outputs).items():
+            if weights.size and any(r.kind in ("default", "l2") for r in criteria.rules[name]):
+                numeric = found[name] if name in found else even_weights(outputs[name])
+                share = _BESIDE_DEFAULT / math.sqrt(len(criteria.boxes))
+                weights = np.hypot(numeric, np.float32(share) * weights)
+            found[name] = weights
+    return found
