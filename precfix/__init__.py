@@ -1,5 +1,7 @@
 """Repair ONNX models that are right in FP32 and wrong as FP16 TensorRT engines."""
 
+import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 from precfix.errors import BackendError, InputError, PrecfixError
@@ -7,6 +9,13 @@ from precfix.errors import BackendError, InputError, PrecfixError
 if TYPE_CHECKING:
     from precfix.api import apply, diagnose, repair, verify
     from precfix.results import Check, Diagnosis, Result
+
+# ONNX Runtime sends usage data to its maker, unless this variable is set when it loads. Every
+# module of precfix runs this file first, and child processes inherit the variable.
+if "ORT_DISABLE_TELEMETRY" not in os.environ:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    if "onnxruntime" in sys.modules:  # the caller has loaded it already
+        sys.modules["onnxruntime"].disable_telemetry_events()
 
 __version__ = "0.2.0"
 __all__ = [
