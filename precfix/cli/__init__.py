@@ -4,7 +4,7 @@ import io
 import sys
 from typing import Any
 
-from precfix.cli.commands import app
+from precfix.cli.interrupts import exit_on_interrupt
 
 
 class _Unread(io.FileIO):
@@ -18,6 +18,9 @@ class _Unread(io.FileIO):
 
 
 def main() -> None:
+    exit_on_interrupt()
+    from precfix.cli.commands import app
+
     for name in ("stdout", "stderr"):
         if stream := getattr(sys, name):
             raw = io.BufferedWriter(_Unread(stream.fileno(), "w", closefd=False))

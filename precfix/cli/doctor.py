@@ -22,22 +22,20 @@ def doctor(**options: Any) -> None:
 
     Exits 1 if a probe contradicts what precfix assumes, and 3 if no engine can run.
     """
+    from precfix.options.config import gather_options
     from precfix.report.terminal import print_notice
+    from precfix.workflow.doctor import examine
 
-    checkup = execute(_examine, show=_show, **options)
+    def run(*, progress: Progress, config: str | None = None, **given: Any) -> "Checkup":
+        return examine(gather_options("doctor", config, given), progress)
+
+    checkup = execute(run, show=_show, **options)
     if not checkup.environment.runs:
         print_notice(
             "error", f"No engine can run, so nothing was probed: {checkup.environment.obstacle}."
         )
         raise typer.Exit(BackendError.exit_status)
     raise typer.Exit(0 if checkup.passed else 1)
-
-
-def _examine(*, progress: Progress, config: str | None = None, **given: Any) -> "Checkup":
-    from precfix.options.config import gather_options
-    from precfix.workflow.doctor import examine
-
-    return examine(gather_options("doctor", config, given), progress)
 
 
 def _facts(checkup: "Checkup") -> Iterator[tuple[str, str]]:

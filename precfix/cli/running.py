@@ -1,6 +1,5 @@
 """Run an API call for a command: show progress, and turn errors into messages and statuses."""
 
-import signal
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -8,26 +7,26 @@ from typing import Any, TypeVar
 
 import typer
 
+from precfix.cli.interrupts import INTERRUPTED, raising_on_interrupt
 from precfix.errors import PrecfixError, bug_report
 from precfix.progress import silent
 
 T = TypeVar("T")
-_INTERRUPTED = 130
 
 
 @contextmanager
 def reported_errors(verbose: bool) -> Iterator[None]:
     from precfix.report.terminal import print_notice
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that scratch files are removed
     try:
-        yield
+        with raising_on_interrupt():
+            yield
     except PrecfixError as error:
         print_notice("error", str(error))
         raise typer.Exit(error.exit_status) from None
     except KeyboardInterrupt:
         print_notice("error", "Interrupted. Run the same command to go on; finished work is kept.")
-        raise typer.Exit(_INTERRUPTED) from None
+        raise typer.Exit(INTERRUPTED) from None
     except Exception as error:
         if verbose:
             traceback.print_exc()
