@@ -21,6 +21,14 @@ class Reason(str):
     """A message that says why the search takes its next step."""
 
 
+class Pause(str):
+    """A message that asks a display to leave the terminal to a prompt, until `Resume`."""
+
+
+class Resume(str):
+    """A message that ends a `Pause`."""
+
+
 class Stages:
     """Turns the steps of several stages into those of one bar, whose total is fixed.
 

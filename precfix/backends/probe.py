@@ -8,6 +8,7 @@ from precfix.backends.host import Host, LocalHost
 from precfix.backends.ssh import SshHost
 from precfix.errors import CandidateError, InputError
 from precfix.options import Options
+from precfix.progress import Progress, silent
 from precfix.targets.environment import Environment
 
 _PROBE_SECONDS = 300
@@ -17,9 +18,11 @@ _CHOICES = {
 }
 
 
-def open_host(options: Options, scratch: Path, artifacts: Path) -> Host:
+def open_host(
+    options: Options, scratch: Path, artifacts: Path, progress: Progress = silent
+) -> Host:
     if options.host:
-        return SshHost(options.host, options.host_python, options.host_cache, scratch)
+        return SshHost(options.host, options.host_python, options.host_cache, scratch, progress)
     return LocalHost(scratch, artifacts)
 
 

@@ -7,7 +7,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from typing import Any
 from precfix.backends.connection import Connection, ConnectionLost
 from precfix.backends.host import WORKER, Finished, finished
 from precfix.errors import BackendError
+from precfix.progress import Pause, Progress, Resume, silent
 from precfix.storage.cache import digest
 from precfix.storage.files import content_hash
 
@@ -28,14 +29,17 @@ class SshHost:
     Every request may be repeated, so one that a lost connection cut short is simply made again.
     """
 
-    def __init__(self, name: str, python: str, cache: str, scratch: Path) -> None:
+    def __init__(
+        self, name: str, python: str, cache: str, scratch: Path, progress: Progress = silent
+    ) -> None:
         self.name: str | None = name
         self._connect = partial(Connection, name, python, cache)
-        self._scratch = scratch
+        self._scratch, self._progress = scratch, progress
         self._idle: list[Connection] = []
         self._busy: set[Connection] = set()
         self._present: set[str] = set()
         self._pool, self._sending = threading.Lock(), threading.Lock()
+        self._logging_in = threading.Lock()
         self._root, self._closed = "", False
         scratch.mkdir(parents=True, exist_ok=True)
 
@@ -122,22 +126,33 @@ class SshHost:
     def _ask_once(
         self, request: Mapping[str, Any], payload: bytes = b"", into: Path | None = None
     ) -> Mapping[str, Any]:
+        with ExitStack() as held:
+            with self._logging_in:  # ssh may ask for a password, and two prompts would mix
+                connection = held.enter_context(self._borrowed())
+                if not connection.root:
+                    connection.start()
+                    self._root = connection.root
+                    self._progress(Resume(f"Connected to {self.name}"))
+            return connection.ask(request, payload, into)
+
+    @contextmanager
+    def _borrowed(self) -> Iterator[Connection]:
+        """Lend an idle connection, or a new one that is yet to be started."""
         with self._pool:
             if self._closed:
                 raise BackendError(f"The connection to {self.name} has been closed.")
+            if not self._idle:
+                self._progress(Pause(f"Connecting to {self.name}"))
             connection = self._idle.pop() if self._idle else self._connect()
             self._busy.add(connection)
-        reply = None
+        answered = False
         try:
-            if not connection.root:
-                connection.start()
-                self._root = connection.root
-            reply = connection.ask(request, payload, into)
-            return reply
+            yield connection
+            answered = True
         finally:
             with self._pool:
                 self._busy.discard(connection)
-                if reply is not None and not self._closed:
+                if answered and not self._closed:
                     self._idle.append(connection)
                 else:
                     for stale in (connection, *self._idle):  # what cut one has cut the others

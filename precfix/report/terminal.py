@@ -12,7 +12,7 @@ from rich.progress import Progress as Bar
 from rich.table import Column, Table
 from rich.text import Text
 
-from precfix.progress import Progress, Reason, Step
+from precfix.progress import Pause, Progress, Reason, Resume, Step
 from precfix.report.summary import Line, cause_text, count, error_text, share_text
 from precfix.results import Diagnosis
 
@@ -88,7 +88,11 @@ def progress_display(*, verbose: bool) -> Iterator[Progress]:
             task = bar.add_task("", total=None)
 
             def show(message: str) -> None:
-                if not isinstance(message, Reason):
+                if isinstance(message, Pause):
+                    bar.stop()
+                elif isinstance(message, Resume):
+                    bar.start()
+                elif not isinstance(message, Reason):
                     text.renderable = safe(message)
                 if isinstance(message, Step):
                     bar.update(task, completed=message.done, total=message.total)
@@ -99,7 +103,7 @@ def progress_display(*, verbose: bool) -> Iterator[Progress]:
 
     def log(message: str) -> None:
         nonlocal last, printed
-        if isinstance(message, Reason) and not verbose:
+        if isinstance(message, Reason | Resume) and not verbose:
             return
         kind = message if message.startswith("Building") else message.split(" ")[0]
         kind = message if verbose else kind
