@@ -6,6 +6,7 @@ import shlex
 import struct
 import textwrap
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from precfix.deployment.deepstream import deepstream_config, one_line
 from precfix.legalize import explained
 from precfix.onnx_io.export import save
 from precfix.options import Options
+from precfix.repairs.int8.fallback import depthwise_layers, with_layers
 from precfix.results import Result
 from precfix.samples.shapes import Profile
 from precfix.storage.cache import Cache
@@ -31,9 +33,11 @@ from precfix.storage.output_folder import (
     CALIBRATION,
     DEEPSTREAM,
     ENGINE,
+    FALLBACK,
     MODEL,
     POLYGRAPHY,
     SCALED,
+    SCALED_FALLBACK,
     SCRIPT,
     TIMINGS,
     TRTEXEC,
@@ -43,7 +47,7 @@ from precfix.targets.platforms import NEWEST, OLDEST, Release, show_release
 
 Settings = dict[str, Any]
 # The script is the worker's own code, so it cannot build otherwise than precfix does.
-_SCRIPT_MODULES = ("trt", "layers", "network", "trtexec", "standalone")
+_SCRIPT_MODULES = ("trt", "layers", "network", "inspector", "trtexec", "standalone")
 _TENSORRT_TYPES = {"FLOAT16": "HALF", "BFLOAT16": "BF16", "DOUBLE": "FLOAT"}
 # No board can load an engine of TensorRT-RTX, so beside one the deployment files use this name.
 _BOARD_ENGINE = "board.engine"
@@ -84,8 +88,9 @@ def write_deployment_files(
     shared = _shared_settings(folder, candidate, result, options)
     settings = [shared | own for _, own in offered]
     record = result.platform.is_classic and build_record(Cache(options.cache), offered[0][0])
+    fallbacks = list(_fallbacks(configs, candidate, result, options))
     texts = {
-        SCRIPT: _script(settings),
+        SCRIPT: _script(settings, [shared | own for _, own in fallbacks]),
         TRTEXEC: _trtexec_script(settings, result, record["choices"] if record else None),
         POLYGRAPHY: _POLYGRAPHY,
         DEEPSTREAM: deepstream_config(candidate.model, settings[0], result, options),
@@ -95,8 +100,10 @@ def write_deployment_files(
         texts[CALIBRATION] = _calibration_cache(each["ranges"], release)
     for name, text in texts.items():
         (folder / name).write_text(text, encoding="utf-8", newline="\n")
-    scaled = [save(config.model, folder / SCALED) for config, _ in offered if config.is_weak]
-    return [*reversed(scaled[0] if scaled else []), *(folder / name for name in texts)]
+    models = {own["model"]: config.model for config, own in (*offered, *fallbacks)}
+    models.pop(MODEL, None)
+    saved = [path for name in models for path in reversed(save(models[name], folder / name))]
+    return [*saved, *(folder / name for name in texts)]
 
 
 def _calibration_cache(ranges: Mapping[str, float], release: Release) -> str:
@@ -130,6 +137,19 @@ def _offered(
             since, why = config.refusal.until, explained(config.refusal)
             config = configs.typed(candidate, typing, since)
         yield config, _own_settings(config, since, why)
+
+
+def _fallbacks(
+    configs: BuildConfigs, candidate: Candidate, result: Result, options: Options
+) -> Iterator[tuple[BuildConfig, Settings]]:
+    """The ways to build the plan with its depthwise Convs in FP16, if it has any in INT8.
+
+    The script cannot change a model's types, so these come with models of their own.
+    """
+    if layers := depthwise_layers(candidate.structure.model, candidate.plan):
+        fallback = replace(candidate, plan=with_layers(candidate.plan, layers))
+        for config, own in _offered(configs, fallback, result, options):
+            yield config, own | {"model": SCALED_FALLBACK if config.is_weak else FALLBACK}
 
 
 def _first_release(typing: str, target: str) -> tuple[Release, str]:
@@ -168,6 +188,7 @@ def _shared_settings(
         "engine": _BOARD_ENGINE if is_taken else ENGINE,
         "timings": TIMINGS if (folder / TIMINGS).exists() else None,
         "calibration": CALIBRATION,
+        "max_dla_segments": candidate.plan.max_dla_segments,
         "module": found.module if found.runs else "tensorrt",
         "plugins": [p.name if is_elsewhere else str(p.absolute()) for p in options.plugin],
         "listing_plugins": [path.name for path in options.plugin if lists_plugins(path)],
@@ -176,16 +197,20 @@ def _shared_settings(
     }
 
 
-def _script(settings: list[Settings]) -> str:
+def _script(settings: list[Settings], fallbacks: list[Settings]) -> str:
     head = (
         '#!/usr/bin/env python3\n"""Build the engine of plan.yaml with TensorRT alone, on Python '
         f'3.6 or later.\n\nWritten by precfix {__version__}. Run it with --help.\n"""'
     )
-    configs = f"BUILDS = {pprint.pformat(settings, width=100, compact=True, sort_dicts=False)}"
-    start = (
-        'if __name__ == "__main__":\n    main(BUILDS, os.path.dirname(os.path.abspath(__file__)))'
+    configs = (
+        f"{name} = {pprint.pformat(listed, width=100, compact=True, sort_dicts=False)}"
+        for name, listed in (("BUILDS", settings), ("FALLBACKS", fallbacks))
     )
-    return "\n\n\n".join([head, *map(_inlined, _SCRIPT_MODULES), configs, start]) + "\n"
+    start = (
+        'if __name__ == "__main__":\n'
+        "    main(BUILDS, FALLBACKS, os.path.dirname(os.path.abspath(__file__)))"
+    )
+    return "\n\n\n".join([head, *map(_inlined, _SCRIPT_MODULES), *configs, start]) + "\n"
 
 
 def _inlined(module: str) -> str:

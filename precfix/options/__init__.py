@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any
 
 from precfix.errors import InputError
@@ -18,6 +19,12 @@ from precfix.targets.formats import INT8_TARGETS
 @dataclass(frozen=True)
 class Options(EngineOptions, SearchOptions, CheckOptions, InputOptions, MainOptions):
     """Fields follow the bases from last to first, which is their order in --help."""
+
+    @property
+    def input_files(self) -> tuple[Path, ...]:
+        """The single files that the options name, which no result may replace."""
+        named = (self.reference, self.inputs, *self.plugin)
+        return tuple(path for path in named if isinstance(path, Path))
 
     @property
     def effective_tolerance(self) -> float:

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from precfix.errors import BackendError
+from precfix.repairs.int8.fallback import NO_KERNEL
 from precfix.results import Trial
 from precfix.search.climb import climb
 from precfix.search.dla import on_gpu, within_limit
 from precfix.search.emulated import Found, Ladders, fp32_baseline, is_acceptable, least_wrong
 from precfix.search.evaluator import EngineEvaluator
-from precfix.search.faults import with_needed, without_faults
+from precfix.search.faults import buildable, with_needed, without_faults
 from precfix.search.int8 import no_faster_in_int8
 from precfix.search.ladder import Rung
 from precfix.search.problem import Problem, Proposal
@@ -36,7 +37,7 @@ def engine_search(
     plain = first.without_int8 if first.plan.int8 else original.plain
     baselines = [*(on_gpu(first) or [original.fp32]), plain]
     engines.measure([first, *baselines, *(each.best for each in found[1:])])
-    built = [each for each in found if engines.trial(each.best)]
+    built = [replace(x, best=buildable(x.best, engines)) for x in found if engines.trial(x.best)]
     if not any(engines.holds(each.best) for each in built):
         engines.measure([original.fp32])  # TensorRT itself may be at fault
         _check_that_any_ran(original, engines)
@@ -82,7 +83,12 @@ def _next_rungs(
     if _has_fault(best, engines) or (is_acceptable(best, engines) and not descends):
         return
     ladder = ladders.of(found.start)
-    rungs = [Rung(replace(r.proposal, placer=best.placer), r.error) for r in ladder.rungs]
+    unbuilt = [layer for layer in best.requires if layer.reason == NO_KERNEL]
+
+    def as_built(proposal: Proposal) -> Proposal:
+        return replace(proposal, placer=best.placer, requires=(*proposal.requires, *unbuilt))
+
+    rungs = [Rung(as_built(rung.proposal), rung.error) for rung in ladder.rungs]
     here = Rung(best, ladder.error_of(best))
     below = [rung for rung in rungs if rung.proposal.time < best.time and descends]
     above = [rung for rung in rungs if rung.proposal.time > best.time and rung.error < here.error]

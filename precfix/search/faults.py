@@ -10,7 +10,8 @@ from typing import TypeVar
 from precfix.legalize.dla.limits import CHIPS
 from precfix.plan import Layer
 from precfix.repairs.headroom import accumulator_excess
-from precfix.search.dla import on_gpu
+from precfix.repairs.int8.fallback import unbuildable_layers
+from precfix.search.dla import on_gpu, within_limit
 from precfix.search.evaluator import EngineEvaluator
 from precfix.search.problem import Proposal
 
@@ -50,6 +51,21 @@ def with_needed(start: Proposal, layers: Sequence[Layer], engines: EngineEvaluat
         return bool(allowed and engines.accuracy(proposal) and engines.holds(proposal))
 
     return having(needed(layers, works))
+
+
+def buildable(proposal: Proposal, engines: EngineEvaluator) -> Proposal:
+    """Return INT8 layers to FP16 for as long as the builder fails on them."""
+    while (trial := engines.trial(proposal)) and not engines.backend.built(proposal.candidate):
+        model, failure = proposal.planner.stats.model, trial.accuracy.failure or ""
+        layers = unbuildable_layers(model, proposal.plan, failure)
+        if trial.accuracy.killed or not layers:
+            break
+        engines.explain(f"The build failed, so {len(layers)} nodes return from INT8 to FP16")
+        fewer = replace(proposal, requires=(*proposal.requires, *layers))
+        if not engines.accuracy(fewer):
+            break
+        proposal = within_limit(fewer, engines)
+    return proposal
 
 
 def without_faults(broken: Proposal, engines: EngineEvaluator) -> Iterator[Proposal]:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -12,8 +13,11 @@ from typing import Any
 
 from precfix.errors import InputError
 from precfix.storage.files import content_hash, locked, scratch_folder, write_atomically
+from precfix.storage.weights_file import stored_hash
 
 MODEL, ENGINE, SCALED = "model.onnx", "model.engine", "model.fp32.onnx"
+# Only the script reads these, so they do not end in .onnx, as the models to deploy do.
+FALLBACK, SCALED_FALLBACK = f"{MODEL}.fallback", f"{SCALED}.fallback"
 PLAN, WEIGHTS, REPORT, PAGE = "plan.yaml", "plan.weights.npz", "report.json", "report.html"
 SCRIPT, TRTEXEC, DEEPSTREAM = "build_engine.py", "trtexec.sh", "deepstream.txt"
 POLYGRAPHY, TIMINGS, CALIBRATION = "polygraphy_build.py", "timing.cache", "calibration.cache"
@@ -22,6 +26,7 @@ RUNGS = tuple(f"rung-{number}.yaml" for number in range(1, MOST_RUNGS + 1))
 NAMES = (
     *(*RUNGS, RUNG_WEIGHTS),
     *(MODEL, f"{MODEL}.data", SCALED, f"{SCALED}.data", ENGINE),
+    *(FALLBACK, f"{FALLBACK}.data", SCALED_FALLBACK, f"{SCALED_FALLBACK}.data"),
     *(PLAN, WEIGHTS, REPORT, PAGE, SCRIPT, TRTEXEC, DEEPSTREAM, POLYGRAPHY, TIMINGS, CALIBRATION),
 )
 # Beside a result that passed, one that failed goes here.
@@ -35,6 +40,16 @@ def holds_result(folder: Path) -> bool:
     return (
         os.path.exists(folder / _MANIFEST) or {"precfix", "plan"} <= _json(folder / REPORT).keys()
     )
+
+
+def is_result_file(path: Path) -> bool:
+    """Tell whether a file is part of a result, or was set aside from one."""
+    return path.name in NAMES and holds_result(_result_folder(path.parent))
+
+
+def _result_folder(folder: Path) -> Path:
+    """For a folder of files that were set aside, give the one that they came from."""
+    return folder.parent if folder.name.startswith(_KEPT) else folder
 
 
 def check_output(folder: Path, inputs: Iterable[Path], plan: Path | None = None) -> None:
@@ -86,10 +101,29 @@ def destination(folder: Path, passed: bool) -> Path:
     return folder / FAILED if earlier and not passed else folder
 
 
-def changed_files(folder: Path, keep: Collection[str] = ()) -> list[str]:
-    """The files in a result's places that are not known to be as precfix wrote them."""
-    present = (name for name in NAMES if name not in keep and os.path.lexists(folder / name))
-    return _changed(folder, present, _json(folder / _MANIFEST))
+def files_to_keep(folder: Path, keep: Collection[str] = ()) -> list[str]:
+    """List the files that must outlive the result in a folder, apart from those in `keep`.
+
+    They are those that are not known to be as precfix wrote them, and the weights that these or
+    the user's copies of a plan need.
+    """
+    present = [name for name in NAMES if os.path.lexists(folder / name)]
+    changed = _changed(folder, (n for n in present if n not in keep), _json(folder / _MANIFEST))
+    plans = [folder / name for name in changed if name in (PLAN, *RUNGS)]
+    copies = [path for path in folder.glob("*.y*ml") if path.name not in NAMES]
+    needed = [f"{name}.data" for name in changed]  # a model's external data
+    for name in (WEIGHTS, RUNG_WEIGHTS):
+        if (plans or copies) and (sha256 := stored_hash(folder / name)):
+            is_safe = name in keep or kept_weights(folder, name, sha256)
+            users = filter(Path.is_file, plans if is_safe else plans + copies)
+            needed += [name for plan in users if sha256.encode() in plan.read_bytes()]
+    return [name for name in present if name in changed or name in needed]
+
+
+def kept_weights(folder: Path, name: str, sha256: str) -> Path | None:
+    """Find rounded weights that a later run has set aside."""
+    kept = (place / name for place in sorted(_result_folder(folder).glob(f"{_KEPT}*")))
+    return next((path for path in kept if stored_hash(path) == sha256), None)
 
 
 def _changed(folder: Path, present: Iterable[str], written: Mapping[str, str]) -> list[str]:
@@ -104,11 +138,12 @@ def place_for_changed(folder: Path) -> Path:
     return next(p for n in count(1) if not os.path.lexists(p := folder / f"{_KEPT}{n}"))
 
 
-def _set_aside(folder: Path, names: Iterable[str]) -> None:
+def _set_aside(folder: Path, names: Iterable[str], keep: Collection[str] = ()) -> None:
+    """Move files to a new folder. Those in `keep` are copied."""
     aside = place_for_changed(folder)
     for name in names:
         aside.mkdir(exist_ok=True)
-        (folder / name).rename(aside / name)
+        (shutil.copy2 if name in keep else os.rename)(folder / name, aside / name)
 
 
 @contextmanager
@@ -127,7 +162,7 @@ def replacing(folder: Path, keep: Collection[str] = ()) -> Iterator[Path]:
             with path.open("r+b") as stream:
                 os.fsync(stream.fileno())
         with locked(folder, wait=True):  # two runs must not interleave their files
-            _set_aside(folder, changed_files(folder, keep))
+            _set_aside(folder, files_to_keep(folder, keep), keep)
             # The engine goes first, so that a kill never leaves it beside another model.
             for name in (ENGINE, *set(NAMES).difference(hashes, keep)):
                 (folder / name).unlink(missing_ok=True)
@@ -155,7 +190,7 @@ def write_summaries(folder: Path, contents: Mapping[str, bytes]) -> None:
 
 
 def _remove_result(folder: Path) -> None:
-    if os.path.exists(folder / _MANIFEST) and not changed_files(folder):
+    if os.path.exists(folder / _MANIFEST) and not files_to_keep(folder):
         for name in (*NAMES, _MANIFEST):
             (folder / name).unlink(missing_ok=True)
         with suppress(OSError):  # it holds other files too

@@ -13,7 +13,7 @@ from precfix.options.values import JetPack, one_of
 from precfix.options.yaml_file import Section, read_yaml
 from precfix.plan import Layer, Plan, grouped
 from precfix.results import Accuracy, DlaUse, Result
-from precfix.storage.output_folder import WEIGHTS
+from precfix.storage.output_folder import WEIGHTS, kept_weights
 from precfix.storage.plan_options import format_1_options, read_options, written_options
 from precfix.storage.plan_schema import PlanFile, validate_plan
 from precfix.storage.weights_file import read_weights, weights_hash
@@ -166,7 +166,7 @@ def _given(record: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in record.items() if value is not None}
 
 
-def read_plan(path: Path) -> StoredPlan:
+def read_plan(path: Path, *, with_weights: bool = True) -> StoredPlan:
     top = _without_empty(read_yaml(path, "a plan"))
     if "format" not in top:
         raise top.error("this is not a plan: it has no `format`. Give the plan.yaml of a repair.")
@@ -183,7 +183,7 @@ def read_plan(path: Path) -> StoredPlan:
     options, functions = read_options(top.get("options", Section(path, 1)))
     failed = record.get("verdict") == "failed"
     return StoredPlan(
-        _plan(stored, top),
+        _plan(stored if with_weights else replace(stored, rounded_weights=None), top),
         stored.model.sha256,
         stored.model.graph_sha256,
         {key: shapes for key, shapes in vars(stored.shapes).items() if shapes},
@@ -237,8 +237,9 @@ def _plan(stored: PlanFile, top: Section) -> Plan:
         raise top.error("a tensor is listed twice under `scales`. Keep one entry.", "scales")
     if not weights:
         return plan
-    rounded = read_weights(top.path.parent / weights.file, weights.sha256, plan.format.name)
-    return replace(plan, rounded_weights=rounded)
+    folder = top.path.parent
+    path = kept_weights(folder, weights.file, weights.sha256) or folder / weights.file
+    return replace(plan, rounded_weights=read_weights(path, weights.sha256, plan.format.name))
 
 
 def _layers(stored: PlanFile, top: Section, default: Plan) -> tuple[Layer, ...]:

@@ -15,6 +15,7 @@ from precfix.errors import InputError, first_line
 from precfix.plan import RoundedWeight
 
 _TYPES = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16}
+_DAMAGE = (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile, zlib.error)
 
 
 def rounded_weight(
@@ -50,14 +51,26 @@ def read_weights(path: Path, sha256: str, dtype: str) -> tuple[RoundedWeight, ..
     if not path.is_file():
         raise InputError(f"The plan's rounded weights {path} are missing. {remedy}")
     try:
-        with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as stored:
-            columns = (stored[key].tolist() for key in ("nodes", "inputs", "exponents", "for_int8"))
-            weights = tuple(
-                rounded_weight(node, index, exponent, stored[str(i)].view(_TYPES[dtype]), int8)
-                for i, (node, index, exponent, int8) in enumerate(zip(*columns, strict=True))
-            )
-    except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+        weights = _read(path, _TYPES[dtype])
+    except _DAMAGE as error:
         raise InputError(f"{path} is damaged: {first_line(error)}. {remedy}") from error
     if weights_hash(weights) != sha256:
         raise InputError(f"{path} holds other weights than the plan was made with. {remedy}")
     return weights
+
+
+def stored_hash(path: Path) -> str | None:
+    """Give the hash by which plans name the weights in a file, or None if it is unreadable."""
+    try:
+        return weights_hash(_read(path, np.uint16))
+    except _DAMAGE:
+        return None
+
+
+def _read(path: Path, dtype: Any) -> tuple[RoundedWeight, ...]:
+    with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as stored:
+        columns = (stored[key].tolist() for key in ("nodes", "inputs", "exponents", "for_int8"))
+        return tuple(
+            rounded_weight(node, index, exponent, stored[str(i)].view(dtype), int8)
+            for i, (node, index, exponent, int8) in enumerate(zip(*columns, strict=True))
+        )

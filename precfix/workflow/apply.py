@@ -20,7 +20,7 @@ from precfix.samples.shapes import check_flags
 from precfix.storage.output_folder import check_output
 from precfix.storage.plan_file import StoredPlan
 from precfix.storage.plan_options import require_functions
-from precfix.workflow.deliver import deliver, describe
+from precfix.workflow.deliver import build_with_fallback, deliver, describe
 from precfix.workflow.measure import measure
 from precfix.workflow.session import Session
 from precfix.workflow.variants import as_planned, statistics_of
@@ -41,7 +41,7 @@ def options_for(stored: StoredPlan, options: Options) -> Options:
 def apply(session: Session, stored: StoredPlan, plan_path: Path) -> Result:
     options, checked = session.options, has_inputs(session.options)
     _check_model(session, stored, plan_path)
-    check_output(options.output, session.files, plan_path)
+    check_output(options.output, (*session.files, *options.input_files), plan_path)
     if checked:
         require_functions(stored.functions, options)
     if stored.failure and not checked:
@@ -66,10 +66,8 @@ def apply(session: Session, stored: StoredPlan, plan_path: Path) -> Result:
     if stored.model_sha256 != session.sha256:
         candidate = _fitted_to(session, candidate, session.split.fitted)
     backend, builds = session.tensorrt(profile), 0
-    if session.runs_engines and not backend.built(candidate):
-        session.progress("Building the engine")
-        backend.build(candidate)
-        builds = 1
+    if session.runs_engines:
+        candidate, builds = build_with_fallback(session, candidate, backend)
     verification = Verification("unchecked")
     if checked:
         verification = measure(session, candidate, backend, partial(_twin, session, candidate))

@@ -14,6 +14,7 @@ from precfix.deployment.files import write_deployment_files
 from precfix.errors import BackendError, CandidateError, KilledError
 from precfix.onnx_io.export import save
 from precfix.options import Options
+from precfix.repairs.int8.fallback import unbuildable_layers, with_layers
 from precfix.report.html import render
 from precfix.report.json_report import to_json
 from precfix.results import Accuracy, Result, Verification
@@ -28,8 +29,8 @@ from precfix.storage.output_folder import (
     RUNGS,
     TIMINGS,
     WEIGHTS,
-    changed_files,
     destination,
+    files_to_keep,
     place_for_changed,
     replacing,
     spared,
@@ -77,24 +78,24 @@ def deliver(
     """Build the engine unless it exists, and write everything. The plan `keep` stays as it is."""
     session.emulator.release()
     backend = session.tensorrt(profile)
-    engine, result = _engine(session, candidate, result, backend)
+    built, result = _engine(session, candidate, result, backend)
     folder = destination(session.options.output, result.passed)
     kept = spared(folder, keep)
     if folder != session.options.output:
         session.warnings.append(
             f"The earlier result in {session.options.output} stays. This one is in {folder}."
         )
-    if changed := changed_files(folder, kept):
+    if changed := files_to_keep(folder, kept):
         session.warnings.append(
-            f"Moved to {place_for_changed(folder)}, as they may hold your own work: "
+            f"Kept in {place_for_changed(folder)}, as they may hold your own work or belong to it: "
             f"{', '.join(changed)}."
         )
     session.progress(f"Writing {folder}")
     with replacing(folder, kept) as stage:
         paths = list(reversed(save(candidate.model, stage / MODEL)))
-        if engine:
-            paths.append(shutil.copyfile(engine, stage / ENGINE))
-            if timings := backend.timings_file(candidate):
+        if built:
+            paths.append(shutil.copyfile(backend.engine_file(built), stage / ENGINE))
+            if timings := backend.timings_file(built):
                 paths.append(shutil.copyfile(timings, stage / TIMINGS))
         plan_files = (PLAN, WEIGHTS) if candidate.plan.rounded_weights else (PLAN,)
         paths += [stage / name for name in (*(() if PLAN in kept else plan_files), REPORT, PAGE)]
@@ -131,25 +132,49 @@ def _with_rung_files(folder: Path, result: Result, options: Options) -> tuple[Re
     return replace(result, ladder=ladder), paths
 
 
+def build_with_fallback(
+    session: Session, candidate: Candidate, backend: TensorRTBackend
+) -> tuple[Candidate, int]:
+    """Build an engine, with FP16 for the INT8 layers on which the builder fails.
+
+    Return the candidate that was built, and how many builds that took.
+    """
+    planned, builds = candidate.plan, 0
+    while not backend.built(candidate):
+        session.progress("Building the engine")
+        builds += 1
+        try:
+            backend.build(candidate)
+        except CandidateError as error:
+            layers = unbuildable_layers(candidate.structure.model, candidate.plan, str(error))
+            if isinstance(error, KilledError) or not layers:
+                raise
+            candidate = replace(candidate, plan=with_layers(candidate.plan, layers))
+    if moved := planned.int8 - candidate.plan.int8:
+        session.warnings.append(
+            f"TensorRT could not build the plan's INT8, so the engine has {len(moved)} of those "
+            f"nodes in FP16, such as '{min(moved)}'."
+        )
+    return candidate, builds
+
+
 def _engine(
     session: Session, candidate: Candidate, result: Result, backend: TensorRTBackend
-) -> tuple[Path | None, Result]:
-    checked, builds = result.verification, result.builds
+) -> tuple[Candidate | None, Result]:
+    """Give the candidate whose engine is delivered, if there is one."""
+    checked = result.verification
     on_engine = checked.backend == backend.name
     if session.options.no_engine or not session.environment.builds:
         return None, result
     if on_engine and not backend.built(candidate):  # its build has failed once already
         return None, result
-    if not backend.built(candidate):
-        session.progress("Building the engine")
-        try:
-            backend.build(candidate)
-        except CandidateError as error:
-            if isinstance(error, KilledError):  # an earlier engine must not give way to none
-                raise BackendError(f"The engine was not built: {error}. Try again.") from error
-            session.warnings.append(f"No engine was written: {error}.")
-            return None, result
-        builds += 1
+    try:
+        candidate, builds = build_with_fallback(session, candidate, backend)
+    except CandidateError as error:
+        if isinstance(error, KilledError):  # an earlier engine must not give way to none
+            raise BackendError(f"The engine was not built: {error}. Try again.") from error
+        session.warnings.append(f"No engine was written: {error}.")
+        return None, result
     build = backend.build(candidate)
     session.warnings += build.warnings
     ran = on_engine and checked.accuracy is not None and checked.accuracy.samples > 0
@@ -161,5 +186,5 @@ def _engine(
         )
         accuracy = replace(checked.accuracy or Accuracy(None, None, 0), failure=why)
         checked = replace(checked, verdict="failed", accuracy=accuracy)
-    result = replace(result, verification=checked, builds=builds, engine_types=build.types)
-    return backend.engine_file(candidate), result
+    builds += result.builds
+    return candidate, replace(result, verification=checked, builds=builds, engine_types=build.types)

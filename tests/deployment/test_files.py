@@ -260,3 +260,20 @@ def test_polygraphy_builds_the_same_network(tmp_path):
         command, cwd=out, check=True, env=os.environ | {"POLYGRAPHY_USE_TENSORRT_RTX": is_rtx}
     )
     assert (out / "polygraphy.engine").stat().st_size > 1000
+
+
+def test_the_script_writes_no_engine_with_too_many_segments(tmp_path, monkeypatch):
+    FakeTensorRT(tmp_path, "8.6.2", dla_cores=2).install(monkeypatch)
+    write_files(Rig(tmp_path, CNN), out := tmp_path / "out", target="dla", max_dla_segments=2)
+    assert script(out, str(tmp_path / "whole.engine")).returncode == 0
+    FakeTensorRT(tmp_path, "8.6.2", dla_cores=2, falls_back=["relu1"]).install(monkeypatch)
+    done = script(out)
+    assert done.returncode == 1 and "3 segments on DLA, and the plan allows 2" in done.stderr
+    assert not (out / "model.engine").exists()
+
+
+def test_the_script_does_not_write_the_engine_over_a_model(repair, tmp_path, monkeypatch):
+    repair(zoo.HEALTHY)
+    FakeTensorRT(tmp_path).install(monkeypatch)
+    before = (model := tmp_path / "out/model.onnx").read_bytes()
+    assert script(model.parent, str(model)).returncode == 1 and model.read_bytes() == before

@@ -38,7 +38,8 @@ class FakeTensorRT:
 
     A builder that `disobeys` ignores precision constraints; one that `refuses` rejects the GPU.
     An inspector that `garbles` gives broken JSON. A `lucky` builder finds FP32 the faster, and a
-    process that loads more than `most_engines` is killed.
+    process that loads more than `most_engines` is killed. The layers in `no_int8_kernel` fail a
+    build in which they are INT8.
     """
 
     def __init__(self, folder, version="10.3.0", **settings):
@@ -50,6 +51,7 @@ class FakeTensorRT:
             "dla_cores": 0,
             "falls_back": [],
             "wrong_on_dla": [],
+            "no_int8_kernel": [],
             "disobeys": False,
             "refuses": False,
             "garbles": False,

@@ -5,11 +5,10 @@ import os
 import time
 from typing import Any, Dict
 
-from . import inspector
-from .engine import deserialize
+from .inspector import read_back, tag_layers
 from .lock import hold_gpu
 from .network import Setup
-from .trt import TensorRT, publish, recall, remember
+from .trt import TensorRT, deserialize, publish, recall, remember
 
 
 def build(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
@@ -19,7 +18,7 @@ def build(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
     started = time.time()
     setup = Setup(trt, job["model"], job["settings"])
     if setup.map:
-        inspector.prepare(trt, setup, setup.map)
+        tag_layers(trt, setup, setup.map)
     cache = setup.use_timings(recall(job.get("timing_cache")))
     if cache is None:
         cache = setup.use_timings(b"")
@@ -27,7 +26,7 @@ def build(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
     result = {"seconds": time.time() - started, "bytes": engine.nbytes, "choices": setup.choices}
     if setup.map:
         _runtime, loaded = deserialize(trt, engine, job["settings"].get("dla_core"))
-        result.update(inspector.read_back(trt, setup, setup.map, loaded))
+        result.update(read_back(trt, setup, setup.map, loaded))
     result["sha256"] = _keep(job["artifacts"], engine, "engine")
     if cache is not None and job.get("timing_cache"):
         timings = cache.serialize()

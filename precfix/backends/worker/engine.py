@@ -5,7 +5,7 @@ from typing import Any, Dict, List, Optional, Tuple
 import numpy as np
 
 from .cuda import Device, as_graph
-from .trt import TensorRT, WorkerError, recall, remember
+from .trt import TensorRT, WorkerError, deserialize, recall, remember
 
 # BF16 has no NumPy type, so it travels as its bits.
 _TYPES = {
@@ -22,17 +22,6 @@ _TYPES = {
 
 def _raw(array: Any) -> Any:
     return array.reshape(-1).view(np.uint8)
-
-
-def deserialize(trt: TensorRT, data: Any, dla_core: Optional[int]) -> Tuple[Any, Any]:
-    """Return the runtime, which must outlive the engine, and the engine."""
-    runtime = trt.api.Runtime(trt.logger)
-    if dla_core is not None:
-        runtime.DLA_core = dla_core
-    engine = runtime.deserialize_cuda_engine(data)
-    if engine is None:
-        raise trt.failure("TensorRT cannot load the engine")
-    return runtime, engine
 
 
 def load_engine(

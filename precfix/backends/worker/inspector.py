@@ -23,7 +23,7 @@ _TYPES = (
 _HELPERS = ("SHUFFLE", "IDENTITY", "CAST", "SQUEEZE", "UNSQUEEZE")
 
 
-def prepare(trt: TensorRT, setup: Setup, layers: LayerMap) -> None:
+def tag_layers(trt: TensorRT, setup: Setup, layers: LayerMap) -> None:
     setup.config.profiling_verbosity = trt.api.ProfilingVerbosity.DETAILED
     for index, layer in enumerate(layers.layers):
         layer.name = f"{layers.names[index]}<#{index}>"

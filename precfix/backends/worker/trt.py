@@ -40,7 +40,7 @@ class TensorRT:
             self.api: Any = importlib.import_module(module)
         except (ImportError, OSError) as error:
             raise WorkerError(f"{module} cannot be imported: {error}") from error
-        self.is_rtx = module == "tensorrt_rtx"
+        self.module, self.is_rtx = module, module == "tensorrt_rtx"
         self.version = version_of(self.api.__version__)
         self.name = f"{'TensorRT-RTX' if self.is_rtx else 'TensorRT'} {self.api.__version__}"
         if self.before(8, 2):
@@ -90,6 +90,17 @@ class TensorRT:
 
     def failure(self, what: str) -> WorkerError:
         return WorkerError(f"{what}: {' '.join(self.errors[:2]) or 'TensorRT gave no reason'}")
+
+
+def deserialize(trt: TensorRT, data: Any, dla_core: Optional[int]) -> Tuple[Any, Any]:
+    """Return the runtime, which must outlive the engine, and the engine."""
+    runtime = trt.api.Runtime(trt.logger)
+    if dla_core is not None:
+        runtime.DLA_core = dla_core
+    engine = runtime.deserialize_cuda_engine(data)
+    if engine is None:
+        raise trt.failure("TensorRT cannot load the engine")
+    return runtime, engine
 
 
 def read_optional(path: Optional[str]) -> bytes:

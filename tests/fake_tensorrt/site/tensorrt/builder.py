@@ -126,6 +126,10 @@ class Builder(Strict):
             return _refuse(self._logger, f"Error Code 4: Internal Error ({mistake})")
         for layer in layers:
             self._decide(layer, network, config)
+            lacking = layer.name.partition("<")[0] in gpu.SETTINGS["no_int8_kernel"]
+            if lacking and (layer._in_int8 or layer._fused):
+                mistake = f"Could not find any implementation for node {layer.name}."
+                return _refuse(self._logger, f"Error Code 10: Internal Error ({mistake})")
         detailed = config.profiling_verbosity == ProfilingVerbosity.DETAILED
         return _Memory(TEXT.encode() + b"\n" + pickle.dumps((network, config._profile, detailed)))
 

@@ -7,7 +7,10 @@ import numpy as np
 
 
 def _conv(a, x, w, bias=None):
-    assert a.get("group", 1) == 1 and set(a.get("dilations", [1])) == {1}
+    assert set(a.get("dilations", [1])) == {1}
+    if a.get("group", 1) > 1:
+        assert w.shape[:2] == (a["group"], 1), "the stand-in's only grouped Conv is depthwise"
+        w = w * np.eye(len(w), dtype=w.dtype)[:, :, None, None]
     top, left, bottom, right = a.get("pads", [0] * 4)
     x = np.pad(x, [(0, 0), (0, 0), (top, bottom), (left, right)], "constant")
     rows, columns = (x.shape[axis] - w.shape[axis] + 1 for axis in (2, 3))
@@ -17,6 +20,15 @@ def _conv(a, x, w, bias=None):
     )
     down, across = a.get("strides", [1, 1])
     return y[:, :, ::down, ::across] + (0 if bias is None else bias[:, None, None])
+
+
+def _steps(a, x, scale):
+    return scale.reshape([-1 if axis == a.get("axis", 1) else 1 for axis in range(x.ndim)])
+
+
+def _quantize(a, x, scale, zero):
+    """The whole numbers stay floats."""
+    return np.clip(np.rint(x / _steps(a, x, scale)), -128, 127)
 
 
 def _softmax(a, x):
@@ -83,6 +95,8 @@ OPERATORS = {
     "Concat": ("CONCATENATION", lambda a, *parts: np.concatenate(parts, a["axis"])),
     "Gather": ("GATHER", lambda a, x, indices: np.take(x, indices, a.get("axis", 0))),
     "Conv": ("CONVOLUTION", _conv),
+    "QuantizeLinear": ("QUANTIZE", _quantize),
+    "DequantizeLinear": ("DEQUANTIZE", lambda a, x, scale, zero: x * _steps(a, x, scale)),
     "Softmax": ("SOFTMAX", _softmax),
     "LayerNormalization": ("NORMALIZATION", _layer_norm),
     "ReduceSum": _reduce(np.sum),

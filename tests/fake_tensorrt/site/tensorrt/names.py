@@ -22,7 +22,7 @@ NetworkDefinitionCreationFlag = _names(
 LayerType = _names(
     "LayerType",
     "CONVOLUTION ACTIVATION POOLING SOFTMAX CONCATENATION ELEMENTWISE UNARY SHUFFLE REDUCE "
-    "GATHER MATRIX_MULTIPLY CONSTANT IDENTITY SHAPE SLICE SELECT PLUGIN_V2",
+    "GATHER MATRIX_MULTIPLY CONSTANT IDENTITY SHAPE SLICE SELECT PLUGIN_V2 QUANTIZE DEQUANTIZE",
     NON_ZERO=((8, 5),),
     CAST=((8, 6),),
     NORMALIZATION=((8, 6),),
@@ -37,6 +37,7 @@ TensorLocation = _names("TensorLocation", "DEVICE HOST")
 
 _INDEX = DataType.INT64 if _within((10, 0)) else DataType.INT32
 _NUMPY = {"FLOAT": "f4", "HALF": "f2", "INT32": "i4", "INT64": "i8", "BOOL": "?", "UINT8": "u1"}
+_NUMPY["INT8"] = "i1"
 
 
 class ILogger:

@@ -13,7 +13,7 @@ class ITensor(Strict):
 
     def __init__(self, name, dtype, shape=()):
         self._offer(name=name, dtype=dtype, shape=shape, is_shape_tensor=False)
-        self._data_dependent, self._range = False, None
+        self._data_dependent, self._dequantized, self._range = False, False, None
 
     @only(until=(11, 0))
     def set_dynamic_range(self, min, max):
@@ -39,6 +39,9 @@ class ILayer(Strict):
         self._op, self._inputs, self._attributes = op, inputs, attributes
         self._output = ITensor(f"{name}_output", dtype)
         self._output._data_dependent = op == "NonZero" or any(t._data_dependent for t in inputs)
+        # What follows a DQ runs in its INT8 kernel, up to the next change of type.
+        self._fused = op != "Cast" and any(tensor._dequantized for tensor in inputs)
+        self._output._dequantized = self._fused or op == "DequantizeLinear"
         self._precision = self._output_type = None
 
     def get_input(self, index):

@@ -8,7 +8,7 @@ import numpy as np
 
 Node = collections.namedtuple("Node", "name op inputs outputs attributes")
 Value = collections.namedtuple("Value", "name code shape")
-TYPES = {1: "f4", 2: "u1", 6: "i4", 7: "i8", 9: "?", 10: "f2"}
+TYPES = {1: "f4", 2: "u1", 3: "i1", 6: "i4", 7: "i8", 9: "?", 10: "f2"}
 
 
 def _number(data, at):

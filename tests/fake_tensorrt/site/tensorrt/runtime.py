@@ -51,7 +51,9 @@ def _compute(network, inputs):
 
 
 def _milliseconds(layer):
-    return 0.5 if layer._in_int8 else 2.0 if layer._computes == DataType.FLOAT else 1.0
+    if layer._in_int8 or layer._fused:
+        return 0.5
+    return 2.0 if layer._computes == DataType.FLOAT else 1.0
 
 
 class IOutputAllocator:
@@ -189,7 +191,8 @@ class IExecutionContext(Strict):
                     self._addresses[tensor] = allocator.reallocate_output(*request)
                 allocator.notify_shape(tensor.name, array.shape)
             gpu.write(self._addresses[tensor], array.tobytes())
-        work = [layer for layer in layers if layer._inputs and layer._op != "Cast"]
+        free = ("Cast", "QuantizeLinear", "DequantizeLinear")
+        work = [layer for layer in layers if layer._inputs and layer._op not in free]
         gpu.spend(sum(map(_milliseconds, work)))
         for layer in work if self.profiler else ():
             self.profiler.report_layer_time(layer.name, _milliseconds(layer))

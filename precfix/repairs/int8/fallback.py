@@ -1,0 +1,64 @@
+"""Return INT8 layers to FP16 where TensorRT has no kernel for them.
+
+The builder fuses a Conv with its activation before it looks for a kernel, and fails if it finds
+none. That is reported above all of depthwise Convs with an activation other than Relu.
+"""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+
+from precfix.graph.model import Model, Node
+from precfix.plan import Layer, Plan
+from precfix.repairs.int8.groups import fused_groups
+
+NO_KERNEL = "no INT8 kernel"
+_BEFORE_THE_NAMES = "Could not find any implementation for node"
+
+
+def depthwise_layers(model: Model, plan: Plan) -> list[Layer]:
+    """List the depthwise Convs in INT8 and the nodes that are fused with them, as FP16 layers."""
+    return _in_fp16(plan, (group for group in _groups(model, plan) if _is_depthwise(model, group)))
+
+
+def unbuildable_layers(model: Model, plan: Plan, failure: str) -> list[Layer]:
+    """List the INT8 layers to blame for a failed build, as FP16 layers.
+
+    The builder names only the first layer that has no kernel, and each build takes minutes. So a
+    depthwise Conv takes those along that are fused with the same operators. Where no INT8 layer is
+    named, all depthwise Convs are blamed.
+    """
+    groups, names = _groups(model, plan), failure.partition(_BEFORE_THE_NAMES)[2]
+    named = [group for group in groups if any(_is_named(node, names) for node in group)]
+    if not named:
+        return depthwise_layers(model, plan)
+    patterns = [[node.op for node in group] for group in named if _is_depthwise(model, group)]
+    alike = (g for g in groups if _is_depthwise(model, g) and [n.op for n in g] in patterns)
+    return list(dict.fromkeys(_in_fp16(plan, (*named, *alike))))
+
+
+def with_layers(plan: Plan, layers: Iterable[Layer]) -> Plan:
+    """Replace those of a plan's layers that have the same names."""
+    new = {layer.name: layer for layer in layers}
+    return replace(plan, layers=tuple(new.get(layer.name, layer) for layer in plan.layers))
+
+
+def _groups(model: Model, plan: Plan) -> list[list[Node]]:
+    return fused_groups(model, plan.int8, on_dla=bool(plan.platform.dla))
+
+
+def _is_depthwise(model: Model, group: list[Node]) -> bool:
+    head = group[0]
+    kernel = model.weights.get(head.inputs[1]) if head.kind == "Conv" else None
+    return kernel is not None and head.attribute("group", 1) > 1 and kernel.shape[1] == 1
+
+
+def _is_named(node: Node, text: str) -> bool:
+    """Tell whether a text has the node's whole name, and not just a longer one such as `name.1`."""
+    return bool(re.search(rf"(?<![\w/])(?<!\w\.){re.escape(node.name)}(?![\w/]|\.\w)", text))
+
+
+def _in_fp16(plan: Plan, groups: Iterable[list[Node]]) -> list[Layer]:
+    layers = {layer.name: layer for layer in plan.layers}
+    nodes = (node for group in groups for node in group)
+    return [replace(layers[node.name], reason=NO_KERNEL, dtype=plan.default) for node in nodes]
