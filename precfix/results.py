@@ -21,6 +21,8 @@ ErrorCause = Literal[
 Verdict = Literal["passed", "unproven", "failed", "unchecked"]
 # Beyond so many times the limit, an error is a fault that breaks, and no rounding that adds up.
 BROKEN = 10.0
+# With the state fed back, a sequence of fewer steps is too short to show drift.
+FEWEST_STEPS = 16
 # Differences in latency below these are noise, however steady one run's timings are.
 _NOISE_SHARE, _NOISE_MS = 0.01, 0.002
 
@@ -370,6 +372,9 @@ class Verification:
     only_spread: bool = False  # every output is random, so no value was compared
     nothing_found: bool = False  # no sample has what a task check looks at
     sequences: int = 0  # with --state, how many the samples form
+    longest_sequence: int = 0  # in steps
+    too_short: bool = False  # no sequence is long enough to show drift
+    clips: bool = False  # INT8 layers saturate beyond their ranges, whatever the headroom
     evidence: Evidence | None = None  # None where no real sample is any
     input_ranges: Mapping[str, bool] = field(default_factory=dict)  # without such: which fit
     reference: str | None = None  # what gave the right outputs, unless the model did in FP32
@@ -426,7 +431,10 @@ class Result:
 
 @dataclass(frozen=True)
 class Check:
-    """The outcome of `verify`. `findings` explain `observed` outputs that are wrong."""
+    """The outcome of `verify`. `findings` explain `observed` outputs that are wrong.
+
+    `from_plan` has the options that were taken from the `plan_file` beside the candidate, as flags.
+    """
 
     verification: Verification
     environment: Environment
@@ -435,6 +443,8 @@ class Check:
     observed: Accuracy | None = None
     findings: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    plan_file: Path | None = None
+    from_plan: tuple[str, ...] = ()
 
     @property
     def passed(self) -> bool:

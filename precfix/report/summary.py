@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from precfix.results import (
+    FEWEST_STEPS,
     Accuracy,
     Binding,
     Check,
@@ -127,6 +128,8 @@ def check_summary(check: Check) -> list[Line]:
     lines += [("Cause", finding) for finding in check.findings]
     if checked.latency:
         lines.append(("Cost", _latency_text(checked.latency)))
+    if check.from_plan:
+        lines.append(("Plan", f"took {' '.join(check.from_plan)} from {check.plan_file}"))
     lines.extend(verified_lines(checked, check.environment))
     lines += [("Input", binding_text(binding)) for binding in check.inputs]
     outputs = (binding_text(each) + _errors(checked, each.name) for each in check.outputs)
@@ -232,6 +235,9 @@ def _outcome(checked: Verification) -> str:
         return f"UNPROVEN ({where}): every output is random, so only its spread was compared"
     if checked.nothing_found and not checked.random_inputs:
         return f"UNPROVEN ({where}): no sample has anything for the task check to look at"
+    if checked.too_short and not checked.random_inputs:
+        steps = count(checked.longest_sequence, "step")
+        return f"UNPROVEN ({where}): {figures}, but sequences of {steps} cannot show drift"
     kind = "made-up" if checked.random_inputs else "all-zero"
     return f"UNPROVEN ({where}): {figures}, but only on {kind} inputs"
 
@@ -243,6 +249,7 @@ def verified_lines(checked: Verification, environment: Environment) -> Iterator[
     samples = count(checked.accuracy.samples - checked.derived, f"{kind} sample")
     if checked.sequences:
         samples += f" in {count(checked.sequences, 'sequence')} with the state fed back"
+        samples += f" for up to {count(checked.longest_sequence, 'step')}"
     if checked.derived:
         samples += f" and {checked.derived} derived from them"
     if checked.held_out:
@@ -269,6 +276,12 @@ def verified_lines(checked: Verification, environment: Environment) -> Iterator[
         yield "Covers", covered
     if checked.random_inputs:
         yield "Unproven", "Give real samples with --inputs."
+    elif checked.too_short:
+        yield (
+            "Unproven",
+            f"Give sequences as long as those in use, and of at least {FEWEST_STEPS} steps, each "
+            "in a folder of its own.",
+        )
 
 
 def _evidence(checked: Verification, evidence: Evidence) -> str:
@@ -308,6 +321,8 @@ def _covered(checked: Verification) -> str | None:
     """What cannot overflow, beyond the samples."""
     if checked.verdict == "failed":
         return None
+    if checked.clips:
+        return "only inputs like the samples, since INT8 clips whatever exceeds its ranges"
     if ranges := checked.input_ranges:
         fit = ["0..1"] * checked.random_inputs + [label for label in ranges if ranges[label]]
         others = ", ".join(label for label in ranges if not ranges[label])

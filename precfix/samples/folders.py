@@ -1,6 +1,5 @@
 """Tell what a file, a folder or a glob holds, and read the samples in it."""
 
-import glob
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -15,49 +14,33 @@ from precfix.options import Options
 from precfix.samples.check import as_array, check_input_names, only_input
 from precfix.samples.exchange import read_json, read_test_data
 from precfix.samples.numpy_files import open_npy, open_npz
+from precfix.samples.paths import column, entries, files_below, is_recursive, matches
 from precfix.samples.pictures import IMAGES, Contents, kind
 from precfix.samples.raw import read_raw
 from precfix.samples.stacks import InMemory, Labelled, Stack, unstacked
-from precfix.storage.output_folder import NAMES, holds_result, is_same
+from precfix.storage.output_folder import holds_result, is_result_file, is_same
 
 ARRAYS = (".npz", ".npy")
 _RAW = (".bin", ".raw", ".dat")
 _PICKLES = (".pkl", ".pickle", ".pt", ".pth")
 _FORMS = "Give .npz, .npy, Polygraphy's .json, ONNX test data or images."
-_DEEPEST = 8
-
-
-def in_order(paths: Iterable[Path]) -> list[Path]:
-    """Sort paths by their numbers. 2.npz comes before 10.npz."""
-
-    def key(path: Path) -> str:
-        return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), str(path))
-
-    return sorted(sorted(paths), key=key)
-
-
-def entries(folder: Path) -> list[Path]:
-    """List a folder, without what file managers and archivers leave behind."""
-    return in_order(p for p in folder.iterdir() if not p.name.startswith((".", "__MACOSX")))
-
-
-def matches(path: Path) -> list[Path]:
-    if found := [path] if path.exists() else in_order(map(Path, glob.glob(str(path)))):
-        return found
-    raise InputError(f"The inputs {path} do not exist. Check the path.")
 
 
 @dataclass(frozen=True)
 class Reader:
     """Each method yields samples whose types are yet to be checked.
 
-    A sample must hold the inputs of `model`, and may hold the `optional` ones too.
+    A sample must hold the inputs of `model`, and may hold the `optional` ones too. A `deep` reader
+    goes on below a folder that holds samples itself. `seen` has the files that were read, or that
+    a warning has counted.
     """
 
     model: Model
     options: Options
     optional: tuple[str, ...] = ()
     warnings: list[str] = field(default_factory=list)
+    deep: bool = False
+    seen: set[Path] = field(default_factory=set)
 
     def taking(self, names: Collection[str]) -> Model:
         """The model with those optional inputs that are among `names`."""
@@ -67,8 +50,10 @@ class Reader:
         return replace(self.model, graph=replace(self.model.graph, inputs=inputs))
 
     def paths(self, given: Sequence[Path]) -> Labelled:
-        paths = [p for path in given for p in matches(path) if p == path or not self._is_own(p)]
-        if not paths:
+        """Read files, folders and globs. A warning counts the files of samples that were left."""
+        found = [(match, path) for path in given for match in matches(path)]
+        chosen = [(each, path) for each, path in found if each == path or not self._is_own(each)]
+        if not (paths := [each for each, _ in chosen]):
             raise InputError(f"{given[0]} matches only results of precfix. {_FORMS}")
         root = Path(os.path.commonpath([os.path.abspath(path) for path in paths]))
         root = root if root.is_dir() else root.parent
@@ -76,39 +61,51 @@ class Reader:
         if strange := [file for file in files if not _is_sample(file)]:
             raise _unknown(strange[0])
         yield from self._files(files, root, alone=len(paths) == 1)
-        for folder in filter(Path.is_dir, paths):
-            contents = Contents.of(
-                folder, list(self._below(folder, set())), (*ARRAYS, *_RAW, ".pb")
+        for folder, path in (pair for pair in chosen if pair[0].is_dir()):
+            yield from replace(self, deep=is_recursive(path))._given_folder(folder, root)
+        self.warnings.extend(self._unread(each for each, _ in found))
+
+    def _given_folder(self, folder: Path, root: Path) -> Labelled:
+        files = list(files_below(folder, self._entries))
+        contents = Contents.of(folder, files, (*ARRAYS, *_RAW, ".pb"))
+        warnings, empty = list(contents.warnings(self.options)), True
+        self.warnings.extend(warnings)
+        if contents.means_pictures(self.options):
+            self.seen.update(contents.arrays)
+            yield from self._files(contents.pictures, root, alone=False)
+            return
+        self.seen.update(contents.pictures)
+        for sample in self._folder(folder, root, ()):
+            empty = False
+            yield sample
+        if empty:
+            raise InputError(" ".join([f"{folder} holds no samples.", *warnings, _FORMS]))
+
+    def _unread(self, paths: Iterable[Path]) -> Iterator[str]:
+        """Warn of files that may be samples. Most JSON files and test outputs are none."""
+        has_json = any(kind(file) == ".json" for file in self.seen)
+        unread = [
+            file
+            for path in paths
+            for file in (files_below(path) if path.is_dir() else [path])
+            if file not in self.seen and _is_sample(file) and not is_result_file(file)
+            if (has_json or kind(file) != ".json") and not file.match("output_*.pb")
+        ]
+        if unread:
+            yield (
+                f"{len(unread)} of the files among the inputs were not read, such as {unread[0]}. "
+                "If they are samples, name them with --inputs too; DIR/** reads every depth."
             )
-            warnings, empty = list(contents.warnings(self.options)), True
-            self.warnings.extend(warnings)
-            if contents.means_pictures(self.options):
-                yield from self._files(contents.pictures, root, alone=False)
-                continue
-            for sample in self._folder(folder, root, 0):
-                empty = False
-                yield sample
-            if empty:
-                raise InputError(" ".join([f"{folder} holds no samples.", *warnings, _FORMS]))
 
     def _is_own(self, path: Path) -> bool:
         """Whether this is a result or the cache of precfix, or lies in one."""
         if not path.is_dir():
-            return path.name in NAMES and holds_result(path.parent)
+            return is_result_file(path)
         named = filter(None, (self.options.output, self.options.cache))
         return holds_result(path) or any(is_same(path, folder) for folder in named)
 
     def _entries(self, folder: Path) -> list[Path]:
         return [path for path in entries(folder) if not self._is_own(path)]
-
-    def _below(self, folder: Path, visited: set[Path]) -> Iterator[Path]:
-        """Every file at any depth, each folder's own first. Links may form a circle."""
-        visited.add(folder.resolve())
-        inside = self._entries(folder)
-        yield from (path for path in inside if not path.is_dir())
-        for inner in inside:
-            if inner.is_dir() and inner.resolve() not in visited:
-                yield from self._below(inner, visited)
 
     def columns(self, files: Mapping[str, Sequence[Path]]) -> Labelled:
         """Read samples from a list of files for each input.
@@ -129,6 +126,7 @@ class Reader:
 
     def stack(self, name: str, path: Path, files: ExitStack) -> Stack:
         """One input's values, from an .npy file or a raw one."""
+        self.seen.add(path)
         if kind(path) == ".npy":
             return open_npy(path, files)
         if kind(path) in (".npz", ".json", *IMAGES, *_PICKLES):
@@ -138,56 +136,56 @@ class Reader:
             )
         return InMemory(read_raw(self.model, self.options, name, path))
 
-    def _folder(self, folder: Path, root: Path, depth: int) -> Labelled:
-        """Read a folder of samples.
+    def _folder(self, folder: Path, root: Path, above: tuple[Path, ...]) -> Labelled:
+        """Read a folder of samples. `above` are the real folders that have led here.
 
         Only the likeliest kind is read, so that labels can lie beside samples.
         """
-        inside = self._entries(folder)
-        folders = [path for path in inside if path.is_dir()]
+        inside, trail = self._entries(folder), (*above, folder.resolve())
+        folders = [path for path in inside if path.is_dir() and path.resolve() not in trail]
         files = [path for path in inside if path.is_file()]
-        if sets := [path for path in folders if path.name.startswith("test_data_set_")]:
+        sets = [path for path in folders if path.name.startswith("test_data_set_")]
+        if sets and not self.deep:
             folders, files = sets, []
-        if tensors := [path for path in files if path.match("input_*.pb")]:
+        tensors = [path for path in files if path.match("input_*.pb")]
+        arrays, raw = ([f for f in files if kind(f) in kinds] for kinds in (ARRAYS, _RAW))
+        if tensors:
+            self.seen.update(tensors)
             yield _label(folder, root), read_test_data(self._for_files(tensors), tensors)
-            return
-        for kinds in (ARRAYS, _RAW):
-            if chosen := [path for path in files if kind(path) in kinds]:
-                below = (path for inner in folders for path in self._below(inner, set()))
-                if unread := next((path for path in below if kind(path) in kinds), None):
-                    self.warnings.append(
-                        f"{folder} holds samples itself, so those in its folders were not read, "
-                        f"such as {unread}. Give their folders with --inputs too."
-                    )
-                yield from self._files(chosen, root, alone=len(chosen) == 1 and not depth)
-                return
-        if len(self.model.graph.inputs) > 1 and (by_input := self._by_input(folders)):
-            place = "" if depth == 0 and is_same(folder, root) else f"{_label(folder, root)}/"
+        elif chosen := arrays or raw:
+            yield from self._files(chosen, root, alone=len(chosen) == 1 and not above)
+        elif len(self.model.graph.inputs) > 1 and (by_input := self._by_input(folders)):
+            place = "" if not above and is_same(folder, root) else f"{_label(folder, root)}/"
             rows = self.columns({name: column(path) for name, path in by_input.items()})
             yield from ((place + label, sample) for label, sample in rows)
             return
-        empty = True
-        for inner in folders if depth < _DEEPEST else ():
-            for sample in self._folder(inner, root, depth + 1):
-                empty = False
+        has_samples = bool(tensors or arrays or raw)
+        for inner in folders if self.deep or not has_samples else ():
+            for sample in self._folder(inner, root, trail):
+                has_samples = True
                 yield sample
-        if empty:
+        if not has_samples:
             yield from self._files([p for p in files if kind(p) == ".json"], root, alone=False)
 
     def _files(self, files: Sequence[Path], root: Path, *, alone: bool) -> Labelled:
-        pictures = (path for path in files if kind(path) in IMAGES)
+        pictures = [path for path in files if kind(path) in IMAGES]
+        self.seen.update(pictures)
         # With state, no batch may span two sequences.
         for _, group in groupby(pictures, lambda path: self.optional and path.parent):
             from precfix.samples.images import read_images
 
             images = {_label(path, root): path for path in group}
             yield from read_images(self.model, self.options, images)
-        single = [path for path in files if kind(path) in (".npy", *_RAW)]
-        if named := self._by_input(single):
-            label = _label(single[0].parent, root)
-            yield from self._named(label, named, alone=len(named) == len(files))
-        for path in files:
-            if kind(path) not in IMAGES and not (named and path in single):
+        others = [path for path in files if kind(path) not in IMAGES]
+        # A glob may find the files of each sample in a folder of their own.
+        apart = len(self.model.graph.inputs) + len(self.optional) > 1 and not self._by_input(others)
+        for _, group in groupby(others, lambda path: apart and path.parent):
+            together = list(group)
+            single = [path for path in together if kind(path) in (".npy", *_RAW)]
+            if named := self._by_input(single):
+                label = _label(single[0].parent, root)
+                yield from self._named(label, named, alone=len(named) == len(files))
+            for path in (path for path in together if not (named and path in single)):
                 yield from self._file(path, _label(path, root), alone=alone)
 
     def _for_files(self, files: Sequence[Path]) -> Model:
@@ -211,6 +209,7 @@ class Reader:
             yield from unstacked(model, self.options, label, stacks, alone=alone)
 
     def _file(self, path: Path, label: str, *, alone: bool) -> Labelled:
+        self.seen.add(path)
         if kind(path) == ".json":
             for index, sample in enumerate(read_json(path)):
                 yield f"{label}[{index}]", sample
@@ -240,14 +239,6 @@ class Reader:
             yield from unstacked(model, self.options, label, stacks, alone=alone)
         else:
             yield label, sample
-
-
-def column(path: Path) -> list[Path]:
-    """The files of one input: a file, a glob, or all that are in a folder."""
-    found = [f for p in matches(path) for f in (entries(p) if p.is_dir() else [p]) if f.is_file()]
-    if not found:
-        raise InputError(f"{path} holds no files. Check the path.")
-    return found
 
 
 def without_inputs(model: Model, names: Collection[str]) -> Model:

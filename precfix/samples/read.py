@@ -13,13 +13,14 @@ from precfix.options import Options
 from precfix.options.validation import nearest
 from precfix.samples.check import checked, fitted_shape
 from precfix.samples.derived import add_derived
-from precfix.samples.folders import Reader, column, without_inputs
+from precfix.samples.folders import Reader, without_inputs
 from precfix.samples.limits import MAX_SAMPLES
+from precfix.samples.paths import column
 from precfix.samples.script import load_function, name_of, users_code
 from precfix.samples.shapes import check_flags
 from precfix.samples.stacks import Labelled
 from precfix.samples.store import SampleSet
-from precfix.samples.streams import add_sequences, state_pairs
+from precfix.samples.streams import add_sequences, state_pairs, with_folders_as_steps
 from precfix.samples.synthetic import random_samples
 
 _END = object()
@@ -88,7 +89,7 @@ def _from_all_sources(reader: Reader) -> Labelled:
     unnamed = [file.path for file in options.load_inputs if not file.name]
     complete = columns.keys() >= set(reader.model.graph.inputs)
     if columns and (complete or not (unnamed or has_inputs(replace(options, load_inputs=())))):
-        yield from reader.columns(columns)
+        yield from _from_files(reader, reader.columns(columns))
         columns = {}
     shared = {name: _shared_value(reader, name, files) for name, files in columns.items()}
     rest = replace(reader, model=without_inputs(reader.model, shared))
@@ -120,7 +121,7 @@ def _whole_samples(reader: Reader, paths: list[Path]) -> Labelled:
     elif source is not None:
         yield from _from_memory(reader, source, "The iterable of inputs")
     if paths:
-        yield from reader.paths(paths)
+        yield from _from_files(reader, reader.paths(paths))
     if (script := reader.options.data_loader_script) is not None:
         load, what = load_function(script), f"The data loader {name_of(script)}"
         with users_code(what):
@@ -131,6 +132,10 @@ def _whole_samples(reader: Reader, paths: list[Path]) -> Labelled:
                 "names to arrays."
             )
         yield from _from_memory(reader, loaded, what)
+
+
+def _from_files(reader: Reader, labelled: Labelled) -> Labelled:
+    return with_folders_as_steps(labelled) if reader.optional else labelled
 
 
 def _from_memory(reader: Reader, source: Iterable[Any], what: str) -> Labelled:

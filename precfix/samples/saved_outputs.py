@@ -12,9 +12,10 @@ from precfix.graph.model import Model
 from precfix.graph.weights import Array, type_name
 from precfix.runtime.session import CpuSession, RuntimeFailure
 from precfix.samples.exchange import read_json_outputs
-from precfix.samples.folders import ARRAYS, entries
+from precfix.samples.folders import ARRAYS
 from precfix.samples.limits import check_size
 from precfix.samples.numpy_files import open_npy, open_npz
+from precfix.samples.paths import entries
 from precfix.samples.pictures import kind
 from precfix.samples.shapes import fits, show
 from precfix.samples.store import SampleSet

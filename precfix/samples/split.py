@@ -9,6 +9,7 @@ import numpy as np
 
 from precfix.graph.model import Sample
 from precfix.graph.weights import array_digest
+from precfix.results import FEWEST_STEPS
 from precfix.samples.duplicates import first_alike
 from precfix.samples.store import DERIVED, SampleSet
 
@@ -25,6 +26,9 @@ class Split:
 
     `counted` are the real samples that are not `blank`, each with the number of its unit of
     evidence. `alike` of them are nearly the same as an earlier one, and share its unit.
+
+    Under --state, `short` sequences cannot show drift. Beside longer ones they are not counted, and
+    where there are `only_short` ones, nothing is proven.
     """
 
     distinct: tuple[int, ...]
@@ -32,6 +36,8 @@ class Split:
     copies: int = 0
     blank: int = 0
     alike: int = 0
+    short: int = 0
+    only_short: bool = False
 
     def evidence(self, indices: Iterable[int]) -> int:
         """How many units of evidence these samples are."""
@@ -61,6 +67,11 @@ class Split:
                 f"{self.alike} of the samples are nearly the same as others, like the frames of "
                 "one clip, and count only once. Samples of more scenes would prove more."
             )
+        if self.short and not self.only_short:
+            yield (
+                f"{self.short} of the sequences have under {FEWEST_STEPS} steps, too few to show "
+                "drift. They must pass, but are no evidence."
+            )
         if not self.counted:
             yield "Every sample is all zeros, which proves nothing. Give real inputs with --inputs."
         elif self.blank:
@@ -74,13 +85,16 @@ def split_samples(samples: SampleSet) -> Split:
     distinct = list(first.values())
     real = [steps for steps in distinct if not samples.labels[steps[0]].startswith(DERIVED)]
     zeros = _blank(samples, [step for steps in real for step in steps])
-    units = _units([steps for steps in real if not zeros.issuperset(steps)])
+    filled = [steps for steps in real if not zeros.issuperset(steps)]
+    long = [steps for steps in filled if not samples.state or len(steps) >= FEWEST_STEPS]
+    units = _units(long or filled)
     if not samples.state:
         units = dict(first_alike((index, samples.get(index)) for index in units))
     everything = sorted(chain(*distinct), key=lambda index: index not in units)
-    copies, blank = len(samples) - len(everything), sum(map(len, real)) - len(units)
+    copies, blank = len(samples) - len(everything), sum(map(len, real)) - sum(map(len, filled))
     alike = 0 if samples.state else len(units) - len(set(units.values()))
-    return Split(tuple(everything), units, copies, blank, alike)
+    short = len(filled) - len(long)
+    return Split(tuple(everything), units, copies, blank, alike, short, bool(short) and not long)
 
 
 def _units(sequences: list[list[int]]) -> dict[int, int]:

@@ -3,6 +3,7 @@
 import posixpath
 from collections.abc import Iterator, Mapping
 from difflib import SequenceMatcher
+from itertools import chain, groupby, islice
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from precfix.graph.weights import Array, numpy_type, type_name
 from precfix.options import Options, values
 from precfix.runtime.session import CpuSession, RuntimeFailure
 from precfix.samples.shapes import fits, show, with_flags
+from precfix.samples.stacks import Labelled
 from precfix.samples.store import SampleSet
 
 _ALIKE = 0.6
@@ -46,6 +48,19 @@ def state_pairs(model: Model, options: Options) -> dict[str, str]:
             f"({plugins[0].kind}). Save the state in each sample, and leave --state out."
         )
     return pairs
+
+
+def with_folders_as_steps(labelled: Labelled) -> Labelled:
+    """Label a sample that has a folder to itself with that folder's name.
+
+    The folder is then one step of the sequence around it, and not a sequence of its own.
+    """
+    for folder, steps in groupby(labelled, lambda step: posixpath.dirname(step[0])):
+        first = list(islice(steps, 2))
+        if folder and len(first) == 1:
+            yield folder, first[0][1]
+        else:
+            yield from chain(first, steps)  # noqa: B031
 
 
 def add_sequences(

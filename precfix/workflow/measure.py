@@ -21,7 +21,7 @@ def has_evidence(session: Session) -> bool:
     """Whether the samples and the checks can say anything of new inputs."""
     checks = session.reference.checks
     blind = session.samples.random or checks.only_spread or checks.unexercised
-    return bool(session.split.counted) and not blind
+    return bool(session.split.counted) and not blind and not session.split.only_short
 
 
 def verified(
@@ -54,6 +54,8 @@ def verified(
         only_spread=checks.only_spread,
         nothing_found=bool(checks.unexercised),
         sequences=len(samples.sequences) - samples.derived if samples.state else 0,
+        longest_sequence=max(map(len, samples.sequences)) if samples.state else 0,
+        too_short=session.split.only_short,
         reference=given.name
         if (given := session.options.reference)
         else _ITSELF

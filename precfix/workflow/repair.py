@@ -12,6 +12,7 @@ from precfix.progress import Stages
 from precfix.repairs.headroom import overflow_factor
 from precfix.results import Accuracy, Diagnosis, Result, Trial, Verification
 from precfix.rewrites import FASTER, SAFER
+from precfix.rewrites.dequantize import is_quantized
 from precfix.samples.shapes import timing_sample
 from precfix.search.budget import Budget
 from precfix.search.built import engine_search
@@ -40,7 +41,7 @@ from precfix.workflow.variants import rewritten_problems
 def repair(session: Session) -> Result:
     options = session.options
     budget = Budget(options.max_builds, options.time_budget)
-    check_output(options.output, session.files)
+    check_output(options.output, (*session.files, *options.input_files))
     session.check_parser()
     check_patterns(session.structure.model, options)
     profile = session.profile()
@@ -159,6 +160,7 @@ def _verification(
         headroom=session.options.headroom,
         overflow_factor=overflow_factor(planner.stats, best.plan, planner.reads, planner.headroom),
         input_ranges=planner.covered_ranges(best.plan.pinned),
+        clips=is_quantized(best.candidate.model),
     )
 
 

@@ -106,3 +106,34 @@ def test_a_real_engine_drifts_as_predicted(repair):
 def test_a_wrong_pair_is_refused(state, message, repair):
     with pytest.raises(precfix.InputError, match=message):
         repair(METER, inputs=stream(4), state=state)
+
+
+@pytest.mark.parametrize("steps", [1, 2, 15])
+def test_sequences_too_short_to_show_drift_prove_nothing(steps, repair):
+    result = repair(METER, inputs=[stream(steps, seed) for seed in range(8)], **STATE)
+    lines = dict(summary(result))
+    assert result.verification.verdict == "unproven" and not result.verification.evidence
+    assert "cannot show drift" in lines["Verdict"] and "at least 16 steps" in lines["Unproven"]
+
+
+def test_short_sequences_beside_a_long_one_are_no_evidence(repair):
+    clips = [stream(32), *(stream(2, seed) for seed in range(2, 22))]
+    alone, mixed = (repair(METER, inputs=each, **STATE) for each in (clips[:1], clips))
+    assert mixed.verification.evidence.samples == alone.verification.evidence.samples
+    assert mixed.verification.accuracy.samples == 72 and "20 of the sequences" in mixed.warnings[0]
+
+
+@pytest.mark.parametrize(
+    "given",
+    [{"inputs": "clips"}, {"inputs": "clips/**/*.npy"}, {"load_inputs": "x:clips/*/*/0.npy"}],
+)
+def test_a_folder_for_each_step_is_read_as_one_stream(given, repair, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    clips = [METER.samples(16, seed) for seed in range(2)]
+    for number, clip in enumerate(clips):
+        for index, sample in enumerate(clip):
+            (folder := tmp_path / f"clips/{number}/{index}").mkdir(parents=True)
+            np.save(folder / "0.npy", sample["x"])
+    stored = repair(METER, **{"inputs": None} | given, **STATE).verification
+    assert (stored.verdict, stored.sequences, stored.longest_sequence) == ("passed", 2, 16)
+    assert stored.accuracy.error == repair(METER, inputs=clips, **STATE).verification.accuracy.error
