@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import onnx
 
 from precfix.errors import InputError
-from precfix.options.config import gather_options
+from precfix.options import Options
+from precfix.options.config import gather_options, given_options
 from precfix.progress import Progress, silent
 from precfix.results import Check, Diagnosis, Result
 from precfix.storage.plan_file import read_plan
@@ -75,11 +76,13 @@ def verify(
 ) -> Check:
     """Check any ONNX model or engine file against the FP32 model.
 
-    With `observed`, also check and explain the outputs that your own program got.
+    The check, the preprocessing and the state are those of a plan beside the candidate, unless
+    options give others. With `observed`, also check and explain the outputs that your own program
+    got.
     """
-    chosen = gather_options("verify", config, {**options, "inputs": inputs})
-    with open_session(_source(model), chosen, progress, Platform()) as session:
-        return verifying.verify(session, _source(candidate))
+    given = given_options("verify", config, {**options, "inputs": inputs})
+    with open_session(_source(model), Options(**given), progress, Platform()) as session:
+        return verifying.verify(session, _source(candidate), given.keys())
 
 
 def apply(

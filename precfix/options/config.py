@@ -17,6 +17,13 @@ def gather_options(
     given: Mapping[str, Any],
     defaults: Mapping[str, Any] | None = None,
 ) -> Options:
+    """Make a command's options. Those that the user has given win over the `defaults`."""
+    return Options(**{**(defaults or {}), **given_options(command, config, given)})
+
+
+def given_options(
+    command: str, config: str | os.PathLike[str] | None, given: Mapping[str, Any]
+) -> dict[str, Any]:
     """Merge a command's options from the config file and the keywords.
 
     Keywords win over the file. One file serves all commands, so its other keys are ignored.
@@ -27,7 +34,7 @@ def gather_options(
         if command not in SPECS[name].commands:
             raise InputError(f"{flag(name)} does not apply to {command}. Leave it out.")
         chosen[name] = value
-    return Options(**{**(defaults or {}), **chosen})
+    return chosen
 
 
 def read_config(path: Path) -> dict[str, Any]:

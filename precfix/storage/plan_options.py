@@ -1,6 +1,7 @@
 """The options that a plan remembers: its check, its preprocessing and its state."""
 
-from collections.abc import Mapping
+import shlex
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from precfix.errors import InputError
@@ -46,6 +47,16 @@ def read_options(section: Section) -> tuple[dict[str, Any], dict[str, str]]:
         except InputError as error:
             raise section.error(str(error), key) from error
     return parsed, code
+
+
+def as_flags(options: Mapping[str, Any]) -> Iterator[str]:
+    """Write each of a plan's parsed options as the flag that would give it."""
+    for name, value in options.items():
+        items = value if isinstance(value, tuple) else (value,)
+        if name == "check":
+            items = tuple(f"{each.output}={each}".removeprefix("=") for each in items)
+        text = ("x" if name == "image_size" else ",").join(map(str, items))
+        yield f"{flag(name)} {shlex.quote(text)}"
 
 
 def format_1_options(verified: Section) -> Section:

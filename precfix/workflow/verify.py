@@ -1,6 +1,6 @@
 """`verify`: any ONNX file or engine, or the outputs of a user's program, against the FP32 model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,10 +18,14 @@ from precfix.graph.plugins import without_plugins
 from precfix.graph.weights import numpy_type, type_name
 from precfix.legalize import explained, worst_refusal
 from precfix.normalize.load import read_model
+from precfix.options import Options, flag
 from precfix.results import Binding, Check, Verification
 from precfix.runtime.session import CpuSession, RuntimeFailure
 from precfix.samples.saved_outputs import read_outputs
 from precfix.samples.shapes import timing_sample
+from precfix.storage.output_folder import PLAN
+from precfix.storage.plan_file import read_plan
+from precfix.storage.plan_options import as_flags
 from precfix.workflow.bindings import binding
 from precfix.workflow.measure import measure, verified
 from precfix.workflow.session import Session
@@ -30,7 +34,11 @@ _ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
 _ENGINE_STARTS = (b"ftrt", b"ptrt")
 
 
-def verify(session: Session, candidate: Path | onnx.ModelProto) -> Check:
+def verify(session: Session, candidate: Path | onnx.ModelProto, given: Collection[str]) -> Check:
+    """Check a candidate. The options that are not `given` come from a plan beside it."""
+    plan_file = candidate.parent / PLAN if isinstance(candidate, Path) else None
+    taken = _planned_options(session, plan_file, given) if plan_file else {}
+    session.options = replace(session.options, **taken)
     try:
         if isinstance(candidate, Path) and _is_engine(candidate):
             verification, bindings = _engine(session, candidate)
@@ -47,10 +55,34 @@ def verify(session: Session, candidate: Path | onnx.ModelProto) -> Check:
         environment=session.environment,
         inputs=tuple(bindings[name] for name in graph.inputs),
         outputs=tuple(bindings[name] for name in graph.outputs),
+        plan_file=plan_file if taken else None,
+        from_plan=tuple(as_flags(taken)),
     )
     if session.options.observed:
         check = _with_observed(session, check, session.options.observed)
     return replace(check, warnings=tuple(session.warnings))
+
+
+def _planned_options(session: Session, path: Path, given: Collection[str]) -> dict[str, Any]:
+    """Read the options that a plan was checked with, if there is one for this model."""
+    if not path.is_file():
+        return {}
+    try:
+        stored = read_plan(path, with_weights=False)
+    except InputError as error:
+        session.warnings.append(f"No option was taken from the plan beside the candidate. {error}")
+        return {}
+    if stored.model_sha256 != session.sha256 and stored.graph_sha256 != session.graph_sha256:
+        session.warnings.append(f"{path} is for another model, so no option was taken from it.")
+        return {}
+    session.warnings += [
+        f"The plan was checked with your function {function}, and precfix runs no code that only "
+        f"a plan names. To check as it did, give {flag(name)} again."
+        for name, function in stored.functions.items()
+        if name not in given
+    ]
+    usual = {"tolerance": Options(target=stored.plan.target).effective_tolerance}
+    return {name: value for name, value in {**usual, **stored.options}.items() if name not in given}
 
 
 def _is_engine(path: Path) -> bool:
