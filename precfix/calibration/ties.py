@@ -15,6 +15,7 @@ import numpy as np
 from precfix.calibration.ranges import Ranges
 from precfix.checks.comparison import TieTolerance
 from precfix.checks.decisions import COUNTING, NMS, deciding_nodes, random_outputs, selectors
+from precfix.checks.grades import WIDEST_TIE
 from precfix.checks.measures import Spread, Tied, as_numbers, is_exact, norm
 from precfix.checks.rows import Outputs, RowSet
 from precfix.graph.model import Model, Names, Node, Sample, make_node
@@ -34,7 +35,7 @@ class TieFinder:
     def __init__(
         self, model: Model, ranges: Ranges, subsamples: Mapping[str, Array], tolerance: float
     ) -> None:
-        self._model, self._tolerance = model, tolerance
+        self._model, self._tolerance = model, min(tolerance, WIDEST_TIE)
         self._random, self._selectors = random_outputs(model), selectors(model)
         tensors = [name for name in model.graph.outputs if model.dtype(name)]
         exact = [name for name in tensors if not model.is_float(name)]
@@ -44,7 +45,7 @@ class TieFinder:
         self._outputs = tuple(name for name in tensors if name in varying)
         self._session = None
         if self._outputs:
-            noise = _Noise(model, ranges, subsamples, tolerance)
+            noise = _Noise(model, ranges, subsamples, self._tolerance)
             graph = model.graph.expand(lambda n: noise.around(n) if n.name in deciding else [n])
             noisy = replace(model, graph=replace(graph, outputs=self._outputs))
             self._session = CpuSession(noisy.pruned())

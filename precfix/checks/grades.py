@@ -9,6 +9,8 @@ from precfix.graph.weights import Array
 _MOST_ERROR = 0.5
 # Near-ties may go either way, but in all the samples together at most this share of the decisions.
 MOST_TIES = 0.25
+# A tolerance beyond this widens no near-tie.
+WIDEST_TIE = 0.1
 
 
 class Tally(NamedTuple):

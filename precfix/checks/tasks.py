@@ -9,14 +9,14 @@ import math
 
 import numpy as np
 
-from precfix.checks.grades import MOST_TIES, Grade, Tally, graded
+from precfix.checks.grades import MOST_TIES, WIDEST_TIE, Grade, Tally, graded
 from precfix.checks.measures import Tied, as_rows, differing, is_exact
 from precfix.detectors.evidence import are_probabilities
 from precfix.graph.weights import Array
 
 _JUST_BEYOND = 1 + 1e-3
-# At any tolerance, a near-tie spans at most this part of a row's spread, or of a mask's deviation.
-_WIDEST_RANK_TIE, _WIDEST_PIXEL_TIE = 0.1, 0.01
+# At any tolerance, a pixel's near-tie spans at most this part of the mask's standard deviation.
+_WIDEST_PIXEL_TIE = 0.01
 # A map that falls below 0 by less than this part of its peak is no map of logits.
 _UNDERSHOOT = 0.01
 
@@ -51,7 +51,7 @@ def _rank_margins(want: Array, got: Array, k: int, tolerance: float) -> Array:
     last, best = ranked[:, -k], ranked[:, -k:].max(axis=1)
     # Masked values may be most of a row, and do not widen a tie.
     spread = np.minimum(best - ranked[:, middle], np.abs(best) + np.abs(last))
-    slack = np.nan_to_num(min(tolerance, _WIDEST_RANK_TIE) * spread, posinf=0)
+    slack = np.nan_to_num(min(tolerance, WIDEST_TIE) * spread, posinf=0)
     outside = want < (last - slack)[:, None]
     kth = np.partition(np.where(outside, -np.inf, got), -k, axis=1)[:, -k, None]
     used = np.nan_to_num(1 - (kth - got) / (last[:, None] - want))

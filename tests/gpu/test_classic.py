@@ -1,6 +1,5 @@
 """Real engines of classic TensorRT, in the Python that PRECFIX_TEST_CLASSIC_PYTHON names."""
 
-import os
 import subprocess
 
 import numpy as np
@@ -12,12 +11,11 @@ from precfix.report.summary import summary
 from tests import zoo
 from tests.backends.test_typing import NON_ZERO
 from tests.deployment.test_files import script
-from tests.fake_tensorrt.sshd import write_script
+from tests.gpu.conftest import PYTHON
 from tests.models import Example, matrix
 from tests.oracle import run
 from tests.workflow.test_int8 import LARGE, SILU
 
-PYTHON = os.environ.get("PRECFIX_TEST_CLASSIC_PYTHON")
 pytestmark = pytest.mark.skipif(not PYTHON, reason="PRECFIX_TEST_CLASSIC_PYTHON is not set")
 
 MODERN_CNN = Example(
@@ -39,25 +37,6 @@ TOKENS = Example(
     lambda rng: {"x": rng.integers(0, 50, rng.integers(2, 9))},
     {"table": matrix(50, 16, gain=7), "w": matrix(16, 16)},
 )
-
-
-@pytest.fixture
-def host(tmp_path, monkeypatch):
-    """Options for `--host`, with an ssh that stays on this machine."""
-    write_script(tmp_path / "bin/ssh", 'for last; do :; done\nexec sh -c "$last"')
-    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}")
-    return {"host": "here", "host_python": PYTHON, "host_cache": str(tmp_path / "board")}
-
-
-@pytest.fixture
-def on_host(host, tmp_path):
-    def call(example, **options):
-        given = example.model(), example.samples()
-        result = precfix.repair(*given, output=tmp_path / "out", **host, **options)
-        print(*summary(result), *result.warnings, sep="\n")
-        return result
-
-    return call
 
 
 def test_operators_of_today_pass_through_the_host(on_host):
