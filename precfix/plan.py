@@ -63,6 +63,14 @@ class ConstantEdit:
 
 
 @dataclass(frozen=True)
+class Bounds:
+    """The values at which an activation clips. None leaves that side open."""
+
+    min: float | None = None
+    max: float | None = None
+
+
+@dataclass(frozen=True)
 class RoundedWeight:
     """A constant input of one node after compensated rounding. It is `values * 2**exponent`.
 
@@ -100,6 +108,8 @@ class Plan:
     int8_ranges: Mapping[str, float] = field(default_factory=dict)  # the true value of 127 steps
     int8_outputs: bool = False  # whether INT8 layers store INT8 too, as with a calibration cache
     channel_exponents: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    # For a model that came quantized: the Relus and Clips that its Q/DQ stood for, by tensor.
+    activations: Mapping[str, Bounds] = field(default_factory=dict)
     # The marks of the samples that gave the ranges and weights in use. They are no evidence.
     fitted_to: tuple[str, ...] = ()
 

@@ -378,6 +378,7 @@ class Verification:
     evidence: Evidence | None = None  # None where no real sample is any
     input_ranges: Mapping[str, bool] = field(default_factory=dict)  # without such: which fit
     reference: str | None = None  # what gave the right outputs, unless the model did in FP32
+    against_itself: bool = False  # the reference is a quantized model, with the same INT8 errors
 
     @property
     def passed(self) -> bool:

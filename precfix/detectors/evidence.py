@@ -54,7 +54,7 @@ class Evidence:
         if (counters != counters.round()).any():
             return False
         if detector.is_on_grid:
-            return (form == "anchors") == (self._grid.shape[1] > 1)
+            return (form == "anchors") == bool(self._grid.shape[1] > 1)
         if detector.table.levels[0][0].anchors > 1:
             return False
         if form == "xyxy":

@@ -231,6 +231,8 @@ def _outcome(checked: Verification) -> str:
         return f"PASSED ({where}): {figures}"
     if checked.evidence:
         return f"UNPROVEN ({where}): {figures}, but with too little margin for new inputs"
+    if checked.against_itself:
+        return f"UNPROVEN ({where}): {figures}, but the quantized model was its own reference"
     if checked.only_spread:
         return f"UNPROVEN ({where}): every output is random, so only its spread was compared"
     if checked.nothing_found and not checked.random_inputs:

@@ -14,7 +14,7 @@ from precfix.rewrites.affine import fold_affine
 from precfix.rewrites.batch_norm import fold_batch_norms
 from precfix.rewrites.channels import balance_channels
 from precfix.rewrites.deep_convs import transpose_deep_convs
-from precfix.rewrites.dequantize import without_quantizers
+from precfix.rewrites.dequantize import clipping_quantizers
 from precfix.rewrites.hard_swish import fuse_hard_swish
 from precfix.rewrites.heads import pack_heads, pack_positions
 from precfix.rewrites.masks import drop_empty_masks, multiply_masks
@@ -28,7 +28,7 @@ from precfix.rewrites.sums import divide_sums
 from precfix.targets.platforms import Platform
 
 REWRITES: Mapping[str, Callable[[Editor], Model]] = {
-    "drop-quantizers": without_quantizers,
+    "drop-quantizers": clipping_quantizers,
     "fold-batch-norms": fold_batch_norms,
     "pack-positions": pack_positions,
     "pack-heads": pack_heads,

@@ -1,11 +1,13 @@
 """Take the Q/DQ out of a quantized model. Unlike other rewrites, this changes its results."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from precfix.graph.edit import Steps
 from precfix.graph.model import Model, Node
+from precfix.plan import Bounds
 from precfix.rewrites.matching import Editor
 from precfix.runtime.session import CpuSession, fragment
 
@@ -33,17 +35,33 @@ def quantizer_limits(model: Model, quantizer: Node) -> tuple[float, float] | Non
     return (whole.min - zero.item()) * step, (whole.max - zero.item()) * step
 
 
-def without_quantizers(editor: Editor) -> Model:
-    """A range that starts at 0 stays as a Clip, since quantizers leave out the Relu before it."""
+def ranges_from_zero(model: Model) -> dict[str, Bounds]:
+    """Give each activation's range, where its quantizer's starts at 0 and so acts as a Relu."""
+    quantizers = filter(None, (quantizer_before(model, node) for node in model.nodes.values()))
+    limits = {each.inputs[0]: quantizer_limits(model, each) for each in quantizers}
+    return {k: Bounds(*v) for k, v in limits.items() if v and not v[0] and k not in model.weights}
+
+
+def clipping_quantizers(editor: Editor) -> Model:
+    """Leave Clips at the calibrated ranges, as the plans of release 0.2.0 ask for."""
+    return without_quantizers(editor, ranges_from_zero(editor.model))
+
+
+def without_quantizers(editor: Editor, activations: Mapping[str, Bounds]) -> Model:
+    """Remove each Q/DQ, and put back the `activations` that the quantizer had merged into them."""
     model, sources = editor.model, dict[str, str]()
 
     def replacement(node: Node) -> list[Node] | None:
         steps, quantizer = Steps(editor, node), quantizer_before(model, node)
         if quantizer:
             source = sources.get(quantizer.inputs[0], quantizer.inputs[0])
-            limits = None if source in model.weights else quantizer_limits(model, quantizer)
-            if limits and not limits[0]:
-                bounds = (steps.constant("bound", np.array(x, np.float32)) for x in limits)
+            if (limits := activations.get(quantizer.inputs[0])) == Bounds(min=0):
+                return steps.end("Relu", source)
+            if limits:
+                bounds = (
+                    "" if x is None else steps.constant("bound", np.array(x, np.float32))
+                    for x in (limits.min, limits.max)
+                )
                 return steps.end("Clip", source, *bounds)
         elif node.kind == "DequantizeLinear" and model.weights.keys() >= set(node.needs):
             (values,) = (

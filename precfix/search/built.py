@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from precfix.errors import BackendError
+from precfix.plan import Layer
 from precfix.repairs.int8.fallback import NO_KERNEL
 from precfix.results import Trial
 from precfix.search.climb import climb
@@ -132,7 +133,24 @@ def _for_speed(proposal: Proposal, engines: EngineEvaluator) -> Iterator[Proposa
         yield from [fewer] if engines.trial(fewer) else []
     if plugins := [layer for layer in proposal.requires if layer.reason == "plugin"]:
         others = tuple(layer for layer in proposal.requires if layer.reason != "plugin")
-        yield with_needed(replace(proposal, requires=others), plugins, engines)
+        fewer = with_needed(replace(proposal, requires=others), plugins, engines)
+        yield _with_untested_plugins(fewer, plugins, engines)
+
+
+def _with_untested_plugins(
+    proposal: Proposal, plugins: list[Layer], engines: EngineEvaluator
+) -> Proposal:
+    """Pin the plugins again that a weakly typed engine is not known to have run in FP16.
+
+    Its pass says nothing of their FP16 path, which the next build may choose.
+    """
+    trial = engines.trial(proposal)
+    if not trial or not (types := trial.engine_types):
+        return proposal
+    untested = {*types.fp32, *types.unread} - proposal.plan.pinned
+    added = (layer for layer in plugins if layer.name in untested)
+    engines.measure([pinned := replace(proposal, requires=(*proposal.requires, *added))])
+    return pinned
 
 
 def _fastest(proposals: list[Proposal], engines: EngineEvaluator) -> Proposal:

@@ -108,6 +108,7 @@ def dump_plan(result: Result, options: Options, weights_file: str = WEIGHTS) -> 
         "int8_outputs": plan.int8_outputs,
         "int8_ranges": dict(plan.int8_ranges),
         "channel_exponents": dict(plan.channel_exponents),
+        "activations": {name: asdict(each) for name, each in plan.activations.items()},
         "rounded_weights": plan.rounded_weights
         and {"file": weights_file, "sha256": weights_hash(plan.rounded_weights)},
         "fitted_to": plan.fitted_to,

@@ -10,7 +10,7 @@ from precfix.errors import InputError
 from precfix.options.validation import adapter, nearest, wanted
 from precfix.options.values import Chip, Count, Release, Shapes, one_of
 from precfix.options.yaml_file import Section
-from precfix.plan import ConstantEdit, Exponent, Magnitude, Rescale, Scale
+from precfix.plan import Bounds, ConstantEdit, Exponent, Magnitude, Rescale, Scale
 from precfix.targets.formats import TARGET_FORMATS
 
 
@@ -82,6 +82,7 @@ class PlanFile:
     int8_outputs: bool = False
     int8_ranges: dict[str, Magnitude] = field(default_factory=dict)
     channel_exponents: dict[str, tuple[Exponent, ...]] = field(default_factory=dict)
+    activations: dict[str, Bounds] = field(default_factory=dict)
     rounded_weights: WeightsFile | None = None
     fitted_to: tuple[str, ...] = ()
     shapes: ProfileShapes = field(default_factory=ProfileShapes)

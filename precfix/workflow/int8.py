@@ -5,17 +5,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from precfix.errors import InputError
-from precfix.graph.model import Model
-from precfix.precision.structure import Structure
 from precfix.repairs.int8.equalize import channel_exponents, equalized
-from precfix.repairs.int8.given import quantization_of, unrounded_weights
 from precfix.repairs.int8.groups import multiply_adds, weight_axis
 from precfix.results import Int8Use, Sensitivity
 from precfix.rewrites import SAFER, applicable
 from precfix.search.problem import Problem
 from precfix.workflow.outcome import Outcome
 from precfix.workflow.session import Session
-from precfix.workflow.variants import EQUALIZE, statistics_of
+from precfix.workflow.variants import EQUALIZE, with_model
 
 
 def check_int8(session: Session) -> None:
@@ -31,24 +28,6 @@ def check_int8(session: Session) -> None:
         )
 
 
-def _with_model(session: Session, problem: Problem, model: Model, *rewrites: str) -> Problem:
-    stats = statistics_of(session, Structure(model, problem.stats.structure.target), problem.stats)
-    return replace(problem, stats=stats, rewrites=(*problem.rewrites, *rewrites))
-
-
-def unquantized(session: Session, original: Problem) -> Problem:
-    """A model that came with Q/DQ keeps its ranges, and gains no INT8 layer."""
-    if not session.is_quantized:
-        return original
-    names, model = applicable(original.stats.model, ["drop-quantizers"], original.platform)
-    weights = tuple(unrounded_weights(model, session.original)) if session.original else ()
-    problem = replace(
-        _with_model(session, original, model, *names),
-        base=replace(original.base, rounded_weights=weights),
-    )
-    return replace(problem, quantized=quantization_of(original.stats.model))
-
-
 def for_int8(session: Session, problem: Problem) -> Problem:
     """Folded and equalized. Neither changes what FP16 computes by more than rounding."""
     if problem.quantized or not problem.allows("rewrite"):
@@ -62,7 +41,7 @@ def for_int8(session: Session, problem: Problem) -> Problem:
     if exponents:
         names, model = (*names, EQUALIZE), equalized(model, exponents)
     problem = replace(problem, base=replace(problem.base, channel_exponents=exponents))
-    return _with_model(session, problem, model, *names) if names else problem
+    return with_model(session, problem, model, *names) if names else problem
 
 
 def int8_use(outcome: Outcome) -> Int8Use:

@@ -21,7 +21,12 @@ def has_evidence(session: Session) -> bool:
     """Whether the samples and the checks can say anything of new inputs."""
     checks = session.reference.checks
     blind = session.samples.random or checks.only_spread or checks.unexercised
-    return bool(session.split.counted) and not blind and not session.split.only_short
+    flawed = session.split.only_short or _is_against_itself(session)
+    return bool(session.split.counted) and not blind and not flawed
+
+
+def _is_against_itself(session: Session) -> bool:
+    return session.is_quantized and not session.options.reference
 
 
 def verified(
@@ -41,6 +46,7 @@ def verified(
     shown = has_evidence(session) and accuracy.passed
     passed: Verdict = "passed" if shown and accuracy.holds else "unproven"
     seen = session.reference.indices_of(plan.fitted_to) if plan else frozenset()
+    given = session.options.reference
     return Verification(
         verdict=passed if accuracy.passed else "failed",
         held_out=len(session.split.counted.keys() - seen) if seen else 0,
@@ -56,11 +62,8 @@ def verified(
         sequences=len(samples.sequences) - samples.derived if samples.state else 0,
         longest_sequence=max(map(len, samples.sequences)) if samples.state else 0,
         too_short=session.split.only_short,
-        reference=given.name
-        if (given := session.options.reference)
-        else _ITSELF
-        if session.is_quantized
-        else None,
+        reference=given.name if given else _ITSELF if _is_against_itself(session) else None,
+        against_itself=_is_against_itself(session),
         evidence=Evidence(accuracy.bound, count) if shown else None,
     )
 

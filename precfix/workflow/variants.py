@@ -12,13 +12,16 @@ from precfix.plan import Plan
 from precfix.precision.structure import Structure
 from precfix.repairs.int8.equalize import equalized
 from precfix.rewrites import applicable, rewritten
+from precfix.rewrites.dequantize import without_quantizers
+from precfix.rewrites.matching import Editor
 from precfix.samples.shapes import Profile
 from precfix.search.problem import Problem
 from precfix.workflow.prepare import at_fixed_shapes
 from precfix.workflow.session import Session
 
-# The rewrites that depend on more than the model: on the platform and shapes, and on samples.
-FOR_DLA, EQUALIZE = "legalize-for-dla", "equalize-channels"
+# The rewrites that depend on more than the model: on the platform and shapes, on samples, and on
+# the original of a quantized model.
+FOR_DLA, EQUALIZE, UNQUANTIZE = "legalize-for-dla", "equalize-channels", "remove-quantizers"
 
 
 def as_planned(model: Model, plan: Plan, profile: Profile) -> Model:
@@ -28,6 +31,8 @@ def as_planned(model: Model, plan: Plan, profile: Profile) -> Model:
             model = legalize_for_dla(at_fixed_shapes(model, profile), plan.platform).model
         elif name == EQUALIZE:
             model = equalized(model, plan.channel_exponents)
+        elif name == UNQUANTIZE:
+            model = without_quantizers(Editor(model), plan.activations)
         else:
             model = rewritten(model, name)
     return model
@@ -46,6 +51,12 @@ def rewritten_problems(
             stats = statistics_of(session, Structure(model, stats.structure.target), stats)
             made += names
             yield replace(original, stats=stats, rewrites=made, placer=None)
+
+
+def with_model(session: Session, problem: Problem, model: Model, *rewrites: str) -> Problem:
+    """Turn a problem into that of the model which these further rewrites give."""
+    stats = statistics_of(session, Structure(model, problem.stats.structure.target), problem.stats)
+    return replace(problem, stats=stats, rewrites=(*problem.rewrites, *rewrites))
 
 
 def statistics_of(session: Session, rewritten: Structure, known: Statistics) -> Statistics:

@@ -8,6 +8,7 @@ import pytest
 import precfix
 from precfix.backends.base import FixedModel
 from precfix.backends.emulator import Emulator
+from precfix.results import EngineTypes
 from tests import zoo
 from tests.doubles import FakeEngines
 from tests.models import Example, matrix
@@ -59,6 +60,18 @@ def test_a_plugin_that_mishandles_fp16_stays_in_fp32_between_casts(with_plugin):
 def test_a_plugin_moves_to_fp16_once_the_engine_passes_so(with_plugin):
     result = with_plugin(mishandles_fp16=False)
     assert result.verification.proven and result.plan.fp32_nodes == ()
+
+
+@pytest.mark.parametrize("types", [EngineTypes(("custom",), ()), EngineTypes((), ("custom",))])
+def test_a_plugin_that_the_builder_happened_to_run_in_fp32_stays_pinned(
+    types, with_plugin, monkeypatch
+):
+    def built(self, candidate):
+        return (found := FakeEngines.built(self, candidate)) and replace(found, types=types)
+
+    monkeypatch.setattr(WithSquash, "built", built)
+    result = with_plugin(mishandles_fp16=False)
+    assert result.verification.proven and result.plan.pinned == {"custom"}
 
 
 def test_without_an_engine_a_plugin_node_gets_a_clear_error(repair):

@@ -338,8 +338,37 @@ def test_a_quantized_model_with_no_original_says_what_it_was_held_against(quanti
     given = {"backend": "emulator", "no_engine": True, "output": tmp_path / "out"}
     result = precfix.repair(quantized[0], FRAGILE.samples(), **given)
     assert "the quantized model itself" in lines(result)["Against"]
+    assert lines(result)["Verdict"].startswith("UNPROVEN") and "own ref" in lines(result)["Verdict"]
+    check = precfix.verify(quantized[0], quantized[0], FRAGILE.samples(), backend="emulator")
+    assert check.verification.verdict == "unproven"
     with pytest.raises(InputError, match="--reference"):
         precfix.repair(quantized[0], FRAGILE.samples(), target="int8", **given)
+
+
+@pytest.mark.parametrize("activation", ["Relu({})", "Clip({}, zero, six)", "Clip({}, low, one)"])
+def test_a_layer_that_returns_to_fp16_has_its_own_activation_again(activation, tmp_path):
+    example = Example(
+        f"""(float[1,16,8,8] x) => (float[1,16,4,4] y) {{
+        [first] a = Conv(x, u)  [one] b = {activation.format("a")}
+        [second] c = Conv(b, v)  [two] y = {activation.format("c")} }}""",
+        zoo.normal(*SHAPE),
+        {"u": KERNELS["u"], "v": KERNELS["v"], "zero": 0.0, "six": 6.0, "low": -1.0, "one": 1.0},
+    )
+
+    class Reader(quantization.CalibrationDataReader):
+        samples = iter(example.samples())
+
+        def get_next(self):
+            return next(self.samples, None)
+
+    onnx.save(example.model(), original := tmp_path / "original.onnx")
+    quantization.quantize_static(original, model := tmp_path / "qdq.onnx", Reader())
+    given = {"backend": "emulator", "no_engine": True, "output": tmp_path / "out"}
+    result = precfix.repair(model, example.samples(), reference=original, tolerance=4e-3, **given)
+    assert result.verification.verdict == "passed" and not result.plan.int8
+    precfix.apply(model, tmp_path / "out/plan.yaml", **given | {"output": tmp_path / "again"})
+    louder = replace(example, draw=lambda rng: {"x": 4 * rng.normal(size=SHAPE)})
+    assert errors(louder, tmp_path / "again", 10).max() < 1e-2
 
 
 @pytest.mark.parametrize(("kept", "gates"), [("depthwise", ["g"]), ("narrow", ["h"]), ((), [])])

@@ -7,9 +7,9 @@ import numpy as np
 
 from precfix.graph.model import Model, Node
 from precfix.graph.weights import Array
-from precfix.plan import RoundedWeight
+from precfix.plan import Bounds, RoundedWeight
 from precfix.repairs.int8.groups import QUANTIZABLE, channel_steps
-from precfix.rewrites.dequantize import quantizer_before, quantizer_limits
+from precfix.rewrites.dequantize import quantizer_before, quantizer_limits, ranges_from_zero
 from precfix.storage.weights_file import rounded_weight
 from precfix.targets.formats import INT8_STEPS
 
@@ -34,6 +34,32 @@ def quantization_of(model: Model) -> Quantized:
         n.name for n in model.nodes.values() if n.kind in QUANTIZABLE and n.inputs[0] in read
     )
     return Quantized(frozenset(products), ranges)
+
+
+def merged_activations(model: Model, original: Model | None) -> dict[str, Bounds]:
+    """Find the Relus and Clips that a quantizer has left out, because its range does their work.
+
+    The original tells their true bounds. Where it has no tensor of that name, a range that starts
+    at 0 is taken for a Relu.
+    """
+    found, one_sided = dict[str, Bounds](), ranges_from_zero(model)
+    for node in model.nodes.values():
+        if not (quantizer := quantizer_before(model, node)):
+            continue
+        tensor, ours = quantizer.inputs[0], model.producers.get(quantizer.inputs[0])
+        names = [n for n in (tensor, node.outputs[0]) if original and n in original.producers]
+        if not ours or ours.kind in ("Relu", "Clip"):
+            continue
+        if original and names:
+            theirs = original.producers[names[0]]
+            if theirs.kind == "Relu":
+                found[tensor] = Bounds(min=0.0)
+            elif theirs.kind == "Clip":
+                low, high = (original.scalar(name) for name in (*theirs.inputs, "", "")[1:3])
+                found[tensor] = Bounds(low, high)
+        elif tensor in one_sided:
+            found[tensor] = Bounds(min=0.0)
+    return found
 
 
 def unrounded_weights(model: Model, original: Model) -> Iterator[RoundedWeight]:

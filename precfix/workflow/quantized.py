@@ -1,0 +1,25 @@
+"""Prepare a model that came with Q/DQ for the search."""
+
+from dataclasses import replace
+
+from precfix.repairs.int8.given import merged_activations, quantization_of, unrounded_weights
+from precfix.rewrites.dequantize import without_quantizers
+from precfix.rewrites.matching import Editor
+from precfix.search.problem import Problem
+from precfix.workflow.session import Session
+from precfix.workflow.variants import UNQUANTIZE, with_model
+
+
+def unquantized(session: Session, problem: Problem) -> Problem:
+    """Take the Q/DQ out. The model keeps its ranges, and gains no INT8 layer."""
+    if not session.is_quantized:
+        return problem
+    given, original = problem.stats.model, session.original
+    activations = merged_activations(given, original)
+    model = without_quantizers(Editor(given), activations)
+    weights = tuple(unrounded_weights(model, original)) if original else ()
+    return replace(
+        with_model(session, problem, model, UNQUANTIZE),
+        base=replace(problem.base, rounded_weights=weights, activations=activations),
+        quantized=quantization_of(given),
+    )
