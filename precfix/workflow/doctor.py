@@ -67,7 +67,7 @@ def examine(options: Options, progress: Progress = silent) -> Checkup:
 
 def _examine(options: Options, scratch: Path, progress: Progress) -> Checkup:
     cache = Cache(options.cache)
-    with closing(open_host(options, scratch / "worker", cache.engines)) as host:
+    with closing(open_host(options, scratch / "worker", cache.engines, progress)) as host:
         progress("Looking for TensorRT and a GPU")
         found = probe(host)
         backend = TensorRTBackend(host, found, cache, {}, options)

@@ -214,7 +214,7 @@ class Session:
 
     @cached_property
     def host(self) -> Host:
-        host = open_host(self.options, self._scratch / "worker", self.cache.engines)
+        host = open_host(self.options, self._scratch / "worker", self.cache.engines, self.progress)
         self._cleanup.callback(host.close)
         return host
 
