@@ -1,18 +1,13 @@
-"""What a repair for INT8 adds: the form of the model that is quantized, and the account of it."""
+"""What a repair for INT8 adds: the check of its inputs, and the account of its result."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 
 from precfix.errors import InputError
-from precfix.repairs.int8.equalize import channel_exponents, equalized
 from precfix.repairs.int8.groups import multiply_adds, weight_axis
 from precfix.results import Int8Use, Sensitivity
-from precfix.rewrites import SAFER, applicable
-from precfix.search.problem import Problem
 from precfix.workflow.outcome import Outcome
 from precfix.workflow.session import Session
-from precfix.workflow.variants import EQUALIZE, with_model
 
 
 def check_int8(session: Session) -> None:
@@ -26,22 +21,6 @@ def check_int8(session: Session) -> None:
             "The model is quantized already, so it cannot be its own reference. Give its FP32 "
             "original with --reference."
         )
-
-
-def for_int8(session: Session, problem: Problem) -> Problem:
-    """Folded and equalized. Neither changes what FP16 computes by more than rounding."""
-    if problem.quantized or not problem.allows("rewrite"):
-        return problem
-    stage = [name for name in SAFER if name not in problem.rewrites and not problem.placer]
-    names, model = applicable(
-        problem.stats.model, stage, problem.platform, problem.named, session.progress
-    )
-    session.progress("Measuring each channel")
-    exponents = channel_exponents(model, map(session.complete_samples.get, session.split.fitted))
-    if exponents:
-        names, model = (*names, EQUALIZE), equalized(model, exponents)
-    problem = replace(problem, base=replace(problem.base, channel_exponents=exponents))
-    return with_model(session, problem, model, *names) if names else problem
 
 
 def int8_use(outcome: Outcome) -> Int8Use:

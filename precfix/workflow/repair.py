@@ -26,7 +26,8 @@ from precfix.targets.platforms import Platform
 from precfix.workflow.deliver import deliver, describe
 from precfix.workflow.diagnosis import diagnosis
 from precfix.workflow.dla import dla_platform, dla_problems, dla_use, placed
-from precfix.workflow.int8 import check_int8, for_int8, int8_use
+from precfix.workflow.equalization import for_int8
+from precfix.workflow.int8 import check_int8, int8_use
 from precfix.workflow.measure import has_evidence, verified, without_luck
 from precfix.workflow.outcome import Outcome
 from precfix.workflow.prepare import at_fixed_shapes
