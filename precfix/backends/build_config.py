@@ -81,7 +81,9 @@ def check_options(platform: Platform, environment: Environment, options: Options
     if options.target not in DLA_TARGETS or not platform.is_classic:
         return
     if not platform.dla_chips and not environment.dla_cores:
-        raise InputError(f"{name} cannot use DLA. Use --target fp16, or JetPack 6 or 7.2.2.")
+        raise InputError(
+            f"{name} cannot use DLA. Use --target fp16; or, on an Orin, JetPack 6.2 or 7.2.2."
+        )
     if options.typing == "strong" and "weak" in offered:
         raise InputError(f"{name} takes no strongly typed network on DLA. Leave --typing out.")
 

@@ -7,7 +7,7 @@ Release = tuple[int, int]
 OLDEST, NEWEST = (8, 2), (11, 0)
 RTX = "rtx"
 
-# Each JetPack's TensorRT. The longest match of a version counts.
+# The TensorRT from each JetPack on, up to the next one here or the next major version.
 _JETPACKS = {
     "4.6": "8.2",
     "5.0": "8.4",
@@ -28,6 +28,12 @@ _DLA_CHIPS = (
     ((11, 4), ("orin",)),
     ((11, 5), ()),
 )
+# Wrong results that users have reported of a release's own kernels: NVIDIA/TensorRT issue 4820,
+# ultralytics/ultralytics issue 22873, and NVIDIA/TensorRT-Edge-LLM issue 151.
+_REPORTED_FAULTS = {
+    "10.13": "on Thor, for YOLOv10 in FP16, for RT-DETR's boxes, and for MatMuls that share an "
+    "input at batch 1",
+}
 _WITHOUT_DLA = ("nano", "orin-nano", "tx1", "tx2", "thor")
 _VERSION = re.compile(r"\d{1,2}(\.\d{1,3}){0,3}")
 
@@ -70,6 +76,11 @@ class Platform:
         return next(chips for since, chips in reversed(_DLA_CHIPS) if since <= self.release)
 
     @property
+    def reported_faults(self) -> str | None:
+        """Where users have seen this release compute wrong results, whatever the model's ranges."""
+        return _REPORTED_FAULTS.get(str(self.tensorrt))
+
+    @property
     def forces_tf32(self) -> bool:
         """Whether FP32 products round their operands to TF32, whatever the builder is told."""
         return self.tensorrt == RTX
@@ -87,15 +98,21 @@ class Platform:
 
 
 def _tensorrt_of(version: str) -> str | None:
-    parts = version.split(".")
-    prefixes = (".".join(parts[:length]) for length in range(len(parts), 0, -1))
-    return next((_JETPACKS[prefix] for prefix in prefixes if prefix in _JETPACKS), None)
+    def numbers(text: str) -> list[int]:
+        return list(map(int, text.split(".")))
+
+    given = numbers(version)
+    earlier = [name for name in _JETPACKS if given[:1] <= numbers(name) <= given]
+    return _JETPACKS[earlier[-1]] if earlier else None
 
 
 def parse_jetpack(value: object) -> str:
     if _VERSION.fullmatch(text := str(value).strip()) and _tensorrt_of(text):
         return text
-    raise ValueError(f"one of {', '.join(_JETPACKS)}, with or without its further digits")
+    raise ValueError(
+        f"one of {', '.join(_JETPACKS)}, or a later one of the same major version. "
+        "For any other, name its TensorRT with --tensorrt"
+    )
 
 
 def parse_tensorrt(value: object) -> str:
