@@ -40,7 +40,8 @@ _OPERATORS: tuple[tuple[Release, tuple[str, ...], str], ...] = (
     ((8, 4), ("orin",), "Softmax"),  # guide
     ((8, 5), ("orin",), "Reshape Transpose Slice Split"),  # matrix
     # The matrix names 8.6.12, a release for DRIVE. JetPack 6.0 has 8.6.2.
-    ((10, 0), ("orin",), "Div Sin Cos ReduceMax GlobalMaxPool"),
+    # It lists Sin and Cos too, but TensorRT gives DLA no unary layer other than Abs (api).
+    ((10, 0), ("orin",), "Div ReduceMax GlobalMaxPool"),
 )  # fmt: skip
 _SUPPORT = {op: (since, chips) for since, chips, names in _OPERATORS for op in names.split()}
 _FREE = frozenset({"Cast", "Identity", "Dropout"})  # these become no layer
