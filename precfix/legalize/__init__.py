@@ -1,29 +1,48 @@
 """Make a model into one that a given release of TensorRT reads rightly. Its function is kept."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
+from typing import Any
 
-from precfix.graph.model import Model, Node
+from precfix.graph.model import Model, Node, schema_of
+from precfix.graph.plugins import is_plugin
+from precfix.legalize.einsum import EINSUMS, einsum_refusals
 from precfix.legalize.forms import FORMS, at_opset_17
+from precfix.legalize.operands import operand_refusals
 from precfix.legalize.operators import LOWERINGS
+from precfix.legalize.pools import POOLS, pool_refusals
+from precfix.legalize.quantizers import QUANTIZATION, REQUANTIZATIONS, quantizer_refusals
 from precfix.legalize.refusals import (
     LAST_OPSET_OF_8,
+    NEVER,
     Refusal,
-    refusals,
+    operator_refusals,
     strong_typing_refusal,
 )
 from precfix.legalize.rounds import Legalized, with_rules
-from precfix.legalize.surgery import LegalizationRule
+from precfix.legalize.surgery import LegalizationRule, Surgery
+from precfix.legalize.types import RETYPINGS, type_refusals
+from precfix.legalize.uint8 import uint8_refusals, with_uint8_at_the_ends
 from precfix.targets.platforms import NEWEST, Release, show_release
 
+# Of two refusals that last equally long, the earlier one here is reported.
+_CHECKS = (
+    *(quantizer_refusals, pool_refusals, einsum_refusals, operator_refusals),
+    *(operand_refusals, uint8_refusals, type_refusals),
+)
+_RULES = {**FORMS, **POOLS, **EINSUMS, **RETYPINGS, **REQUANTIZATIONS}
 
-def legalize(model: Model, release: Release) -> Legalized:
+
+def legalize(model: Model, release: Release, dropped: Collection[str] = ()) -> Legalized:
     """Apply the rule for each refusal that has one.
 
-    `worst_refusal` tells whether any other is left.
+    `worst_refusal` tells whether any other is left. The Q and DQ nodes in `dropped` stay as they
+    are, since they will not reach the parser.
     """
-    legal = with_rules(model, partial(_rules, release=release))
-    left = list(_refusals(legal.model, release))
+    floats = with_uint8_at_the_ends(model)
+    rules = partial(_rules, release=release, dropped=dropped)
+    legal = with_rules(floats.model, rules, floats.origins)
+    left = list(_refusals(legal.model, release, dropped))
     too_new = release < (10, 0) and legal.model.opset > LAST_OPSET_OF_8
     if too_new and all(refusal.reason == "spelling" for refusal in left):
         respelled = {refusal.node.name: refusal.node for refusal in left}
@@ -31,16 +50,60 @@ def legalize(model: Model, release: Release) -> Legalized:
     return legal
 
 
-def _rules(model: Model, release: Release) -> Iterator[tuple[Node, LegalizationRule]]:
-    for refusal in _refusals(model, release):
+def with_mod_as_parsed(model: Model) -> Model:
+    """Compute each Mod of floats as every parser does: x - y * trunc(x / y).
+
+    That loses the remainder where the quotient is large, whereas ONNX Runtime's Mod is exact.
+    """
+
+    def rules(model: Model) -> Iterator[tuple[Node, LegalizationRule]]:
+        for node in model.nodes.values():
+            if node.kind == "Mod" and model.is_float(node.inputs[0]):
+                yield node, LOWERINGS["Mod"]
+
+    return with_rules(model, rules).model
+
+
+def with_definitions(model: Model) -> Model:
+    """Write each operator that a rule would lower as the function by which ONNX defines it."""
+
+    def rules(model: Model) -> Iterator[tuple[Node, LegalizationRule]]:
+        for node in model.nodes.values():
+            schema: Any = schema_of(node.op, model.opset) if node.kind in LOWERINGS else None
+            if schema and (schema.has_function or schema.has_context_dependent_function):
+                yield node, Surgery.by_definition
+
+    return with_rules(model, rules).model
+
+
+def _rules(
+    model: Model, release: Release, dropped: Collection[str]
+) -> Iterator[tuple[Node, LegalizationRule]]:
+    for refusal in _refusals(model, release, dropped):
         node, reason = refusal.node, refusal.reason
-        if rule := LOWERINGS.get(node.kind) if reason == "missing" else FORMS.get(reason):
+        lowers = reason in ("missing", "unparsed form")
+        if rule := LOWERINGS.get(node.kind) if lowers else _RULES.get(reason):
             yield node, rule
 
 
-def _refusals(model: Model, release: Release) -> Iterator[Refusal]:
+def _refusals(model: Model, release: Release, dropped: Collection[str] = ()) -> Iterator[Refusal]:
     for node in model.nodes.values():
-        yield from (refusal for refusal in refusals(model, node) if release < refusal.until)
+        for refusal in _of_node(model, node):
+            spared = refusal.reason == QUANTIZATION and node.name in dropped
+            if release < refusal.until and not spared:
+                yield refusal
+
+
+def _of_node(model: Model, node: Node) -> Iterator[Refusal]:
+    """Yield what any release would refuse or misread. Only a board's registry knows plugins."""
+    if is_plugin(node):
+        return
+    if node.domain:
+        remedy = "Export the model without ONNX Runtime's optimizations"
+        yield Refusal(node, "missing", NEVER, "it is not a standard operator", remedy)
+        return
+    for check in _CHECKS:
+        yield from check(model, node)
 
 
 def worst_refusal(

@@ -71,6 +71,22 @@ def _no_axes(cut: Surgery) -> Model:
     return cut.end(_ALONE.get(cut.node.op, "Identity"), cut.x)
 
 
+def _without_empty_inputs(cut: Surgery) -> Model:
+    last = max(slot for slot, name in enumerate(cut.node.inputs) if name)
+    return cut.end_alike(*cut.inputs[: last + 1])
+
+
+def _first_axes(cut: Surgery) -> Model:
+    """A Slice with no axes cuts as many leading ones as it has starts."""
+    axes = list(range(cut.shape_of(cut.node.inputs[1])[0]))
+    return cut.end_alike(*cut.inputs[:3], axes, *cut.inputs[4:])
+
+
+def _first_output(cut: Surgery) -> Model:
+    cut.node = replace(cut.node, outputs=cut.node.outputs[:1])
+    return cut.end_alike()
+
+
 FORMS: Mapping[str, LegalizationRule] = {
     "implied attribute": lambda cut: cut.end_alike(**_IMPLIED[cut.node.op]),
     "default attribute": lambda cut: cut.end_alike(without=_DEFAULTED[cut.node.op]),
@@ -78,6 +94,9 @@ FORMS: Mapping[str, LegalizationRule] = {
     "implied sizes": _split_sizes,
     "some axes": _every_axis,
     "no axes": _no_axes,
+    "empty inputs": _without_empty_inputs,
+    "implied axes": _first_axes,
+    "unused outputs": _first_output,
 }
 
 

@@ -42,10 +42,13 @@ def _gelu(cut: Surgery) -> Model:
     return cut.end("Mul", x, cut.add("Mul", cut.add("Add", odd, 1.0), 0.5))
 
 
+def _deviation(cut: Surgery, values: Tensor, axes: list[int]) -> Tensor:
+    variance = cut.reduce("ReduceMean", cut.add("Pow", values, 2.0), axes)
+    return cut.add("Sqrt", cut.add("Add", variance, cut.node.attribute("epsilon", 1e-5)))
+
+
 def _over_deviation(cut: Surgery, values: Tensor, axes: list[int]) -> Tensor:
-    variance = cut.mean(cut.add("Pow", values, 2.0), axes)
-    guarded = cut.add("Add", variance, cut.node.attribute("epsilon", 1e-5))
-    return cut.add("Div", values, cut.add("Sqrt", guarded))
+    return cut.add("Div", values, _deviation(cut, values, axes))
 
 
 def _last_axes(cut: Surgery) -> list[int]:
@@ -63,17 +66,25 @@ def _layer_norm(cut: Surgery) -> Model:
 
     Centring first keeps the variance from cancelling.
     """
-    axes = _last_axes(cut)
-    normal = _over_deviation(cut, cut.add("Sub", cut.x, cut.mean(cut.x, axes)), axes)
-    if (bias := cut.input(2)) is None:
-        return cut.end("Mul", normal, cut.inputs[1])
-    return cut.end("Add", cut.add("Mul", normal, cut.inputs[1]), bias)
+    axes, outputs = _last_axes(cut), cut.node.outputs
+    centred = cut.add("Sub", cut.x, mean := cut.reduce("ReduceMean", cut.x, axes))
+    normal = cut.add("Div", centred, deviation := _deviation(cut, centred, axes))
+    bias = cut.input(2)
+    last = ("Mul", normal, cut.inputs[1])
+    if bias is not None:
+        last = ("Add", cut.add(*last), bias)
+    if not any(outputs[1:]):
+        return cut.end(*last)
+    results = cut.add(*last), mean, cut.add("Reciprocal", deviation)
+    return cut.end_with(*(result for result, name in zip(results, outputs, strict=False) if name))
 
 
 def _group_norm(cut: Surgery) -> Model:
     """A LayerNormalization of each group. Scale and bias go by channel, or by group before 21."""
     grouped = cut.add("Reshape", cut.x, [0, cut.node.attribute("num_groups"), -1])
-    normal = _over_deviation(cut, cut.add("Sub", grouped, cut.mean(grouped, [2])), [2])
+    normal = _over_deviation(
+        cut, cut.add("Sub", grouped, cut.reduce("ReduceMean", grouped, [2])), [2]
+    )
     shape = cut.add("Shape", cut.x)
     if cut.model.opset < 21:
         scale, bias = (cut.add("Reshape", each, [-1, 1]) for each in cut.inputs[1:])
@@ -106,9 +117,11 @@ def _mod(cut: Surgery) -> Model:
         quotient = (
             cut.add("Where", negative, cut.add("Ceil", quotient), down) if truncates else down
         )
-    elif not truncates:  # integers divide towards 0, so the remainder is brought to y's side first
-        x = cut.add("Add", cut.add("Sub", x, cut.add("Mul", quotient, y)), y)
-        quotient = cut.add("Div", x, y)
+    elif not truncates:  # integers divide towards 0, which leaves the remainder on x's side
+        rest = cut.add("Sub", x, cut.add("Mul", quotient, y))
+        below = cut.add("And", cut.add("Less", rest, 0.0), cut.add("Greater", y, 0.0))
+        above = cut.add("And", cut.add("Greater", rest, 0.0), cut.add("Less", y, 0.0))
+        return cut.end("Where", cut.add("Or", below, above), cut.add("Add", rest, y), rest)
     return cut.end("Sub", x, cut.add("Mul", quotient, y))
 
 

@@ -11,8 +11,8 @@ import onnx
 from onnx import TensorProto
 
 from precfix.graph.model import Model, Node, schema_of
-from precfix.graph.plugins import is_plugin
-from precfix.graph.weights import REDUCED
+from precfix.graph.operators import RECURRENT
+from precfix.graph.weights import REDUCED, type_name
 from precfix.targets.formats import BF16, FP16
 from precfix.targets.platforms import NEWEST, OLDEST, Release
 
@@ -20,8 +20,7 @@ NEVER = (99, 0)
 # Parsers before 10.0 read every later opset as if it were this one.
 LAST_OPSET_OF_8 = 17
 
-# The first release with each operator that 8.2 lacks. NEWEST stands for those that none up to 10.16
-# has: a later parser is left to answer for itself.
+# The first release with each operator that 8.2 lacks.
 _ARRIVALS = {
     (8, 4): "HardSwish Shrink Xor",
     (8, 5): "GridSample MeanVarianceNormalization Mod NonZero OneHot RandomNormal RandomNormalLike "
@@ -32,30 +31,34 @@ _ARRIVALS = {
     (10, 4): "BlackmanWindow HammingWindow HannWindow STFT",
     (10, 14): "Attention",
     (10, 15): "RMSNormalization RotaryEmbedding TensorScatter",
-    NEWEST: "AffineGrid Bernoulli BitCast BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor "
+    (11, 0): "Swish",
+    NEVER: "AffineGrid Bernoulli BitCast BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor "
     "CausalConvWithState CenterCropPad Col2Im Compress ConcatFromSequence ConvInteger CumProd DFT "
     "Det DynamicQuantizeLinear Expm1 GeGLU GroupedMatMul LinearAttention Log1p LogCumSumExp "
     "MatMulInteger MaxRoiPool MaxUnpool MelWeightMatrix Multinomial NegativeLogLikelihoodLoss "
     "Optional OptionalGetElement OptionalHasElement QLinearConv QLinearMatMul SequenceAt "
     "SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength SequenceMap "
-    "SoftmaxCrossEntropyLoss SplitToSequence SwiGLU Swish TfIdfVectorizer Unique",
+    "SoftmaxCrossEntropyLoss SplitToSequence SwiGLU TfIdfVectorizer Unique",
 }
 _FIRST = {op: release for release, names in _ARRIVALS.items() for op in names.split()}
 _NOOP = "noop_with_empty_axes"
 # Attributes of later opsets that matter only to 8-bit and 4-bit floats, or that rules take care of.
 _HARMLESS = frozenset({"saturate", "round_mode", "stash_type", _NOOP})
 _NO_BF16 = frozenset({"InstanceNormalization", "DeformConv", "Shrink"})
+_REDUCTIONS = (b"add", b"mul", b"max", b"min")
 _UNREAD_VALUES: dict[tuple[str, str], dict[Any, Release]] = {
     ("Resize", "coordinate_transformation_mode"): {
-        b"half_pixel_symmetric": NEWEST,
-        b"tf_crop_and_resize": NEWEST,
+        b"half_pixel_symmetric": NEVER,
+        b"tf_crop_and_resize": NEVER,
     },
     ("Resize", "mode"): {b"cubic": (8, 5)},
     ("Resize", "antialias"): {1: NEVER},
     ("Resize", "keep_aspect_ratio_policy"): {b"not_larger": NEVER, b"not_smaller": NEVER},
+    **{(op, "layout"): {1: NEWEST} for op in RECURRENT},
+    ("LSTM", "input_forget"): {1: NEVER},
     ("Pad", "mode"): {b"wrap": (10, 0)},
-    ("ScatterND", "reduction"): dict.fromkeys((b"add", b"mul", b"max", b"min"), NEWEST),
-    ("ScatterElements", "reduction"): dict.fromkeys((b"add", b"mul", b"max", b"min"), (10, 0)),
+    ("ScatterND", "reduction"): dict.fromkeys((*_REDUCTIONS, b"mean"), NEVER),
+    ("ScatterElements", "reduction"): {**dict.fromkeys(_REDUCTIONS, (10, 0)), b"mean": NEVER},
 }
 
 
@@ -77,18 +80,11 @@ def has_operator(op: str, release: Release) -> bool:
     return _FIRST.get(op, OLDEST) <= release
 
 
-def refusals(model: Model, node: Node) -> Iterator[Refusal]:
-    """Yield what any release would refuse or misread in a node.
-
-    Plugins have none: only the board's registry knows them.
-    """
-    if node.domain and not is_plugin(node):
-        remedy = "Export the model without ONNX Runtime's optimizations"
-        yield Refusal(node, "missing", NEVER, "it is not a standard operator", remedy)
-    elif not is_plugin(node):
-        yield from _of_operator(model, node)
-        yield from _of_form(model, node)
-        yield from _of_opset(model, node)
+def operator_refusals(model: Model, node: Node) -> Iterator[Refusal]:
+    """Yield what any release would refuse or misread in a node's operator and attributes."""
+    yield from _of_operator(model, node)
+    yield from _of_form(model, node)
+    yield from _of_opset(model, node)
 
 
 def _of_operator(model: Model, node: Node) -> Iterator[Refusal]:
@@ -101,14 +97,31 @@ def _of_operator(model: Model, node: Node) -> Iterator[Refusal]:
         yield Refusal(node, "missing", (8, 6), "it takes at most three axes")
     if node.op == "GridSample" and len(model.value(node.inputs[0]).shape or ()) > 4:
         yield Refusal(node, "rank", NEWEST, "it samples only in two dimensions", "Use 4-D inputs")
-    if TensorProto.UINT8 in map(model.dtype, node.inputs[:1]):
-        yield Refusal(node, "type", (8, 5), "it has no UINT8", "Give the model float inputs")
+    if node.op == "Mod" and model.is_float(node.inputs[0]) and not node.attribute("fmod"):
+        yield Refusal(node, "unparsed form", NEVER, "it takes floats only with fmod=1")
+    if node.op == "Attention":
+        yield from _of_attention(model, node)
+    if node.op == "NonMaxSuppression":
+        what, remedy = "it pads the result to a fixed size", "Suppress the boxes in your program"
+        yield Refusal(node, "padded result", (8, 5), what, remedy)
     for name in node.attributes:
         unread = _UNREAD_VALUES.get((node.op, name), {})
         if unread and (value := node.attribute(name)) in unread:
             text = value.decode() if isinstance(value, bytes) else value
             remedy = f"Export the model without {name}={text}"
             yield Refusal(node, "attribute", unread[value], f"it has no {name}={text}", remedy)
+
+
+def _of_attention(model: Model, node: Node) -> Iterator[Refusal]:
+    query, _, value = (model.value(name).shape or () for name in node.inputs[:3])
+    if len(query) == 3:
+        yield Refusal(node, "unparsed form", NEWEST, "it takes only 4-D operands")
+    heads = {size for size in (*query[3:], *value[3:]) if isinstance(size, int)}
+    two_masks = node.attribute("is_causal") and any(node.inputs[3:4])
+    cached = any((*node.inputs[4:], *node.outputs[1:]))
+    if cached or two_masks or len(heads) > 1 or node.attribute("softcap"):
+        what = "it has no cache and no softcap, and takes one mask and heads of one size"
+        yield Refusal(node, "unparsed form", NEVER, what)
 
 
 def _of_form(model: Model, node: Node) -> Iterator[Refusal]:
@@ -146,7 +159,7 @@ def _of_form(model: Model, node: Node) -> Iterator[Refusal]:
 def _of_axes(model: Model, node: Node) -> Iterator[Refusal]:
     axes, reduces = next(filter(None, node.inputs[1:]), None), node.op.startswith("Reduce")
     if axes and axes not in model.weights:
-        until, remedy = NEWEST if reduces else (10, 7), "Export the model with constant axes"
+        until, remedy = NEVER if reduces else (10, 7), "Export the model with constant axes"
         yield Refusal(node, "computed axes", until, "it takes only constant axes", remedy)
     elif reduces and (not model.weights[axes].size if axes else node.attribute(_NOOP)):
         yield Refusal(node, "no axes", (10, 0), "it misreads an empty list of axes")
@@ -169,6 +182,10 @@ def _of_opset(model: Model, node: Node) -> Iterator[Refusal]:
         default = onnx.helper.get_attribute_value(known.default_value) if known and typed else None
         if value != default and not (name == "dilations" and set(value) == {1}):
             yield Refusal(node, "attribute", (10, 0), f"it ignores {name}", remedy)
+    for formal, tensor in zip(old.inputs, node.inputs, strict=False):
+        dtype = model.dtype(tensor)
+        if dtype and f"tensor({TensorProto.DataType.Name(dtype).lower()})" not in formal.types:
+            yield Refusal(node, "type", (10, 0), f"it takes no {type_name(dtype)} here", remedy)
 
 
 def strong_typing_refusal(model: Model, node: Node) -> Refusal | None:

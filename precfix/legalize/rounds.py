@@ -23,14 +23,25 @@ class Legalized:
 
 
 def with_rules(
-    model: Model, rules: Callable[[Model], Iterable[tuple[Node, LegalizationRule]]]
+    model: Model,
+    rules: Callable[[Model], Iterable[tuple[Node, LegalizationRule]]],
+    earlier: Mapping[str, Node] | None = None,
 ) -> Legalized:
-    """Legalize a model. Of the `rules` for one node, the first that fits is applied."""
-    origins, ends = dict[str, Node](), {name: model.value(name) for name in model.graph.outputs}
+    """Legalize a model. Of the `rules` for one node, the first that fits is applied.
+
+    `earlier` has the origins of the nodes that other rules have made before.
+    """
+    origins = dict(earlier or {})
     while (changed := _round(model, rules(model), origins)) is not model:
-        model = fold(expose_constants(infer(changed)))
-        model = replace(model, values={**model.values, **ends})
+        model = settled(model, changed)
     return Legalized(model, {name: node for name, node in origins.items() if name in model.nodes})
+
+
+def settled(before: Model, changed: Model) -> Model:
+    """Infer the types of the new nodes and fold the constant ones. The outputs keep their types."""
+    model = fold(expose_constants(infer(changed)))
+    ends = {name: before.value(name) for name in before.graph.outputs}
+    return replace(model, values={**model.values, **ends})
 
 
 def _round(

@@ -33,6 +33,7 @@ class Surgery:
         self._given: dict[str, Tensor] = {}
         self.inputs = [self.outer(name) if name else None for name in node.inputs]
         self.x = self.inputs[0]
+        self.attributes = {name: node.attribute(name) for name in node.attributes}
 
     def input(self, index: int) -> Tensor | None:
         return self.inputs[index] if index < len(self.inputs) else None
@@ -68,10 +69,14 @@ class Surgery:
         name = self._fresh(op)
         return self._layer(op, name, inputs, [name], attributes)[0]
 
-    def mean(self, tensor: Tensor, axes: list[int]) -> Tensor:
+    def reduce(self, op: str, tensor: Tensor, axes: list[int]) -> Tensor:
         if self.model.opset >= FIRST_WITH_REDUCE_AXES_INPUT:
-            return self.add("ReduceMean", tensor, axes)
-        return self.add("ReduceMean", tensor, axes=axes)
+            return self.add(op, tensor, axes)
+        return self.add(op, tensor, axes=axes)
+
+    def like_input(self, values: float | Array) -> Array:
+        """Give constants the type of the node's first input."""
+        return np.array(values).astype(numpy_type(self.model.dtype(self.node.inputs[0])))
 
     def end(self, op: str, *inputs: Any, **attributes: Any) -> Model:
         """Add the last node, which takes over the name and the outputs, and return all."""
@@ -103,7 +108,7 @@ class Surgery:
 
     def end_alike(self, *inputs: Any, without: str = "", **changed: Any) -> Model:
         """End with the same operator and, but for the changes, the same attributes."""
-        kept = {name: self.node.attribute(name) for name in self.node.attributes if name != without}
+        kept = {name: value for name, value in self.attributes.items() if name != without}
         return self.end(self.node.op, *(inputs or self.inputs), **kept | changed)
 
     def by_definition(self) -> Model:
@@ -157,7 +162,7 @@ class Surgery:
         if isinstance(given, gs.Tensor):
             return given
         if isinstance(given, float):
-            given = np.array(given).astype(numpy_type(self.model.dtype(self.node.inputs[0])))
+            given = self.like_input(given)
         values = given if isinstance(given, np.ndarray) else np.array(given, np.int64)
         return gs.Constant(self._fresh("constant"), values)
 

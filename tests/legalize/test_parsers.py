@@ -174,7 +174,7 @@ def test_a_release_keeps_the_operators_that_it_has():
         ('y = Resize<antialias=1, mode="linear">(x, "", s)', (11, 0), "without antialias=1"),
         ('y = GridSample<mode="cubic">(x, grid)', (10, 3), "an opset from 16 to 19"),
         ("y = GridSample(x, grid)", (8, 2), "--plugin, or use TensorRT 8.5"),
-        ("y = AveragePool<kernel_shape=[2, 2], dilations=[2, 2]>(x)", (8, 6), "ignores dilations"),
+        ("y = Hardmax(x)", (8, 6), "--plugin, or use TensorRT 10.0"),
         ('y = Pad<mode="wrap">(x, p)', (8, 5), "without mode=wrap"),
     ],
 )

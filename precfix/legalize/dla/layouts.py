@@ -174,9 +174,8 @@ def _before_flattening(cut: Surgery, routes: Mapping[str, Route]) -> Model:
 
     if len(shape) != 2:
         raise NotApplicable("it is not flat")
-    attributes = {name: node.attribute(name) for name in node.attributes}
     operands = [operand(*each) for each in enumerate(node.inputs)]
-    return cut.end_reshaped(cut.add(node.op, *operands, **attributes))
+    return cut.end_reshaped(cut.add(node.op, *operands, **cut.attributes))
 
 
 def without_route(cut: Surgery, routes: Mapping[str, Route]) -> Model:
