@@ -5,11 +5,14 @@ from dataclasses import replace
 
 from precfix.errors import InputError
 from precfix.graph.model import Model
+from precfix.legalize.quantizers import QUANTIZERS
 from precfix.normalize.fold import fold
 from precfix.normalize.infer import infer
 from precfix.normalize.load import normalized
 from precfix.normalize.opset import upgrade
 from precfix.options import Options
+from precfix.rewrites import rewritten
+from precfix.rewrites.dequantize import is_quantized
 from precfix.samples.shapes import Profile, show
 from precfix.targets.formats import INT8_TARGETS
 
@@ -17,10 +20,21 @@ from precfix.targets.formats import INT8_TARGETS
 _OPSETS = {"bf16": (22, "BF16"), **dict.fromkeys(INT8_TARGETS, (13, "INT8"))}
 
 
-def prepared(stored: Model, options: Options) -> Model:
-    model = normalized(stored)
+def at_needed_opset(model: Model, options: Options) -> Model:
+    """Move a normalized model to the opset that the target needs."""
     needs = _OPSETS.get(options.target)
     return normalized(upgrade(model, *needs)) if needs else model
+
+
+def dropped_quantizers(model: Model, options: Options) -> frozenset[str]:
+    """The Q and DQ nodes that a repair for INT8 takes out, in order to write its own."""
+    if options.target not in INT8_TARGETS or not is_quantized(model):
+        return frozenset()
+    before, after = (
+        {name for name, node in each.nodes.items() if node.kind in QUANTIZERS}
+        for each in (model, rewritten(model, "drop-quantizers"))
+    )
+    return frozenset(before - after)
 
 
 def graph_hash(stored: Model) -> str:

@@ -18,6 +18,29 @@ def unreached(session: Session) -> list[str]:
     ]
 
 
+def _inexact_form(outcome: Outcome) -> str | None:
+    """Why the model fails on the CPU with every layer in FP32, where no plan holds."""
+    if outcome.evaluator.holds(outcome.best) or outcome.original.platform.forces_tf32:
+        return None
+    return outcome.emulator.check(outcome.original.fp32).failure
+
+
+def _form_warning(session: Session, outcome: Outcome) -> Iterator[str]:
+    nodes = outcome.original.stats.model.nodes.values()
+    changed = dict.fromkeys([*session.legalized, *(n.op for n in nodes if n.kind == "Mod")])
+    if changed and not session.options.reference and (failure := _inexact_form(outcome)):
+        remedy = (
+            "TensorRT computes Mod as x - y * trunc(x / y), which loses the remainder of a large "
+            "x. Reduce x before it enters the model."
+            if "Mod" in changed
+            else "Export the model without these operators."
+        )
+        yield (
+            f"No precision can help: in the form that {session.platform} has for "
+            f"{', '.join(changed)}, the model fails even in FP32 ({failure}). {remedy}"
+        )
+
+
 def engine_warnings(outcome: Outcome) -> Iterator[str]:
     """Warn of faults in TensorRT itself.
 
@@ -25,7 +48,7 @@ def engine_warnings(outcome: Outcome) -> Iterator[str]:
     """
     engines, winner = outcome.engines, outcome.best
     trial = engines.trial(outcome.original.fp32) if engines else None
-    if trial is None or (sound := trial.accuracy).passed:
+    if trial is None or (sound := trial.accuracy).passed or _inexact_form(outcome):
         return
     if not sound.samples:
         yield f"The FP32 engine is missing, so TensorRT itself is unchecked: {sound.failure}."
@@ -62,6 +85,7 @@ def plan_warnings(
 ) -> list[str]:
     winner = outcome.best
     warnings, options, pinned = unreached(session), session.options, winner.plan.pinned
+    warnings += _form_warning(session, outcome)
     free = outcome.trial(outcome.found.start)
     promotes = winner.promoted or winner.is_baseline
     if promotes and free and free.accuracy.passed and free.accuracy.outlier_rows:

@@ -33,6 +33,7 @@ from precfix.normalize.load import normalized, read_model
 from precfix.options import Options
 from precfix.precision.structure import Structure
 from precfix.progress import Progress
+from precfix.rewrites import rewritten
 from precfix.rewrites.dequantize import is_quantized
 from precfix.samples.read import gather
 from precfix.samples.saved_outputs import ModelReference, SavedReference, is_model
@@ -47,14 +48,16 @@ from precfix.targets.formats import TARGET_FORMATS
 from precfix.targets.platforms import Platform, named_platform
 from precfix.workflow.bindings import check_fp16_interface, with_fp16_interface
 from precfix.workflow.capacity import affordable_builds, lack, mismatch
+from precfix.workflow.own_outputs import check_int32, outputs_of
 from precfix.workflow.plugins import with_plugin_results
-from precfix.workflow.prepare import graph_hash, prepared
+from precfix.workflow.prepare import at_needed_opset, dropped_quantizers, graph_hash
 
 
 class Session:
     """One command's state. Each part is made when it is first asked for.
 
     The model is legalized for `made_for`, the platform of an existing plan, or else for `platform`.
+    The right outputs come from the model as it was given, so that they show an inexact rewrite.
     """
 
     def __init__(
@@ -78,7 +81,10 @@ class Session:
         if self.is_quantized and is_model(options.reference) and not made_for:
             target = {"fp16": "int8", "dla": "dla-int8"}.get(options.target, options.target)
             self.options = options = replace(options, target=target)
-        legal = legalize(prepared(stored.model, options), (made_for or self.platform).release)
+        self._given = normalized(stored.model)
+        model = at_needed_opset(self._given, options)
+        self._dropped = dropped_quantizers(model, options)
+        legal = legalize(model, (made_for or self.platform).release, self._dropped)
         self._declared = legal.model
         self.legalized = Counter(node.op for node in dict.fromkeys(legal.origins.values()))
         model = with_fp16_interface(self._declared) if options.io_dtype else self._declared
@@ -101,7 +107,7 @@ class Session:
     @cached_property
     def samples(self) -> SampleSet:
         self.progress("Reading the samples")
-        samples = gather(self._declared, self.options, self._scratch / "samples")
+        samples = gather(self._given, self.options, self._scratch / "samples")
         self.warnings += samples.warnings
         if samples.random:
             self.warnings.append(
@@ -122,7 +128,7 @@ class Session:
                 "Use a machine with a GPU, or --host, and load its library with --plugin."
             )
         self.progress("Running the plugins in an FP32 engine")
-        legal = legalize(self._declared, self.platform.release).model
+        legal = legalize(self._declared, self.platform.release, self._dropped).model
         structure = Structure(legal, self.structure.target)
         backend, folder = self.tensorrt(self.profile()), self._scratch / "complete"
         return with_plugin_results(structure, self.samples, backend, folder)
@@ -167,12 +173,16 @@ class Session:
             answers = ModelReference(model, self.original, samples).outputs
         elif saved:
             answers = SavedReference(model, saved, len(samples), checks.judged).outputs
+        elif self._declared is not self._given:
+            answers = outputs_of(self._given, samples)
         stats = self.calibration.record(
             self.structure,
             self.specials if "constants" in options.strategies else SpecialConstants(),
             reference,
             answers,
         )
+        if self.platform.is_classic and not samples.random:
+            check_int32(model, self.platform, reference)
         self.warnings += checks.fit(reference).warnings()
         if not options.state:
             self.warnings += _unfed_state(model, reference)
@@ -259,7 +269,8 @@ class Session:
     def check_parser(self) -> None:
         """Refuse, before any work, a model that the platform's parser cannot be given rightly."""
         platform, plugins = self.platform, bool(self.options.plugin)
-        legal = legalize(self._declared, platform.release).model
+        model = rewritten(self._declared, "drop-quantizers") if self._dropped else self._declared
+        legal = legalize(model, platform.release).model
         if refusal := worst_refusal(legal, platform.release, plugins=plugins):
             if platform.tensorrt:
                 raise InputError(f"{platform} {explained(refusal)}.")
@@ -276,7 +287,14 @@ class Session:
             )
         if wanted == "auto" and found.gpu_present and not (found.runs or self.platform.tensorrt):
             self.warnings.append(f"The emulator was used: {found.obstacle}.")
-        return found.runs and wanted != "emulator"
+        runs = found.runs and wanted != "emulator"
+        if not runs and (faults := self.platform.reported_faults):
+            self.warnings.append(
+                f"Users have reported wrong results from TensorRT {self.platform.tensorrt} itself: "
+                f"{faults}. The emulator cannot see such faults, so an emulated verdict does not "
+                "cover them. Check the engine on the board, or with --host."
+            )
+        return runs
 
     def profile(self, *, sampled: bool = True) -> Profile:
         return find_profile(self._declared, self.options, self.samples if sampled else None)

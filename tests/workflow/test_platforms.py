@@ -1,5 +1,7 @@
 """A plan is made for the board's TensorRT, and holds whichever precisions its builder picks."""
 
+import re
+
 import onnx
 import pytest
 import yaml
@@ -7,6 +9,7 @@ import yaml
 import precfix
 from precfix.errors import InputError
 from precfix.report.summary import summary
+from precfix.targets.platforms import named_platform, parse_jetpack
 from tests import zoo
 from tests.backends.test_typing import HOT_BIAS
 from tests.deployment.test_files import script, trtexec
@@ -162,6 +165,7 @@ def test_the_workstations_engine_is_not_where_a_board_looks(repair, tmp_path):
     ("options", "words"),
     [
         ({"jetpack": "4.4"}, "give one of 4.6, 5.0"),
+        ({"jetpack": "8.0"}, "name its TensorRT with --tensorrt"),
         ({"tensorrt": "7.1"}, "a release from 8.2 on"),
         ({"jetpack": "5.1", "target": "bf16"}, "has no BF16"),
         ({"jetpack": "7", "target": "dla"}, "cannot use DLA"),
@@ -171,6 +175,35 @@ def test_the_workstations_engine_is_not_where_a_board_looks(repair, tmp_path):
 def test_what_a_named_board_cannot_do_is_refused(options, words, repair):
     with pytest.raises(InputError, match=words):
         repair(zoo.CONV_OVERFLOW, **options)
+
+
+@pytest.mark.parametrize(
+    ("jetpack", "release"),
+    {"5.1.4": "8.5", "7.1": "10.13", "7.2.1": "10.16", "7.2.3": "11.4", "7.10": "11.4"}.items(),
+)
+def test_a_later_jetpack_never_gets_an_older_tensorrt(jetpack, release):
+    assert named_platform(parse_jetpack(jetpack), None).tensorrt == release
+
+
+def test_the_jetpacks_that_are_advised_for_dla_serve_it(repair):
+    with pytest.raises(InputError, match="cannot use DLA") as refusal:
+        repair(zoo.CONV_OVERFLOW, jetpack="7", target="dla")
+    advised = re.findall(r"\d[.\d]*\b", str(refusal.value).rpartition("JetPack")[2])
+    assert advised and all(named_platform(parse_jetpack(each), None).dla_chips for each in advised)
+
+
+@pytest.mark.parametrize(("jetpack", "warns"), [("7", True), ("6.2", False)])
+def test_an_emulated_verdict_names_the_faults_reported_of_its_release(
+    jetpack, warns, repair, tmp_path
+):
+    model, samples, out = zoo.HEALTHY.model(), zoo.HEALTHY.samples(), tmp_path / "out"
+    given = {"backend": "emulator", "no_engine": True, "output": tmp_path / "again"}
+    for result in (
+        repair(zoo.HEALTHY, jetpack=jetpack),
+        precfix.apply(model, out / "plan.yaml", samples, **given),
+        precfix.verify(model, out / "model.onnx", samples, jetpack=jetpack, backend="emulator"),
+    ):
+        assert any("reported wrong results" in text for text in result.warnings) == warns
 
 
 def test_a_host_with_another_release_than_the_named_one_is_an_error(board):
