@@ -11,7 +11,7 @@ from precfix.graph.model import Model, Node
 from precfix.graph.operators import FIRST_WITH_PAD_INPUT
 from precfix.graph.weights import Array
 from precfix.legalize.refusals import NEVER, Refusal
-from precfix.legalize.surgery import LegalizationRule, Surgery, Tensor
+from precfix.legalize.surgery import LegalizationRule, Surgery
 
 _END = 2**31 - 1
 
@@ -89,10 +89,11 @@ def _from_slices(cut: Surgery) -> Model:
     power, is_max = float(node.attribute("p", 2)), node.op == "MaxPool"
     if node.op == "LpPool":
         x = cut.add("Pow", cut.add("Abs", x), power)
-    pads = [0, 0, *(a.before for a in axes), 0, 0, *(a.after + a.overhang for a in axes)]
-    if any(pads):
-        x = cut.add("Pad", x, pads, -np.inf if is_max else 0.0)
     for index, axis in enumerate(axes, 2):
+        pads = np.zeros((2, 2 + len(axes)), np.int64)
+        pads[:, index] = axis.before, axis.after + axis.overhang
+        if pads.any():
+            x = cut.add("Pad", x, pads.ravel(), -np.inf if is_max else 0.0)
         taps = [
             cut.add("Slice", x, [start], [start + 1 - axis.span or _END], [index], [axis.stride])
             for start in range(0, axis.span, axis.dilation)
@@ -103,8 +104,7 @@ def _from_slices(cut: Surgery) -> Model:
             x = cut.add(
                 "Div", x, cut.like_input(counts.reshape(-1, *[1] * (len(axes) + 1 - index)))
             )
-    result: Tensor = cut.add("Pow", x, 1 / power) if node.op == "LpPool" else x
-    return cut.end_with(result)
+    return cut.end_with(cut.add("Pow", x, 1 / power) if node.op == "LpPool" else x)
 
 
 POOLS: Mapping[str, LegalizationRule] = {"window": _from_slices}

@@ -80,3 +80,11 @@ def test_integers_that_tensorrt_8_would_cut_off_are_refused(repair):
     with pytest.raises(InputError, match="computes int64 as int32, which cannot hold 'x'"):
         repair(example, jetpack="5.1")
     assert repair(example, jetpack="6.2").passed
+
+
+def test_a_dilated_pool_keeps_its_padding_out_of_dla_convolutions(repair):
+    text = """(float[1,16,16,16] x) => (float[1,16,6,6] y) { c = Conv<pads=[1,1,1,1]>(x, k)
+    p = MaxPool<kernel_shape=[3,3], dilations=[2,2], pads=[2,2,2,2], strides=[2,2]>(c)
+    y = Conv(p, k) }"""
+    example = Example(text, zoo.normal(1, 16, 16, 16), {"k": matrix(16, 16, 3, 3)})
+    assert repair(example, target="dla", jetpack="6.2").passed

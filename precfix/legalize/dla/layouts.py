@@ -4,6 +4,7 @@ Exporters spell one rearrangement in many ways. So no pattern is matched: the no
 coordinates, which shows where each value comes from, and a Conv is made that reads it there.
 """
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
@@ -48,7 +49,15 @@ def refused_routes(model: Model, refused: Collection[str]) -> dict[str, Route]:
         for name, route in routes.items()
         if len(model.value(route.source).static_shape or ()) == 4
         and any(node.name in refused for node in route.nodes)
+        and not _is_padded_with_infinity(model, route.source)
     }
+
+
+def _is_padded_with_infinity(model: Model, tensor: str) -> bool:
+    """A Conv multiplies the values that it does not move by 0, which makes NaN of an infinity."""
+    pad = model.producers.get(tensor)
+    fill = model.scalar(pad.inputs[2]) if pad and pad.kind == "Pad" and pad.inputs[2:] else None
+    return fill is not None and math.isinf(fill)
 
 
 def _coordinates(cut: Surgery, tensor: str, route: Route) -> tuple[Array, Array, Array]:
