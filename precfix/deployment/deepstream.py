@@ -97,12 +97,26 @@ def _picture(sizes: Sequence[int], options: Options) -> Iterator[str]:
     yield f"net-scale-factor={1 / float(deviation.mean()):.9g}"
     yield f"offsets={';'.join(f'{value:.7g}' for value in np.broadcast_to(mean, channels))}"
     yield f"model-color-format={2 if channels == 1 else int(options.image_order == 'bgr')}"
-    yield f"maintain-aspect-ratio={int(options.image_fit == 'letterbox')}"
-    if options.image_fit == "letterbox":
-        yield from (
-            *_comment("nvinfer pads with black; the samples had grey."),
-            "symmetric-padding=1",
+    yield from _resizing(options)
+
+
+def _resizing(options: Options) -> Iterator[str]:
+    """Write the lines that bring a picture to the input's size, and say what nvinfer cannot do."""
+    if options.image_resize == "smooth":
+        yield from _comment(
+            "nvinfer's bilinear filter does not smooth a picture as it shrinks; the samples were "
+            "smoothed. To check what nvinfer gives, repair with --image-resize bilinear."
         )
+    yield f"scaling-filter={int(options.image_resize != 'nearest')}"
+    is_letterbox = options.image_fit.startswith("letterbox")
+    yield f"maintain-aspect-ratio={int(is_letterbox)}"
+    if is_letterbox:
+        if options.image_pad:
+            yield from _comment(
+                f"nvinfer always pads with 0; the samples had {options.image_pad}. To check what "
+                "nvinfer gives, repair with --image-pad 0."
+            )
+        yield f"symmetric-padding={int(options.image_fit == 'letterbox')}"
     elif options.image_fit == "crop":
         yield from _comment("nvinfer stretches pictures; the samples were cropped. Crop before it.")
 
@@ -116,4 +130,4 @@ def one_line(text: str) -> str:
 
 
 def _comment(text: str) -> Iterator[str]:
-    return (f"# {line}" for line in textwrap.wrap(one_line(text), 98))
+    return (f"# {line}" for line in textwrap.wrap(one_line(text), 98, break_on_hyphens=False))

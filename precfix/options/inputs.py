@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
+from pydantic import Field
+
 from precfix.options import sources, values
 from precfix.options.spec import option
 from precfix.options.values import (
@@ -14,6 +16,8 @@ from precfix.options.values import (
     one_of,
     parsed_by,
 )
+
+_FITS = ("stretch", "crop", "letterbox", "letterbox-top-left")
 
 
 def _shapes(help: str) -> Any:
@@ -78,6 +82,12 @@ class InputOptions:
         None, "Where the channels are, if the model's shape does not tell.", "nchw|nhwc", "Images")
     image_order: Annotated[str, one_of("rgb", "bgr")] = option(
         "rgb", "The order of the colours.", "rgb|bgr", "Images")
-    image_fit: Annotated[str, one_of("stretch", "crop", "letterbox")] = option(
-        "stretch", "How to bring an image to the size.", "stretch|crop|letterbox", "Images")
+    image_fit: Annotated[str, one_of(*_FITS)] = option(
+        "stretch", "How to bring an image to the size: stretch, crop, letterbox, which is centred, "
+        "or letterbox-top-left.", "FIT", "Images")
+    image_pad: Annotated[Index, Field(le=255)] = option(
+        114, "The pixel value around a letterbox, in 0..255. DeepStream's is 0.", "VALUE", "Images")
+    image_resize: Annotated[str, one_of("smooth", "bilinear", "nearest")] = option(
+        "smooth", "How to resize: smooth as Pillow does, bilinear as OpenCV does, or nearest as "
+        "DeepStream does by default.", "METHOD", "Images")
 # fmt: on

@@ -1,7 +1,8 @@
 """Turn image files into samples: (pixel - mean) / deviation, in the model's size and layout."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import cycle, islice
 from pathlib import Path
@@ -10,17 +11,28 @@ import numpy as np
 from PIL import Image, ImageFile, ImageOps
 
 from precfix.errors import InputError, first_line
-from precfix.graph.model import Model, Shape
+from precfix.graph.model import Model, Sample, Shape
 from precfix.graph.weights import Array
 from precfix.options import Options
+from precfix.samples.check import checked
 from precfix.samples.limits import check_size
+from precfix.samples.placement import Placement, placed
 from precfix.samples.shapes import show
 from precfix.samples.stacks import Labelled
+
+__all__ = [
+    "CHANNEL_COUNTS",
+    "Placement",
+    "batch_size",
+    "normalisation",
+    "opened",
+    "read_batch",
+    "read_images",
+]
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 CHANNEL_COUNTS = frozenset(_MODES)
 _TIFF_BITS = 258  # the tag BitsPerSample
-_LETTERBOX_GREY = 114  # as the YOLO family pads
 
 
 @dataclass(frozen=True)
@@ -38,24 +50,42 @@ def read_images(model: Model, options: Options, files: Mapping[str, Path]) -> La
 
     `files` are given by label. The last batch is filled from the start.
     """
+    batch, paths = batch_size(model, options), cycle(files.values())
+    for label in list(files)[::batch]:
+        yield label, read_batch(model, options, list(islice(paths, batch)))[0]
+
+
+def batch_size(model: Model, options: Options) -> int:
+    """Count the pictures that one sample holds."""
+    return _frame(model, options).batch or 1
+
+
+def read_batch(
+    model: Model, options: Options, paths: Sequence[Path]
+) -> tuple[Sample, list[Placement]]:
+    """Read at most one batch of pictures as a sample, and tell where each was put.
+
+    A short batch is filled by repeating its pictures.
+    """
+    frame, name = _frame(model, options), model.graph.inputs[0]
+    mean, deviation = normalisation(options, frame.channels, required=model.is_float(name))
+    batch = frame.batch or 1
+    if frame.size:
+        check_size(f"The input '{name}'", (batch, frame.channels, *frame.size[::-1]), 4)
+    pictures, placements = zip(*(_pixels(path, frame, options) for path in paths), strict=True)
+    values = (np.stack(list(islice(cycle(pictures), batch))) - mean) / deviation
+    values = values.transpose(0, 3, 1, 2) if frame.channels_first else values
+    sample = checked(model, paths[0].name, {name: values if frame.batch else values[0]})
+    return sample, list(placements)
+
+
+def _frame(model: Model, options: Options) -> _Frame:
     if len(names := model.graph.inputs) != 1:
         raise InputError(
             f"Images fill one input, but the model needs {len(names)} ({', '.join(names)}). "
             "Give each of the others with --load-inputs NAME:FILE.npy."
         )
-    frame = _frame(model, options, name := names[0])
-    mean, deviation = normalisation(options, frame.channels, required=model.is_float(name))
-    batch, paths = frame.batch or 1, cycle(files.values())
-    if frame.size:
-        check_size(f"The input '{name}'", (batch, frame.channels, *frame.size[::-1]), 4)
-    for label in list(files)[::batch]:
-        pixels = np.stack([_pixels(path, frame, options) for path in islice(paths, batch)])
-        values = (pixels - mean) / deviation
-        values = values.transpose(0, 3, 1, 2) if frame.channels_first else values
-        yield label, {name: values if frame.batch else values[0]}
-
-
-def _frame(model: Model, options: Options, name: str) -> _Frame:
+    name = names[0]
     declared = model.interface[name].shape
     asked = options.opt_shapes.get(name) or options.shapes.get(name)
     shape: Shape = asked or declared or ()
@@ -111,28 +141,31 @@ def normalisation(options: Options, channels: int, *, required: bool) -> tuple[A
     return (mean * unit).astype(np.float32), (deviation * unit).astype(np.float32)
 
 
-def _pixels(path: Path, frame: _Frame, options: Options) -> Array:
-    """Height, width and channels."""
+@contextmanager
+def opened(path: Path, remedy: str) -> Iterator[ImageFile.ImageFile]:
+    """Open an image file. Any failure to decode it becomes an error that ends with `remedy`."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             warnings.simplefilter("error", Image.DecompressionBombWarning)
             with Image.open(path) as stored:
-                if _is_deep(stored):
-                    raise ValueError("it has more than 8 bits in a channel")
-                if getattr(stored, "n_frames", 1) > 1 and stored.format != "MPO":
-                    raise ValueError("it holds several pictures")
-                image = (ImageOps.exif_transpose(stored) or stored).convert(_MODES[frame.channels])
-            image = _resized(image, frame.size, options.image_fit) if frame.size else image
+                yield stored
     except Exception as error:  # each of Pillow's decoders has errors of its own
-        raise InputError(
-            f"{path} is not a usable image ({first_line(error)}). "
-            "Remove it, or save the preprocessed sample as .npy."
-        ) from error
-    pixels = np.atleast_3d(np.asarray(image))
+        raise InputError(f"{path} is not a usable image ({first_line(error)}). {remedy}") from error
+
+
+def _pixels(path: Path, frame: _Frame, options: Options) -> tuple[Array, Placement]:
+    """Height, width and channels."""
+    with opened(path, "Remove it, or save the preprocessed sample as .npy.") as stored:
+        if _is_deep(stored):
+            raise ValueError("it has more than 8 bits in a channel")
+        if getattr(stored, "n_frames", 1) > 1 and stored.format != "MPO":
+            raise ValueError("it holds several pictures")
+        image = (ImageOps.exif_transpose(stored) or stored).convert(_MODES[frame.channels])
+        pixels, placement = placed(image, frame.size, options)
     if options.image_order == "bgr" and frame.channels > 1:
-        return pixels[..., [2, 1, 0, 3][: frame.channels]]
-    return pixels
+        pixels = pixels[..., [2, 1, 0, 3][: frame.channels]]
+    return pixels, placement
 
 
 def _is_deep(stored: ImageFile.ImageFile) -> bool:
@@ -143,12 +176,3 @@ def _is_deep(stored: ImageFile.ImageFile) -> bool:
         return True
     bits = getattr(stored, "tag_v2", {}).get(_TIFF_BITS, (8,))
     return stored.mode.startswith(("I", "F")) or max(bits) > 8 or str(first).endswith(";16B")
-
-
-def _resized(image: Image.Image, size: tuple[int, int], fit: str) -> Image.Image:
-    method = Image.Resampling.BILINEAR
-    if fit == "crop":
-        return ImageOps.fit(image, size, method)
-    if fit == "letterbox":
-        return ImageOps.pad(image, size, method, (_LETTERBOX_GREY,) * len(image.mode))
-    return image.resize(size, method)

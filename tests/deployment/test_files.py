@@ -235,6 +235,27 @@ def test_deepstream_gets_the_sizes_and_the_preprocessing(shape, order, repair, t
     assert (found["model-color-format"], found["maintain-aspect-ratio"]) == ("1", "1")
 
 
+@pytest.mark.parametrize(
+    ("given", "lines", "remarks"),
+    [
+        ({"image_fit": "letterbox"}, ("1", "1", "1"), ["--image-resize bilinear", "--image-pad 0"]),
+        ({"image_resize": "bilinear"}, ("1", "0", None), []),
+        (
+            {"image_fit": "letterbox-top-left", "image_resize": "nearest", "image_pad": 0},
+            ("0", "1", "0"),
+            [],
+        ),
+    ],
+)
+def test_deepstream_resizes_as_the_samples_were(given, lines, remarks, repair, tmp_path):
+    repair(picture_model(1, 3, 8, 8), image_std=1, **given)
+    found = deepstream(tmp_path / "out")
+    keys = ("scaling-filter", "maintain-aspect-ratio", "symmetric-padding")
+    assert tuple(map(found.get, keys)) == lines
+    text = " ".join((tmp_path / "out/deepstream.txt").read_text().replace("#", "").split())
+    assert [rest.split(".")[0] for rest in text.split("repair with ")[1:]] == remarks
+
+
 def test_what_deepstream_cannot_do_is_said(repair, tmp_path):
     result = repair(picture_model(1, 3, 8, 8), io_dtype="fp16", image_std=(0.2, 0.25, 0.3))
     text = " ".join((tmp_path / "out/deepstream.txt").read_text().replace("#", "").split())
