@@ -17,6 +17,7 @@ from precfix.errors import CandidateError
 from precfix.graph.model import Model
 from precfix.graph.plugins import without_plugins
 from precfix.graph.weights import REDUCED, Array, Weight
+from precfix.legalize import with_mod_as_parsed
 from precfix.repairs.placement import with_inserted
 from precfix.runtime.session import CpuSession, RuntimeFailure, cpu_count
 from precfix.samples.store import SampleSet
@@ -50,6 +51,7 @@ class Emulator:
                 model, on_dla = saturating(model, on_gpu), model.nodes.keys() - on_gpu
         kernels = kernels_of(self.platform)
         simulated = with_rounding(without_plugins(model), kernels, on_dla, tf32=tf32)
+        simulated = with_mod_as_parsed(simulated)
         self._arrays = {w: self._arrays[w] for w in simulated.weights.values() if w in self._arrays}
         return simulated
 

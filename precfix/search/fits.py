@@ -35,7 +35,8 @@ def in_int8(start: Proposal, emulator: Evaluator) -> Proposal:
     problem, model, on_dla = start.problem, start.planner.stats.model, bool(start.placer)
     groups = tuple(tuple(node.name for node in group) for group in int8_groups(start))
     layers, rounds = [name for group in groups for name in group], _may_round(start, emulator)
-    as_cache = problem.weak and (on_dla or problem.platform.is_classic)
+    # A calibration cache gives results a range too, and DLA has no INT8 layer with an FP32 result.
+    int8_outputs = on_dla or (problem.weak and problem.platform.is_classic)
 
     def fit(planner: Planner, indices: Sequence[int]) -> Planner:
         emulator.progress("Choosing the ranges for INT8")
@@ -43,7 +44,7 @@ def in_int8(start: Proposal, emulator: Evaluator) -> Proposal:
         ranges = activation_ranges(model, layers, samples, on_dla=on_dla)
         ranges |= problem.quantized.ranges if problem.quantized else {}
         weights = _rounded_weights(planner, emulator, indices, set(layers)) if rounds else ()
-        return replace(planner, int8=Quantization(groups, ranges, as_cache, weights))
+        return replace(planner, int8=Quantization(groups, ranges, int8_outputs, weights))
 
     if not groups:
         return start

@@ -7,11 +7,12 @@ from pathlib import Path
 from onnx import TensorProto
 
 from precfix.backends.base import Candidate
-from precfix.backends.build_config import int32_bindings
+from precfix.backends.build_config import BuildConfigs, int32_bindings
 from precfix.backends.tensorrt import TensorRTBackend
 from precfix.deployment.deepstream import binding_warnings
 from precfix.deployment.files import write_deployment_files
-from precfix.errors import BackendError, CandidateError, KilledError
+from precfix.errors import BackendError, CandidateError, InputError, KilledError
+from precfix.legalize import explained
 from precfix.onnx_io.export import save
 from precfix.options import Options
 from precfix.repairs.int8.fallback import unbuildable_layers, with_layers
@@ -78,6 +79,10 @@ def deliver(
     """Build the engine unless it exists, and write everything. The plan `keep` stays as it is."""
     session.emulator.release()
     backend = session.tensorrt(profile)
+    if session.platform.is_classic and result.passed:  # the emulator has asked no parser
+        configs = BuildConfigs(session.platform, session.environment, profile, session.options)
+        if refusal := configs.of(candidate).refusal:
+            raise InputError(f"{session.platform} {explained(refusal)}.")
     built, result = _engine(session, candidate, result, backend)
     folder = destination(session.options.output, result.passed)
     kept = spared(folder, keep)

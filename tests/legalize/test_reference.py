@@ -88,3 +88,15 @@ def test_a_dilated_pool_keeps_its_padding_out_of_dla_convolutions(repair):
     y = Conv(p, k) }"""
     example = Example(text, zoo.normal(1, 16, 16, 16), {"k": matrix(16, 16, 3, 3)})
     assert repair(example, target="dla", jetpack="6.2").passed
+
+
+def test_the_emulator_computes_mod_as_a_parser_that_has_it_does(repair):
+    assert repair(phase(-50, 50), jetpack="6.2").passed
+    result = repair(phase(1e6, 1e7), jetpack="6.2")
+    assert not result.passed and any("Reduce x" in text for text in result.warnings)
+
+
+def test_a_typing_that_the_parser_refuses_does_not_pass(repair):
+    text = "(float[4] x) => (float[4] y) { r = Relu(x)  y = Mean(x, r) }"
+    with pytest.raises(InputError, match="Leave --typing out"):
+        repair(Example(text, zoo.normal(4)), jetpack="6.1", typing="strong")

@@ -302,6 +302,14 @@ def test_on_dla_the_layers_between_the_products_are_int8_too(repair, tmp_path):
     assert holds(RESIDUAL, tmp_path / "out")
 
 
+def test_under_strong_typing_the_last_layer_on_dla_gives_int8_too(repair, tmp_path):
+    assert "third" in repair(RESIDUAL, target="dla-int8", jetpack="7.2.2").plan.int8
+    nodes = onnx.load(tmp_path / "out/model.onnx").graph.node
+    (result,) = next(node.output for node in nodes if node.name == "third")
+    assert [node.op_type for node in nodes if result in node.input] == ["QuantizeLinear"]
+    assert holds(RESIDUAL, tmp_path / "out")
+
+
 @pytest.mark.builds
 def test_tensorrt_builds_the_quantized_model(repair):
     result = repair(FRAGILE, target="int8", no_engine=False)
