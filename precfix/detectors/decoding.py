@@ -81,11 +81,11 @@ class Detector:
             return classes
         return np.asarray(classes * self.probabilities(rows, "objectness"))
 
-    def decode(self, outputs: Outputs, least: float) -> Detections:
-        """Decode each box and class with a score of at least `least`."""
+    def decode(self, outputs: Outputs, least: float, most: int | None = None) -> Detections:
+        """Decode each box and class with a score of at least `least`, up to an image's `most`."""
         table = self.table.of(outputs)
         scores = self.scores(table)
-        images, places, classes = found = np.nonzero(scores >= least)
+        images, places, classes = found = np.nonzero(_among_best(scores, least, most))
         rows = table[images, places].astype(np.float64)
         cells = self.table.cells(outputs, self.picture)[places] if self.is_on_grid else rows[:, :0]
         points, depth = self.part(rows, "keypoints", "points"), 2 + ("keypoints" in self.columns)
@@ -101,6 +101,14 @@ class Detector:
             self.part(rows, "masks"),
             self.part(rows, "extras"),
         )
+
+    def in_pixels(self, found: Detections) -> Detections:
+        """Scale boxes that are given as parts of the picture's size, which must be known."""
+        assert self.picture
+        reach = np.abs(found.boxes).max(axis=1)
+        if self.is_on_grid or not len(reach) or np.median(reach) > _NORMALIZED:
+            return found
+        return found._replace(boxes=found.boxes * np.tile(self.picture[::-1], 2))
 
     def corners(self, rows: Array, cells: Array) -> Array:
         """Decode the boxes of these rows. On a grid, `cells` has each row's x, y and stride."""
@@ -132,6 +140,16 @@ class Detector:
         left, top = np.floor(box[:2] * scale).clip(0, sides - 1).astype(int)
         right, bottom = np.ceil(box[2:] * scale).clip((left + 1, top + 1), sides).astype(int)
         return np.tensordot(coefficients, planes[:, top:bottom, left:right], 1)
+
+
+def _among_best(scores: Array, least: float, most: int | None) -> Array:
+    """Mark the scores of at least `least` that are among the `most` best of their image."""
+    marks: Array = scores >= least
+    for marked, own in zip(marks, scores, strict=True):
+        if most is not None and (excess := np.count_nonzero(marked) - most) > 0:
+            worst = np.argpartition(own[marked], excess - 1)[:excess]
+            marked.flat[np.flatnonzero(marked)[worst]] = False
+    return marks
 
 
 def side_distances(values: Array) -> Array:

@@ -6,7 +6,7 @@ import numpy as np
 
 from precfix.graph.weights import Array
 
-_MOST_RANKED = 3000
+MOST_RANKED = 3000
 
 
 class Detections(NamedTuple):
@@ -44,7 +44,7 @@ class Detections(NamedTuple):
 
     def after_nms(self, least_score: float, most_overlap: float, most: int) -> Array:
         """Find the rows that greedy suppression within each class keeps, the best first."""
-        order = np.argsort(-self.scores, kind="stable")[:_MOST_RANKED]
+        order = np.argsort(-self.scores, kind="stable")[:MOST_RANKED]
         order, kept = order[self.scores[order] >= least_score], list[int]()
         while order.size and len(kept) < most:
             kept.append(best := int(order[0]))

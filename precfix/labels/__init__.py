@@ -1,0 +1,1 @@
+"""Read the labels of pictures, and score a model's outputs against them."""
