@@ -99,8 +99,9 @@ def apply(
     The check, the preprocessing and the state are the plan's, unless options give others.
     """
     stored = read_plan(Path(plan))
-    chosen = gather_options("apply", config, {**options, "inputs": inputs}, stored.options)
-    chosen = applying.options_for(stored, chosen)
+    chosen = applying.options_for(
+        stored, given_options("apply", config, options | {"inputs": inputs})
+    )
     with open_session(_source(model), chosen, progress, stored.plan.platform) as session:
         return applying.apply(session, stored, Path(plan))
 

@@ -23,6 +23,8 @@ Verdict = Literal["passed", "unproven", "failed", "unchecked"]
 BROKEN = 10.0
 # With the state fed back, a sequence of fewer steps is too short to show drift.
 FEWEST_STEPS = 16
+# A score on fewer labelled pictures than this is too coarse to prove a budget.
+FEWEST_PICTURES = 64
 # Differences in latency below these are noise, however steady one run's timings are.
 _NOISE_SHARE, _NOISE_MS = 0.01, 0.002
 
@@ -43,6 +45,29 @@ class MetricScore:
     name: str
     reference: float
     score: float
+
+
+@dataclass(frozen=True)
+class LabelScore:
+    """The `score` of a candidate on labelled `pictures`, and that of FP32, in points.
+
+    The drop lies between `low` and `high` with 95% confidence, has this standard `deviation`, and
+    may be as large as the `budget`. `classes` lose the most, each with its own points.
+    """
+
+    name: str
+    budget: float
+    pictures: int
+    reference: float
+    score: float
+    low: float
+    high: float
+    deviation: float
+    classes: tuple[tuple[str, float], ...] = ()
+
+    @property
+    def drop(self) -> float:
+        return self.reference - self.score
 
 
 @dataclass(frozen=True)
@@ -89,6 +114,7 @@ class Accuracy:
     rule: str | None = None
     outputs: Mapping[str, OutputErrors] = field(default_factory=dict)
     metric: MetricScore | None = None
+    score: LabelScore | None = None
     killed: bool = False  # its build or run was ended from outside, which says nothing of the plan
     outlier_rows: str | None = None  # an output whose rare rows put the `bound` beyond the limit
     # What the `bound` rests on: each sample's errors, and the ratio of the rules over all samples.
@@ -236,6 +262,7 @@ class ListedRung:
     backend: str | None = None
     latency: Latency | None = None
     chosen: bool = False
+    score: LabelScore | None = None
     file: str | None = None
 
 
@@ -379,6 +406,7 @@ class Verification:
     input_ranges: Mapping[str, bool] = field(default_factory=dict)  # without such: which fit
     reference: str | None = None  # what gave the right outputs, unless the model did in FP32
     against_itself: bool = False  # the reference is a quantized model, with the same INT8 errors
+    by_labels: bool = False  # labelled pictures decided, and no tolerance
 
     @property
     def passed(self) -> bool:

@@ -1,16 +1,19 @@
 """Measure candidates against the reference, each only once."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 from precfix import __version__
-from precfix.backends.base import Backend, Subject
+from precfix.backends.base import Backend, Candidate, Subject
 from precfix.backends.determinism import DeterminismCheck
+from precfix.backends.scoring import Scoring
 from precfix.checks.comparison import Comparison
 from precfix.checks.reference import Reference
 from precfix.errors import CandidateError, KilledError
+from precfix.progress import Progress
 from precfix.results import BROKEN, Accuracy, MetricScore, OutputErrors, SampleError
 from precfix.storage.cache import Cache, digest
 
@@ -43,6 +46,10 @@ def compare(
     return accuracy
 
 
+def _not_run(error: CandidateError) -> Accuracy:
+    return Accuracy(None, None, 0, str(error), killed=isinstance(error, KilledError))
+
+
 def _restored(record: dict[str, Any]) -> Accuracy:
     outputs = {name: OutputErrors(**each) for name, each in record["outputs"].items()}
     errors = tuple(SampleError(**each | {"rows": tuple(each["rows"])}) for each in record["errors"])
@@ -52,13 +59,21 @@ def _restored(record: dict[str, Any]) -> Accuracy:
 
 class Comparator:
     def __init__(
-        self, backend: Backend, reference: Reference, cache: Cache, model: str, repeats: int = 1
+        self,
+        backend: Backend,
+        reference: Reference,
+        cache: Cache,
+        model: str,
+        repeats: int = 1,
+        scoring: Scoring | None = None,
+        most_pictures: float = math.inf,
     ) -> None:
         """Compare a back end's outputs with the reference.
 
-        `model` identifies the reference. Each sample is run `repeats` times.
+        `model` identifies the reference. Each sample is run `repeats` times. Under --labels,
+        `scoring` judges a candidate too, on up to so many pictures.
         """
-        self._repeats = repeats
+        self._repeats, self.scoring, self._most_pictures = repeats, scoring, most_pictures
         self.backend, self.reference = backend, reference
         self._cache, self._model = cache, model
         # A check on more samples goes on from where one on fewer ended.
@@ -76,7 +91,26 @@ class Comparator:
         try:
             return self._check(candidate, indices, to_the_end)
         except CandidateError as error:
-            return Accuracy(None, None, 0, str(error), killed=isinstance(error, KilledError))
+            return _not_run(error)
+
+    def scored(
+        self, candidate: Subject, accuracy: Accuracy, progress: Progress, *, to_the_end: bool
+    ) -> Accuracy:
+        """Add the score on the labelled pictures, unless the samples have rejected it."""
+        if not self.scoring or accuracy.broken or not (accuracy.holds or to_the_end):
+            return accuracy
+        try:
+            return self.scoring.judged(
+                accuracy,
+                partial(self.backend.outputs, candidate),
+                self.backend.key(candidate),
+                progress,
+                fitted_to=candidate.plan.fitted_to if isinstance(candidate, Candidate) else (),
+                most_pictures=self._most_pictures,
+                to_the_end=to_the_end,
+            )
+        except CandidateError as error:
+            return _not_run(error)
 
     def _check(self, candidate: Subject, indices: Sequence[int], to_the_end: bool) -> Accuracy:
         reference, identity = self.reference, self.backend.key(candidate)

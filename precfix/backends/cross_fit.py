@@ -8,6 +8,8 @@ from precfix.backends.comparator import Comparator
 from precfix.checks.risk import with_risk
 from precfix.results import Accuracy, SampleError
 
+_ENOUGH_FOR_A_LOOK = 4
+
 
 def cross_fitted(
     comparator: Comparator,
@@ -25,6 +27,9 @@ def cross_fitted(
         comparator.reference,
         comparator.reference.indices_of(candidate.plan.fitted_to),
     )
+    if reference.split.scored:  # then the samples only show NaN early, and give the error
+        indices = None if to_the_end else reference.split.distinct[:_ENOUGH_FOR_A_LOOK]
+        return comparator.check(candidate, indices, to_the_end=to_the_end)
     if not seen:
         return comparator.check(candidate, to_the_end=to_the_end)
     unseen = [index for index in reference.split.counted if index not in seen]

@@ -1,11 +1,12 @@
 """The TensorRT back end: turns candidates into jobs for the worker."""
 
 import io
+import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
 from time import monotonic
@@ -178,17 +179,18 @@ class TensorRTBackend:
     ) -> Iterator[Mapping[str, Any]]:
         """Yield an engine's outputs for each sample. `engine` is a path on the host."""
         feedback, size = Feedback(samples), _FIRST_JOB
+        send = partial(self._send_sample, is_kept=samples.is_kept)
         while batch := indices[:size]:
             first = {**samples.get(batch[0]), **feedback.state_for(batch[0])}
-            steps = [("start", self._send_sample(first))]
+            steps = [("start", send(first))]
             for earlier, index in pairwise(batch):
                 if index == earlier:
                     steps.append(("again", steps[-1][1]))
                 else:
                     step = "next" if samples.follows(index, earlier) else "start"
-                    steps.append((step, self._send_sample(samples.get(index))))
+                    steps.append((step, send(samples.get(index))))
             job = {"kind": "run", "engine": engine, "samples": steps, "state": samples.state}
-            with self._job(job) as done:
+            with self._job(job | {"deletes_samples": not samples.is_kept}) as done:
                 types = {binding["name"]: binding["type"] for binding in done.result["bindings"]}
                 for place, index in enumerate(batch):
                     feedback.state_for(index)
@@ -291,12 +293,14 @@ class TensorRTBackend:
 
         return self._host.send(f"{name}.onnx", to_proto(model, place).SerializeToString)
 
-    def _send_sample(self, sample: Sample) -> dict[str, str]:
+    def _send_sample(self, sample: Sample, *, is_kept: bool = True) -> dict[str, str]:
+        """Put a sample on the host. One that its job will delete gets a name of its own."""
         if not all(isinstance(v, np.ndarray) and v.dtype.kind != "O" for v in sample.values()):
             raise CandidateError("TensorRT takes only numeric tensors as inputs")
-        return {name: self._send_array(values) for name, values in sample.items()}
+        once = "" if is_kept else uuid.uuid4().hex
+        return {name: self._send_array(values, once) for name, values in sample.items()}
 
-    def _send_array(self, values: Array) -> str:
+    def _send_array(self, values: Array, suffix: str = "") -> str:
         def content() -> bytes:
             stream = io.BytesIO()
             np.save(
@@ -304,7 +308,7 @@ class TensorRTBackend:
             )
             return stream.getvalue()
 
-        return self._host.send(f"{array_digest(values)}.npy", content)
+        return self._host.send(f"{array_digest(values)}{suffix}.npy", content)
 
 
 def build_record(cache: Cache, config: BuildConfig) -> Any:

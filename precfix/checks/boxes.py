@@ -24,6 +24,7 @@ _SCORE, _EXTRAS = 5.0, 10.0
 # Under the default check, a box may lose so many tolerances of its IoU, down to this IoU.
 _DEFAULT_LOSS, _DEFAULT_LEAST_IOU = 10.0, 0.75
 _NMS_IOU, _MOST_KEPT = 0.45, 300
+_UNSCORED = frozenset({"angle", "keypoints", "points", "masks", "extras"})
 _MISSING = 20.0  # the ratio of a detection with nothing like it
 
 
@@ -42,16 +43,23 @@ class _Match(NamedTuple):
 
 @dataclass(frozen=True)
 class BoxCheck:
+    """If the detector `is_scored` on labels, only the parts that its score cannot see count."""
+
     detector: Detector
     threshold: float
     least_iou: float
     tolerance: float
+    is_scored: bool = False
 
     @classmethod
     def by_default(cls, detector: Detector, tolerance: float) -> "BoxCheck":
         """Make the check that goes with the default one, whose limits all follow the tolerance."""
         least_iou = max(1 - _DEFAULT_LOSS * tolerance, _DEFAULT_LEAST_IOU)
         return cls(detector, THRESHOLD, least_iou, tolerance)
+
+    @property
+    def compares(self) -> bool:
+        return not self.is_scored or not _UNSCORED.isdisjoint(self.detector.columns)
 
     def finds_any(self, outputs: Outputs) -> bool:
         return bool(len(self.detector.decode(outputs, self.threshold).scores))
@@ -61,6 +69,8 @@ class BoxCheck:
 
         `spared` detections may come or go, where the model's own NMS has met a near-tie.
         """
+        if not self.compares:
+            return Grade(0.0)
         lowest = max(self.threshold - 2 * _SCORE * self.tolerance, self.threshold / 4)
         ours, theirs = (_Side(side, self.detector.decode(side, lowest)) for side in (want, got))
         grades, tallies = [], []
@@ -76,13 +86,18 @@ class BoxCheck:
             what = f"{fault} {{}} detections at a score of {self.threshold:g}"
             tallies.append(Tally(what, crossed, len(kept)))
         worst = grades[0] if grades[0].why else max(grades, key=lambda each: each.ratio)
-        return worst._replace(tallies=tuple(tallies))
+        return worst._replace(tallies=() if self.is_scored else tuple(tallies))
 
     def _match(self, side: _Side, row: int, other: _Side) -> _Match:
         """Find the detection of the same class that fits best. Masks are made only as needed."""
         ours, best = side.found, _Match(_MISSING, "score or class", 0.0)
         theirs = other.found.taking(ours.alike(row, other.found))
         ratios = dict(self._ratios(ours, row, theirs))
+        if self.is_scored:
+            is_same = np.maximum(ratios.pop("box"), ratios.pop("score")) <= 1
+            if not is_same.any():
+                return _Match(0.0, "", 0.0)
+            theirs, ratios = theirs.taking(is_same), {k: v[is_same] for k, v in ratios.items()}
         worst = np.maximum.reduce([*ratios.values()])
         for place in np.argsort(worst, kind="stable"):
             if not worst[place] < best.ratio:

@@ -1,5 +1,6 @@
 """What counts as correct for one model under the user's options."""
 
+import copy
 import heapq
 import uuid
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ from precfix.checks.fitting import fitted
 from precfix.checks.rules import FINITE, RANDOM, Rule
 from precfix.checks.user import OutputFunction, Recording, TaskMetric
 from precfix.checks.weights import weights_of
+from precfix.detectors.decoding import Detector
 from precfix.detectors.recognition import find_detectors, the_detector
 from precfix.detectors.tables import Outputs
 from precfix.errors import InputError
@@ -53,7 +55,7 @@ class Checks:
                 self._given[name] = (RequestedCheck("finite"),)
         kinds = {name: {check.kind for check in found} for name, found in self._given.items()}
         self.judged = {name for name in outputs if kinds.get(name) != {"ignore"}}
-        if not options.metric and not self.judged:
+        if not (options.metric or options.labels) and not self.judged:
             raise InputError(
                 "--check ignores every output, so any model would pass. "
                 "Check one, or give --metric."
@@ -63,7 +65,10 @@ class Checks:
             name: tuple(OutputFunction(c.function, self.tolerance) for c in found if c.function)
             for name, found in self._given.items()
         }
-        self._metric = TaskMetric(options.metric, options.metric_drop) if options.metric else None
+        self._metric = None
+        if options.metric and not options.labels:  # with labels, it scores the other pictures
+            self._metric = TaskMetric(options.metric, options.metric_drop)
+        self._has_tolerance, self._is_scored = bool(options.tolerance), bool(options.labels)
         all_random = self._random.keys() >= set(outputs)
         self.only_spread = all_random and not self._given and not options.metric
         uses_code = options.metric or any(rule.function for rule in options.check)
@@ -100,6 +105,26 @@ class Checks:
         self.unexercised = list(_unexercised(rules, boxes, reference))
         return self
 
+    def leaving(self, scored: Collection[str], detector: Detector | None) -> "Checks":
+        """Leave these outputs to their score, as far as that sees them and the user has no rule.
+
+        A score of boxes does not see a detector's masks, key points or angles.
+        """
+        left = set() if self._has_tolerance else set(scored) - self._given.keys()
+        criteria, other = self._criteria, copy.copy(self)
+        boxes = [each for each in criteria.boxes if each.detector.main not in left]
+        if detector and detector.main in left:
+            boxes.append(replace(BoxCheck.by_default(detector, self.tolerance), is_scored=True))
+        rules = {**criteria.rules, **dict.fromkeys(left, (FINITE,))}
+        other._criteria = replace(criteria, rules=rules, boxes=tuple(boxes))
+        return other
+
+    @property
+    def only_finite(self) -> bool:
+        """Whether no value is compared."""
+        kinds = {rule.kind for rules in self._criteria.rules.values() for rule in rules}
+        return kinds <= {"finite"} and not any(each.compares for each in self._criteria.boxes)
+
     @property
     def described(self) -> dict[str, str]:
         """The rules of each output that does not get the default check."""
@@ -134,7 +159,7 @@ class Checks:
                 "samples on which the model finds something, or lower the threshold with @."
             )
         rules = {rule for found in self._criteria.rules.values() for rule in found}
-        if rules == {FINITE} and not self._metric:
+        if rules == {FINITE} and not (self._metric or self._is_scored):
             yield "No output's values were checked, and many faults are finite."
 
     def _box_check(self, reference: Mapping[str, Outputs]) -> BoxCheck | None:

@@ -1,12 +1,13 @@
 """Run users' own checks: a function for each output, and a task metric over all samples."""
 
 import copy
+import inspect
 import math
 import numbers
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import numpy as np
 from precfix.checks.grades import Grade, graded
 from precfix.errors import InputError, first_line
 from precfix.options.sources import Function
-from precfix.results import MetricScore
+from precfix.results import BROKEN, MetricScore
 from precfix.samples.script import load_function, name_of, users_code
 from precfix.samples.store import ArrayStore
 
@@ -39,10 +40,8 @@ class OutputFunction:
         if isinstance(answer := self._ask(want, got), float):
             why = f"has an error of {answer:.3g} by {self._name}"
             return graded(abs(answer), self._tolerance, why, self._name)
-        if answer:
-            return Grade(math.inf, answer, self._name)
-        ratio = _by_margin(lambda factor: not self._ask(want, enlarged(want, got, factor)))
-        return Grade(ratio, None, self._name)
+        ratio = _by_margin(lambda by: not self._ask(want, enlarged(want, got, by)), bool(answer))
+        return Grade(ratio, answer, self._name)
 
     def check_reference(self, output: str, sample: str, want: Any) -> None:
         """Refuse a function that no model could satisfy."""
@@ -86,8 +85,8 @@ def enlarged(want: Any, got: Any, factor: float) -> Any:
         return np.asarray(np.clip(want + factor * error, low, high), got.dtype)
 
 
-def _by_margin(survives: Callable[[float], bool]) -> float:
-    """A passing check's ratio: 1 over the factor by which the error can grow before it fails."""
+def _by_margin(survives: Callable[[float], bool], has_failed: bool = False) -> float:
+    """Find a check's ratio: 1 over the largest factor on the error at which it still passes."""
 
     def passes(doublings: float) -> bool:
         try:
@@ -96,7 +95,11 @@ def _by_margin(survives: Callable[[float], bool]) -> float:
             return False
 
     safe, unsafe = 0.0, float(_MOST_DOUBLINGS)
-    if passes(unsafe):
+    if has_failed:
+        safe, unsafe = -unsafe, safe
+        if not passes(safe):
+            return math.inf
+    elif passes(unsafe):
         return float(2.0**-unsafe)
     for _ in range(_HALVINGS):
         middle = (safe + unsafe) / 2
@@ -117,6 +120,12 @@ class Recording(Mapping[str, Mapping[str, Any]]):
         self._places[label] = len(self._store)
         self._store.append(outputs)
 
+    def only(self, labels: Iterable[str]) -> "Recording":
+        """Give a view of some of the samples, which lasts as long as this recording."""
+        view = copy.copy(self)
+        view._places = {label: self._places[label] for label in labels}
+        return view
+
     def __getitem__(self, label: str) -> Mapping[str, Any]:
         return self._store.get(self._places[label])
 
@@ -127,15 +136,41 @@ class Recording(Mapping[str, Mapping[str, Any]]):
         return len(self._places)
 
 
+class LabelsBySample(Mapping[str, Any]):
+    """Each sample's label, or a list of them if samples are batches. They are read on demand."""
+
+    def __init__(
+        self, batches: Mapping[str, Sequence[int]], read: Callable[[int], Any], as_lists: bool
+    ) -> None:
+        self._batches, self._read, self._as_lists = batches, read, as_lists
+
+    def __getitem__(self, sample: str) -> Any:
+        labels = list(map(self._read, self._batches[sample]))
+        return labels if self._as_lists else labels[0]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._batches)
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+
 class TaskMetric:
     """A user's metric.
 
-    `function(expected, actual)` scores `actual`. The FP32 model's score is the baseline.
+    `function(expected, actual)` scores `actual`. The FP32 model's score is the baseline. A function
+    with a parameter `labels` gets those too.
     """
 
     def __init__(self, function: Function, drop: float) -> None:
         self._name, self._call, self._drop = name_of(function), load_function(function), drop
         self._baselines: dict[frozenset[str], float] = {}
+        self._labels: Mapping[str, Any] | None = None
+
+    def given(self, labels: Mapping[str, Any]) -> "TaskMetric":
+        labelled = copy.copy(self)
+        labelled._labels = labels
+        return labelled
 
     def baseline(self, expected: Recording) -> float:
         if (samples := frozenset(expected)) not in self._baselines:
@@ -170,7 +205,10 @@ class TaskMetric:
         least = baseline - self._drop * abs(baseline)
         if not score >= least:
             why = f"the metric {self._name} falls from {baseline:.4g} to {score:.4g}"
-            return Grade(math.inf, f"{why} over {len(expected)} samples", self._name), scores
+            # A loss grows about with the square of the error. Only one of NaN is broken.
+            excess = (baseline - score) / (baseline - least) if baseline > least else math.inf
+            ratio = min(math.sqrt(excess), BROKEN) if math.isfinite(score) else math.inf
+            return Grade(ratio, f"{why} over {len(expected)} samples", self._name), scores
 
         def survives(factor: float) -> bool:
             worse = Recording()
@@ -181,8 +219,12 @@ class TaskMetric:
         return Grade(_by_margin(survives), None, self._name), scores
 
     def _score(self, expected: Recording, actual: Recording) -> float:
+        wanted = inspect.signature(self._call).parameters.get("labels")
+        if wanted and self._labels is None and wanted.default is wanted.empty:
+            raise InputError(f"The metric {self._name} takes `labels`. Give them with --labels.")
+        more = {"labels": self._labels} if wanted and self._labels is not None else {}
         with users_code(f"The metric {self._name}"):
-            score = _plain(self._call(expected, actual))
+            score = _plain(self._call(expected, actual, **more))
         if not isinstance(score, numbers.Real):
             raise InputError(
                 f"The metric {self._name} returned {type(score).__name__}. "

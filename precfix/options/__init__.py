@@ -23,8 +23,12 @@ class Options(EngineOptions, SearchOptions, CheckOptions, InputOptions, MainOpti
     @property
     def input_files(self) -> tuple[Path, ...]:
         """The single files that the options name, which no result may replace."""
-        named = (self.reference, self.inputs, *self.plugin)
+        named = (self.reference, self.inputs, self.labels, *self.plugin)
         return tuple(path for path in named if isinstance(path, Path))
+
+    @property
+    def effective_max_drop(self) -> float:
+        return self.max_drop or 1.0
 
     @property
     def effective_tolerance(self) -> float:

@@ -10,9 +10,10 @@ from pydantic import Field
 
 from precfix.options import sources, values
 from precfix.options.box_layout import checked_layout
-from precfix.options.spec import SEARCHING, option
+from precfix.options.spec import BUILDING, SEARCHING, option
 from precfix.options.validation import validated
 from precfix.options.values import (
+    FilePath,
     Number,
     Positive,
     Whole,
@@ -119,6 +120,13 @@ class CheckOptions:
     box_layout: Annotated[str, parsed_by(checked_layout, str | list[str])] | None = option(
         None, "A detector's columns in order, where its outputs do not show them: xywh,scores "
         "or xyxy,score,class,keypoints:17, for example.", "COLUMNS", "Check")
+    labels: FilePath | None = option(
+        None, "The pictures' labels, for a budget in top-1, mAP or mIoU in place of the tolerance: "
+        "a table, a folder for each class, YOLO text files, COCO JSON, a dataset YAML, or masks.",
+        "PATH", "Check", BUILDING)
+    max_drop: Annotated[Positive, Field(lt=100)] | None = option(
+        None, "How many points may be lost on the labelled pictures. The default is 1.",
+        "POINTS", "Check", BUILDING)
     metric: Annotated[sources.Function, sources.parsed_as("metric")] | None = option(
         None, "A function that scores all samples at once, such as mAP. Higher is better.",
         "FILE.py[:NAME]", "Check")

@@ -12,13 +12,10 @@ from precfix.options.yaml_file import Section, read_yaml
 
 
 def gather_options(
-    command: str,
-    config: str | os.PathLike[str] | None,
-    given: Mapping[str, Any],
-    defaults: Mapping[str, Any] | None = None,
+    command: str, config: str | os.PathLike[str] | None, given: Mapping[str, Any]
 ) -> Options:
-    """Make a command's options. Those that the user has given win over the `defaults`."""
-    return Options(**{**(defaults or {}), **given_options(command, config, given)})
+    """Make a command's options from the config file and the keywords."""
+    return Options(**given_options(command, config, given))
 
 
 def given_options(

@@ -12,7 +12,7 @@ from precfix import __version__
 
 FORMAT = 1
 # Properties that are written like fields.
-_DERIVED = ("passed", "fp32_nodes", "gpu_nodes")
+_DERIVED = ("passed", "fp32_nodes", "gpu_nodes", "drop")
 
 
 def to_json(result: object) -> str:

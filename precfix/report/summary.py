@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from precfix.results import (
+    FEWEST_PICTURES,
     FEWEST_STEPS,
     Accuracy,
     Binding,
@@ -18,6 +19,7 @@ from precfix.results import (
     Evidence,
     Fault,
     Int8Use,
+    LabelScore,
     Latency,
     ListedRung,
     OffDla,
@@ -33,7 +35,7 @@ Line = tuple[str, str]
 _GRAVITY = ("overflow", "constant", "underflow", "exactness", "rounding", "accumulator", "headroom")
 # From so many samples on, benchmarks/coverage.py finds that the bound keeps its promise.
 _FEWEST_FOR_A_PROMISE = 8
-_MOST_OFF_DLA, _MOST_SOURCES = 4, 2
+_MOST_OFF_DLA, _MOST_SOURCES, _MOST_CLASSES = 4, 2, 3
 RUNG = "Rung"
 
 
@@ -56,6 +58,10 @@ def share_text(share: float | None) -> str:
     return f"{share:.0%}" if share >= 0.1 else f"{share * 100:.2g}%"
 
 
+def score_text(score: LabelScore) -> str:
+    return f"{score.name} {score.score:.1f}, against {score.reference:.1f} in FP32"
+
+
 def fault_text(fault: Fault) -> str:
     share = f", {share_text(fault.share)} of values" if fault.share is not None else ""
     cause = "a constant out of range" if fault.cause == "constant" else fault.cause
@@ -72,14 +78,17 @@ def rate_text(rate: float) -> str:
 
 
 def basis_text(rung: ListedRung) -> str:
-    return {None: "predicted", "emulator": "emulated"}.get(rung.backend, "engine")
+    unrun = "on the CPU" if rung.score else "predicted"
+    return {None: unrun, "emulator": "emulated"}.get(rung.backend, "engine")
 
 
 def _rung(result: Result, rung: ListedRung) -> str:
     parts = [f"{rung.latency.median_ms:.3f} ms"] if rung.latency else []
     if not result.dla:  # nothing tells how fast DLA is
         parts.append(f"{'' if rung.latency else 'about '}{rung.time:.2f}x FP32")
-    if rung.error is not None:
+    if score := rung.score:
+        parts.append(f"{score.name} {score.score:.1f} ({-score.drop + 0:+.1f} on {score.pictures})")
+    elif rung.error is not None:
         parts.append(f"error {rung.error:.1e}" if math.isfinite(rung.error) else "NaN or Inf")
     if rung.failure_rate is not None:
         parts.append(f"{rate_text(rung.failure_rate)} fail")
@@ -184,7 +193,9 @@ def _int8(use: Int8Use) -> str:
     if not use.all_int8 or use.all_int8.holds:
         return text
     worst = f", most at {use.sensitivity[0].nodes[0]}" if use.sensitivity else ""
-    return f"{text}; all in INT8 gives {error_text(use.all_int8)} (emulated){worst}"
+    score = use.all_int8.score
+    gives = f"loses {score.drop:.1f} points" if score else f"gives {error_text(use.all_int8)}"
+    return f"{text}; all in INT8 {gives} (emulated){worst}"
 
 
 def _dla(use: DlaUse) -> str:
@@ -223,12 +234,18 @@ def _outcome(checked: Verification) -> str:
     if checked.verdict == "failed":
         return f"FAILED ({where}): {checked.accuracy.failure}"
     figures = error_text(checked.accuracy)
-    if checked.checks:
+    if (score := checked.accuracy.score) and checked.by_labels:
+        figures = f"{score_text(score)}, within --max-drop {score.budget:g}"
+    elif checked.by_labels and (metric := checked.accuracy.metric):
+        figures = f"{metric.name} {metric.score:.4g}, against {metric.reference:.4g} in FP32"
+    elif checked.checks:
         figures += ", under " + "; ".join(f"{k}: {rule}" for k, rule in checked.checks.items())
     else:
         figures += f", tolerance {checked.tolerance:g}"
     if checked.verdict != "unproven":
         return f"PASSED ({where}): {figures}"
+    if score and score.pictures < FEWEST_PICTURES:
+        return f"UNPROVEN ({where}): {figures}, but on only {count(score.pictures, 'picture')}"
     if checked.evidence:
         return f"UNPROVEN ({where}): {figures}, but with too little margin for new inputs"
     if checked.against_itself:
@@ -254,16 +271,20 @@ def verified_lines(checked: Verification, environment: Environment) -> Iterator[
         samples += f" for up to {count(checked.longest_sequence, 'step')}"
     if checked.derived:
         samples += f" and {checked.derived} derived from them"
-    if checked.held_out:
+    if score := checked.accuracy.score:
+        samples = f"{count(score.pictures, 'labelled picture')}, and {samples} for the ranges,"
+    elif checked.held_out:
         samples += f" ({checked.held_out} held out of the fit)"
     where = "the CPU emulator, which predicts an engine but runs none"
     if checked.backend == "tensorrt":
         where = f"{environment.gpu} with {environment.module} {environment.version}"
     row = checked.accuracy.worst_row_error
-    compared = row is not None and checked.accuracy.error != math.inf
+    compared = row is not None and not checked.by_labels and checked.accuracy.error != math.inf
     yield "Verified", f"{samples} on {where}" + (f"; worst row {row:.1e}" if compared else "")
     if checked.reference:
         yield "Against", checked.reference
+    if score:
+        yield "Score", _drop(score)
     if metric := checked.accuracy.metric:
         yield (
             "Metric",
@@ -278,12 +299,21 @@ def verified_lines(checked: Verification, environment: Environment) -> Iterator[
         yield "Covers", covered
     if checked.random_inputs:
         yield "Unproven", "Give real samples with --inputs."
+    elif score and score.pictures < FEWEST_PICTURES:
+        yield "Unproven", "Give a few hundred labelled pictures."
     elif checked.too_short:
         yield (
             "Unproven",
             f"Give sequences as long as those in use, and of at least {FEWEST_STEPS} steps, each "
             "in a folder of its own.",
         )
+
+
+def _drop(score: LabelScore) -> str:
+    change = f"{'loses' if score.drop >= 0 else 'gains'} {abs(score.drop):.2f} points"
+    text = f"{score.name} {change} (95% interval of the drop: {score.low:.1f} to {score.high:.1f})"
+    classes = ", ".join(f"{name} ({points:.1f})" for name, points in score.classes[:_MOST_CLASSES])
+    return f"{text}. The classes that lose most are {classes}" if classes else text
 
 
 def _evidence(checked: Verification, evidence: Evidence) -> str:

@@ -30,7 +30,7 @@ def has_inputs(options: Options) -> bool:
     """Whether real samples were given, in any way."""
     return (
         options.inputs is not None
-        or bool(options.load_inputs)
+        or bool(options.load_inputs or options.labels)
         or options.data_loader_script is not None
     )
 

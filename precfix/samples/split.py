@@ -29,6 +29,8 @@ class Split:
 
     Under --state, `short` sequences cannot show drift. Beside longer ones they are not counted, and
     where there are `only_short` ones, nothing is proven.
+
+    If other pictures are `scored` and nothing else is checked, no sample needs to be held out.
     """
 
     distinct: tuple[int, ...]
@@ -38,6 +40,7 @@ class Split:
     alike: int = 0
     short: int = 0
     only_short: bool = False
+    scored: bool = False
 
     def evidence(self, indices: Iterable[int]) -> int:
         """How many units of evidence these samples are."""
@@ -46,6 +49,8 @@ class Split:
     @cached_property
     def fitted(self) -> tuple[int, ...]:
         """The samples that INT8 ranges, equalization and weights come from: every other unit."""
+        if self.scored:
+            return self.distinct
         units = [*dict.fromkeys(self.counted.values())]
         chosen = set(units[:: max(2, -(-len(units) // _MOST_FITTED))])
         return tuple(i for i, unit in self.counted.items() if unit in chosen) or self.distinct

@@ -63,6 +63,8 @@ class SampleSet:
     samples hold the state of the FP32 model. A plain sample is a sequence of one.
     """
 
+    is_kept = True  # whether a host keeps the samples for the next engine
+
     def __init__(
         self,
         labelled: Iterable[tuple[str, Sample]],
@@ -114,7 +116,7 @@ class SampleSet:
         self._repeats[label] = 1
         self.labels.append(label)
         self.shapes.append({k: v.shape for k, v in sample.items() if isinstance(v, np.ndarray)})
-        self.digests.append(hashlib.sha256(_describe(sample).encode()).hexdigest())
+        self.digests.append(digest_of(sample))
         self._store.append(sample)
 
     def __len__(self) -> int:
@@ -122,6 +124,10 @@ class SampleSet:
 
     def get(self, index: int) -> Sample:
         return self._store.get(index)
+
+
+def digest_of(sample: Sample) -> str:
+    return hashlib.sha256(_describe(sample).encode()).hexdigest()
 
 
 def _describe(value: Any) -> str:

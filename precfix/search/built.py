@@ -70,6 +70,8 @@ def _has_fault(proposal: Proposal, engines: EngineEvaluator) -> bool:
     on_dla_alone = not accuracy.holds and any(map(engines.holds, on_gpu(proposal)))
     emulated = engines.emulator.trial(proposal)
     unexplained = emulated and accuracy.typical > _UNEXPLAINED * emulated.accuracy.typical
+    if emulated and accuracy.score:
+        unexplained = accuracy.ratio > _UNEXPLAINED * max(1.0, emulated.accuracy.ratio)
     if accuracy.broken or accuracy.unstable or (unexplained and not accuracy.passed):
         return True
     return on_dla_alone and not proposal.plan.int8
@@ -155,7 +157,7 @@ def _with_untested_plugins(
 
 def _fastest(proposals: list[Proposal], engines: EngineEvaluator) -> Proposal:
     """Within timing noise of the fastest, the fewest FP32 layers win, and then the fewest INT8."""
-    trials = {p: engines.trials[p.candidate.fingerprint] for p in proposals}
+    trials = {p: trial for p in proposals if (trial := engines.trial(p))}
     timed = [trial for trial in trials.values() if trial.latency]
     level = [p for p, t in trials.items() if not any(_is_slower(t, other) for other in timed)]
     return min(level, key=lambda p: (trials[p].fp32_nodes, bool(p.plan.int8), p.price))

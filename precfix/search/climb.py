@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from precfix.search.by_score import climb_by_score
 from precfix.search.evaluator import Evaluator
 from precfix.search.ladder import Rung
 from precfix.search.problem import Proposal
@@ -28,6 +29,8 @@ def climb(rungs: Sequence[Rung], evaluator: Evaluator, first: int = 0) -> Propos
     engine is built only to confirm that it fails. Once the budget is spent, any accepted rung
     will do.
     """
+    if evaluator.comparator.scoring:
+        return climb_by_score(rungs, evaluator, first)
     rejected, accepted, index, points = -1, len(rungs), first, list[_Point]()
     while accepted - rejected > 1 and (accuracy := evaluator.accuracy(rungs[index].proposal)):
         rejected, accepted = (rejected, index) if accuracy.holds else (index, accepted)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 
+from precfix.results import Accuracy
 from precfix.search.climb import climb
 from precfix.search.evaluator import Evaluator
 from precfix.search.fits import in_int8, with_rounded_weights
@@ -87,18 +88,20 @@ def emulated_search(
     is wanted, the search ends at the first that is accepted with none.
     """
     chosen: list[Proposal] = []
+    screening = emulator.screening
     for problem in problems:
-        pool = starts(problem, emulator)
+        pool = starts(problem, screening)
         least = min(start.price for start in pool)
-        cheapest = most_promising([start for start in pool if start.price == least], emulator)
-        best = most_promising(pool, emulator)
+        cheapest = most_promising([start for start in pool if start.price == least], screening)
+        best = most_promising(pool, screening)
         # A broken start with less FP32 than the best may still be the cheaper one to mend.
         chosen += dict.fromkeys((best, cheapest))
-        if (emulator.holds(best) and not best.plan.pinned and not every) or emulator.budget.ended:
+        is_enough = screening.holds(best) and not best.plan.pinned and not every
+        if is_enough or emulator.budget.ended:
             break
     found: list[Found] = []
     while chosen and not (found and not emulator.budget.grants_step()):
-        chosen.remove(scaled := most_promising(chosen, emulator))
+        chosen.remove(scaled := most_promising(chosen, screening))
         accepted = [each.best.time for each in found if is_acceptable(each.best, emulator)]
         if every or all(scaled.time < (1 - _WORTH_A_LADDER) * time for time in accepted):
             limit = None if every else min(accepted, default=None)
@@ -110,8 +113,13 @@ def _climbed(
     original: Problem, scaled: Proposal, ladders: Ladders, emulator: Evaluator, limit: float | None
 ) -> Found:
     """Only rungs that are faster than the `limit` are of interest."""
-    start = scaled if emulator.holds(scaled) else _rounded_if_it_helps(scaled, ladders, emulator)
-    if original.options.target in INT8_TARGETS:
+    start, quantizes = scaled, original.options.target in INT8_TARGETS
+    # Beside INT8's error, the rounding of FP16 weights costs no points.
+    if not (quantizes and emulator.comparator.reference.split.scored):
+        emulator.measure([scaled])
+        if not emulator.holds(scaled):
+            start = _rounded_if_it_helps(scaled, ladders, emulator)
+    if quantizes:
         emulator.measure([start := in_int8(start, emulator)])
     if emulator.holds(start):
         return Found(scaled, start, start)
@@ -152,14 +160,18 @@ def is_acceptable(proposal: Proposal, evaluator: Evaluator) -> bool:
     return bool(trial and (trial.accuracy.passed if proposal.is_baseline else trial.accuracy.holds))
 
 
-def _standing(proposal: Proposal, emulator: Evaluator) -> tuple[bool, bool, float, int]:
+def _standing(proposal: Proposal, emulator: Evaluator) -> tuple[bool, tuple[float, ...], int]:
     """Acceptable plans come by their time, and the others by how near they come."""
-    accuracy, pins = accuracy_of(proposal, emulator), len(proposal.plan.pinned)
+    pins = len(proposal.plan.pinned)
     if is_acceptable(proposal, emulator):
-        return False, False, proposal.time, pins
-    return True, not accuracy.passed, accuracy.bound, pins
+        return False, (proposal.time,), pins
+    return True, _wrongness(accuracy_of(proposal, emulator)), pins
 
 
 def least_wrong(proposals: Iterable[Proposal], evaluator: Evaluator) -> Proposal:
     measured = {p: trial.accuracy for p in proposals if (trial := evaluator.trial(p))}
-    return min(measured, key=lambda p: (not (a := measured[p]).samples, not a.passed, a.bound))
+    return min(measured, key=lambda proposal: _wrongness(measured[proposal]))
+
+
+def _wrongness(accuracy: Accuracy) -> tuple[float, ...]:
+    return not accuracy.samples, not accuracy.passed, max(accuracy.bound, accuracy.ratio)

@@ -19,12 +19,23 @@ _TRIALS_AHEAD = 3
 
 
 class Evaluator:
-    """Measures proposals on one back end. `trials` has what was measured, by fingerprint."""
+    """Measures proposals on one back end. `trials` has what was measured, by fingerprint.
 
-    def __init__(self, comparator: Comparator, budget: Budget, progress: Progress) -> None:
+    Scoring on labelled pictures is slow, so the scales are then chosen by another evaluator,
+    `screening`, which compares numbers on the samples.
+    """
+
+    def __init__(
+        self,
+        comparator: Comparator,
+        budget: Budget,
+        progress: Progress,
+        screening: Comparator | None = None,
+    ) -> None:
         self.comparator, self.budget, self.progress = comparator, budget, progress
         self.name, self.trials = comparator.backend.name, dict[str, Trial]()
         self.emulator = self
+        self.screening: Evaluator = Evaluator(screening, budget, progress) if screening else self
 
     def explain(self, reason: str) -> None:
         self.progress(Reason(reason))
@@ -57,11 +68,10 @@ class Evaluator:
         return bool((trial := self.trial(proposal)) and trial.accuracy.holds)
 
     def check(self, proposal: Proposal, *, to_the_end: bool = False) -> Accuracy:
-        """Run the samples. Unless `to_the_end`, a failure may end that early."""
-        twin = proposal.twin_candidate
-        return cross_fitted(
-            self.comparator, self.emulator.comparator, proposal.candidate, twin, to_the_end
-        )
+        """Run the samples and any labelled pictures. Unless `to_the_end`, a failure ends that."""
+        candidate, twin = proposal.candidate, proposal.twin_candidate
+        found = cross_fitted(self.comparator, self.emulator.comparator, candidate, twin, to_the_end)
+        return self.comparator.scored(candidate, found, self.progress, to_the_end=to_the_end)
 
     def _announce(self, text: str) -> None:
         accepted = (trial for trial in self.trials.values() if trial.accuracy.holds)
@@ -80,7 +90,10 @@ class Evaluator:
             estimated_cost=proposal.time,
             int8_nodes=len(plan.int8),
         )
-        outcome = accuracy.failure or f"the next input's bound is {accuracy.bound:.2f} of the limit"
+        outcome = f"the next input's bound is {accuracy.bound:.2f} of the limit"
+        if score := accuracy.score:
+            outcome = f"{score.name} goes from {score.reference:.2f} to {score.score:.2f}"
+        outcome = accuracy.failure or outcome
         self.explain(f"{'Accepted' if accuracy.holds else 'Rejected'} {trial.label}: {outcome}")
 
 

@@ -70,7 +70,8 @@ def _fitted(
 
 def _may_round(start: Proposal, emulator: Evaluator) -> bool:
     """With no sample held out, nothing could show that the errors cancel on other inputs."""
-    judged = bool(emulator.comparator.reference.split.held_out)
+    split = emulator.comparator.reference.split
+    judged = split.scored or bool(split.held_out)
     return start.problem.allows("round") and judged and emulator.budget.grants_step()
 
 

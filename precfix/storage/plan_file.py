@@ -140,7 +140,15 @@ def dump_plan(result: Result, options: Options, weights_file: str = WEIGHTS) -> 
 
 
 def _figures(accuracy: Accuracy) -> dict[str, Any]:
+    score = accuracy.score
     return {
+        "score": score
+        and {
+            "name": score.name,
+            "fp32": round(score.reference, 2),
+            "plan": round(score.score, 2),
+            "pictures": score.pictures,
+        },
         "error": accuracy.error and float(f"{accuracy.error:.3g}"),
         "metric": accuracy.metric and asdict(accuracy.metric),
         "rule": accuracy.rule,

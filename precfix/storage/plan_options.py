@@ -1,7 +1,8 @@
 """The options that a plan remembers: its check, its preprocessing and its state."""
 
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from precfix.errors import InputError
@@ -10,8 +11,17 @@ from precfix.options.checks import RequestedCheck
 from precfix.options.validation import nearest
 from precfix.options.yaml_file import Section
 
-_IMAGES = tuple(name for name in SPECS if name.startswith("image_"))
-REMEMBERED = ("tolerance", "check", "metric", "metric_drop", "state", *_IMAGES)
+IMAGE_OPTIONS = tuple(name for name in SPECS if name.startswith("image_"))
+REMEMBERED = (
+    "tolerance",
+    "check",
+    "box_layout",
+    "max_drop",
+    "metric",
+    "metric_drop",
+    "state",
+    *IMAGE_OPTIONS,
+)
 # A plan names a user's function so, and is never a reason to run it.
 _CODE = "function "
 
@@ -19,16 +29,34 @@ _CODE = "function "
 def written_options(options: Options) -> dict[str, Any]:
     """Give the options as a config file would have them.
 
-    Defaults are left out, apart from the tolerance.
+    Defaults are left out, apart from the tolerance, or under --labels the budget.
     """
     rules: dict[str, list[str]] = {}
     for check in options.check:
         rules.setdefault(check.output, []).append(_CODE * bool(check.function) + str(check))
     metric = options.metric and f"{_CODE}{RequestedCheck('function', function=options.metric)}"
-    special = {"tolerance": options.effective_tolerance, "check": rules, "metric": metric}
-    usual = Options()
-    chosen = (n for n in REMEMBERED if n == "tolerance" or getattr(options, n) != getattr(usual, n))
+    special, usual = {"check": rules, "metric": metric}, Options()
+    if options.labels:
+        options = replace(options, max_drop=options.effective_max_drop)
+    else:
+        options = replace(options, max_drop=None, tolerance=options.effective_tolerance)
+    chosen = (name for name in REMEMBERED if getattr(options, name) != getattr(usual, name))
     return {name: special.get(name, getattr(options, name)) for name in chosen}
+
+
+def defaults_from(stored: Mapping[str, Any], given: Collection[str]) -> dict[str, Any]:
+    """Pick the options of a plan that apply beside those that the user has `given`.
+
+    A budget needs labels, and with labels it takes the place of the plan's tolerance.
+    """
+    unwanted = set(given) if "labels" in given else {*given, "max_drop"}
+    unwanted |= {"tolerance"} if "labels" in given and "max_drop" not in stored else set()
+    return {name: value for name, value in stored.items() if name not in unwanted}
+
+
+def lacks_labels(stored: Mapping[str, Any], given: Collection[str]) -> bool:
+    """Whether a plan was chosen by its score, and the user gives nothing else to check it by."""
+    return "max_drop" in stored and {"labels", "tolerance", "check", "metric"}.isdisjoint(given)
 
 
 def read_options(section: Section) -> tuple[dict[str, Any], dict[str, str]]:

@@ -1,9 +1,10 @@
 """`apply`: rebuild from a plan, with no search."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from precfix.backends.base import Candidate
 from precfix.errors import InputError
@@ -19,18 +20,24 @@ from precfix.samples.read import has_inputs
 from precfix.samples.shapes import check_flags
 from precfix.storage.output_folder import check_output
 from precfix.storage.plan_file import StoredPlan
-from precfix.storage.plan_options import require_functions
+from precfix.storage.plan_options import defaults_from, lacks_labels, require_functions
 from precfix.workflow.deliver import build_with_fallback, deliver, describe
 from precfix.workflow.measure import measure
 from precfix.workflow.session import Session
 from precfix.workflow.variants import as_planned, statistics_of
 
 
-def options_for(stored: StoredPlan, options: Options) -> Options:
+def options_for(stored: StoredPlan, given: Mapping[str, Any]) -> Options:
     """Complete the options from a plan.
 
     The plan sets the target and the bindings' types, and the shapes unless flags give others.
     """
+    options = Options(**defaults_from(stored.options, given), **given)
+    if has_inputs(options) and lacks_labels(stored.options, given):
+        raise InputError(
+            "The plan was chosen by its score on labelled pictures, so the default check would "
+            "fail it. Give --labels again, or another --check or --tolerance."
+        )
     options = replace(options, target=stored.plan.target, io_dtype=stored.plan.io_dtype)
     if options.shapes or options.min_shapes or options.opt_shapes or options.max_shapes:
         return options
@@ -64,7 +71,7 @@ def apply(session: Session, stored: StoredPlan, plan_path: Path) -> Result:
     candidate = Candidate(Structure(model, session.structure.target), stored.plan)
     _ = candidate.model  # a plan that does not fit is refused before any long step
     if stored.model_sha256 != session.sha256:
-        candidate = _fitted_to(session, candidate, session.split.fitted)
+        candidate = _fitted_to(session, candidate, session.reference.split.fitted)
     backend, builds = session.tensorrt(profile), 0
     if session.runs_engines:
         candidate, builds = build_with_fallback(session, candidate, backend)

@@ -22,7 +22,11 @@ def diagnosis(session: Session, outcome: Outcome) -> Diagnosis:
     problem = outcome.original
     stats, plan, headroom = problem.stats, outcome.best.plan, problem.options.headroom
     session.progress("Emulating plain conversion on all samples")
-    plain = outcome.emulator.check(problem.plain, to_the_end=True)
+    emulator = outcome.emulator
+    if emulator.comparator.scoring and not emulator.trial(problem.plain):
+        plain = emulator.comparator.check(problem.plain.candidate)
+    else:
+        plain = emulator.check(problem.plain, to_the_end=True)
     reasons = [scale.reason for scale in plan.scales] + [layer.reason for layer in plan.layers]
     lifted = any(reason.startswith("underflow") for reason in reasons)
     faults = list(range_faults(stats, session.specials, headroom, underflow=False))

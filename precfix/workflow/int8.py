@@ -33,7 +33,11 @@ def int8_use(outcome: Outcome) -> Int8Use:
     total = sum(work.values()) or 1.0
     shares = {name: value / total for name, value in work.items()}
     trial = outcome.emulator.trial(start) if start.plan.int8 else None
-    sensitivity = _sensitivity(outcome, shares, trial.accuracy.typical) if trial else ()
+    sensitivity = (
+        _sensitivity(outcome, shares, trial.accuracy.typical or trial.accuracy.ratio)
+        if trial
+        else ()
+    )
     return Int8Use(
         share=sum(value for name, value in work.items() if name in plan.int8) / total,
         layers=len(plan.int8.intersection(work)),
@@ -65,7 +69,8 @@ def _dropped(outcome: Outcome) -> str | None:
         return "no layer is of a size that gains by it"
     if not outcome.evaluator.holds(outcome.best):
         return "not even FP16 holds"
-    if not outcome.emulator.comparator.reference.split.held_out:
+    split = outcome.emulator.comparator.reference.split
+    if not (split.held_out or split.scored):
         return "the samples count as one, so none is left to check its ranges. Give more scenes"
     built = [t for t in outcome.evaluator.trials.values() if outcome.engines and t.int8_nodes]
     if any(trial.accuracy.holds for trial in built):
@@ -74,4 +79,6 @@ def _dropped(outcome: Outcome) -> str | None:
         return f"TensorRT did not build it: {built[0].accuracy.failure}"
     if outcome.emulator.budget.ended:
         return "the budget ended the search before any was found to hold"
+    if split.scored:
+        return "no layer stays within the budget in it. A larger --max-drop would allow more"
     return "no layer holds in it. A task check, or a looser --tolerance, would allow more"

@@ -8,7 +8,7 @@ from precfix.backends.cross_fit import cross_fitted
 from precfix.backends.tensorrt import TensorRTBackend
 from precfix.errors import BackendError
 from precfix.plan import Plan
-from precfix.results import Accuracy, Evidence, Latency, Verdict, Verification
+from precfix.results import FEWEST_PICTURES, Accuracy, Evidence, Latency, Verdict, Verification
 from precfix.samples.shapes import timing_sample
 from precfix.workflow.session import Session
 
@@ -43,7 +43,11 @@ def verified(
             "The engine could not be timed, although it ran. The board may have lacked memory."
         )
     count = session.split.evidence(each.index for each in accuracy.errors)
-    shown = has_evidence(session) and accuracy.passed
+    enough = not accuracy.score or accuracy.score.pictures >= FEWEST_PICTURES
+    shown, by_labels = (
+        has_evidence(session) and accuracy.passed and enough,
+        session.reference.split.scored,
+    )
     passed: Verdict = "passed" if shown and accuracy.holds else "unproven"
     seen = session.reference.indices_of(plan.fitted_to) if plan else frozenset()
     given = session.options.reference
@@ -64,7 +68,8 @@ def verified(
         too_short=session.split.only_short,
         reference=given.name if given else _ITSELF if _is_against_itself(session) else None,
         against_itself=_is_against_itself(session),
-        evidence=Evidence(accuracy.bound, count) if shown else None,
+        evidence=Evidence(accuracy.bound, count) if shown and not by_labels else None,
+        by_labels=by_labels,
     )
 
 
@@ -103,6 +108,7 @@ def measure(
         accuracy = cross_fitted(comparator, emulator, subject, None, to_the_end=True)
         if not accuracy.holds and (other := twin()):
             accuracy = cross_fitted(comparator, emulator, subject, other, to_the_end=True)
+    accuracy = comparator.scored(subject, accuracy, session.progress, to_the_end=True)
     if not accuracy.samples:
         raise BackendError(f"The candidate cannot be checked: {accuracy.failure}.")
     latency = None

@@ -1,7 +1,9 @@
 """The outputs of a model as its user gave it, and what a release must hold to reproduce them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from itertools import repeat
 from typing import Any
 
 from precfix.backends.build_config import int32_bindings
@@ -15,6 +17,8 @@ from precfix.legalize.types import exceeds_int32
 from precfix.runtime.session import CpuSession, RuntimeFailure
 from precfix.samples.store import SampleSet
 from precfix.targets.platforms import Platform
+
+_AT_A_TIME = 8
 
 
 def outputs_of(given: Model, samples: SampleSet) -> Answers:
@@ -38,6 +42,17 @@ def outputs_of(given: Model, samples: SampleSet) -> Answers:
             ) from error
 
     return answers
+
+
+def outputs_on_cpu(
+    given: Model, samples: SampleSet, indices: Sequence[int]
+) -> Iterator[Mapping[str, Any]]:
+    """Run the given model on some samples, with the next one being read meanwhile."""
+    answers = outputs_of(given, samples)
+    yield answers(indices[0], {})  # which makes the session that the threads share
+    with ThreadPoolExecutor(2) as pool:
+        for start in range(1, len(indices), _AT_A_TIME):
+            yield from pool.map(answers, indices[start : start + _AT_A_TIME], repeat({}))
 
 
 def check_int32(model: Model, platform: Platform, reference: Reference) -> None:

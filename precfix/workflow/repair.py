@@ -108,7 +108,9 @@ def diagnose(session: Session, platform: Platform) -> Diagnosis:
 
 
 def _emulator(session: Session, budget: Budget) -> Evaluator:
-    return Evaluator(session.comparator(session.emulator), budget, session.progress)
+    return Evaluator(
+        session.comparator(session.emulator), budget, session.progress, session.screening
+    )
 
 
 def search(
@@ -167,9 +169,13 @@ def _verification(
 
 
 def _trials(outcome: Outcome, of_best: Accuracy) -> Iterator[Trial]:
-    """Every candidate, emulated ones first. The chosen and the plain one have all samples."""
+    """Every candidate, emulated ones first. The chosen and the plain one have all samples.
+
+    Plain conversion is scored on labelled pictures only where the search has needed that.
+    """
     plain, fp32 = outcome.original.plain, outcome.original.fp32
-    outcome.emulator.measure([plain])
+    if not outcome.emulator.comparator.scoring:
+        outcome.emulator.measure([plain])
     names = {baseline.candidate.fingerprint: baseline.label for baseline in (fp32, plain)}
     for evaluator in dict.fromkeys((outcome.emulator, outcome.evaluator)):
         for key, trial in evaluator.trials.items():

@@ -11,6 +11,7 @@ from precfix.search.problem import Proposal
 from precfix.storage.output_folder import MOST_RUNGS
 from precfix.workflow.outcome import Outcome
 
+_FEWEST_RUNGS = 3
 _MOST_SOURCES, _LEAST_SHARE = 10, 0.01
 
 
@@ -25,6 +26,8 @@ def listed_rungs(outcome: Outcome) -> Iterator[ListedRung]:
     above = [rung for rung in above if rung.proposal.time < fp32.time] or above
     wanted = [chosen, baseline, *below[:1], *below[-1:], *above[:1]]
     wanted += [rungs[len(rungs) * k // 3] for k in (1, 2) for rungs in (below, above) if rungs]
+    if outcome.emulator.comparator.scoring:
+        wanted = _scored(outcome, [chosen, baseline, *below, *above], wanted)
     distinct: dict[str, Rung] = {}
     for rung in wanted:
         if len(distinct) < MOST_RUNGS:
@@ -34,6 +37,19 @@ def listed_rungs(outcome: Outcome) -> Iterator[ListedRung]:
     ]
     for rung in sorted(distinct.values(), key=lambda rung: rung.proposal.time):
         yield _listed(outcome, rung, measured, chosen=rung is chosen)
+
+
+def _scored(outcome: Outcome, rungs: list[Rung], spare: list[Rung]) -> list[Rung]:
+    """Keep the rungs that the search has scored. Score `spare` ones only if those are too few."""
+
+    def listed() -> dict[str, Rung]:
+        known = (r for r in rungs if r.proposal.is_baseline or outcome.trial(r.proposal))
+        return {rung.proposal.candidate.fingerprint: rung for rung in known}
+
+    for rung in (rung for rung in spare if not rung.proposal.is_baseline):
+        if len(listed()) < _FEWEST_RUNGS and outcome.emulator.budget.grants_step():
+            outcome.emulator.measure([rung.proposal])
+    return [*listed().values()]
 
 
 def _is_broken(trial: Trial | None) -> bool:
@@ -52,15 +68,20 @@ def _listed(outcome: Outcome, rung: Rung, measured: list[Rung], *, chosen: bool)
     if latency and baseline and baseline.latency:
         time = latency.median_ms / baseline.latency.median_ms
     listed = ListedRung(str(proposal), proposal.plan, time, None, None, None, latency, chosen)
+    has_rate = outcome.has_evidence and not outcome.emulator.comparator.reference.split.scored
     if trial:
         accuracy = trial.accuracy
-        rate = accuracy.failure_rate if outcome.has_evidence else None
-        return replace(listed, error=accuracy.error, failure_rate=rate, backend=trial.backend)
+        listed = replace(listed, error=accuracy.error, backend=trial.backend, score=accuracy.score)
+        return replace(listed, failure_rate=accuracy.failure_rate if has_rate else None)
+    if (best := outcome.trial(outcome.best)) and (score := best.accuracy.score):
+        # Only FP32 is listed with no trial then, and the drops are counted from its score.
+        own = replace(score, score=score.reference, low=0.0, high=0.0, deviation=0.0, classes=())
+        return replace(listed, score=own)
     nearest = min(measured, key=lambda each: abs(each.error - rung.error), default=None)
     if not nearest or not (trial := outcome.trial(nearest.proposal)):
         return listed
     factor = rung.error / nearest.error
-    rate = _scaled_rate(trial.accuracy, factor) if outcome.has_evidence else None
+    rate = _scaled_rate(trial.accuracy, factor) if has_rate else None
     error = trial.accuracy.error and trial.accuracy.error * factor
     return replace(listed, error=error, failure_rate=rate)
 

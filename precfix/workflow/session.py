@@ -1,22 +1,24 @@
 """What every command needs: the model, the samples, the reference and the back ends."""
 
+import math
 import shlex
 import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import onnx
 
-from precfix.backends.base import Backend
+from precfix.backends.base import Backend, Candidate
 from precfix.backends.comparator import Comparator
 from precfix.backends.determinism import repeats_for
 from precfix.backends.emulator import Emulator
 from precfix.backends.host import Host
 from precfix.backends.probe import open_host, probe
+from precfix.backends.scoring import Scoring
 from precfix.backends.tensorrt import TensorRTBackend
 from precfix.calibration.run import Answers, Calibration
 from precfix.calibration.special_constants import SpecialConstants, find_special_constants
@@ -31,6 +33,7 @@ from precfix.graph.weights import array_digest
 from precfix.legalize import explained, legalize, worst_refusal
 from precfix.normalize.load import normalized, read_model
 from precfix.options import Options
+from precfix.plan import Plan
 from precfix.precision.structure import Structure
 from precfix.progress import Progress
 from precfix.rewrites import rewritten
@@ -48,9 +51,14 @@ from precfix.targets.formats import TARGET_FORMATS
 from precfix.targets.platforms import Platform, named_platform
 from precfix.workflow.bindings import check_fp16_interface, with_fp16_interface
 from precfix.workflow.capacity import affordable_builds, lack, mismatch
-from precfix.workflow.own_outputs import check_int32, outputs_of
+from precfix.workflow.labelled import Labelled, labelled_pictures
+from precfix.workflow.own_outputs import check_int32, outputs_of, outputs_on_cpu
 from precfix.workflow.plugins import with_plugin_results
 from precfix.workflow.prepare import at_needed_opset, dropped_quantizers, graph_hash
+from precfix.workflow.preprocessing import check_score
+
+# Where engines give the verdict, the emulator only proposes a rung, from so many labelled pictures.
+_PICTURES_BEFORE_ENGINES = 256
 
 
 class Session:
@@ -105,9 +113,16 @@ class Session:
         return cache
 
     @cached_property
+    def _labelled(self) -> Labelled | None:
+        labelled = labelled_pictures(self._given, self.options)
+        self.warnings += labelled.dataset.warnings if labelled else ()
+        return labelled
+
+    @cached_property
     def samples(self) -> SampleSet:
         self.progress("Reading the samples")
-        samples = gather(self._given, self.options, self._scratch / "samples")
+        options = self._labelled.for_samples(self.options) if self._labelled else self.options
+        samples = gather(self._given, options, self._scratch / "samples")
         self.warnings += samples.warnings
         if samples.random:
             self.warnings.append(
@@ -198,9 +213,33 @@ class Session:
             check_fp16_interface(stats, self.options.headroom)
         return stats
 
-    @property
+    @cached_property
     def reference(self) -> Reference:
-        return self._recorded[0]
+        """The right outputs, under the checks that apply beside any score on labelled pictures."""
+        numeric = self._recorded[0]
+        if not self.scoring:
+            return numeric
+        if scorer := self.scoring.scorer:
+            checks = numeric.checks.leaving(scorer.outputs, scorer.detector)
+        else:
+            checks = numeric.checks.leaving(self.structure.model.graph.outputs, None)
+        reference = numeric.under(checks)
+        reference.split = replace(self.split, scored=checks.only_finite)
+        return reference
+
+    @cached_property
+    def scoring(self) -> Scoring | None:
+        if not self._labelled:
+            return None
+        numeric, run = self._recorded[0], partial(outputs_on_cpu, self.original or self._given)
+        if plugin_nodes(self._declared):
+            fp32 = Candidate(self.structure, Plan("fp32"))
+            run = partial(self.tensorrt(self.profile()).outputs, fp32)
+        scoring = self._labelled.scoring(
+            self._given, self.options, numeric, run, self.cache, self.reference_id
+        )
+        check_score(scoring, self._given, self.options, self.progress)
+        return scoring
 
     @property
     def stats(self) -> Statistics:
@@ -208,7 +247,7 @@ class Session:
 
     @cached_property
     def reference_id(self) -> str:
-        saved = self.reference.outputs
+        saved = self._recorded[0].outputs
         indices = range(len(saved)) if self.options.reference else ()
         return digest(self.sha256, [[*map(array_digest, saved.get(i).values())] for i in indices])
 
@@ -220,7 +259,19 @@ class Session:
 
     def comparator(self, backend: Backend) -> Comparator:
         repeats = 1 if backend is self.emulator else self.repeats
-        return Comparator(backend, self.reference, self.cache, self.reference_id, repeats)
+        most_pictures = math.inf
+        if backend is self.emulator and self.scoring and self.runs_engines:
+            # A plugin's results are known only for the samples.
+            most_pictures = 0 if plugin_nodes(self._declared) else _PICTURES_BEFORE_ENGINES
+        given = self.reference, self.cache, self.reference_id, repeats, self.scoring, most_pictures
+        return Comparator(backend, *given)
+
+    @property
+    def screening(self) -> Comparator | None:
+        """Under --labels, what chooses the scales: the emulator, by the numbers on the samples."""
+        if not self.scoring:
+            return None
+        return Comparator(self.emulator, self._recorded[0], self.cache, self.reference_id)
 
     @cached_property
     def host(self) -> Host:

@@ -16,7 +16,7 @@ _COSTLY = 1.1
 def task_hint(session: Session, outcome: Outcome) -> TaskHint | None:
     options, reference, free = session.options, session.reference, outcome.found.start
     free = free.without_int8 if free.planner.int8 else free
-    if options.check or options.metric or session.samples.random:
+    if options.check or options.metric or options.labels or session.samples.random:
         return None
     # The free plan may not have been built.
     evaluator = outcome.evaluator if outcome.evaluator.trial(free) else outcome.emulator

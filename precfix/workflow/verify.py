@@ -25,7 +25,7 @@ from precfix.samples.saved_outputs import read_outputs
 from precfix.samples.shapes import timing_sample
 from precfix.storage.output_folder import PLAN
 from precfix.storage.plan_file import read_plan
-from precfix.storage.plan_options import as_flags
+from precfix.storage.plan_options import as_flags, defaults_from, lacks_labels
 from precfix.workflow.bindings import binding
 from precfix.workflow.measure import measure, verified
 from precfix.workflow.session import Session
@@ -81,8 +81,13 @@ def _planned_options(session: Session, path: Path, given: Collection[str]) -> di
         for name, function in stored.functions.items()
         if name not in given
     ]
+    if lacks_labels(stored.options, given):
+        session.warnings.append(
+            "The plan was chosen by its score on labelled pictures, and may fail the default "
+            "check. To check as it did, give --labels again."
+        )
     usual = {"tolerance": Options(target=stored.plan.target).effective_tolerance}
-    return {name: value for name, value in {**usual, **stored.options}.items() if name not in given}
+    return defaults_from(stored.options if "labels" in given else usual | {**stored.options}, given)
 
 
 def _is_engine(path: Path) -> bool:
@@ -141,6 +146,9 @@ def _engine(session: Session, path: Path) -> tuple[Verification, dict[str, Bindi
     session.progress("Running the engine")
     run = partial(backend.run, engine, samples)
     accuracy = compare(reference, reference.comparison(), everything, run, session.repeats)
+    if session.scoring and not accuracy.broken:
+        on_pictures = partial(backend.run, engine)
+        accuracy = session.scoring.judged(accuracy, on_pictures, None, session.progress)
     (latency,) = backend.time_engines(
         [engine], samples.get(timing_sample(samples, session.options))
     )

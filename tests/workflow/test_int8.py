@@ -153,7 +153,7 @@ def test_rounding_to_cancel_lowers_the_error(repair, tmp_path):
     )
     found = []
     for strategies in ("scale", "scale,round"):
-        assert repair(example, target="int8", tolerance=0.5, strategies=strategies).plan.int8
+        assert repair(example, target="int8", check="finite", strategies=strategies).plan.int8
         found.append(np.median(errors(example, tmp_path / "out", 20)))
     assert found[1] < found[0] / 2
 

@@ -50,6 +50,9 @@ def run(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
         for position, name in enumerate(engine.outputs):
             np.save(os.path.join(folder, f"{index}-{position}.npy"), outputs[name])
     engine.save_kernels()
+    for _, files in job["samples"] if job.get("deletes_samples") else ():
+        for path in files.values():
+            os.remove(path)
     return {"outputs": engine.outputs, "bindings": engine.bindings}
 
 

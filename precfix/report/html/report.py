@@ -39,6 +39,7 @@ def render(result: Result) -> str:
         and candidate_chart(result.candidates, tolerance),
         ladder=tables.ladder(result.ladder, on_dla=bool(result.dla)),
         error_sources=tables.error_sources(result.error_sources),
+        classes=tables.classes(checked.accuracy.score if checked.accuracy else None),
         changes=tables.changes(result),
         segments=result.dla and tables.segments(result.dla, result),
         bindings=tables.bindings(result),
@@ -71,7 +72,12 @@ def _figures(result: Result) -> Iterator[tuple[str, str]]:
     checked, plan = result.verification, result.plan
     if accuracy := checked.accuracy:
         where = "emulated" if checked.backend == "emulator" else "on the engine"
-        if accuracy.error is not None:
+        if score := accuracy.score:
+            yield (
+                f"{score.score:.1f}",
+                f"{score.name}, {where}, against {score.reference:.1f} in FP32",
+            )
+        if accuracy.error is not None and not checked.by_labels:
             kind = "error" if math.isfinite(accuracy.error) else "result"
             yield error_text(accuracy).removeprefix("error "), f"{kind}, {where}"
         if metric := accuracy.metric:

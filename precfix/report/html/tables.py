@@ -12,6 +12,7 @@ from precfix.results import (
     ErrorSource,
     Fault,
     Int8Use,
+    LabelScore,
     ListedRung,
     OutputErrors,
     Result,
@@ -146,22 +147,38 @@ def candidates(trials: Sequence[Trial]) -> Table:
 
 
 def ladder(rungs: Sequence[ListedRung], *, on_dla: bool) -> Table:
+    name = next((rung.score.name for rung in rungs if rung.score), None)
+
+    def scored(score: LabelScore | None) -> tuple[str, ...]:
+        if not score:
+            return ("",) * 4 if name else ()
+        interval = f"{score.low:.1f} to {score.high:.1f}"
+        return f"{score.score:.1f}", f"{score.drop:.2f}", interval, str(score.pictures)
+
     def row(rung: ListedRung) -> Row:
         cells = (
             rung.file or "",
             rung.label,
             "" if on_dla else f"{'' if rung.latency else 'about '}{rung.time:.2f}x",
             f"{rung.latency.median_ms:.3f}" if rung.latency else "",
+            *scored(rung.score),
             "" if rung.error is None else f"{rung.error:.1e}",
             "" if rung.failure_rate is None else rate_text(rung.failure_rate),
             basis_text(rung),
         )
         return Row(cells, "chosen" if rung.chosen else "")
 
+    scores = f"{name}#|Drop#|95% interval#|Pictures#|" if name else ""
     return table(
-        "File|Plan|Time against FP32#|Latency, ms#|Worst error#|Expected to fail#|Errors from",
+        f"File|Plan|Time against FP32#|Latency, ms#|{scores}Worst error#|Expected to fail#|"
+        "Errors from",
         map(row, rungs),
     )
+
+
+def classes(score: LabelScore | None) -> Table:
+    rows = (Row((name, f"{points:.1f}")) for name, points in (score.classes if score else ()))
+    return table("Class|Points lost#", rows)
 
 
 def error_sources(sources: Sequence[ErrorSource]) -> Table:
