@@ -27,7 +27,7 @@ _COARSER = (2.5, 4.5)
 _MOST_CHANNELS = 4
 _HOW_TO_NAME = (
     "Name the columns in order with --box-layout, as in xywh,objectness,scores or "
-    "xyxy,score,class,keypoints:17, and the outputs with --check OUTPUT=boxes."
+    "xyxy,score,class,keypoints:17"
 )
 
 
@@ -57,16 +57,19 @@ def the_detector(
 ) -> Detector:
     """Find the one reading of these outputs, for the option `user`, or say how to name it."""
     found = find_detectors(model, samples, names, layout)
+    remedy = f"{_HOW_TO_NAME}, and the outputs with --check OUTPUT=boxes."
+    if user == "--labels":
+        remedy = f"{_HOW_TO_NAME}. If the model is no detector, give labels of its kind."
     if not found:
         raise InputError(
             f"{user} finds no decoded boxes with scores, and no detector's heads, in "
-            f"{_shapes(samples[0], names)}. {_HOW_TO_NAME}"
+            f"{_shapes(samples[0], names)}. {remedy}"
         )
     if len(found) > 1 and any(np.any(s[each.main]) for each in found for s in samples):
         readings = (f"{each.layout} in {_shapes(samples[0], each.outputs)}" for each in found)
         raise InputError(
             f"{user} can read the outputs in more than one way: as {', or as '.join(readings)}. "
-            f"{_HOW_TO_NAME}"
+            f"{remedy}"
         )
     return found[0]
 

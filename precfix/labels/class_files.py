@@ -16,7 +16,6 @@ _DELIMITERS = "\t;,|"
 # What a header may call the column of classes, the likeliest first.
 _HEADINGS = ("label", "labels", "classid", "classindex", "class", "target", "category", "classname")
 _SPLIT = re.compile(r"(train|training|val|valid|validation|test|testing)[-_]?\d*|images", re.I)
-_WHOLE = re.compile(r"(\d{1,9})(?:[.,]0*)?", re.ASCII)
 # With only spaces between them, a file's name ends at its extension, or else at the first space.
 _SPACED = re.compile(rf"(.*?(?:{'|'.join(map(re.escape, IMAGES))})\"?|\S+)\s+(.*)", re.I)
 _FORM = "Give each picture a row with its file and its class, under the header `file,label`."
@@ -24,17 +23,15 @@ _FORM = "Give each picture a row with its file and its class, under the header `
 
 def read_table(path: Path, pictures: Sequence[Path] | None) -> ClassLabels:
     labels = _labels_in(path, {picture.stem for picture in pictures or ()})
-    names = list(labels)
-    pairs = paired(path, names, pictures or pictures_beside(path, names))
-    dataset = _dataset(pairs, list(labels.values()), set(labels.values()))
-    if dataset.classes.numbering == "sorted" and any(map(_WHOLE.fullmatch, labels.values())):
-        name = next(name for name in names if not _WHOLE.fullmatch(labels[name]))
-        if 2 * sum(bool(_WHOLE.fullmatch(text)) for text in labels.values()) > len(labels):
-            raise InputError(
-                f"In {path}, most classes are numbers, but that of {name} is '{labels[name]}'. "
-                "Give it one whole number from 0 up, or remove its row."
-            )
-    return dataset
+    # Single letters beside digits are the classes of a reader of characters.
+    words = [name for name, text in labels.items() if _number(text) is None and len(text) > 1]
+    if words and sum(_number(text) is not None for text in labels.values()) > len(words):
+        raise InputError(
+            f"In {path}, most classes are numbers, but that of {words[0]} is "
+            f"'{labels[words[0]]}'. Give it one whole number from 0 up, or remove its row."
+        )
+    pairs = paired(path, list(labels), pictures or pictures_beside(path, list(labels)))
+    return _dataset(pairs, list(labels.values()), set(labels.values()), are_folders=False)
 
 
 def read_class_folders(
@@ -49,17 +46,23 @@ def read_class_folders(
         )
     inside = [file for file in pictures_among(files) if file.parent != folder]
     pairs = paired(folder, [file.absolute() for file in inside], pictures or inside)
-    return _dataset(pairs, [file.relative_to(folder).parts[0] for file in inside], classes, True)
+    texts = [file.relative_to(folder).parts[0] for file in inside]
+    return _dataset(pairs, texts, classes, are_folders=True)
 
 
 def _dataset(
-    pairs: Pairs, texts: Sequence[str], known: Collection[str], are_folders: bool = False
+    pairs: Pairs, texts: Sequence[str], known: Collection[str], *, are_folders: bool
 ) -> ClassLabels:
     """Number the classes that are `known`. `texts` has the class of each label."""
     ordered, warnings = sorted(known), pairs.warnings()
-    numbers = {text: int(found[1]) for text in ordered if (found := _WHOLE.fullmatch(text))}
+    numbers = {text: number for text in ordered if (number := _number(text)) is not None}
     if not (are_numbers := len(numbers) == len(ordered)):
         numbers = {text: place for place, text in enumerate(ordered)}
+        if not are_folders:
+            warnings.append(
+                f"The classes in {pairs.source} are numbered in their sorted order, unless the "
+                "model names its classes. If it was trained in another order, give their numbers."
+            )
     elif are_folders and list(numbers.values()) != sorted(numbers.values()):
         warnings.append(
             f"The folders in {pairs.source} are taken for class numbers, unless the model names "
@@ -70,6 +73,15 @@ def _dataset(
     names = {number: text for text, number in numbers.items()}
     classes = Classes("model" if are_numbers else "sorted", frozenset(truth), names)
     return ClassLabels(pairs.source, list(pairs.labels), warnings, classes, truth)
+
+
+def _number(text: str) -> int | None:
+    """Read a class number, which a spreadsheet or NumPy may have written as a float."""
+    try:
+        number = float(text.replace(",", ".").replace("_", " "))
+    except ValueError:
+        return None
+    return int(number) if number.is_integer() and 0 <= number < 2**31 else None
 
 
 def _labels_in(path: Path, stems: Collection[str]) -> dict[Path, str]:

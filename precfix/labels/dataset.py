@@ -46,8 +46,9 @@ def read_dataset(labels: Path, pictures: Sequence[Path] | None) -> Dataset:
 def _read_folder(folder: Path, pictures: Sequence[Path] | None) -> Dataset:
     """Tell from a folder's files whether it holds YOLO's labels, masks or classes."""
     files = list(files_below(folder))
-    texts, images = label_files(files), pictures_among(files)
+    images = pictures_among(files)
     stems = {picture.stem for picture in pictures or images}
+    texts = label_files(files, stems)
     if texts and (not images or any(text.stem in stems for text in texts)):
         if pictures is None:
             raise needs_inputs(folder, "holds YOLO's labels, which do not say where pictures are")

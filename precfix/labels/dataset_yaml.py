@@ -81,7 +81,9 @@ def _pictures(section: Section, split: str, *, required: bool = False) -> list[P
             )
         places = [Path(os.path.abspath(place)) for place in _places(section, as_path(entry))]
         if place := next((place for place in places if place.exists()), None):
-            found += pictures_among(files_below(place) if place.is_dir() else _listed(place))
+            found += pictures_among(
+                files_below(place) if place.is_dir() else _listed(place, required)
+            )
         elif required:
             raise section.error(
                 f"{places[0]} does not exist. Set `path` to the folder that holds {entry}.", split
@@ -110,18 +112,18 @@ def _places(section: Section, entry: Path) -> Iterator[Path]:
             yield base.joinpath(*entry.parts[1:])
 
 
-def _listed(path: Path) -> list[Path]:
+def _listed(path: Path, required: bool) -> list[Path]:
     """Read a list of pictures, whose paths start at its own folder or at the working folder."""
     found = []
     for number, line in enumerate(lines_of(path), 1):
-        if line.strip():
-            places = (path.parent / as_path(line), as_path(line))
-            if (place := next((place for place in places if place.is_file()), None)) is None:
-                raise InputError(
-                    f"{path}, line {number}: {line.strip():.200} does not exist. Correct the path, "
-                    "or remove the line."
-                )
+        places = (path.parent / as_path(line), as_path(line))
+        if place := next((place for place in places if place.is_file()), None):
             found.append(Path(os.path.abspath(place)))
+        elif required and line.strip():
+            raise InputError(
+                f"{path}, line {number}: {line.strip():.200} does not exist. Correct the path, or "
+                "remove the line."
+            )
     return found
 
 

@@ -34,7 +34,8 @@ class Tally(NamedTuple):
 
     @property
     def scores(self) -> Array:
-        return np.asarray((self.points * self.shares).sum(axis=0))
+        """The score of each draw, rounded so that three thirds make 100 points."""
+        return np.asarray((self.points * self.shares).sum(axis=0).round(10))
 
 
 class Scorer(ABC):

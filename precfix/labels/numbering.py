@@ -1,5 +1,6 @@
 """Find the model's number for each class of the labels."""
 
+import textwrap
 from collections import Counter
 from collections.abc import Collection, Sequence
 
@@ -35,7 +36,7 @@ def model_numbers(
         raise InputError(
             f"{dataset.source} has the class '{classes.names.get(unknown, unknown)}', which the "
             "model's metadata lacks, and its other classes are in another order than the model's. "
-            f"Use the model's names: {', '.join(names):.200}."
+            f"Use the model's names: {_some(names)}."
         )
     return numbers
 
@@ -57,6 +58,10 @@ def _plain(name: str) -> str:
     return name.casefold().replace("_", " ").strip()
 
 
+def _some(names: Collection[str]) -> str:
+    return textwrap.shorten(", ".join(names), 200, placeholder=" ...")
+
+
 def _places(numbers: Collection[int]) -> _Numbers:
     return {number: place for place, number in enumerate(sorted(numbers))}
 
@@ -75,8 +80,8 @@ def _of_numbers(dataset: Dataset, count: int | None) -> _Numbers:
     if count is None or max(used) < count:
         return {number: number for number in used | names.keys()}
     # Classes 1 to 5, or 01 to 12, have the same order as numbers and as names.
-    ordered = [names[number] for number in sorted(names)]
-    if dataset.task == "classification" and len(names) == count and ordered == sorted(ordered):
+    by_name = sorted(names, key=names.__getitem__)
+    if dataset.task == "classification" and by_name == list(range(1, count + 1)):
         return _places(names)
     raise beyond_the_model(dataset.source, max(used), count)
 
@@ -85,9 +90,9 @@ def _of_sorted(dataset: Dataset, count: int | None) -> _Numbers:
     names = dataset.classes.names
     if count not in (None, len(names)):
         raise InputError(
-            f"{dataset.source} names {len(names)} classes, such as '{names[0]}', and the model has "
-            f"{count}, so their sorted order does not give their numbers. Give a `file,label` "
-            "table with the model's class numbers."
+            f"{dataset.source} names {len(names)} classes ({_some(names.values())}), and the model "
+            f"has {count}, so their sorted order does not give their numbers. Correct any misspelt "
+            "name, or give a `file,label` table with the model's class numbers."
         )
     return _places(names)
 

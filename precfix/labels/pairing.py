@@ -29,13 +29,13 @@ class Pairs:
         found = []
         if self.unlabelled:
             found.append(
-                f"{len(self.unlabelled)} of the pictures have no label in {self.source} and "
-                f"{fate}, such as {self.unlabelled[0].name}."
+                f"Pictures with no label in {self.source} {fate}: {len(self.unlabelled)}, such as "
+                f"{self.unlabelled[0].name}."
             )
         if self.unused:
             found.append(
-                f"{len(self.unused)} of the labels in {self.source} match no picture and are not "
-                f"used, such as that of {self.unused[0].name}."
+                f"Labels in {self.source} that match no picture are not used: {len(self.unused)}, "
+                f"such as that of {self.unused[0].name}."
             )
         return found
 
@@ -46,7 +46,7 @@ def paired(source: Path, names: Sequence[Path], pictures: Sequence[Path]) -> Pai
     A name may lack the picture's extension, or have another.
     """
     pictures, index = in_order(set(pictures)), defaultdict[_Key, list[int]](list)
-    whole = {picture.name for picture in pictures}
+    whole = {name for picture in pictures for name in (picture.name, picture.stem)}
     for number, name in enumerate(names):
         leaf = name.name if name.name in whole or kind(name) not in IMAGES else name.stem
         for key in _ends(name, leaf):

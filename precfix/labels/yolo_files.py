@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +12,7 @@ from precfix.graph.weights import Array
 from precfix.labels.files import lines_of
 from precfix.labels.pairing import paired
 from precfix.labels.truth import BoxLabels, Classes
+from precfix.samples.pictures import kind
 
 _NAME_FILES = ("classes.txt", "obj.names", "classes.names")
 _OTHER_TEXT = re.compile(r"classes|labels|train|val|valid|test|readme.*|licen[cs]e", re.I)
@@ -22,8 +23,10 @@ _LARGEST, _SLACK = 1.5, 0.05
 _AS_BOX, _AS_POLYGON, _LENGTH, _HAS_VISIBILITY = slice(1, 5), slice(5, 9), 9, 10
 
 
-def label_files(files: Sequence[Path]) -> list[Path]:
-    return [f for f in files if f.suffix.lower() == ".txt" and not _OTHER_TEXT.fullmatch(f.stem)]
+def label_files(files: Sequence[Path], stems: Collection[str]) -> list[Path]:
+    """Keep the text files, apart from lists and notes that are named after none of the pictures."""
+    texts = (file for file in files if kind(file) == ".txt")
+    return [text for text in texts if text.stem in stems or not _OTHER_TEXT.fullmatch(text.stem)]
 
 
 def read_yolo_folder(folder: Path, files: Sequence[Path], pictures: Sequence[Path]) -> BoxLabels:
