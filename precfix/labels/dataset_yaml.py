@@ -38,10 +38,8 @@ def read_dataset_yaml(path: Path, pictures: Sequence[Path] | None) -> Dataset:
     pairs = paired(path, listed, pictures or listed)
     pairs = Pairs(path, pairs.labels, pairs.unlabelled, ())  # the other splits are not missed
     own = {picture: listed[label] for picture, label in pairs.labels.items()}
-    names, masks_folder = (
-        _names(section),
-        section.parsed("masks_dir", str | None, section.get("masks_dir")),
-    )
+    names = _names(section)
+    masks_folder = section.parsed("masks_dir", str | None, section.get("masks_dir"))
     texts = {} if masks_folder else _counterparts(own, "labels", ".txt")
     if files := texts or _counterparts(own, masks_folder or "masks", ".png"):
         missing = Pairs(path, {}, [picture for picture in own if picture not in files], ())
@@ -81,9 +79,8 @@ def _pictures(section: Section, split: str, *, required: bool = False) -> list[P
             )
         places = [Path(os.path.abspath(place)) for place in _places(section, as_path(entry))]
         if place := next((place for place in places if place.exists()), None):
-            found += pictures_among(
-                files_below(place) if place.is_dir() else _listed(place, required)
-            )
+            files = files_below(place) if place.is_dir() else _listed(place, required)
+            found += pictures_among(files)
         elif required:
             raise section.error(
                 f"{places[0]} does not exist. Set `path` to the folder that holds {entry}.", split
@@ -98,15 +95,9 @@ def _places(section: Section, entry: Path) -> Iterator[Path]:
     that of another machine. Roboflow starts its entries with a `../` too many.
     """
     home = section.path.absolute().parent
-    root = as_path(section.parsed("path", str, section.get("path") or ".")).expanduser()
-    for base in (
-        home / root,
-        home.parent / root,
-        root,
-        home / "datasets" / root,
-        "datasets" / root,
-        home,
-    ):
+    root = as_path(os.path.expanduser(section.parsed("path", str, section.get("path") or ".")))
+    starts = (home, home.parent, Path(), home / "datasets", Path("datasets"))
+    for base in (*(start / root for start in starts), home):
         yield base / entry
         if entry.parts[:1] == ("..",):
             yield base.joinpath(*entry.parts[1:])
