@@ -32,7 +32,7 @@ from precfix.workflow.session import Session, open_session
 Record = dict[str, Any]
 Step = Callable[[Path], Record]
 _MOST_BUILDS = 6
-_POLYGRAPHY = "import sys, polygraphy.tools; sys.exit(polygraphy.tools.main())"
+POLYGRAPHY = "import sys, polygraphy.tools; sys.exit(polygraphy.tools.main())"
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Bench:
         """The layers that precfix's builds have timed get the same kernels."""
         timings = self.model.folder / "precfix/timing.cache"
         cache = ["--load-timing-cache", timings] if timings.exists() else []
-        command = [self.python, "-c", _POLYGRAPHY, *arguments, "--tf32", *cache, *last]
+        command = [self.python, "-c", POLYGRAPHY, *arguments, "--tf32", *cache, *last]
         started = time.monotonic()
         with (folder / "log.txt").open("w") as log:
             subprocess.run([*map(str, command)], cwd=folder, stdout=log, stderr=log, check=False)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from benchmarks.registry import EDGE, FOR_DLA, FOR_INT8, FOR_TRANSFER, MODELS, Model, select
+from benchmarks.registry import EDGE, FOR_DLA, FOR_TRANSFER, MODELS, Model, select
 
 
 def export(model: Model) -> None:
@@ -19,7 +19,7 @@ def export(model: Model) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.export", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help="default: every model")
-    known = MODELS | EDGE | FOR_DLA | FOR_INT8 | FOR_TRANSFER
+    known = MODELS | EDGE | FOR_DLA | FOR_TRANSFER
     for model in select(parser, parser.parse_args().names, known):
         export(model)
         print(f"{model.name}: {model.onnx} ({model.onnx.stat().st_size / 1e6:.0f} MB)", flush=True)

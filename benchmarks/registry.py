@@ -123,10 +123,6 @@ _FOR_DLA = (
     Model("shufflenet-1", "ShuffleNetV2, random weights", "shufflenet_v2_x1_0",
           "torchvision", "torchscript", 17, "folded", (1, 3, 224, 224), check="top1"),
 )
-_FOR_INT8 = tuple(
-    replace(m, name=f"{m.name}-int8", shape=(16, *m.shape[1:]), check="l2:0.1")
-    for m in (_MODELS[-2], *_EDGE[:2])
-)
 _FOR_TRANSFER = tuple(
     replace(m, name=f"{m.name}-200", new_inputs=200, imagenet=True)
     for m in (_MODELS[7], _MODELS[8], _MODELS[1], *_EDGE[:4])
@@ -135,7 +131,6 @@ _FOR_TRANSFER = tuple(
 MODELS = {model.name: model for model in _MODELS}
 EDGE = {model.name: model for model in _EDGE}
 FOR_DLA = {model.name: model for model in _FOR_DLA}
-FOR_INT8 = {model.name: model for model in _FOR_INT8}
 FOR_TRANSFER = {model.name: model for model in _FOR_TRANSFER}
 
 

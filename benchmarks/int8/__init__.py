@@ -1,0 +1,1 @@
+"""INT8 under a budget in points, beside other tools."""
