@@ -16,7 +16,13 @@ Cause = Literal[
     "overflow", "headroom", "accumulator", "constant", "underflow", "exactness", "rounding"
 ]
 ErrorCause = Literal[
-    "weights", "activations", "underflow", "running sum", "INT8 weights", "INT8 activations"
+    "weights",
+    "activations",
+    "underflow",
+    "running sum",
+    "INT8 weights",
+    "INT8 activations",
+    "INT8 results",
 ]
 Verdict = Literal["passed", "unproven", "failed", "unchecked"]
 # Beyond so many times the limit, an error is a fault that breaks, and no rounding that adds up.

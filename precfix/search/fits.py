@@ -12,7 +12,7 @@ from precfix.repairs.compensation import compensated_weights
 from precfix.repairs.int8.ranges import activation_ranges
 from precfix.repairs.planner import Planner, Quantization
 from precfix.search.evaluator import Evaluator
-from precfix.search.int8 import int8_groups
+from precfix.search.int8 import int8_groups, stores_results, with_quantizers
 from precfix.search.problem import Proposal
 
 
@@ -35,8 +35,6 @@ def in_int8(start: Proposal, emulator: Evaluator) -> Proposal:
     problem, model, on_dla = start.problem, start.planner.stats.model, bool(start.placer)
     groups = tuple(tuple(node.name for node in group) for group in int8_groups(start))
     layers, rounds = [name for group in groups for name in group], _may_round(start, emulator)
-    # A calibration cache gives results a range too, and DLA has no INT8 layer with an FP32 result.
-    int8_outputs = on_dla or (problem.weak and problem.platform.is_classic)
 
     def fit(planner: Planner, indices: Sequence[int]) -> Planner:
         emulator.progress("Choosing the ranges for INT8")
@@ -44,12 +42,13 @@ def in_int8(start: Proposal, emulator: Evaluator) -> Proposal:
         ranges = activation_ranges(model, layers, samples, on_dla=on_dla)
         ranges |= problem.quantized.ranges if problem.quantized else {}
         weights = _rounded_weights(planner, emulator, indices, set(layers)) if rounds else ()
-        return replace(planner, int8=Quantization(groups, ranges, int8_outputs, weights))
+        return replace(planner, int8=Quantization(groups, ranges, True, weights))
 
     if not groups:
         return start
     # Equalization has changed the model itself, so no twin of this plan is free of its samples.
-    return _fitted(start, emulator, fit, has_twin=not start.plan.channel_exponents)
+    fitted = _fitted(start, emulator, fit, has_twin=not start.plan.channel_exponents)
+    return fitted if stores_results(problem) else with_quantizers(fitted)
 
 
 def _fitted(

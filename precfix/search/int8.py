@@ -1,6 +1,9 @@
 """Which layers a start has in INT8, and which of those an engine shows to be no faster."""
 
-from precfix.graph.model import Node
+from dataclasses import replace
+
+from precfix.graph.model import Model, Node
+from precfix.graph.operators import CONVS
 from precfix.plan import Layer
 from precfix.repairs.int8.groups import (
     ALSO_ON_DLA,
@@ -10,12 +13,17 @@ from precfix.repairs.int8.groups import (
     weight_axis,
 )
 from precfix.repairs.int8.ranges import of_mixed_scales
+from precfix.repairs.planner import Planner
 from precfix.search.evaluator import EngineEvaluator
 from precfix.search.named_nodes import matching
-from precfix.search.problem import NO_FASTER, Proposal
+from precfix.search.problem import NO_FASTER, Problem, Proposal
 
 # Layers that are slower in INT8 are worth another build if they cost this share of the time.
 _WORTH_A_BUILD = 0.03
+# On the GPU these have INT8 kernels too: the first under Q/DQ, and all with a calibration cache.
+_WITH_QUANTIZERS = frozenset({"Add", "Concat", "MaxPool", "AveragePool", "Resize"})
+_BETWEEN_CONVS = _WITH_QUANTIZERS | {"GlobalAveragePool", "Mul", "Slice", "BatchNormalization"}
+_BETWEEN_CONVS |= {"Relu", "LeakyRelu", "Clip", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish"}
 
 
 def int8_groups(fp16: Proposal) -> list[list[Node]]:
@@ -50,7 +58,54 @@ def int8_groups(fp16: Proposal) -> list[list[Node]]:
         for name in free
         if model.nodes[name].kind in QUANTIZABLE and not gains(model.nodes[name])
     }
-    return [group for group in fused_groups(model, free, on_dla=on_dla) if gains(group[0])]
+    groups = fused_groups(model, free, on_dla=on_dla)
+    products = [group for group in groups if gains(group[0])]
+    between = set() if on_dla or given else _between_convs(model, groups, products)
+    return [group for group in groups if gains(group[0]) or group[0].name in between]
+
+
+def _between_convs(model: Model, groups: list[list[Node]], products: list[list[Node]]) -> set[str]:
+    """Find the layers on the way from one INT8 Conv to another, which spare it two conversions."""
+    convs = [group for group in products if group[0].kind in CONVS]
+    candidates = [node for node, *_ in groups if node.kind in _BETWEEN_CONVS]
+    made = {name for group in convs for name in group[-1].outputs}
+    read = {name for group in convs for node in group for name in node.inputs}
+    for node in candidates:
+        made.update(node.outputs if made.intersection(node.inputs) else ())
+    for node in reversed(candidates):
+        read.update(node.inputs if read.intersection(node.outputs) else ())
+    return {node.name for node in candidates if node.outputs[0] in made & read}
+
+
+def stores_results(problem: Problem) -> bool:
+    """Tell whether the first rung's INT8 layers store their results in INT8 too.
+
+    DLA has no others. A calibration cache gives such layers, which are the faster ones, but a
+    release with weak typing compiles a transformer in INT8 only from Q/DQ.
+    """
+    has_cache = problem.weak and problem.platform.is_classic and not problem.fused
+    return has_cache or bool(problem.placer)
+
+
+def with_quantizers(start: Proposal) -> Proposal:
+    """Give the start with Q/DQ before its INT8 layers, whose results are then not quantized.
+
+    The builder fuses a Q into the activation before it, so no activation is INT8 by itself.
+    """
+    model = start.planner.stats.model
+
+    def takes_quantizers(head: Node) -> bool:
+        has_constant = head.kind == "Add" and len(model.computed_inputs(head)) < 2
+        return head.kind in QUANTIZABLE or (head.kind in _WITH_QUANTIZERS and not has_constant)
+
+    def converted(planner: Planner) -> Planner:
+        assert planner.int8
+        groups = tuple(g for g in planner.int8.groups if takes_quantizers(model.nodes[g[0]]))
+        return replace(planner, int8=replace(planner.int8, groups=groups, outputs=False))
+
+    return replace(
+        start, planner=converted(start.planner), twin=start.twin and converted(start.twin)
+    )
 
 
 def no_faster_in_int8(proposal: Proposal, engines: EngineEvaluator) -> list[Layer]:

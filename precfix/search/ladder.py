@@ -10,6 +10,7 @@ from precfix.graph.weights import fits_fp16
 from precfix.plan import Layer
 from precfix.repairs.products import sum_in
 from precfix.search.cuts import ALWAYS, NEVER, Terms, nested_choices
+from precfix.search.int8 import with_quantizers
 from precfix.search.problem import INACCURATE, Proposal
 from precfix.sensitivity.shares import Shares
 from precfix.targets.precision import Precision
@@ -37,7 +38,11 @@ class Ladder:
     shares: Shares
 
     def error_of(self, proposal: Proposal) -> float:
-        return self.shares.error(self.like(proposal).precision)
+        return self.shares_of(proposal).error(self.like(proposal).precision)
+
+    def shares_of(self, proposal: Proposal) -> Shares:
+        int8 = proposal.planner.int8
+        return self.shares.with_quantizers if int8 and not int8.outputs else self.shares
 
     def like(self, proposal: Proposal) -> Proposal:
         """The proposal, or for the FP32 baseline its like in this ladder's form of the model."""
@@ -45,8 +50,18 @@ class Ladder:
 
 
 def build_ladder(start: Proposal, shares: Shares) -> Ladder:
-    """TF32 is one switch for the whole engine, so there are rungs with it and rungs without."""
+    """Merge the rungs of the forms that one engine cannot mix.
+
+    TF32 is one switch for the whole engine, and so is the choice between INT8 by a calibration
+    cache and by Q/DQ.
+    """
     found: list[Rung] = []
+    if start.planner.int8 and start.planner.int8.outputs and not start.placer:
+        other, own = with_quantizers(start), shares.with_quantizers
+        for layers in _Choices(other, own, Precision.TF32, split=False).promotions():
+            proposal = replace(other, promoted=layers)
+            if Precision.INT8 in map(proposal.precision, other.planner.int8_groups):
+                found.append(Rung(proposal, own.error(proposal.precision)))
     # In a model that came quantized, exact layers would go back to their INT8 weights.
     families = (Precision.TF32, Precision.FP32)[: 1 if start.problem.base.rounded_weights else 2]
     for wide in families:

@@ -25,7 +25,6 @@ from precfix.precision.sums import Writer, in_tf32, may_sum_in_fp16, write_fp16_
 from precfix.progress import Progress, Step
 from precfix.repairs.convert import convert, convert_with_ranges
 from precfix.repairs.int8.groups import boundary, channel_steps, fused_groups, weight_axis
-from precfix.results import ErrorCause
 from precfix.runtime.session import RuntimeFailure, as_input, cpu_count
 from precfix.sensitivity.backward import Backward, Draws, Visit, effect, squares
 from precfix.sensitivity.loops import LoopProbes
@@ -256,7 +255,6 @@ class _ErrorModel:
     def _quantization(self, visit: Visit) -> Found:
         node, tensors, ends_at = visit.call.node, visit.call.tensors, self._plan.default
         own = self._int8.nodes[node.name]
-        cause: ErrorCause = "INT8 activations"
 
         def share(draws: Draws, values: Array, name: str) -> float:
             change = _quantized(values, self._ranges[name] / INT8_STEPS) - values
@@ -267,10 +265,10 @@ class _ErrorModel:
                 maker = self._exact.producers.get(node.inputs[slot])
                 source = maker.name if maker and maker.name in self._exits else None
                 value = share(draws, tensors[node.inputs[slot]], own.inputs[slot])
-                yield Rounding(node.name, cause, ends_at, source, ends_at), value
+                yield Rounding(node.name, "INT8 activations", ends_at, source, ends_at), value
         if node.name in self._exits and (draws := visit.results.get(node.outputs[0], ())):
             value = share(draws, tensors[node.outputs[0]], own.outputs[0])
-            yield Rounding(node.name, cause, ends_at), value
+            yield Rounding(node.name, "INT8 results", ends_at), value
         if (axis := weight_axis(self._int8, own)) is not None:
             weights = self._constants(self._int8, node)
             kernel = weights[node.inputs[1]]

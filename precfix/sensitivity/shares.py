@@ -1,8 +1,10 @@
 """The error model's result: what each rounding adds to the outputs' squared relative error."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from precfix.results import ErrorCause
@@ -33,6 +35,16 @@ class Shares:
     @property
     def before_compensation(self) -> "Shares":
         return Shares({**self.values, **self.nearest})
+
+    @cached_property
+    def with_quantizers(self) -> "Shares":
+        """The shares if INT8 layers quantize what they read, and none of their results."""
+        values = defaultdict[Rounding, float](float)
+        for each, value in self.values.items():
+            if each.cause != "INT8 results":
+                is_read = each.cause == "INT8 activations"
+                values[each._replace(source=None) if is_read else each] += value
+        return Shares(dict(values), self.nearest)
 
     def under(self, precision: Callable[[str], Precision]) -> Iterator[tuple[Rounding, float]]:
         """The shares that are left where each node has that precision."""

@@ -95,12 +95,12 @@ def _scaled_rate(accuracy: Accuracy, factor: float) -> float:
 
 
 def error_sources(outcome: Outcome) -> Iterator[ErrorSource]:
-    shares, start, best = outcome.ladder.shares, outcome.found.start, outcome.best
+    start, best = outcome.found.start, outcome.best
     nodes = start.planner.stats.model.nodes
 
     def by_cause(proposal: Proposal) -> dict[tuple[str, ErrorCause], float]:
         found = defaultdict[tuple[str, ErrorCause], float](float)
-        for each, share in shares.under(proposal.precision):
+        for each, share in outcome.ladder.shares_of(proposal).under(proposal.precision):
             found[each.node, each.cause] += share
         return found
 
