@@ -298,3 +298,18 @@ def test_boxes_and_scores_never_share_an_int8_range(target, repair):
     plan = repair(BESIDE_SCORES, target=target, jetpack="5.1", tolerance=0.3).plan
     assert {"body", "what"} <= plan.int8 and "join" not in plan.int8
     assert "y" not in plan.int8_ranges and plan.int8_ranges.get("s", 1) < 2
+
+
+@pytest.mark.parametrize("task", ["detect", "segment", "pose", "obb"])
+def test_beside_a_score_of_boxes_the_other_parts_are_still_checked(task):
+    export = EXPORTS[task]
+    wanted = [export.outputs(scene) for scene in SCENES]
+    model = passing_on(wanted[0])
+    checks = Checks(model, options(labels="labels")).fit(dict(enumerate(wanted)))
+    (detector,) = find_detectors(model, wanted, list(wanted[0]))
+    checks = checks.leaving(detector.outputs, detector)
+    assert checks.only_finite == (task == "detect")
+    for part in ("scores", *export.parts):
+        got = (export.outputs(scene.changed(part, np.zeros_like)) for scene in SCENES)
+        accuracy = judged(zip(wanted, got, strict=True), checks.comparison())
+        assert accuracy.passed == (part == "scores")
