@@ -6,6 +6,7 @@ That holds where g keeps channels apart and commutes with a positive factor, as 
 do. One scale for the whole tensor cannot serve a channel that is a million times the others.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -22,11 +23,16 @@ _POOLS = ("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool")
 
 @dataclass(frozen=True)
 class Operand:
-    """A constant input, and its axis that runs along the channels."""
+    """A constant input, and its axis that runs along the channels.
+
+    An axis that is counted from the end may be one to which the constant is broadcast. In a Conv's
+    weights, that of the inputs has only the channels of one of the `groups`.
+    """
 
     node: Node
     index: int
     axis: int
+    groups: int = 1
 
 
 class Rescaling:
@@ -41,25 +47,22 @@ class Rescaling:
         node = self._changed.get(operand.node.name, operand.node)
         return self._editor.array(node.inputs[operand.index])
 
-    def shift(
-        self, makers: list[Operand], readers: list[Operand], tensors: list[str], exponents: Array
-    ) -> None:
-        editor, role = self._editor, self._role
-        for operands, shift in ((makers, -exponents), (readers, exponents)):
-            for each in operands:
-                node = self._changed.get(each.node.name, each.node)
-                values = np.ldexp(self.array(each).swapaxes(each.axis, -1), shift)
-                inputs = list(node.inputs)
-                inputs[each.index] = editor.weight(
-                    f"{node.name}/{role}", values.swapaxes(each.axis, -1).copy()
-                )
-                self._changed[node.name] = replace(node, inputs=tuple(inputs))
-        self._renamed |= {name: editor.names.fresh(f"{name}/{role}") for name in tensors}
+    def multiply(self, operand: Operand, exponents: Array) -> None:
+        """Multiply each channel by 2 to its exponent, through a constant that it meets."""
+        node, values = self._changed.get(operand.node.name, operand.node), self.array(operand)
+        after = -1 - operand.axis + (values.ndim if operand.axis >= 0 else 0)
+        shifts = exponents.reshape(-1, *[1] * after) * (-1 if node.op == "Div" else 1)
+        if (groups := operand.groups) > 1:
+            shifts = shifts.reshape(groups, -1, *[1] * after).repeat(len(values) // groups, axis=0)
+        inputs, name = list(node.inputs), f"{node.name}/{self._role}"
+        inputs[operand.index] = self._editor.weight(name, np.ldexp(values, shifts, order="C"))
+        self._changed[node.name] = replace(node, inputs=tuple(inputs))
 
-    def finish(self) -> Model:
-        return self._editor.finish(self._replacement)
+    def rename(self, tensors: Iterable[str]) -> None:
+        for name in tensors:
+            self._renamed[name] = self._editor.names.fresh(f"{name}/{self._role}")
 
-    def _replacement(self, node: Node) -> list[Node] | None:
+    def replacement(self, node: Node) -> list[Node] | None:
         if (renamed := self._renamed).keys().isdisjoint((*node.inputs, *node.outputs)):
             return None
         node = self._changed.get(node.name, node)
@@ -73,8 +76,11 @@ def balance_channels(editor: Editor) -> Model:
         made = np.max([channel_peaks(rescaling.array(each), each.axis) for each in makers], axis=0)
         exponents = _exponents(made, channel_peaks(rescaling.array(reader), reader.axis))
         if exponents.any():
-            rescaling.shift(makers, [reader], tensors, exponents)
-    return rescaling.finish()
+            for maker in makers:
+                rescaling.multiply(maker, -exponents)
+            rescaling.multiply(reader, exponents)
+            rescaling.rename(tensors)
+    return editor.finish(rescaling.replacement)
 
 
 def channel_peaks(values: Array, axis: int) -> Array:

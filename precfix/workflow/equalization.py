@@ -1,25 +1,83 @@
 """Choose the form of the model that is quantized."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from precfix.repairs.int8.equalize import channel_exponents, equalized
+from precfix.graph.model import Model, Node
+from precfix.repairs.int8.equalize import equalized
+from precfix.repairs.int8.exponents import Evening, evenings
+from precfix.repairs.int8.groups import gains_on_gpu, weight_axis
+from precfix.repairs.int8.regions import channel_regions
 from precfix.rewrites import SAFER, applicable
+from precfix.rewrites.matching import Editor
 from precfix.search.problem import Problem
+from precfix.sensitivity.channels import channel_uses
+from precfix.workflow.dla import placed
 from precfix.workflow.session import Session
 from precfix.workflow.variants import EQUALIZE, with_model
 
+_WITH_GRADIENTS = 6  # of the fitted samples
+
 
 def for_int8(session: Session, problem: Problem) -> Problem:
-    """Folded and equalized. Neither changes what FP16 computes by more than rounding."""
-    if problem.quantized or not problem.allows("rewrite"):
+    """Fold the model, and equalize it wherever that costs no time."""
+    return _Forms(session, problem).with_ways({})
+
+
+class _Forms:
+    """The model folded, and equalized in several ways. FP16 computes the same, up to rounding.
+
+    `ways` has those of each region. The first is the best that costs no time.
+    """
+
+    def __init__(self, session: Session, problem: Problem) -> None:
+        self._session, self._problem = session, problem
+        self._names: tuple[str, ...] = ()
+        self._model, self.ways = problem.stats.model, dict[str, list[Evening]]()
+        if problem.quantized or not problem.allows("rewrite"):
+            return
+        stage = [n for n in SAFER if n not in problem.rewrites and not problem.placer]
+        self._names, self._model = applicable(
+            self._model, stage, problem.platform, problem.named, session.progress
+        )
+        self.ways = dict(_ways(session, problem, self._model))
+
+    def with_ways(self, chosen: Mapping[str, Evening]) -> Problem:
+        """The problem in which the regions that are not `chosen` add no node."""
+        session, problem, names, model = self._session, self._problem, self._names, self._model
+        ways = {name: chosen.get(name, each[0]).exponents for name, each in self.ways.items()}
+        exponents = {name: tuple(map(int, each)) for name, each in ways.items() if each.any()}
+        if exponents:
+            names, model = (*names, EQUALIZE), equalized(model, exponents)
+        problem = replace(problem, base=replace(problem.base, channel_exponents=exponents))
+        problem = with_model(session, problem, model, *names) if names else problem
+        if problem.placer and chosen:
+            return placed(problem, session.profile(), lists_refused=problem.placer.lists_refused)
         return problem
-    stage = [name for name in SAFER if name not in problem.rewrites and not problem.placer]
-    names, model = applicable(
-        problem.stats.model, stage, problem.platform, problem.named, session.progress
-    )
+
+
+def _ways(session: Session, problem: Problem, model: Model) -> Iterator[tuple[str, list[Evening]]]:
+    if not (regions := channel_regions(Editor(model))):
+        return
     session.progress("Measuring each channel")
-    exponents = channel_exponents(model, map(session.complete_samples.get, session.split.fitted))
-    if exponents:
-        names, model = (*names, EQUALIZE), equalized(model, exponents)
-    problem = replace(problem, base=replace(problem.base, channel_exponents=exponents))
-    return with_model(session, problem, model, *names) if names else problem
+    reference, fitted, ranges = session.reference, session.split.fitted, problem.stats.ranges
+
+    def may_be_int8(node: Node) -> bool:
+        if weight_axis(model, node) is None or node.name in problem.named:
+            return False
+        made = ranges.get(node.outputs[0])  # which a rewrite may have renamed
+        return bool(problem.placer or not made or gains_on_gpu(model, node, made.size))
+
+    readers = (reader.node for region in regions.values() for _, reader in region.readers)
+    products = {node.name for node in readers if may_be_int8(node)}
+    samples, outputs = session.complete_samples, model.graph.outputs
+    weighted = (
+        (samples.get(index), reference.checks.weights(reference.outputs.get(index)))
+        for index in fitted[:_WITH_GRADIENTS]
+    )
+    judged = [name for name in outputs if name in reference.checks.judged] or outputs
+    uses = channel_uses(model, products, map(samples.get, fitted), weighted, judged)
+    for name, region in regions.items():
+        # DLA would store the scaled gate, which is uneven, in INT8.
+        if not (problem.placer and region.excitations):
+            yield name, evenings(model, region, uses, problem.named)
