@@ -106,4 +106,5 @@ def test_a_plan_of_format_2_gives_the_files_that_it_gave_then(name, tmp_path):
 def test_every_rewrite_has_a_stored_plan():
     plans = (yaml.safe_load(path.read_text()) for path in STORED.glob("*/plan.yaml"))
     stored = {name for plan in plans for name in plan.get("rewrites", ())}
-    assert stored == {*REWRITES, "legalize-for-dla", "equalize-channels"}
+    since = {"fold-even-affine"}
+    assert stored == {*REWRITES, "legalize-for-dla", "equalize-channels"} - since

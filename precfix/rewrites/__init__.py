@@ -5,6 +5,7 @@ which order. A tensor keeps its name if, and only if, it keeps its values.
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
 
 from precfix.errors import InputError
 from precfix.graph.model import Model
@@ -41,6 +42,7 @@ REWRITES: Mapping[str, Callable[[Editor], Model]] = {
     "divide-sums": divide_sums,
     "fuse-hard-swish": fuse_hard_swish,
     "fold-affine": fold_affine,
+    "fold-even-affine": partial(fold_affine, keeps_smoothing=True),
     "balance-channels": balance_channels,
     "stable-forms": stable_forms,
     "fuse-layer-norms": fuse_layer_norms,
@@ -69,6 +71,7 @@ SAFER = (
     "fuse-layer-norms",
     "fuse-rms-norms",
 )
+BEFORE_INT8 = tuple("fold-even-affine" if name == "fold-affine" else name for name in SAFER)
 _OPERATORS = {"fuse-layer-norms": "LayerNormalization", "fuse-rms-norms": "RMSNormalization"}
 
 

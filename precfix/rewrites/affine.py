@@ -9,6 +9,7 @@ can then be rounded with compensation.
 """
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -21,8 +22,14 @@ from precfix.rewrites.matching import Changes, Editor
 _AFFINE = ("BatchNormalization", "Mul", "Add", "Div")
 
 
-def fold_affine(editor: Editor) -> Model:
-    return editor.on(editor.apply(_fold_after)).apply(_fold_before)
+def fold_affine(editor: Editor, *, keeps_smoothing: bool = False) -> Model:
+    """Fold what stands after each product, and then what stands before each Conv.
+
+    A scale before a Conv that differs between channels may even them out for INT8, as SmoothQuant's
+    does. Folding it would hand the Conv the uneven tensor, so `keeps_smoothing` leaves it.
+    """
+    before = partial(_fold_before, keeps_smoothing=keeps_smoothing)
+    return editor.on(editor.apply(_fold_after)).apply(before)
 
 
 def _takes_folding(editor: Editor, node: Node, *kinds: str) -> bool:
@@ -74,7 +81,7 @@ def _fold_after(editor: Editor, node: Node) -> Changes:
     return {node.name: [], last.name: [made]}
 
 
-def _fold_before(editor: Editor, conv: Node) -> Changes:
+def _fold_before(editor: Editor, conv: Node, *, keeps_smoothing: bool) -> Changes:
     """Fold the scales and shifts before a Conv into it.
 
     A shift of the model's own input stays, since it may take away a large offset.
@@ -92,6 +99,9 @@ def _fold_before(editor: Editor, conv: Node) -> Changes:
         alone = len(model.uses(source)) == 1 and source not in model.interface
         fits = shape is not None and len(shape) == kernel.ndim and shape[1] == channels
         if not (step and alone and fits and step[0].all()) or data[0] in model.graph.inputs:
+            break
+        if keeps_smoothing and np.ptp(np.abs(step[0])):
+            require(count, "the scale before it may be there to even out its input for INT8")
             break
         scale, shift, source, count = scale * step[0], shift + scale * step[1], data[0], count + 1
     padded = any(conv.attribute("pads", ())) or b"SAME" in conv.attribute("auto_pad", b"")

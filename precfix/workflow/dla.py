@@ -14,10 +14,11 @@ from precfix.precision.structure import Structure
 from precfix.repairs.partition import Partition, total_share
 from precfix.repairs.placement import OVER_LIMIT, TOO_SMALL, Placer
 from precfix.results import DlaUse, OffDla, Segment
-from precfix.rewrites import SAFER, applicable
+from precfix.rewrites import BEFORE_INT8, SAFER, applicable
 from precfix.samples.shapes import Profile
 from precfix.search.named_nodes import matching
 from precfix.search.problem import Problem, Proposal
+from precfix.targets.formats import INT8_TARGETS
 from precfix.targets.platforms import Platform
 from precfix.workflow.prepare import at_fixed_shapes
 from precfix.workflow.session import Session
@@ -86,11 +87,13 @@ def _legalized(session: Session, original: Problem, profile: Profile) -> Problem
     options, stats, platform = original.options, original.stats, original.platform
     if not original.placer or not original.placer.documented:
         return None
-    before, model = applicable(stats.model, SAFER, platform, original.named, session.progress)
+    safer = BEFORE_INT8 if options.target in INT8_TARGETS else SAFER
+    before, model = applicable(stats.model, safer, platform, original.named, session.progress)
     legal = legalize_for_dla(at_fixed_shapes(model, profile), platform)
     options = _naming_parts(options, model, legal)
     chosen = matching(legal.model, (*options.keep_fp32, *options.keep_fp16))
-    after, model = applicable(legal.model, ["fold-affine"], platform, chosen)
+    folds = [name for name in safer if name.endswith("-affine")]
+    after, model = applicable(legal.model, folds, platform, chosen)
     stats = statistics_of(session, Structure(model, stats.structure.target), stats)
     made = (*original.rewrites, *before, FOR_DLA, *after)
     return replace(original, stats=stats, options=options, rewrites=made, placer=None)

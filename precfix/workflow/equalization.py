@@ -8,7 +8,7 @@ from precfix.repairs.int8.equalize import equalized
 from precfix.repairs.int8.exponents import Evening, evenings
 from precfix.repairs.int8.groups import gains_on_gpu, weight_axis
 from precfix.repairs.int8.regions import channel_regions
-from precfix.rewrites import SAFER, applicable
+from precfix.rewrites import BEFORE_INT8, applicable
 from precfix.rewrites.matching import Editor
 from precfix.search.problem import Problem
 from precfix.sensitivity.channels import channel_uses
@@ -36,7 +36,7 @@ class _Forms:
         self._model, self.ways = problem.stats.model, dict[str, list[Evening]]()
         if problem.quantized or not problem.allows("rewrite"):
             return
-        stage = [n for n in SAFER if n not in problem.rewrites and not problem.placer]
+        stage = [n for n in BEFORE_INT8 if n not in problem.rewrites and not problem.placer]
         self._names, self._model = applicable(
             self._model, stage, problem.platform, problem.named, session.progress
         )
