@@ -7,6 +7,7 @@ import numpy as np
 
 from precfix.graph.model import Model, Node
 from precfix.graph.weights import Array
+from precfix.repairs.int8.bounds import least_bound
 from precfix.rewrites.channels import channel_peaks
 from precfix.targets.formats import INT8_STEPS
 
@@ -97,7 +98,10 @@ def _epilogue(model: Model, last: Node, free: Collection[str], on_dla: bool) -> 
             break
         yield (last := found[0])
     if len(found := readers(*_ACTIVATIONS)) == 1:
-        yield found[0]
+        yield (last := found[0])
+        # The Q behind such a Min does its work.
+        if not on_dla and len(found := readers("Min")) == 1 and least_bound(model, found[0]):
+            yield found[0]
     elif not on_dla and [node.op for node in readers("Sigmoid", "Mul")] == ["Sigmoid", "Mul"]:
         gate, product = readers("Sigmoid", "Mul")
         if [node for node, _ in model.uses(gate.outputs[0])] == [product]:

@@ -14,6 +14,7 @@ from onnx import TensorProto
 from precfix.graph.model import Model, Names, Node, Value, make_node
 from precfix.graph.weights import FLOAT, Array, Weight
 from precfix.plan import Plan
+from precfix.repairs.int8.bounds import without_needless_bounds
 from precfix.repairs.int8.groups import boundary, channel_steps, fused_groups, weight_axis
 from precfix.repairs.scaling import Reads
 from precfix.targets.formats import INT8_STEPS
@@ -66,7 +67,8 @@ def with_quantizers(original: Model, typed: Model, plan: Plan, reads: Reads) -> 
         writer.quantized[result] = result
 
     graph = typed.graph.expand(rule)
-    return replace(typed, graph=graph, weights=writer.weights, values=writer.values)
+    written = replace(typed, graph=graph, weights=writer.weights, values=writer.values)
+    return written if plan.platform.dla else without_needless_bounds(written, plan.int8)
 
 
 class _Writer:

@@ -11,6 +11,7 @@ from precfix.calibration.statistics import Statistics
 from precfix.graph.model import Model, Node, Sample
 from precfix.graph.plugins import without_plugins
 from precfix.graph.weights import Array
+from precfix.repairs.int8.bounds import within_bounds
 from precfix.runtime.trace import Tracer
 from precfix.targets.formats import INT8_STEPS
 
@@ -76,7 +77,8 @@ def activation_ranges(
     mean, square = sums[1:] / sums[0].clip(1)
     deviations = _DEVIATIONS * (1 + 2 / sums[0].clip(1))  # few samples understate the spread
     ranges = mean + deviations * np.sqrt((square - mean**2).clip(0))
-    return {name: float(f"{ranges[places[name]] or 1:.4g}") for name in tensors}
+    found = {name: float(f"{ranges[places[name]] or 1:.4g}") for name in tensors}
+    return found if on_dla else within_bounds(model, found)
 
 
 def _ties(model: Model, tensors: Collection[str], ops: Collection[str]) -> Iterable[set[str]]:

@@ -1,0 +1,50 @@
+"""Let a Q do the work of the Min before it, which equalization leaves of a Clip.
+
+    Q(Min(x, b)) = Q(x), if Q saturates at or below each channel's bound b
+
+Then a Conv with its Relu and its Q is one kernel, as it was with the Clip.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+
+from precfix.graph.model import Model, Node
+from precfix.targets.formats import INT8_STEPS
+
+# A range has a margin over what the samples need. It gives up at most this factor to lose a Min.
+_MOST_NARROWED = 1.5
+_ROUNDING = 1.001  # of a range that was stored, and a small part of a step
+
+
+def least_bound(model: Model, node: Node | None) -> float | None:
+    """The least of the constant bounds in a Min's second operand."""
+    if not node or node.kind != "Min" or len(node.inputs) != 2:
+        return None
+    bounds = model.weights.get(node.inputs[1])
+    return float(bounds.array().min()) if bounds and bounds.size else None
+
+
+def within_bounds(model: Model, ranges: Mapping[str, float]) -> dict[str, float]:
+    """Narrow each range that only just exceeds the least bound of the Min that makes its tensor."""
+    bounds = {name: least_bound(model, model.producers.get(name)) for name in ranges}
+    near = {k: b for k, b in bounds.items() if b and b < ranges[k] <= _MOST_NARROWED * b}
+    return {**ranges, **near}
+
+
+def without_needless_bounds(model: Model, names: Collection[str]) -> Model:
+    """Drop each of these nodes that is a Min, and is read only by Qs within its bounds."""
+
+    def is_needless(node: Node) -> bool:
+        if not (bound := least_bound(model, node)) or node.outputs[0] in model.interface:
+            return False
+        readers = (reader for reader, _ in model.uses(node.outputs[0]))
+        steps = (q.kind == "QuantizeLinear" and model.scalar(q.inputs[1]) for q in readers)
+        return all(step and step * INT8_STEPS <= _ROUNDING * bound for step in steps)
+
+    needless = filter(is_needless, map(model.nodes.__getitem__, names))
+    sources = {node.outputs[0]: node.inputs[0] for node in needless}
+
+    def rule(node: Node) -> Iterator[Node]:
+        yield replace(node, inputs=tuple(sources.get(name, name) for name in node.inputs))
+
+    return replace(model, graph=model.graph.expand(rule)).pruned() if sources else model
