@@ -10,6 +10,9 @@ from precfix.repairs.int8.groups import gains_on_gpu, weight_axis
 from precfix.repairs.int8.regions import channel_regions
 from precfix.rewrites import BEFORE_INT8, applicable
 from precfix.rewrites.matching import Editor
+from precfix.search.added_nodes import absolute_time, worth_their_time
+from precfix.search.emulated import Found, Ladders, emulated_search, is_acceptable
+from precfix.search.evaluator import Evaluator
 from precfix.search.problem import Problem
 from precfix.sensitivity.channels import channel_uses
 from precfix.workflow.dla import placed
@@ -19,9 +22,28 @@ from precfix.workflow.variants import EQUALIZE, with_model
 _WITH_GRADIENTS = 6  # of the fitted samples
 
 
-def for_int8(session: Session, problem: Problem) -> Problem:
-    """Fold the model, and equalize it wherever that costs no time."""
-    return _Forms(session, problem).with_ways({})
+def int8_search(
+    session: Session, original: Problem, problem: Problem, ladders: Ladders, emulator: Evaluator
+) -> list[Found]:
+    """Search the model as it is equalized at no cost, and then with the added nodes that may pay.
+
+    The second is chosen only if its plan is accepted, and estimated to be faster.
+    """
+
+    def search(form: Problem) -> Found:
+        return emulated_search(original, [form], ladders, emulator, every=False)[0]
+
+    forms = _Forms(session, problem)
+    first = search(forms.with_ways({}))
+    may_gain = any(len(each) > 1 for each in forms.ways.values())
+    if not (may_gain and is_acceptable(first.best, emulator) and emulator.budget.grants_step()):
+        return [first]
+    if not (added := worth_their_time(forms.ways, first, ladders.of(first.start), emulator)):
+        return [first]
+    emulator.explain(f"Added nodes may pay before {len(added)} products, so that form is searched")
+    second = search(forms.with_ways(added))
+    is_faster = absolute_time(second.best) < absolute_time(first.best)
+    return [second if is_faster and is_acceptable(second.best, emulator) else first]
 
 
 class _Forms:

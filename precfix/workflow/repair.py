@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import chain
 
 from precfix.backends.build_config import choose_typing
 from precfix.backends.emulator import Emulator
@@ -26,7 +26,7 @@ from precfix.targets.platforms import Platform
 from precfix.workflow.deliver import deliver, describe
 from precfix.workflow.diagnosis import diagnosis
 from precfix.workflow.dla import dla_platform, dla_problems, dla_use, placed
-from precfix.workflow.equalization import for_int8
+from precfix.workflow.equalization import int8_search
 from precfix.workflow.int8 import check_int8, int8_use
 from precfix.workflow.measure import has_evidence, verified, without_luck
 from precfix.workflow.outcome import Outcome
@@ -131,11 +131,12 @@ def search(
     if platform.dla:
         original = placed(original, session.profile(), lists_refused=not backend)
         problems = dla_problems(session, original, session.profile())
-    if quantizes:
-        problems = (for_int8(session, first) for first in islice(problems, 1))
     emulator, engines = _emulator(session, budget), None
     ladders = Ladders(emulator)
-    found = emulated_search(original, problems, ladders, emulator, every=explore)
+    if quantizes:
+        found = int8_search(session, original, next(problems), ladders, emulator)
+    else:
+        found = emulated_search(original, problems, ladders, emulator, every=explore)
     stages.advance()
     if backend:
         timed, comparator = timing_sample(session.samples, options), session.comparator(backend)
