@@ -13,7 +13,14 @@ from precfix.targets.environment import Environment as Environment
 from precfix.targets.platforms import Platform
 
 Cause = Literal[
-    "overflow", "headroom", "accumulator", "constant", "underflow", "exactness", "rounding"
+    "overflow",
+    "headroom",
+    "accumulator",
+    "constant",
+    "underflow",
+    "exactness",
+    "rounding",
+    "plugin",
 ]
 ErrorCause = Literal[
     "weights",

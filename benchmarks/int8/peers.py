@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from onnx import numpy_helper
 
 from benchmarks.int8.cases import Case, Half, on_cpu
 
@@ -73,34 +74,44 @@ def onnxruntime(case: Case, given: Half) -> Settings:
             yield method, onnx.load(f"{folder}/int8.onnx")
 
 
+def _signed(given: onnx.ModelProto) -> onnx.ModelProto:
+    """Turn uint8 quantizers with a zero point of 0 into int8 ones of the same range."""
+    model = onnx.ModelProto.FromString(given.SerializeToString())
+    weights = {each.name: each for each in model.graph.initializer}
+    for node in (each for each in model.graph.node if each.op_type == "QuantizeLinear"):
+        scale, zero = (weights[name] for name in node.input[1:])
+        if zero.data_type == onnx.TensorProto.UINT8:
+            steps = numpy_helper.to_array(scale) * np.float32(255 / 127)
+            scale.CopyFrom(numpy_helper.from_array(np.asarray(steps), scale.name))
+            zero.CopyFrom(numpy_helper.from_array(np.zeros(np.shape(steps), np.int8), zero.name))
+    del model.graph.value_info[:]
+    return model
+
+
 def nncf(case: Case, given: Half) -> Settings:
-    """Use its accuracy control, with the same budget and labels as precfix."""
+    """Use its accuracy control, with the same budget and labels as precfix.
+
+    It cannot be kept from unsigned activations, so it is scored on their signed form.
+    """
     import nncf as library
     from nncf.quantization import advanced_parameters as advanced
 
     def validate(model: onnx.ModelProto, indices: Iterable[int]) -> tuple[float, None]:
-        return given.scorer.score(given.records(on_cpu(model), list(indices))), None
+        return given.scorer.score(given.records(on_cpu(_signed(model)), list(indices))), None
 
-    signed = advanced.QuantizationParameters(mode="symmetric", signedness_to_force=True)
-    count = len(given.calibration)
-    yield (
-        "accuracy control",
-        library.quantize_with_accuracy_control(
-            _source(case),
-            library.Dataset(given.calibration),
-            library.Dataset(range(len(given.pictures)), given.pictures.get),
-            validate,
-            max_drop=MAX_DROP,
-            subset_size=count,
-            target_device=library.TargetDevice.GPU,
-            advanced_quantization_parameters=advanced.AdvancedQuantizationParameters(
-                activations_quantization_params=signed, batchwise_statistics=True
-            ),
-            advanced_accuracy_restorer_parameters=advanced.AdvancedAccuracyRestorerParameters(
-                ranking_subset_size=1, num_ranking_workers=1
-            ),
+    model = library.quantize_with_accuracy_control(
+        _source(case),
+        library.Dataset(given.calibration),
+        library.Dataset(range(len(given.pictures)), given.pictures.get),
+        validate,
+        max_drop=MAX_DROP,
+        subset_size=len(given.calibration),
+        target_device=library.TargetDevice.GPU,
+        advanced_accuracy_restorer_parameters=advanced.AdvancedAccuracyRestorerParameters(
+            ranking_subset_size=1, num_ranking_workers=1
         ),
     )
+    yield "accuracy control", _signed(model)
 
 
 PEERS: dict[str, Callable[[Case, Half], Settings]] = {

@@ -14,10 +14,11 @@ from precfix.plan import Plan
 from precfix.repairs.scaling import Reads
 from precfix.targets.precision import Precision
 
+Change = tuple[str, str, float]  # the node that makes a tensor, one that reads it, and a time
 _MULTIPLY_ADDS_PER_ELEMENT = 200.0
 # A product's time for its traffic and for its arithmetic, relative to FP16.
 _PRODUCT = {
-    Precision.INT8: (0.55, 0.55),
+    Precision.INT8: (0.72, 0.72),
     Precision.BF16: (1.0, 1.0),
     Precision.FP16: (1.0, 1.0),
     Precision.FP16_FP32_SUM: (1.05, 1.05),
@@ -30,7 +31,13 @@ _FUSED_SHARE = 0.25  # of its traffic, since most elementwise nodes fuse into a 
 # TensorRT generates kernels that hold whole chains of nodes, and the Casts between them.
 _WIDER_AMONG_CONVS, _WIDER_IN_CHAINS = 2.0, 1.2
 _CAST_AMONG_CONVS, _CAST_IN_CHAINS = 1.5, 0.02
-_QUANTIZER = 0.3
+_QUANTIZER_AMONG_CONVS, _QUANTIZER_IN_CHAINS = 1.0, 0.3
+# Q/DQ binds the builder to layouts and conversions that a calibration cache leaves open.
+_WITH_QUANTIZERS = 1.12
+_POINTWISE = frozenset(
+    {"Add", "Sub", "Mul", "Div", "Min", "Max", "BatchNormalization", "Identity", "Erf", "Gelu"}
+    | {"Relu", "LeakyRelu", "Clip", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Mish", "Elu"}
+)
 
 
 class Costs:
@@ -70,24 +77,49 @@ class Costs:
         return traffic * _PRODUCT[precision][0]
 
     @cached_property
-    def changes(self) -> list[tuple[str, str, float, float]]:
-        """Each node that reads another, with the time of a Cast and of a Q/DQ between the two.
+    def casts(self) -> list[Change]:
+        """Each node that reads another, with the time of a Cast between the two."""
+        return list(self._changes({}, _CAST_AMONG_CONVS, _CAST_IN_CHAINS))
 
-        A tensor's readers share one conversion. The bindings are converted under any plan.
+    def conversions(self, *, stores_int8: bool) -> list[Change]:
+        """List the same for a conversion to or from INT8.
+
+        Unless INT8 layers store their results in INT8, a Conv's activation is part of its kernel
+        and ends in the next layer's type. So the change lies between the Conv and that layer.
         """
-        return list(self._changes())
+        return self._with_stored_results if stores_int8 else self._with_fused_activations
 
-    def _changes(self) -> Iterator[tuple[str, str, float, float]]:
+    @cached_property
+    def _with_stored_results(self) -> list[Change]:
+        return list(self._changes({}, _QUANTIZER_AMONG_CONVS, _QUANTIZER_IN_CHAINS))
+
+    @cached_property
+    def _with_fused_activations(self) -> list[Change]:
+        model, heads = self._model, dict[str, str]()
+        for node in (n for n in model.nodes.values() if n.name in self.among_convs):
+            makers = (model.producers.get(name) for name in model.computed_inputs(node))
+            before = {heads.get(maker.name, maker.name) if maker else "" for maker in makers}
+            if node.kind in _POINTWISE and len(before) == 1 and before <= self._typed.keys():
+                heads[node.name] = before.pop()
+        return list(self._changes(heads, _QUANTIZER_AMONG_CONVS, _QUANTIZER_IN_CHAINS))
+
+    def _changes(
+        self, heads: Mapping[str, str], among_convs: float, in_chains: float
+    ) -> Iterator[Change]:
+        """A tensor's readers share one conversion. The bindings are converted under any plan.
+
+        The nodes in `heads` are fused into another, which stands for them.
+        """
         for tensor, maker in self._model.producers.items():
+            if maker.name not in self._typed or not self._model.is_float(tensor):
+                continue
             uses = (node for node, _ in self._model.uses(tensor) if node.kind not in SHAPE_READERS)
             readers = dict.fromkeys(node.name for node in uses if node.name in self._typed)
-            for reader in (
-                readers if maker.name in self._typed and self._model.is_float(tensor) else ()
-            ):
+            for reader in (name for name in readers if name not in heads):
                 size = self._sizes.get(tensor, 1) / len(readers)
                 apart = not self.among_convs.isdisjoint((maker.name, reader))
-                cast = _CAST_AMONG_CONVS if apart else _CAST_IN_CHAINS
-                yield maker.name, reader, cast * size, _QUANTIZER * size
+                first = heads.get(maker.name, maker.name)
+                yield first, reader, size * (among_convs if apart else in_chains)
 
     def of(
         self,
@@ -95,14 +127,20 @@ class Costs:
         split: bool,
         exponents: Mapping[str, int],
         reads: Reads,
+        *,
+        stores_int8: bool = False,
+        has_cache: bool = False,
     ) -> float:
         """Estimate the time with these precisions and scales. `split` is for all FP32 products."""
         chosen = {name: precision(name) for name in self._work}
-        total = sum(self.node(n, p, split=split and p is Precision.FP32) for n, p in chosen.items())
-        for maker, reader, cast, quantizer in self.changes:
-            first, second = chosen[maker], chosen[reader]
-            total += cast * (first.stores_fp32 != second.stores_fp32)
-            total += quantizer * ((first is Precision.INT8) != (second is Precision.INT8))
+        times = {n: self.node(n, p, split=split and p is Precision.FP32) for n, p in chosen.items()}
+        int8 = {name for name, each in chosen.items() if each is Precision.INT8}
+        total = sum(times.values())
+        total += 0 if has_cache else (_WITH_QUANTIZERS - 1) * sum(times[name] for name in int8)
+        for maker, reader, time in self.casts:
+            total += time * (chosen[maker].stores_fp32 != chosen[reader].stores_fp32)
+        for maker, reader, time in self.conversions(stores_int8=stores_int8) if int8 else ():
+            total += time * ((maker in int8) != (reader in int8))
         shifted = {
             (tensor, exponent)
             for (name, slot), exponent in reads.items()

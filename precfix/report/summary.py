@@ -32,7 +32,16 @@ from precfix.targets.precision import Precision
 
 Line = tuple[str, str]
 # What makes NaN comes first, and what has done no damage yet comes last.
-_GRAVITY = ("overflow", "constant", "underflow", "exactness", "rounding", "accumulator", "headroom")
+_GRAVITY = (
+    "overflow",
+    "constant",
+    "underflow",
+    "exactness",
+    "plugin",
+    "rounding",
+    "accumulator",
+    "headroom",
+)
 # From so many samples on, benchmarks/coverage.py finds that the bound keeps its promise.
 _FEWEST_FOR_A_PROMISE = 8
 _MOST_OFF_DLA, _MOST_SOURCES, _MOST_CLASSES = 4, 2, 3
@@ -64,7 +73,8 @@ def score_text(score: LabelScore) -> str:
 
 def fault_text(fault: Fault) -> str:
     share = f", {share_text(fault.share)} of values" if fault.share is not None else ""
-    cause = "a constant out of range" if fault.cause == "constant" else fault.cause
+    words = {"constant": "a constant out of range", "plugin": "a plugin that is wrong in FP16"}
+    cause = words.get(fault.cause, fault.cause)
     return f"{cause} at {fault.node} ({fault.op}, peak {fault.peak:.3g}{share})"
 
 

@@ -93,7 +93,7 @@ class _Times:
         self.whole = sum(self._costs.in_fp16.values())
         self._of_edges = defaultdict[str, float](float)
         self._of_result = defaultdict[str, float](float)
-        for maker, reader, _, quantizer in self._costs.changes:
+        for maker, reader, quantizer in self._costs.conversions(stores_int8=start.stores_int8):
             self._of_result[maker] += quantizer
             for own, other in ((maker, reader), (reader, maker)):
                 if other not in self._groups.get(own, ()):

@@ -12,7 +12,7 @@ from precfix.repairs.compensation import compensated_weights
 from precfix.repairs.int8.ranges import activation_ranges
 from precfix.repairs.planner import Planner, Quantization
 from precfix.search.evaluator import Evaluator
-from precfix.search.int8 import int8_groups, stores_results, with_quantizers
+from precfix.search.int8 import in_fastest_form, int8_groups
 from precfix.search.problem import Proposal
 
 
@@ -48,7 +48,7 @@ def in_int8(start: Proposal, emulator: Evaluator) -> Proposal:
         return start
     # Equalization has changed the model itself, so no twin of this plan is free of its samples.
     fitted = _fitted(start, emulator, fit, has_twin=not start.plan.channel_exponents)
-    return fitted if stores_results(problem) else with_quantizers(fitted)
+    return in_fastest_form(fitted)
 
 
 def _fitted(

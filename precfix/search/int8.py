@@ -16,11 +16,12 @@ from precfix.repairs.int8.ranges import of_mixed_scales
 from precfix.repairs.planner import Planner
 from precfix.search.evaluator import EngineEvaluator
 from precfix.search.named_nodes import matching
-from precfix.search.problem import NO_FASTER, Problem, Proposal
+from precfix.search.problem import NO_FASTER, Proposal
 
 # Layers that are slower in INT8 are worth another build if they cost this share of the time.
 _WORTH_A_BUILD = 0.03
-# On the GPU these have INT8 kernels too: the first under Q/DQ, and all with a calibration cache.
+# On the GPU these have INT8 kernels too: the first before any INT8 layer, and all between layers
+# that store INT8.
 _WITH_QUANTIZERS = frozenset({"Add", "Concat", "MaxPool", "AveragePool", "Resize"})
 _BETWEEN_CONVS = _WITH_QUANTIZERS | {"GlobalAveragePool", "Mul", "Slice", "BatchNormalization"}
 _BETWEEN_CONVS |= {"Relu", "LeakyRelu", "Clip", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish"}
@@ -77,35 +78,58 @@ def _between_convs(model: Model, groups: list[list[Node]], products: list[list[N
     return {node.name for node in candidates if node.outputs[0] in made & read}
 
 
-def stores_results(problem: Problem) -> bool:
-    """Tell whether the first rung's INT8 layers store their results in INT8 too.
+def in_fastest_form(start: Proposal) -> Proposal:
+    """Choose the first rung from the start whose INT8 layers store their results in INT8.
 
-    DLA has no others. A calibration cache gives such layers, which are the faster ones, but a
-    release with weak typing compiles a transformer in INT8 only from Q/DQ.
+    DLA has no others, and a calibration cache gives the fastest of them. But a weakly typed release
+    compiles a transformer in INT8 only from Q/DQ. Under Q/DQ, float results err less, so results
+    are stored only where that keeps more Convs in INT8.
     """
-    has_cache = problem.weak and problem.platform.is_classic and not problem.fused
-    return has_cache or bool(problem.placer)
+    if start.placer:
+        return start
+    other, problem = with_float_results(start), start.problem
+    lost = start.planner.int8_groups.keys() - other.planner.int8_groups.keys()
+    keeps_more = any(start.planner.stats.model.nodes[name].kind in CONVS for name in lost)
+    stores = (problem.takes_cache or keeps_more) and not problem.fused
+    best = start if stores and start.time < other.time else other
+    return best if best.time < start.without_int8.time else start.without_int8
 
 
-def with_quantizers(start: Proposal) -> Proposal:
-    """Give the start with Q/DQ before its INT8 layers, whose results are then not quantized.
+def with_float_results(start: Proposal) -> Proposal:
+    """Give the start with Q/DQ only before its INT8 layers.
 
-    The builder fuses a Q into the activation before it, so no activation is INT8 by itself.
+    The builder fuses a Q into the activation before it, so no activation is INT8 by itself. A
+    depthwise Conv has no such fused kernels, and no INT8 kernel with a float result.
     """
-    model = start.planner.stats.model
+    assert start.planner.int8
+    model, groups = start.planner.stats.model, start.planner.int8.groups
 
     def takes_quantizers(head: Node) -> bool:
         has_constant = head.kind == "Add" and len(model.computed_inputs(head)) < 2
         return head.kind in QUANTIZABLE or (head.kind in _WITH_QUANTIZERS and not has_constant)
 
+    groups = tuple(group for group in groups if takes_quantizers(model.nodes[group[0]]))
+    quantized = {name for group in groups for name in group}
+
+    def ends_in_int8(group: tuple[str, ...]) -> bool:
+        readers = [node for node, _ in model.uses(model.nodes[group[-1]].outputs[0])]
+        return quantized.issuperset(node.name for node in readers)
+
+    groups = tuple(g for g in groups if ends_in_int8(g) or not _is_depthwise(model, g[0]))
+
     def converted(planner: Planner) -> Planner:
         assert planner.int8
-        groups = tuple(g for g in planner.int8.groups if takes_quantizers(model.nodes[g[0]]))
         return replace(planner, int8=replace(planner.int8, groups=groups, outputs=False))
 
     return replace(
         start, planner=converted(start.planner), twin=start.twin and converted(start.twin)
     )
+
+
+def _is_depthwise(model: Model, name: str) -> bool:
+    node = model.nodes[name]
+    is_grouped = node.kind == "Conv" and node.attribute("group", 1) > 1
+    return is_grouped and model.weights[node.inputs[1]].shape[1] == 1
 
 
 def no_faster_in_int8(proposal: Proposal, engines: EngineEvaluator) -> list[Layer]:

@@ -10,7 +10,7 @@ from precfix.graph.weights import fits_fp16
 from precfix.plan import Layer
 from precfix.repairs.products import sum_in
 from precfix.search.cuts import ALWAYS, NEVER, Terms, nested_choices
-from precfix.search.int8 import with_quantizers
+from precfix.search.int8 import with_float_results
 from precfix.search.problem import INACCURATE, Proposal
 from precfix.sensitivity.shares import Shares
 from precfix.targets.precision import Precision
@@ -41,8 +41,8 @@ class Ladder:
         return self.shares_of(proposal).error(self.like(proposal).precision)
 
     def shares_of(self, proposal: Proposal) -> Shares:
-        int8 = proposal.planner.int8
-        return self.shares.with_quantizers if int8 and not int8.outputs else self.shares
+        reads_only = proposal.planner.int8 and not proposal.stores_int8
+        return self.shares.for_unquantized_results if reads_only else self.shares
 
     def like(self, proposal: Proposal) -> Proposal:
         """The proposal, or for the FP32 baseline its like in this ladder's form of the model."""
@@ -52,12 +52,12 @@ class Ladder:
 def build_ladder(start: Proposal, shares: Shares) -> Ladder:
     """Merge the rungs of the forms that one engine cannot mix.
 
-    TF32 is one switch for the whole engine, and so is the choice between INT8 by a calibration
-    cache and by Q/DQ.
+    TF32 is one switch for the whole engine, and so is the choice of whether INT8 layers store
+    their results in INT8, as under a calibration cache.
     """
     found: list[Rung] = []
-    if start.planner.int8 and start.planner.int8.outputs and not start.placer:
-        other, own = with_quantizers(start), shares.with_quantizers
+    if start.stores_int8 and not start.placer:
+        other, own = with_float_results(start), shares.for_unquantized_results
         for layers in _Choices(other, own, Precision.TF32, split=False).promotions():
             proposal = replace(other, promoted=layers)
             if Precision.INT8 in map(proposal.precision, other.planner.int8_groups):
@@ -162,8 +162,12 @@ class _Choices:
                 added = costs.node(name, higher, split=split) - costs.node(name, lower)
                 added += lost.get(name, 0.0) * higher.stores_fp32
                 time.add(vertices[higher], NEVER, max(0.0, added) + tie_break)
-        for maker, reader, cast, quantizer in costs.changes:
-            for precision, amount in ((Precision.TF32, cast), (start.plan.default, quantizer)):
+        conversions = costs.conversions(stores_int8=start.stores_int8)
+        for precision, changes in (
+            (Precision.TF32, costs.casts),
+            (start.plan.default, conversions),
+        ):
+            for maker, reader, amount in changes:
                 ends = self._at_least(maker, precision), self._at_least(reader, precision)
                 time.add(ends[0], ends[1], amount)
                 time.add(ends[1], ends[0], amount)

@@ -84,6 +84,11 @@ class Proposal:
         return self.candidate.plan
 
     @property
+    def stores_int8(self) -> bool:
+        """Whether its INT8 layers store their results in INT8 too."""
+        return bool(self.planner.int8 and self.planner.int8.outputs)
+
+    @property
     def is_baseline(self) -> bool:
         return self.label == FP32_LABEL
 
@@ -101,7 +106,14 @@ class Proposal:
             planned = self.precision(node)
             return Precision.TF32 if node in widened and not planned.stores_fp32 else planned
 
-        total = planner.costs.of(as_built, self.split, planner.solution.exponents, planner.reads)
+        total = planner.costs.of(
+            as_built,
+            self.split,
+            planner.solution.exponents,
+            planner.reads,
+            stores_int8=self.stores_int8,
+            has_cache=self.stores_int8 and (problem.takes_cache or bool(self.placer)),
+        )
         nodes = planner.stats.model.nodes
         total *= _WITHOUT_TF32 if any(nodes[name].kind in WITH_TF32 for name in exact) else 1
         total += self.placer.price(self.plan) if self.placer else 0.0
@@ -172,6 +184,11 @@ class Problem:
 
     def allows(self, strategy: str) -> bool:
         return strategy in self.options.strategies
+
+    @property
+    def takes_cache(self) -> bool:
+        """Whether INT8 layers that store their results are built from a calibration cache."""
+        return self.weak and self.platform.is_classic
 
     @cached_property
     def named(self) -> set[str]:

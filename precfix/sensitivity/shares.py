@@ -37,7 +37,7 @@ class Shares:
         return Shares({**self.values, **self.nearest})
 
     @cached_property
-    def with_quantizers(self) -> "Shares":
+    def for_unquantized_results(self) -> "Shares":
         """The shares if INT8 layers quantize what they read, and none of their results."""
         values = defaultdict[Rounding, float](float)
         for each, value in self.values.items():

@@ -34,7 +34,7 @@ def diagnosis(session: Session, outcome: Outcome) -> Diagnosis:
     if not plain.passed and (lifted or not (faults or rounding)):
         faults = list(range_faults(stats, session.specials, headroom, underflow=True))
     faults += exactness_faults(stats)
-    faults += _kernel_faults(outcome)
+    faults += [*_kernel_faults(outcome), *_plugin_faults(outcome)]
     faults += _rounding_faults(outcome) if rounding else ()
     by_node = {fault.node: fault for fault in reversed(faults)}
     faults = [by_node[name] for name in stats.model.nodes if name in by_node]
@@ -73,6 +73,18 @@ def _kernel_faults(outcome: Outcome) -> Iterator[Fault]:
         for layer in (layer for layer in outcome.best.plan.fp32_nodes if layer.reason == "kernel"):
             fault = rounding_fault(stats, stats.model.nodes[layer.name])
             yield replace(fault, cause="accumulator", share=None, detail=detail)
+
+
+def _plugin_faults(outcome: Outcome) -> Iterator[Fault]:
+    """Name the plugins that stay in FP32 after an engine has failed with them out of it."""
+    best, engines = outcome.best, outcome.engines
+    pins = [layer for layer in best.requires if layer.reason == "plugin"]
+    for pin in pins if engines else ():
+        freed = replace(best, requires=tuple(layer for layer in best.requires if layer != pin))
+        if (trial := outcome.evaluator.trial(freed)) and not trial.accuracy.passed:
+            node, detail = best.planner.stats.model.nodes[pin.name], "its FP16 path is wrong"
+            fault = rounding_fault(best.planner.stats, node)
+            yield replace(fault, cause="plugin", share=None, detail=detail)
 
 
 def _rounding_faults(outcome: Outcome) -> Iterator[Fault]:

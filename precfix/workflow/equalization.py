@@ -82,7 +82,11 @@ def _ways(session: Session, problem: Problem, model: Model) -> Iterator[tuple[st
     if not (regions := channel_regions(Editor(model))):
         return
     session.progress("Measuring each channel")
-    reference, fitted, ranges = session.reference, session.split.fitted, problem.stats.ranges
+    reference, fitted, ranges = (
+        session.reference,
+        session.reference.split.fitted,
+        problem.stats.ranges,
+    )
 
     def may_be_int8(node: Node) -> bool:
         if weight_axis(model, node) is None or node.name in problem.named:

@@ -57,7 +57,9 @@ def test_a_plugin_with_a_wrong_fp16_path_stays_in_fp32(slow_bits, library, on_ho
     result = on_host(example, plugin=library)
     assert result.verification.proven
     assert [(pin.name, pin.reason) for pin in result.plan.fp32_nodes] == [("custom", "plugin")]
-    assert result.diagnosis.plain.passed == (slow_bits == 16)  # which is the builder's luck
+    # Where FP32 is faster, the builder never shows the fault.
+    named = [fault.node for fault in result.diagnosis.faults if fault.cause == "plugin"]
+    assert named == ["custom"] * (slow_bits == 32)
     rebuilt = tmp_path / "rebuilt.engine"
     done = script(out, str(rebuilt), "--plugin", library, python=PYTHON)
     assert done.returncode == 0, done.stderr

@@ -53,6 +53,7 @@ def test_a_plugin_that_mishandles_fp16_stays_in_fp32_between_casts(with_plugin):
     assert [(pin.name, pin.reason) for pin in result.plan.fp32_nodes] == [("custom", "plugin")]
     assert {"h", "a"} <= result.plan.exponents.keys()  # ranges are known on both sides of it
     assert "p" not in result.plan.exponents
+    assert ("custom", "plugin") in [(fault.node, fault.cause) for fault in result.diagnosis.faults]
     ops = [node.op_type for node in onnx.load(result.files[0]).graph.node]
     assert ops[ops.index("Squash") - 1 :][:3] == ["Cast", "Squash", "Cast"]
 
