@@ -5,6 +5,7 @@ Times are in units of moving one FP16 value. They are no latencies; only their r
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 
 from precfix.calibration.statistics import Statistics
@@ -18,7 +19,6 @@ Change = tuple[str, str, float]  # the node that makes a tensor, one that reads 
 _MULTIPLY_ADDS_PER_ELEMENT = 200.0
 # A product's time for its traffic and for its arithmetic, relative to FP16.
 _PRODUCT = {
-    Precision.INT8: (0.72, 0.72),
     Precision.BF16: (1.0, 1.0),
     Precision.FP16: (1.0, 1.0),
     Precision.FP16_FP32_SUM: (1.05, 1.05),
@@ -31,20 +31,39 @@ _FUSED_SHARE = 0.25  # of its traffic, since most elementwise nodes fuse into a 
 # TensorRT generates kernels that hold whole chains of nodes, and the Casts between them.
 _WIDER_AMONG_CONVS, _WIDER_IN_CHAINS = 2.0, 1.2
 _CAST_AMONG_CONVS, _CAST_IN_CHAINS = 1.5, 0.02
-_QUANTIZER_AMONG_CONVS, _QUANTIZER_IN_CHAINS = 1.0, 0.3
-# Q/DQ binds the builder to layouts and conversions that a calibration cache leaves open.
-_WITH_QUANTIZERS = 1.12
+_FUSED_QUANTIZER = 0.3
 _POINTWISE = frozenset(
     {"Add", "Sub", "Mul", "Div", "Min", "Max", "BatchNormalization", "Identity", "Erf", "Gelu"}
     | {"Relu", "LeakyRelu", "Clip", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Mish", "Elu"}
 )
 
 
+@dataclass(frozen=True)
+class Int8Costs:
+    """How a kind of builder runs INT8.
+
+    Attributes:
+        layer: An INT8 layer's time, relative to FP16.
+        conversion: The time of a change to or from INT8 between Convs, for each value.
+        with_quantizers: How much longer a layer takes under Q/DQ, which binds the builder to
+            layouts that a calibration cache leaves open.
+    """
+
+    layer: float
+    conversion: float
+    with_quantizers: float = 1.0
+
+
+# The first is fitted to engines of TensorRT 8.5. The second is for DLA and for builders that
+# compile a strongly typed graph, and assumes that each conversion is fused into a kernel.
+WEAKLY_TYPED, FUSED = Int8Costs(0.72, 1.0, 1.12), Int8Costs(0.55, _FUSED_QUANTIZER)
+
+
 class Costs:
     """The times of one model's nodes."""
 
-    def __init__(self, stats: Statistics) -> None:
-        self._model, self._typed = stats.model, stats.structure.rules
+    def __init__(self, stats: Statistics, int8: Int8Costs = FUSED) -> None:
+        self._model, self._typed, self._int8 = stats.model, stats.structure.rules, int8
         self._sizes = {name: weight.size for name, weight in self._model.weights.items()}
         self._sizes |= {name: found.size for name, found in stats.ranges.items()}
         self._work = {
@@ -67,6 +86,8 @@ class Costs:
 
     def node(self, name: str, precision: Precision, *, split: bool = False) -> float:
         traffic, work = self._work[name]
+        if precision is Precision.INT8:
+            return max(traffic, work) * self._int8.layer
         if self._model.nodes[name].kind in COMPUTE_BOUND:
             factors = _PRODUCT[precision]
             if split:
@@ -91,7 +112,7 @@ class Costs:
 
     @cached_property
     def _with_stored_results(self) -> list[Change]:
-        return list(self._changes({}, _QUANTIZER_AMONG_CONVS, _QUANTIZER_IN_CHAINS))
+        return list(self._changes({}, self._int8.conversion, _FUSED_QUANTIZER))
 
     @cached_property
     def _with_fused_activations(self) -> list[Change]:
@@ -101,7 +122,7 @@ class Costs:
             before = {heads.get(maker.name, maker.name) if maker else "" for maker in makers}
             if node.kind in _POINTWISE and len(before) == 1 and before <= self._typed.keys():
                 heads[node.name] = before.pop()
-        return list(self._changes(heads, _QUANTIZER_AMONG_CONVS, _QUANTIZER_IN_CHAINS))
+        return list(self._changes(heads, self._int8.conversion, _FUSED_QUANTIZER))
 
     def _changes(
         self, heads: Mapping[str, str], among_convs: float, in_chains: float
@@ -129,14 +150,14 @@ class Costs:
         reads: Reads,
         *,
         stores_int8: bool = False,
-        has_cache: bool = False,
     ) -> float:
         """Estimate the time with these precisions and scales. `split` is for all FP32 products."""
         chosen = {name: precision(name) for name in self._work}
         times = {n: self.node(n, p, split=split and p is Precision.FP32) for n, p in chosen.items()}
         int8 = {name for name, each in chosen.items() if each is Precision.INT8}
         total = sum(times.values())
-        total += 0 if has_cache else (_WITH_QUANTIZERS - 1) * sum(times[name] for name in int8)
+        if not stores_int8:
+            total += (self._int8.with_quantizers - 1) * sum(times[name] for name in int8)
         for maker, reader, time in self.casts:
             total += time * (chosen[maker].stores_fp32 != chosen[reader].stores_fp32)
         for maker, reader, time in self.conversions(stores_int8=stores_int8) if int8 else ():

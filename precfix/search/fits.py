@@ -34,12 +34,13 @@ def in_int8(start: Proposal, emulator: Evaluator) -> Proposal:
     """The start with every layer in INT8 that can gain by it. Its FP32 layers stay."""
     problem, model, on_dla = start.problem, start.planner.stats.model, bool(start.placer)
     groups = tuple(tuple(node.name for node in group) for group in int8_groups(start))
+    for_score = emulator.comparator.reference.split.scored
     layers, rounds = [name for group in groups for name in group], _may_round(start, emulator)
 
     def fit(planner: Planner, indices: Sequence[int]) -> Planner:
         emulator.progress("Choosing the ranges for INT8")
         samples = map(emulator.comparator.reference.samples.get, indices)
-        ranges = activation_ranges(model, layers, samples, on_dla=on_dla)
+        ranges = activation_ranges(model, layers, samples, on_dla=on_dla, for_score=for_score)
         ranges |= problem.quantized.ranges if problem.quantized else {}
         weights = _rounded_weights(planner, emulator, indices, set(layers)) if rounds else ()
         return replace(planner, int8=Quantization(groups, ranges, True, weights))

@@ -81,16 +81,12 @@ def _between_convs(model: Model, groups: list[list[Node]], products: list[list[N
 def in_fastest_form(start: Proposal) -> Proposal:
     """Choose the first rung from the start whose INT8 layers store their results in INT8.
 
-    DLA has no others, and a calibration cache gives the fastest of them. But a weakly typed release
-    compiles a transformer in INT8 only from Q/DQ. Under Q/DQ, float results err less, so results
-    are stored only where that keeps more Convs in INT8.
+    DLA has no others, and on the GPU they need a calibration cache. A weakly typed release compiles
+    a transformer in INT8 only from Q/DQ.
     """
     if start.placer:
         return start
-    other, problem = with_float_results(start), start.problem
-    lost = start.planner.int8_groups.keys() - other.planner.int8_groups.keys()
-    keeps_more = any(start.planner.stats.model.nodes[name].kind in CONVS for name in lost)
-    stores = (problem.takes_cache or keeps_more) and not problem.fused
+    other, stores = with_float_results(start), start.problem.takes_cache and not start.problem.fused
     best = start if stores and start.time < other.time else other
     return best if best.time < start.without_int8.time else start.without_int8
 
@@ -98,8 +94,8 @@ def in_fastest_form(start: Proposal) -> Proposal:
 def with_float_results(start: Proposal) -> Proposal:
     """Give the start with Q/DQ only before its INT8 layers.
 
-    The builder fuses a Q into the activation before it, so no activation is INT8 by itself. A
-    depthwise Conv has no such fused kernels, and no INT8 kernel with a float result.
+    The builder fuses a Q into the activation before it, so no activation is INT8 by itself. Under
+    weak typing, a depthwise Conv has no such fused kernels, and no INT8 kernel with a float result.
     """
     assert start.planner.int8
     model, groups = start.planner.stats.model, start.planner.int8.groups
@@ -115,7 +111,8 @@ def with_float_results(start: Proposal) -> Proposal:
         readers = [node for node, _ in model.uses(model.nodes[group[-1]].outputs[0])]
         return quantized.issuperset(node.name for node in readers)
 
-    groups = tuple(g for g in groups if ends_in_int8(g) or not _is_depthwise(model, g[0]))
+    if start.problem.takes_cache:
+        groups = tuple(g for g in groups if ends_in_int8(g) or not _is_depthwise(model, g[0]))
 
     def converted(planner: Planner) -> Planner:
         assert planner.int8

@@ -14,7 +14,7 @@ from precfix.graph.plugins import plugin_nodes
 from precfix.options import Options
 from precfix.plan import Layer, Plan
 from precfix.precision.sums import in_attention, may_sum_in_fp16
-from precfix.repairs.cost import Costs
+from precfix.repairs.cost import FUSED, WEAKLY_TYPED, Costs
 from precfix.repairs.int8.given import Quantized
 from precfix.repairs.placement import Placer
 from precfix.repairs.planner import Planner
@@ -112,7 +112,6 @@ class Proposal:
             planner.solution.exponents,
             planner.reads,
             stores_int8=self.stores_int8,
-            has_cache=self.stores_int8 and (problem.takes_cache or bool(self.placer)),
         )
         nodes = planner.stats.model.nodes
         total *= _WITHOUT_TF32 if any(nodes[name].kind in WITH_TF32 for name in exact) else 1
@@ -187,8 +186,8 @@ class Problem:
 
     @property
     def takes_cache(self) -> bool:
-        """Whether INT8 layers that store their results are built from a calibration cache."""
-        return self.weak and self.platform.is_classic
+        """Whether the GPU's INT8 layers can be built from a calibration cache."""
+        return self.weak and self.platform.is_classic and not self.platform.dla
 
     @cached_property
     def named(self) -> set[str]:
@@ -213,7 +212,7 @@ class Problem:
 
     @cached_property
     def costs(self) -> Costs:
-        return Costs(self.stats)
+        return Costs(self.stats, WEAKLY_TYPED if self.takes_cache else FUSED)
 
     def can_sum_in_fp32(self, node: Node) -> bool:
         """Whether an FP16 product can be made to add up in FP32, which takes strong typing."""

@@ -127,7 +127,8 @@ def _fitted_to(session: Session, candidate: Candidate, indices: Sequence[int]) -
         if (weight.node, weight.for_int8) in rounded
     ]
     if layers := [name for name in structure.model.nodes if name in plan.int8]:
-        ranges = activation_ranges(structure.model, layers, samples(), on_dla=plan.device == "dla")
+        how = {"on_dla": plan.device == "dla", "for_score": session.reference.split.scored}
+        ranges = activation_ranges(structure.model, layers, samples(), **how)
         plan = replace(plan, int8_ranges=ranges)
     marks = tuple(map(session.samples.mark, indices)) if weights or layers else ()
     return Candidate(structure, replace(plan, rounded_weights=tuple(weights), fitted_to=marks))

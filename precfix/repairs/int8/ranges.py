@@ -22,7 +22,8 @@ _EDGES = (np.arange(_BINS, dtype=np.uint32) << _SHIFT).view(np.float32).astype(n
 _MOST_CLIPPED = 6 * 16  # bins below the peak that are tried as the range
 # A range that is best for the samples clips the next input that is larger, and no sample shows it.
 # So it lies this many standard deviations above the mean of those that each sample would choose.
-_DEVIATIONS = 3
+# A score goes by the average picture and not by the worst, and gains more from finer steps.
+_DEVIATIONS, _DEVIATIONS_FOR_A_SCORE = 3, 2
 # These hand values on as they are. With one range on both sides they need no conversion.
 _PASSING = frozenset({"Concat", "MaxPool", "Resize", "Slice", "Split", "Reshape", "Transpose"})
 _PASSING_ON_DLA = _PASSING | {"AveragePool"}
@@ -50,7 +51,7 @@ def _data_inputs(node: Node) -> tuple[str, ...]:
 
 
 def activation_ranges(
-    model: Model, layers: Iterable[str], samples: Iterable[Sample], *, on_dla: bool
+    model: Model, layers: Iterable[str], samples: Iterable[Sample], *, on_dla: bool, for_score: bool
 ) -> dict[str, float]:
     """The magnitude that 127 stands for in each tensor of the `layers`.
 
@@ -75,7 +76,8 @@ def activation_ranges(
         sums += best > 0, best, best**2
         counts[:] = 0
     mean, square = sums[1:] / sums[0].clip(1)
-    deviations = _DEVIATIONS * (1 + 2 / sums[0].clip(1))  # few samples understate the spread
+    deviations = _DEVIATIONS_FOR_A_SCORE if for_score else _DEVIATIONS
+    deviations *= 1 + 2 / sums[0].clip(1)  # few samples understate the spread
     ranges = mean + deviations * np.sqrt((square - mean**2).clip(0))
     found = {name: float(f"{ranges[places[name]] or 1:.4g}") for name in tensors}
     return found if on_dla else within_bounds(model, found)
