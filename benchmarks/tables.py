@@ -4,13 +4,15 @@ import json
 import math
 import re
 from collections.abc import Iterable
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from matplotlib.figure import Figure
 
-from benchmarks.registry import EDGE, FOR_DLA, FOR_INT8, MODELS, OTHERS, RESULTS
+from benchmarks.int8.cases import CASES
+from benchmarks.registry import EDGE, FOR_DLA, MODELS, OTHERS, RESULTS
 from benchmarks.transfer import ROWS
 from precfix.report.summary import work_text
 from precfix.rewrites import REWRITES
@@ -201,18 +203,25 @@ def _kernels() -> str:
     return _table(["Operator", "TensorRT 8.5", "TensorRT-RTX 1.4"], rows)
 
 
-def _int8() -> str:
-    def cell(run: Record, tool: str) -> str:
-        engine = run["engines"][tool]
-        return f"{_beside_plain(run, tool)}; {engine['same_class'] / engine['pictures']:.1%}"
-
+def _int8(*, full: bool) -> str:
+    """The README has only the engines that were measured."""
+    labels = {"entropy": "TensorRT's entropy calibrator", "minmax": "TensorRT's min-max calibrator"}
+    labels |= {"modelopt": "ModelOpt", "onnxruntime": "ONNX Runtime", "nncf": "NNCF"}
     rows = []
-    for name, model in FOR_INT8.items():
-        run = _read(f"int8/{name}")
-        cells = [cell(run, tool) for tool in ("fp16", "entropy", "modelopt", "precfix")]
-        rows.append([model.label, *cells, f"{run['tools']['precfix']['int8_share']:.0%}"])
-    header = ["Model", "Plain FP16", "Entropy calibration", "ModelOpt", "precfix"]
-    return _table([*header, "Its multiply-adds in INT8"], rows)
+    for case, (tool, label) in product(CASES.values(), (labels | {"precfix": "precfix"}).items()):
+        name = f"int8/{case.name}/{tool}"
+        run = _read(name) if (RESULTS / f"{name}.json").exists() else {}
+        cells = [case.label, label, "not run", "not run"]
+        if "time" in run:
+            drop = f"{run['reference'] - run['score']:.1f} of {run['reference']:.1f}"
+            interval = f" ({run['low']:.1f} to {run['high']:.1f})"
+            cells[2:] = drop + interval * full, f"{run['time']:.2f}"
+        if full and run:
+            form = f"{run['form']}, {run['int8_share']:.0%} in INT8" if "form" in run else ""
+            rows.append([*cells, run.get("cpu_seconds", ""), run.get("setting", form)])
+        elif "time" in run:
+            rows.append(cells)
+    return _table(["Model", "Tool", "Points lost", "Time"] + ["Search, s", "Setting"] * full, rows)
 
 
 def _dla() -> str:
@@ -291,13 +300,13 @@ def _fill(path: Path, parts: dict[str, str]) -> None:
 
 def main() -> None:
     records = {name: _record(name) for name in MODELS if (RESULTS / f"{name}.json").exists()}
-    _fill(ROOT / "README.md", {"headline": _transfer(full=False)})
+    _fill(ROOT / "README.md", {"headline": _transfer(full=False), "int8": _int8(full=False)})
     parts = {
         "transfer": _transfer(full=True),
         "emulated": _emulated_errors(),
         "kernels": _kernels(),
         "edge": _edge(),
-        "int8": _int8(),
+        "int8": _int8(full=True),
         "accuracy": _accuracy(records),
         "effort": _effort(records),
         "pins": _pins(records),

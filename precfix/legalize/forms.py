@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from precfix.graph.edit import NotApplicable
 from precfix.graph.model import Model, Node, schema_of
 from precfix.legalize.refusals import LAST_OPSET_OF_8
 from precfix.legalize.surgery import LegalizationRule, Surgery, Tensor
@@ -87,6 +88,22 @@ def _first_output(cut: Surgery) -> Model:
     return cut.end_alike()
 
 
+def _named_outputs(cut: Surgery) -> Model:
+    """Name the outputs that are left out before the last one in use."""
+    if cut.node.bodies:
+        raise NotApplicable("it has a body")
+    last = max(slot for slot, name in enumerate(cut.node.outputs) if name)
+    outputs = tuple(name or cut.fresh("unused") for name in cut.node.outputs[: last + 1])
+    cut.node = replace(cut.node, outputs=outputs)
+    return cut.end_alike()
+
+
+def _vector_as_row(cut: Surgery) -> Model:
+    """v @ M = the one row of [v] @ M."""
+    product = cut.add("MatMul", cut.add("Reshape", cut.x, [1, -1]), cut.inputs[1])
+    return cut.end("Gather", product, np.array(0, np.int64), axis=-2)
+
+
 FORMS: Mapping[str, LegalizationRule] = {
     "implied attribute": lambda cut: cut.end_alike(**_IMPLIED[cut.node.op]),
     "default attribute": lambda cut: cut.end_alike(without=_DEFAULTED[cut.node.op]),
@@ -97,6 +114,9 @@ FORMS: Mapping[str, LegalizationRule] = {
     "empty inputs": _without_empty_inputs,
     "implied axes": _first_axes,
     "unused outputs": _first_output,
+    "empty outputs": _named_outputs,
+    "implied kernel": lambda cut: cut.end_alike(kernel_shape=cut.shape_of(cut.node.inputs[1])[2:]),
+    "vector": _vector_as_row,
 }
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from precfix.graph.model import Model, Node
-from precfix.graph.operators import RECURRENT
+from precfix.graph.operators import CONVS, RECURRENT
 from precfix.legalize.refusals import NEVER, Refusal
 from precfix.targets.platforms import NEWEST, Release
 
@@ -23,6 +23,13 @@ _COUNTS_INPUTS: Mapping[str, Release] = {
     **dict.fromkeys(("Conv", "ConvTranspose", "Gemm", "Slice", "Squeeze"), NEVER),
     "LayerNormalization": (10, 0),
     "Pad": (8, 5),
+}
+# The inputs that set a result's shape. The builder takes those only from integers and constants.
+_SET_SHAPES: Mapping[str, tuple[int, ...]] = {
+    "Resize": (2,),
+    "Upsample": (1,),
+    "OneHot": (1,),
+    "Range": (0, 1, 2),
 }
 # How many of the last axes each mode of Resize can interpolate.
 _INTERPOLATED = {b"linear": 3, b"cubic": 2}
@@ -61,6 +68,20 @@ def _of_inputs(model: Model, node: Node) -> Iterator[Refusal]:
     if any(name not in model.weights for name in given):
         what, remedy = f"it takes only a constant {role}", f"Export the model with a fixed {role}"
         yield Refusal(node, "computed input", until, what, remedy)
+    sizes = [name for slot, name in enumerate(node.inputs) if slot in _SET_SHAPES.get(node.op, ())]
+    if sizes and model.downstream(filter(model.is_float, model.graph.inputs)).intersection(sizes):
+        what = "its result's shape may not depend on the values of a float input"
+        remedy = "Export the model with constants there, or with sizes from an integer input"
+        yield Refusal(node, "float sizes", NEVER, what, remedy)
+    is_computed = node.op in CONVS and node.inputs[1] not in model.weights
+    if is_computed and "kernel_shape" not in node.attributes:
+        what, remedy = "it needs kernel_shape beside computed weights", "Export the model with it"
+        yield Refusal(node, "implied kernel", NEWEST, what, remedy)
+    if node.op == "MatMul":
+        first, second = (len(model.value(name).shape or ()) for name in node.inputs)
+        if first == 1 and second > 2:
+            what, remedy = "it cannot multiply a vector by a stack", "Make the vector a row first"
+            yield Refusal(node, "vector", NEVER, what, remedy)
     if node.op in _COUNTS_INPUTS and not node.inputs[-1]:
         what, remedy = "it takes an empty name for an input", "Leave that name out"
         yield Refusal(node, "empty inputs", _COUNTS_INPUTS[node.op], what, remedy)
@@ -73,6 +94,9 @@ def _of_inputs(model: Model, node: Node) -> Iterator[Refusal]:
 
 def _of_outputs(model: Model, node: Node) -> Iterator[Refusal]:
     if node.op not in ("LayerNormalization", "MaxPool") or len(node.outputs) == 1:
+        if not all(node.outputs):
+            what = "it takes an empty name for a tensor, and cannot sort the nodes"
+            yield Refusal(node, "empty outputs", NEWEST, what, "Give each output a name")
         return
     if not any(_is_read(model, name) for name in node.outputs[1:]):
         what, remedy = "it allows only one output", "Leave the others out"

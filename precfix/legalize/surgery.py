@@ -66,7 +66,7 @@ class Surgery:
         return self._given.setdefault(name, gs.Variable(name, np.float32))
 
     def add(self, op: str, *inputs: Any, **attributes: Any) -> Tensor:
-        name = self._fresh(op)
+        name = self.fresh(op)
         return self._layer(op, name, inputs, [name], attributes)[0]
 
     def reduce(self, op: str, tensor: Tensor, axes: list[int]) -> Tensor:
@@ -118,10 +118,10 @@ class Surgery:
             raise NotApplicable("ONNX defines it with control flow")
         for name, tensor in graph.tensors().items():
             if name not in (*self.node.inputs, *self.node.outputs):
-                tensor.name = self._fresh(name.split("__")[0])
+                tensor.name = self.fresh(name.split("__")[0])
         for node in graph.nodes:
             last = self.node.outputs[0] in (tensor.name for tensor in node.outputs)
-            node.name = self.node.name if last else self._fresh(node.op)
+            node.name = self.node.name if last else self.fresh(node.op)
         return from_proto(gs.export_onnx(graph, do_type_check=False))
 
     def _call(self) -> onnx.ModelProto:
@@ -146,7 +146,7 @@ class Surgery:
         graph = helper.make_graph([call], node.op, list(inputs), results)
         return helper.make_model(graph, opset_imports=opsets, functions=[function])
 
-    def _fresh(self, role: str) -> str:
+    def fresh(self, role: str) -> str:
         return self._names.fresh(f"{self.node.name}/{role}")
 
     def _layer(
@@ -164,7 +164,7 @@ class Surgery:
         if isinstance(given, float):
             given = self.like_input(given)
         values = given if isinstance(given, np.ndarray) else np.array(given, np.int64)
-        return gs.Constant(self._fresh("constant"), values)
+        return gs.Constant(self.fresh("constant"), values)
 
 
 LegalizationRule = Callable[[Surgery], Model]

@@ -49,6 +49,10 @@ def type_refusals(model: Model, node: Node) -> Iterator[Refusal]:
         if (since := _TYPES.get(dtype, NEVER)) > OLDEST:
             remedy = "Export the model with float32 or int32 in its place"
             yield Refusal(node, "type", since, f"it has no {type_name(dtype)}", remedy)
+    ends = (name for name in (*node.inputs, *node.outputs) if name in model.interface)
+    if any(model.interface[name].container for name in ends):
+        what, remedy = "it binds only tensors", "Export the model with a tensor for each item"
+        yield Refusal(node, "type", NEVER, what, remedy)
     data = model.dtype(node.inputs[-1 if node.op == "Where" else 0]) if node.inputs else 0
     what, remedy = f"it takes no {type_name(data)} here", "Cast the operands to float32 first"
     if data == _BOOL and node.op in _WITH_BOOLEANS:

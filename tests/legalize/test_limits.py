@@ -54,6 +54,15 @@ REWRITTEN = {
     "uint8 result that is read too": case(
         "a = Abs(x)  y = Cast<to=2>(a)  z = Cast<to=1>(y)", "uint8 y, float z"
     ),
+    "last state alone": case(
+        '"", y = GRU<hidden_size=2>(x, w, r)',
+        x=RNG.normal(size=(3, 1, 4)),
+        w=RNG.normal(size=(1, 6, 4)),
+        r=RNG.normal(size=(1, 6, 2)),
+    ),
+    "vector times a stack": case(
+        "y = MatMul(x, m)", x=X[0, 0, 0, :3], m=RNG.normal(size=(2, 3, 4))
+    ),
     "uint8 mask": case("g = Greater(x, t)  y = Cast<to=2>(g)", "uint8 y", t=0.0),
     "uint8 classes": case("a = ArgMax<axis=1>(x)  y = Cast<to=2>(a)", "uint8 y"),
     "uint8 of large integers": case("y = Cast<to=2>(x)", "uint8 y", LARGE),
@@ -219,6 +228,13 @@ REFUSED = {
         refused('y = Resize<mode="linear">(x, "", s)', "uint8 y", BYTES, s=[1, 1, 2.0, 2]),
         (10, 3),
     ),
+    "values of a float input": (
+        refused(
+            's = ReduceMax<axes=[1,2,3], keepdims=0>(x) [culprit] y = Resize(x, "", s)',
+            x=np.ones((4, 1, 2, 2)),
+        ),
+        (10, 3),
+    ),
     "last 3 axes": (refused('y = Resize<mode="linear">(x, "", s)', s=[2.0, 1, 1, 1]), (10, 3)),
     "constant K": (
         refused("k = Shape<end=1>(x)  [culprit] y, i = TopK(x, k)", sizes="N,3,9,8"),
@@ -239,6 +255,15 @@ def test_what_has_no_exact_form_is_refused_with_a_way_out(words):
     (proto, _), release = REFUSED[words]
     message = explained(worst_refusal(legalized(proto, release), release))
     assert "'culprit'" in message and words in message
+
+
+def test_the_parser_gets_kernel_shapes_and_no_empty_output_names():
+    def nodes(name):
+        return legalized(REWRITTEN[name][0], (8, 5)).nodes.values()
+
+    assert all(all(node.outputs) for node in nodes("last state alone"))
+    (conv,) = (node for node in nodes("dead channel") if node.op == "Conv")
+    assert conv.attribute("kernel_shape")
 
 
 def test_the_largest_k_is_not_refused():
