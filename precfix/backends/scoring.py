@@ -11,6 +11,7 @@ import numpy as np
 from precfix import __version__
 from precfix.checks.measures import is_exact
 from precfix.checks.user import LabelsBySample, Recording, TaskMetric
+from precfix.errors import InputError
 from precfix.labels.dataset import Dataset
 from precfix.labels.drop import paired_drop
 from precfix.labels.scoring import Record, Scorer
@@ -34,6 +35,7 @@ class _Pass:
     records: dict[int, list[Record]] = field(default_factory=dict)
     non_finite: dict[int, set[str]] = field(default_factory=dict)
     outputs: Recording = field(default_factory=Recording)
+    is_checked: bool = False  # whether the metric has been shown to fall for worse outputs
 
 
 @dataclass(frozen=True)
@@ -155,7 +157,16 @@ class Scoring:
         batches = {self.pictures.labels[i]: self.pictures.batches[i] for i in indices}
         labels = LabelsBySample(batches, self.dataset.label, len(self.pictures.batches[0]) > 1)
         expected, actual = (side.outputs.only(batches) for side in (self._fp32, found))
-        grade, scores = self.metric.given(labels).grade(expected, actual)
+        metric = self.metric.given(labels)
+        if not self._fp32.is_checked:
+            self._fp32.is_checked = True
+            metric.check_direction(expected)
+        if not metric.tells(expected):
+            raise InputError(
+                "The --metric gives the FP32 model a score of 0 or NaN, so any plan would pass. "
+                "Check the function, and the --image options against how the model was trained."
+            )
+        grade, scores = metric.grade(expected, actual)
         return _Outcome(grade.ratio, grade.why, metric=scores)
 
     def _complete_reference(self, count: int, progress: Progress) -> None:

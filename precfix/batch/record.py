@@ -42,6 +42,10 @@ def finished(job: Job, key: str) -> Outcome | None:
     """The recorded outcome, if it is for this fingerprint and its files are as it left them."""
     if job.options.get("data_loader_script"):
         return None  # only running it would show whether its samples have changed
+    if (labels := job.options.get("labels")) and labels.is_file():
+        is_dataset = labels.suffix.lower() in (".yaml", ".yml")
+        if is_dataset or job.options.get("inputs") is None:
+            return None  # the files that it names are not in the fingerprint
     try:
         record = json.loads((job.folder / RECORD).read_bytes())
         stored = record["outcome"]

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 from precfix.batch.job import LOG, BatchResult, JobResult
 from precfix.report.html.page import fill, printable
-from precfix.report.summary import count
+from precfix.report.words import count
 
 HEADINGS = ("Job", "Status", "Checked on", "Error", "Latency or cost", "FP32 nodes", "Time")
 _LINKED = ("report.html", "plan.yaml")

@@ -134,6 +134,8 @@ class Evidence:
         detector, boxes, form = self.detector, self._boxes, self.detector.box_form
         if not self._is_sparse:
             return False
+        if form != "distances" and detector.probabilities(self.medians, "objectness") >= SPARSE:
+            return False
         if form == "anchors":
             values = detector.probabilities(self.rows, "anchors")
             return bool(self._has_cells and np.mean(np.abs(values - 0.5) < 0.4) > 0.75)

@@ -9,6 +9,7 @@ from precfix.detectors.evidence import SPARSE, are_probabilities
 from precfix.detectors.ultralytics import Export
 from precfix.graph.weights import Array
 
+_CERTAIN = 0.85
 _DECODED = ("xyxy", "xywh")
 # Finished detections as PaddleDetection, YOLOv7 and SSD's DetectionOutput list them.
 _OTHER_TABLES = ("class,score,xyxy", "image,xyxy,class,score", "image,class,score,xyxy")
@@ -45,8 +46,8 @@ def usual_layouts(rows: Array, masks: int) -> Iterator[str]:
     end = next((i for i in range(4, width) if not are_probabilities(rows[:, i])), width)
     tails = {"", *_tails(width - end, masks), *([f",masks:{masks}"] if masks else [])}
     medians = np.median(rows[:, 4:], axis=0) if rows[:, 4:].size else np.zeros(1)
-    if end == width > 5 and medians[-1] > SPARSE > medians[:-1].max(initial=0):
-        tails.add(",angle")  # a class would be absent from most boxes
+    if end == width > 5 and _CERTAIN > medians[-1] > SPARSE > medians[:-1].max(initial=0):
+        tails.add(",angle")  # a class would be absent from most boxes, or the only one
     for box, scores, tail in product(_DECODED, ("scores", "objectness,scores"), sorted(tails)):
         yield f"{box},{scores}{tail}"
     heads = (*(f"{box},scores" for box in _DISTANCES), *(f"scores,{box}" for box in _DISTANCES[1:]))

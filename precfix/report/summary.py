@@ -5,21 +5,25 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from precfix.report.verdict import verdict_text, verified_lines
+from precfix.report.words import (
+    Line,
+    basis_text,
+    count,
+    error_text,
+    rate_text,
+    share_text,
+    work_text,
+)
 from precfix.results import (
-    FEWEST_PICTURES,
-    FEWEST_STEPS,
-    Accuracy,
     Binding,
     Check,
     Diagnosis,
     DlaUse,
     EngineTypes,
-    Environment,
     ErrorSource,
-    Evidence,
     Fault,
     Int8Use,
-    LabelScore,
     Latency,
     ListedRung,
     OffDla,
@@ -30,7 +34,6 @@ from precfix.results import (
 from precfix.targets.formats import FP32_LABEL, WITHOUT_INT8, gpu_label, plain_label
 from precfix.targets.precision import Precision
 
-Line = tuple[str, str]
 # What makes NaN comes first, and what has done no damage yet comes last.
 _GRAVITY = (
     "overflow",
@@ -42,33 +45,8 @@ _GRAVITY = (
     "accumulator",
     "headroom",
 )
-# From so many samples on, benchmarks/coverage.py finds that the bound keeps its promise.
-_FEWEST_FOR_A_PROMISE = 8
-_MOST_OFF_DLA, _MOST_SOURCES, _MOST_CLASSES = 4, 2, 3
+_MOST_OFF_DLA, _MOST_SOURCES = 4, 2
 RUNG = "Rung"
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
-
-
-def error_text(accuracy: Accuracy) -> str:
-    if accuracy.error is None and accuracy.samples:
-        metric = accuracy.metric
-        return f"a score of {metric.score:.4g}" if metric else "no value that was compared"
-    if accuracy.error is not None and math.isfinite(accuracy.error):
-        return f"error {accuracy.error:.1e}"
-    return "NaN or Inf" if "NaN" in (accuracy.failure or "") else "no usable output"
-
-
-def share_text(share: float | None) -> str:
-    if share is None:
-        return ""
-    return f"{share:.0%}" if share >= 0.1 else f"{share * 100:.2g}%"
-
-
-def score_text(score: LabelScore) -> str:
-    return f"{score.name} {score.score:.1f}, against {score.reference:.1f} in FP32"
 
 
 def fault_text(fault: Fault) -> str:
@@ -80,16 +58,6 @@ def fault_text(fault: Fault) -> str:
 
 def source_text(source: ErrorSource) -> str:
     return f"{share_text(source.share)} is from the {source.cause} of {source.node} ({source.op})"
-
-
-def rate_text(rate: float) -> str:
-    """The tails are fitted, so rates far below the accepted one are not told apart."""
-    return "under 0.1%" if rate < 0.001 else share_text(rate)
-
-
-def basis_text(rung: ListedRung) -> str:
-    unrun = "on the CPU" if rung.score else "predicted"
-    return {None: unrun, "emulator": "emulated"}.get(rung.backend, "engine")
 
 
 def _rung(result: Result, rung: ListedRung) -> str:
@@ -215,13 +183,6 @@ def _dla(use: DlaUse) -> str:
     return f"{text}; as the model was given, {before}" + " (predicted)" * use.confirmed
 
 
-def work_text(share: float) -> str:
-    """Format a share of the work. Only all of the work reads as 100%, and only none as 0%."""
-    if not 1e-9 < share < 1 - 1e-9:
-        return f"{share:.0%}"
-    return f"{share:.0%}" if 0.1 <= share <= 0.9 else f"{min(max(share, 0.001), 0.999):.1%}"
-
-
 def _off_dla(groups: Sequence[OffDla]) -> Iterator[Line]:
     for each in groups[:_MOST_OFF_DLA]:
         nodes = f"{each.nodes} {each.op}" if each.op else count(each.nodes, "node")
@@ -230,150 +191,6 @@ def _off_dla(groups: Sequence[OffDla]) -> Iterator[Line]:
     if rest := groups[_MOST_OFF_DLA:]:
         others, share = sum(each.nodes for each in rest), sum(each.share for each in rest)
         yield "On GPU", f"{count(others, 'other node')}, {work_text(share)}: see report.html"
-
-
-def verdict_text(checked: Verification) -> str:
-    unmet = checked.strict and not checked.passed and checked.verdict != "failed"
-    return _outcome(checked) + ("; --strict needs real inputs on a real engine" if unmet else "")
-
-
-def _outcome(checked: Verification) -> str:
-    if checked.accuracy is None:
-        return "NOT CHECKED: nothing was run"
-    where = "on the engine" if checked.backend == "tensorrt" else "emulated"
-    if checked.verdict == "failed":
-        return f"FAILED ({where}): {checked.accuracy.failure}"
-    figures = error_text(checked.accuracy)
-    if (score := checked.accuracy.score) and checked.by_labels:
-        figures = f"{score_text(score)}, within --max-drop {score.budget:g}"
-    elif checked.by_labels and (metric := checked.accuracy.metric):
-        figures = f"{metric.name} {metric.score:.4g}, against {metric.reference:.4g} in FP32"
-    elif checked.checks:
-        figures += ", under " + "; ".join(f"{k}: {rule}" for k, rule in checked.checks.items())
-    else:
-        figures += f", tolerance {checked.tolerance:g}"
-    if checked.verdict != "unproven":
-        return f"PASSED ({where}): {figures}"
-    if score and score.pictures < FEWEST_PICTURES:
-        return f"UNPROVEN ({where}): {figures}, but on only {count(score.pictures, 'picture')}"
-    if checked.evidence:
-        return f"UNPROVEN ({where}): {figures}, but with too little margin for new inputs"
-    if checked.against_itself:
-        return f"UNPROVEN ({where}): {figures}, but the quantized model was its own reference"
-    if checked.only_spread:
-        return f"UNPROVEN ({where}): every output is random, so only its spread was compared"
-    if checked.nothing_found and not checked.random_inputs:
-        return f"UNPROVEN ({where}): no sample has anything for the task check to look at"
-    if checked.too_short and not checked.random_inputs:
-        steps = count(checked.longest_sequence, "step")
-        return f"UNPROVEN ({where}): {figures}, but sequences of {steps} cannot show drift"
-    kind = "made-up" if checked.random_inputs else "all-zero"
-    return f"UNPROVEN ({where}): {figures}, but only on {kind} inputs"
-
-
-def verified_lines(checked: Verification, environment: Environment) -> Iterator[Line]:
-    if checked.accuracy is None:
-        return
-    kind = "made-up" if checked.random_inputs else "real"
-    samples = count(checked.accuracy.samples - checked.derived, f"{kind} sample")
-    if checked.sequences:
-        samples += f" in {count(checked.sequences, 'sequence')} with the state fed back"
-        samples += f" for up to {count(checked.longest_sequence, 'step')}"
-    if checked.derived:
-        samples += f" and {checked.derived} derived from them"
-    if score := checked.accuracy.score:
-        samples = f"{count(score.pictures, 'labelled picture')}, and {samples} for the ranges,"
-    elif checked.held_out:
-        samples += f" ({checked.held_out} held out of the fit)"
-    where = "the CPU emulator, which predicts an engine but runs none"
-    if checked.backend == "tensorrt":
-        where = f"{environment.gpu} with {environment.module} {environment.version}"
-    row = checked.accuracy.worst_row_error
-    compared = row is not None and not checked.by_labels and checked.accuracy.error != math.inf
-    yield "Verified", f"{samples} on {where}" + (f"; worst row {row:.1e}" if compared else "")
-    if checked.reference:
-        yield "Against", checked.reference
-    if score:
-        yield "Score", _drop(score)
-    if metric := checked.accuracy.metric:
-        yield (
-            "Metric",
-            f"{metric.name} scores {metric.score:.4g}, and {metric.reference:.4g} in FP32",
-        )
-    if rule := checked.accuracy.rule:
-        ratio = checked.accuracy.ratio
-        yield "Rule", f"{rule} decided" + (f", at {ratio:.2g} of its limit" * math.isfinite(ratio))
-    if checked.evidence:
-        yield "Evidence", _evidence(checked, checked.evidence)
-    if covered := _covered(checked):
-        yield "Covers", covered
-    if checked.random_inputs:
-        yield "Unproven", "Give real samples with --inputs."
-    elif score and score.pictures < FEWEST_PICTURES:
-        yield "Unproven", "Give a few hundred labelled pictures."
-    elif checked.too_short:
-        yield (
-            "Unproven",
-            f"Give sequences as long as those in use, and of at least {FEWEST_STEPS} steps, each "
-            "in a folder of its own.",
-        )
-
-
-def _drop(score: LabelScore) -> str:
-    change = f"{'loses' if score.drop >= 0 else 'gains'} {abs(score.drop):.2f} points"
-    text = f"{score.name} {change} (95% interval of the drop: {score.low:.1f} to {score.high:.1f})"
-    classes = ", ".join(f"{name} ({points:.1f})" for name, points in score.classes[:_MOST_CLASSES])
-    return f"{text}. The classes that lose most are {classes}" if classes else text
-
-
-def _evidence(checked: Verification, evidence: Evidence) -> str:
-    unit = "stream part" if checked.sequences else "distinct sample"
-    basis = f"by {count(evidence.samples, unit)}"
-    if not evidence.bound:  # no error at all, and so no margin to go by
-        return (
-            f"nothing that is checked differed, which {basis} leaves a new input a chance of "
-            f"1 in {evidence.samples + 1} to fail"
-        )
-    if math.isinf(evidence.bound):
-        return (
-            "the plan was fitted to every sample, so none can tell how new inputs do; give others"
-        )
-    if checked.accuracy and (output := checked.accuracy.outlier_rows):
-        return (
-            f"rare rows of '{output}' err far more than the rest, {basis}, so over 1 in 100 new "
-            "inputs may fail; try a few hundred with `precfix verify`"
-        )
-    if evidence.samples < _FEWEST_FOR_A_PROMISE:
-        return (
-            f"the next input should stay within {evidence.bound:.2g} of the limit, but only "
-            f"{basis}; give {_FEWEST_FOR_A_PROMISE} or more for 99 in 100, and maybe a faster plan"
-        )
-    text = f"99 in 100 new inputs like these stay within {evidence.bound:.2g} of the limit, {basis}"
-    if evidence.bound > 1:
-        remedy = "more samples may prove it" if evidence.wants_samples else "some may fail"
-        return f"{text}; {remedy}"
-    if checked.headroom is None:  # no search
-        return text
-    return (
-        f"{text}; more samples {'may' if evidence.wants_samples else 'would not'} buy a faster plan"
-    )
-
-
-def _covered(checked: Verification) -> str | None:
-    """What cannot overflow, beyond the samples."""
-    if checked.verdict == "failed":
-        return None
-    if checked.clips:
-        return "only inputs like the samples, since INT8 clips whatever exceeds its ranges"
-    if ranges := checked.input_ranges:
-        fit = ["0..1"] * checked.random_inputs + [label for label in ranges if ranges[label]]
-        others = ", ".join(label for label in ranges if not ranges[label])
-        text = f"no overflow on inputs in these ranges: {', '.join(fit) or 'none'}"
-        return f"{text}; not covered: {others}" if others else text
-    if checked.overflow_factor is None or not checked.headroom:
-        return None
-    gain = min(checked.overflow_factor, checked.headroom)
-    return f"no overflow on float inputs up to {gain:.3g} times as large as the samples"
 
 
 def _cause(result: Result, diagnosis: Diagnosis) -> str:

@@ -13,7 +13,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from precfix.progress import Pause, Progress, Reason, Resume, Step
-from precfix.report.summary import Line, cause_text, count, error_text, share_text
+from precfix.report.summary import cause_text
+from precfix.report.words import Line, count, error_text, share_text
 from precfix.results import Diagnosis
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")

@@ -138,6 +138,12 @@ def test_an_ambiguous_layout_is_refused_with_the_names_to_choose_from():
     assert "its angle" in judge([want], model, check="boxes")([turned]).failure
 
 
+def test_a_yolov5_with_one_class_is_not_taken_for_oriented_boxes():
+    want = named(joined(SCENES[0].xywh, SCENES[0].scores, np.full(len(CELLS), 0.99)))
+    found = find_detectors(passing_on(want), [want], ["y"])
+    assert [each.layout for each in found] == ["xywh,objectness,scores"]
+
+
 def test_columns_of_unknown_meaning_must_be_named():
     scene = SCENES[0]
     want, got = (joined(scene.xywh, scene.table, scene.coefficients[:, :7] * k) for k in (1, 0))

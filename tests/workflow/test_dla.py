@@ -10,7 +10,8 @@ import pytest
 import precfix
 from precfix.backends.emulator import Emulator
 from precfix.legalize.dla.limits import dla_refusals
-from precfix.report.summary import summary, work_text
+from precfix.report.summary import summary
+from precfix.report.words import work_text
 from precfix.targets.platforms import Platform
 from tests import zoo
 from tests.doubles import FAKE_GPU, FakeEngines

@@ -197,6 +197,15 @@ def test_wrong_preprocessing_stops_the_run_and_names_the_flags(labelled, tmp_pat
         ({"labels": None, "max_drop": 1}, "Give --labels too"),
         ({"max_drop": 99}, "would pass any plan"),
         ({"max_drop": 0}, "--max-drop cannot be"),
+        ({"metric": lambda expected, actual: 0}, "a score of 0"),
+        (
+            {
+                "metric": lambda want, got: (
+                    1 + sum(abs(want[k]["y"] - got[k]["y"]).sum() for k in got)
+                )
+            },
+            "is a loss",
+        ),
         ({"max_samples": 1}, "only one"),
         ({"inputs": [{"x": np.zeros((1, 3, 8, 8), "f4")}]}, "scores picture files"),
         ({"state": "y:x"}, "does not go with --state"),
@@ -281,3 +290,15 @@ def test_a_job_file_takes_labels(cli, data, tmp_path):
     assert cli("batch", "jobs.yaml").returncode == 0
     (report,) = tmp_path.rglob("report.json")
     assert json.loads(report.read_text())["verification"]["accuracy"]["score"]["budget"] == 2
+
+
+def test_a_job_whose_labels_name_its_pictures_is_not_taken_for_finished(cli, tmp_path):
+    given = saved(tmp_path, 100)
+    table = given["labels"].rename(tmp_path / "pictures/labels.csv")
+    onnx.save(classifier(offset=1.0), tmp_path / "model.onnx")
+    job = {"model": "model.onnx", "labels": str(table), "image-std": 255, **EMULATED}
+    (tmp_path / "jobs.yaml").write_text(yaml.safe_dump({"jobs": [job]}))
+    assert cli("batch", "jobs.yaml").returncode == 0
+    for picture in given["inputs"].glob("*.png"):
+        Image.new("RGB", (8, 8)).save(picture)
+    assert cli("batch", "jobs.yaml").returncode != 0

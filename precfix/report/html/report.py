@@ -8,7 +8,8 @@ from precfix.report.html import figure, tables
 from precfix.report.html.candidate_chart import candidate_chart
 from precfix.report.html.page import fill
 from precfix.report.html.tensor_charts import error_chart, range_chart
-from precfix.report.summary import RUNG, cause_text, count, error_text, summary, work_text
+from precfix.report.summary import RUNG, cause_text, summary
+from precfix.report.words import count, error_text, work_text
 from precfix.results import Result
 from precfix.targets.formats import plain_label
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from itertools import starmap
 
-from precfix.report.summary import basis_text, count, error_text, rate_text, share_text, work_text
+from precfix.report.words import basis_text, count, error_text, rate_text, share_text, work_text
 from precfix.results import (
     Accuracy,
     DlaUse,
