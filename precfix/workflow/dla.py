@@ -7,6 +7,7 @@ from precfix.backends.base import Build
 from precfix.errors import InputError
 from precfix.graph.model import Model
 from precfix.legalize.dla import legalize_for_dla
+from precfix.legalize.dla.arrangement import arrange_for_dla
 from precfix.legalize.dla.limits import CHIPS, dla_refusals
 from precfix.legalize.rounds import Legalized
 from precfix.options import Options
@@ -22,7 +23,7 @@ from precfix.targets.formats import INT8_TARGETS
 from precfix.targets.platforms import Platform
 from precfix.workflow.prepare import at_fixed_shapes
 from precfix.workflow.session import Session
-from precfix.workflow.variants import FOR_DLA, rewritten_problems, statistics_of
+from precfix.workflow.variants import ARRANGE, FOR_DLA, rewritten_problems, statistics_of
 
 _SMALL_END, _AT_END = 0.05, "That is at the model's end, and needs no change"
 _REMEDIES = {
@@ -89,6 +90,10 @@ def _legalized(session: Session, original: Problem, profile: Profile) -> Problem
         return None
     safer = BEFORE_INT8 if options.target in INT8_TARGETS else SAFER
     before, model = applicable(stats.model, safer, platform, original.named, session.progress)
+    fixed = at_fixed_shapes(model, profile)
+    if (arranged := arrange_for_dla(fixed)).model is not fixed:
+        options = _naming_parts(options, model, arranged)
+        before, model = (*before, ARRANGE), arranged.model
     legal = legalize_for_dla(at_fixed_shapes(model, profile), platform)
     options = _naming_parts(options, model, legal)
     chosen = matching(legal.model, (*options.keep_fp32, *options.keep_fp16))

@@ -8,6 +8,7 @@ from precfix.calibration.special_constants import SpecialConstants, find_special
 from precfix.calibration.statistics import Statistics
 from precfix.graph.model import Model
 from precfix.legalize.dla import legalize_for_dla
+from precfix.legalize.dla.arrangement import arrange_for_dla
 from precfix.plan import Plan
 from precfix.precision.structure import Structure
 from precfix.repairs.int8.equalize import equalized
@@ -21,13 +22,16 @@ from precfix.workflow.session import Session
 
 # The rewrites that depend on more than the model: on the platform and shapes, on samples, and on
 # the original of a quantized model.
-FOR_DLA, EQUALIZE, UNQUANTIZE = "legalize-for-dla", "equalize-channels", "remove-quantizers"
+ARRANGE, FOR_DLA = "arrange-for-dla", "legalize-for-dla"
+EQUALIZE, UNQUANTIZE = "equalize-channels", "remove-quantizers"
 
 
 def as_planned(model: Model, plan: Plan, profile: Profile) -> Model:
     """The model that the plan's names refer to."""
     for name in plan.rewrites:
-        if name == FOR_DLA:
+        if name == ARRANGE:
+            model = arrange_for_dla(at_fixed_shapes(model, profile)).model
+        elif name == FOR_DLA:
             model = legalize_for_dla(at_fixed_shapes(model, profile), plan.platform).model
         elif name == EQUALIZE:
             model = equalized(model, plan.channel_exponents)

@@ -47,7 +47,10 @@ def _rules(
     model: Model, platform: Platform, kept: Collection[str]
 ) -> Iterator[tuple[Node, LegalizationRule]]:
     refused = dla_refusals(model, platform)
-    routes = refused_routes(model, refused)
+    # A Concat of one tensor is left to `arrange_for_dla`.
+    routes = refused_routes(
+        model, {name for name, why in refused.items() if why.reason != "single"}
+    )
     for node in model.graph.nodes:
         if node.name in kept or not node.inputs or model.dtype(node.outputs[0]) != FLOAT:
             continue

@@ -34,8 +34,8 @@ class Route:
     nodes: tuple[Node, ...] = ()
 
 
-def refused_routes(model: Model, refused: Collection[str]) -> dict[str, Route]:
-    """Each tensor's route, where that starts at a 4-D tensor and DLA refuses a node of it."""
+def all_routes(model: Model) -> dict[str, Route]:
+    """Find the route of each tensor that has one."""
     routes: dict[str, Route] = {}
     for node in (node for node in model.graph.nodes if node.kind in _MOVES):
         given = [name for name in node.inputs if name]
@@ -44,9 +44,14 @@ def refused_routes(model: Model, refused: Collection[str]) -> dict[str, Route]:
         if settled and len({part.source for part in parts}) == 1:
             nodes = (*dict.fromkeys(step for part in parts for step in part.nodes), node)
             routes |= dict.fromkeys(node.outputs, Route(parts[0].source, nodes))
+    return routes
+
+
+def refused_routes(model: Model, refused: Collection[str]) -> dict[str, Route]:
+    """Each tensor's route, where that starts at a 4-D tensor and DLA refuses a node of it."""
     return {
         name: route
-        for name, route in routes.items()
+        for name, route in all_routes(model).items()
         if len(model.value(route.source).static_shape or ()) == 4
         and any(node.name in refused for node in route.nodes)
         and not _is_padded_with_infinity(model, route.source)

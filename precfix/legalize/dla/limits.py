@@ -29,6 +29,7 @@ class Chip:
 
 CHIPS = {"xavier": Chip(8, 32, False), "orin": Chip(16, 4096, True)}
 MOST_WINDOW, MOST_KERNEL, MOST_STRIDE, MOST_BOUND = 8, 32, 8, 127  # guide
+MOST_DECONVOLUTION = 22  # for its kernel and its stride
 _MOST_SIZE, _MOST_SOFTMAX, _BANKS = 8192, 1024, 16  # guide, api, guide
 _UNNAMED = (8, 5)  # the release whose limits apply where no board is named
 
@@ -51,8 +52,8 @@ _RESIZES: Mapping[bytes, tuple[int, set[tuple[bytes, bytes]]]] = {
     b"linear": (4, {(b"half_pixel", b"")}),
 }
 _REMEDIES = {
-    "missing": "Replace it by layers that DLA has, or move it to the model's end",
-    "release": "Use a later JetPack, or an Orin",
+    "missing": "Replace it by layers that this DLA has, or move it to the model's end",
+    "release": "Use a later JetPack, and name it with --jetpack",
     "shape": "Keep tensors 4-D and small, and leave decoding to the model's end",
     "nested": "Export the model without control flow",
     "kernel": "Use a 2-D kernel with constant weights, within DLA's limits",
@@ -61,6 +62,7 @@ _REMEDIES = {
     "window": "Use smaller windows",
     "bounds": "Use Relu, or a Clip from 0 to at most 127",
     "layout": "Keep tensors in NCHW, and rearrange them only at the model's end",
+    "single": "Leave it out of the model",
     "broadcast": "Give both operands one shape, or one value for each channel",
     "resize": "Enlarge by a whole factor, with nearest and without align_corners",
     "axis": "Take the Softmax over at most 1024 channels",
@@ -90,7 +92,7 @@ def _faults(model: Model, node: Node, platform: Platform) -> Iterator[DlaRefusal
     if not chips:
         yield "missing", f"DLA has no {node.op}"
     if name not in chips:
-        yield "release", f"only Orin's DLA has {node.op}"
+        yield "missing", f"only Orin's DLA has {node.op}"
     if (platform.release if platform.is_classic else _UNNAMED) < since:
         yield "release", f"DLA has no {node.op} before TensorRT {show_release(since)}"
     for tensor in (*node.inputs, *node.outputs):
@@ -133,8 +135,8 @@ def _conv(model: Model, node: Node) -> Iterator[DlaRefusal]:
     if node.op == "ConvTranspose":
         if node.attribute("group", 1) > 1 or max(dilations) > 1:
             yield "kernel", "it has groups or dilation"
-        yield from _outside(kernel, 1, 22, "kernel", "kernel")
-        yield from _outside(strides, 1, 22, "stride", "kernel")
+        yield from _outside(kernel, 1, MOST_DECONVOLUTION, "kernel", "kernel")
+        yield from _outside(strides, 1, MOST_DECONVOLUTION, "stride", "kernel")
         if any(pads) or any(node.attribute("output_padding", ())):
             yield "padding", "it has padding"
         return
@@ -208,6 +210,8 @@ def _softmax(model: Model, node: Node) -> Iterator[DlaRefusal]:
 def _concat(model: Model, node: Node) -> Iterator[DlaRefusal]:
     if len(_shape(model, node.outputs[0])) != 4 or node.attribute("axis") not in (1, -3):
         yield "layout", "it does not join channels"
+    if len(node.inputs) == 1:
+        yield "single", "it has only one input"
 
 
 def _lrn(model: Model, node: Node) -> Iterator[DlaRefusal]:

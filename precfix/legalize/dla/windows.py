@@ -7,7 +7,7 @@ from itertools import zip_longest
 import numpy as np
 
 from precfix.graph.edit import NotApplicable
-from precfix.graph.model import Model
+from precfix.graph.model import Model, Node
 from precfix.graph.weights import Array
 from precfix.legalize.dla.limits import MOST_WINDOW
 from precfix.legalize.surgery import LegalizationRule, Surgery, Tensor
@@ -123,18 +123,30 @@ def _max_pool(cut: Surgery) -> Model:
     return cut.end("MaxPool", x, kernel_shape=window, strides=strides, pads=pads)
 
 
-def _zeros_around(cut: Surgery, name: str) -> Sequence[int]:
-    """What the Pad that makes this tensor adds at the top, left, bottom and right."""
-    model, pad = cut.model, cut.model.producers.get(name)
-    if not pad or pad.kind != "Pad" or pad.attribute("mode", b"constant") != b"constant":
-        raise NotApplicable("it is no constant padding")
-    _, amounts, value, axes = (*pad.inputs, "", "", "")[:4]
-    fill = model.scalar(value) if value else pad.attribute("value", 0)
-    if fill != 0 or not all(name in model.weights for name in (amounts, axes) if name):
-        raise NotApplicable("it pads with other than a constant number of zeros")
+def padding_of(model: Model, pad: Node) -> Array:
+    """Read what a 4-D Pad adds before each axis and after it, as two rows."""
+    _, amounts, _, axes = (*pad.inputs, "", "", "")[:4]
+    if not all(name in model.weights for name in (amounts, axes) if name):
+        raise NotApplicable("its padding is not constant")
     sizes = np.zeros((2, 4), int)
     given = model.weights[amounts].array() if amounts else pad.attribute("pads")
     sizes[:, model.weights[axes].array() if axes else slice(None)] = np.reshape(given, (2, -1))
+    return sizes
+
+
+def zeros_added(model: Model, pad: Node | None) -> Array:
+    """Read a node's padding, provided that it is a Pad with zeros."""
+    if not pad or pad.kind != "Pad" or pad.attribute("mode", b"constant") != b"constant":
+        raise NotApplicable("it is no constant padding")
+    value = (*pad.inputs, "", "")[2]
+    if (model.scalar(value) if value else pad.attribute("value", 0)) != 0:
+        raise NotApplicable("it pads with other values than zeros")
+    return padding_of(model, pad)
+
+
+def _zeros_around(cut: Surgery, name: str) -> Sequence[int]:
+    """What the Pad that makes this tensor adds at the top, left, bottom and right."""
+    sizes = zeros_added(cut.model, cut.model.producers.get(name))
     if sizes[:, :2].any() or sizes.min() < 0:
         raise NotApplicable("it pads other axes than height and width, or crops")
     return list(map(int, sizes[:, 2:].flat))
@@ -158,12 +170,18 @@ def padded_conv(cut: Surgery) -> Model:
     return cut.end_alike(source, *cut.inputs[1:], without="auto_pad", pads=pads)
 
 
-def _conv_transpose(cut: Surgery) -> Model:
-    """Write a padded ConvTranspose as an unpadded one and a Slice."""
-    node, pads = cut.node, cut.node.attribute("pads", [0] * 4)
+def require_croppable(node: Node) -> None:
+    """Require that a ConvTranspose's result is a known part of the unpadded layer's."""
+    pads = node.attribute("pads", [0] * 4)
     implied = "output_shape" in node.attributes or b"SAME" in node.attribute("auto_pad", b"")
     if implied or np.greater(node.attribute("output_padding", 0), pads[2:]).any():
         raise NotApplicable("its result reaches beyond that of the unpadded layer")
+
+
+def _conv_transpose(cut: Surgery) -> Model:
+    """Write a padded ConvTranspose as an unpadded one and a Slice."""
+    node, pads = cut.node, cut.node.attribute("pads", [0] * 4)
+    require_croppable(node)
     kept = {k: node.attribute(k) for k in node.attributes if k not in ("pads", "output_padding")}
     whole = cut.add("ConvTranspose", *cut.inputs, **kept)
     ends = np.add(pads[:2], cut.shape_of(node.outputs[0])[2:]).tolist()
