@@ -16,6 +16,7 @@ from tests.models import matrix
 from tests.oracle import run
 
 LAST, FIRST = "Transpose<perm=[0,2,3,1]>", "Transpose<perm=[0,3,1,2]>"
+NEAREST = 'Resize<coordinate_transformation_mode="tf_half_pixel_for_nn", nearest_mode="floor">'
 OPTIONS = {"target": "dla", "dla": "xavier", "jetpack": "5.1", "no_engine": True}
 
 
@@ -59,6 +60,13 @@ CURED = {
     ),
     "a pad in nhwc": in_nhwc("u = Pad(t, p)", p=[0, 0, 1, 0, 0, 1, 1, 4]),
     "shuffles in nhwc": SHUFFLES,
+    "a gate in nhwc": in_nhwc("m = ReduceMean<axes=[1,2]>(t)  g = Sigmoid(m)  u = Mul(t, g)"),
+    "a flat maximum in nhwc": case(
+        f"t = {LAST}(x)  m = ReduceMax<keepdims=0>(t, axes)  y = Reshape(m, shape)",
+        opset=18, axes=[-2, -3], shape=[2, 6, 1, 1],
+    ),
+    "nearest by scales": case(f'y = {NEAREST}(x, "", s)', s=np.array([1.0, 1, 2, 3])),
+    "nearest by sizes": case(f'y = {NEAREST}(x, "", "", s)', s=[2, 6, 60, 24]),
 }  # fmt: skip
 KEPT = {
     "channels padded with ones": case("y = Pad(x, p, one)", p=[0, 1, 0, 0, 0, 1, 0, 0], one=1.0),
@@ -72,6 +80,7 @@ KEPT = {
     "rows joined in nhwc": case(
         f"t = {LAST}(x)  r = Relu(x)  s = {LAST}(r) y = Concat<axis=1>(t, s)"
     ),
+    "nearest by a fraction": case(f'y = {NEAREST}(x, "", s)', s=np.array([1.0, 1, 1.5, 2])),
     "two transposes that differ": case(f"t = {LAST}(x)  y = {LAST}(t)"),
 }
 

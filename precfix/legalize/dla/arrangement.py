@@ -34,7 +34,11 @@ def _rules(model: Model) -> Iterator[tuple[Node, LegalizationRule]]:
     routes = all_routes(model)
     for node in model.graph.nodes:
         made = node.outputs[0]
-        if model.dtype(made) != FLOAT or len(model.value(made).static_shape or ()) != 4:
+        if model.dtype(made) != FLOAT:
+            continue
+        if node.kind in ("ReduceMean", "ReduceMax"):
+            yield node, partial(_reduced_with_channels_first, routes=routes)
+        if len(model.value(made).static_shape or ()) != 4:
             continue
         if node.kind in _IN_ANY_LAYOUT and made not in routes:
             yield node, partial(_with_channels_first, routes=routes)
@@ -52,6 +56,24 @@ def _has_channels_last(model: Model, tensor: str, route: Route | None) -> bool:
     return turned is not None and shape is not None and turned[:-1] == shape[:-1]
 
 
+def _in_nchw(cut: Surgery, tensor: str) -> Tensor:
+    """A tensor in NHWC, transposed back. The next round cancels a pair of Transposes."""
+    return cut.add("Transpose", cut.outer(tensor), perm=_TO_FIRST)
+
+
+def _reduced_with_channels_first(cut: Surgery, routes: Mapping[str, Route]) -> Model:
+    """Compute a global pool that is written as a reduction of NHWC's height and width."""
+    node, source = cut.node, cut.node.inputs[0]
+    axes = cut.constant(1) if cut.input(1) else node.attribute("axes", ())
+    is_global = sorted(axis % 4 for axis in axes) == [1, 2]
+    if not is_global or not _has_channels_last(cut.model, source, routes.get(source)):
+        raise NotApplicable("it does not reduce the height and width of a picture in NHWC")
+    result = cut.reduce(node.op, _in_nchw(cut, source), [2, 3])
+    if node.attribute("keepdims", 1):
+        return cut.end("Transpose", result, perm=_TO_LAST)
+    return cut.end_reshaped(result)
+
+
 def _with_channels_first(cut: Surgery, routes: Mapping[str, Route]) -> Model:
     """Compute a node in NCHW, and transpose its result to NHWC in place of its operands."""
     model, node = cut.model, cut.node
@@ -67,9 +89,7 @@ def _with_channels_first(cut: Surgery, routes: Mapping[str, Route]) -> Model:
             if not values.ndim or node.kind == "Clip":
                 return cut.outer(name)
             return values.reshape((1, 1, 1, *values.shape)[-4:]).transpose(_TO_FIRST).copy()
-        if (maker := model.producers[name]).kind == "Transpose":
-            return cut.outer(maker.inputs[0])
-        return cut.add("Transpose", cut.outer(name), perm=_TO_FIRST)
+        return _in_nchw(cut, name)
 
     if node.kind == "Pad":
         sizes = padding_of(model, node)[:, _TO_FIRST].ravel().tolist()
@@ -136,9 +156,23 @@ def _without_groups(cut: Surgery) -> Model:
     return cut.end_alike(cut.x, whole, *cut.inputs[2:], without="group")
 
 
+def _repeated_pixels(cut: Surgery) -> Model:
+    """For a whole factor s, TensorFlow's floor((x + 0.5) / s) equals floor(x / s)."""
+    names = "mode", "coordinate_transformation_mode", "nearest_mode"
+    settings = [cut.node.attribute(name, b"nearest") for name in names]
+    if settings != [b"nearest", b"tf_half_pixel_for_nn", b"floor"]:
+        raise NotApplicable("it is not TensorFlow's nearest Resize")
+    given = cut.array(2) if cut.input(2) else ()
+    factors = given if len(given) else np.divide(cut.shape_of(cut.node.outputs[0]), cut.shape)
+    if np.mod(factors, 1).any():
+        raise NotApplicable("a factor is not whole")
+    return cut.end_alike(coordinate_transformation_mode="asymmetric")
+
+
 _RULES: Mapping[str, LegalizationRule] = {
     "Transpose": _transposed_back,
     "Concat": _single_concat,
     "Pad": _padded_channels,
+    "Resize": _repeated_pixels,
     "ConvTranspose": _without_groups,
 }
