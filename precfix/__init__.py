@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from precfix.errors import BackendError, InputError, PrecfixError
 
 if TYPE_CHECKING:
-    from precfix.api import apply, diagnose, repair, verify
-    from precfix.results import Check, Diagnosis, Result
+    from precfix.api import apply, compare, diagnose, repair, verify
+    from precfix.results import Check, Comparison, Diagnosis, Result
 
 # ONNX Runtime sends usage data to its maker, unless this variable is set when it loads. Every
 # module of precfix runs this file first, and child processes inherit the variable.
@@ -21,11 +21,13 @@ __version__ = "0.2.0"
 __all__ = [
     "BackendError",
     "Check",
+    "Comparison",
     "Diagnosis",
     "InputError",
     "PrecfixError",
     "Result",
     "apply",
+    "compare",
     "diagnose",
     "repair",
     "verify",

@@ -14,12 +14,14 @@ import onnx
 
 from precfix.errors import InputError
 from precfix.options import Options
-from precfix.options.config import gather_options, given_options
+from precfix.options.config import given_options
 from precfix.progress import Progress, silent
-from precfix.results import Check, Diagnosis, Result
+from precfix.results import Check, Comparison, Diagnosis, Result
 from precfix.storage.plan_file import read_plan
+from precfix.storage.plan_options import has_preprocessing
 from precfix.targets.platforms import Platform, named_platform
 from precfix.workflow import apply as applying
+from precfix.workflow import comparison as comparing
 from precfix.workflow import repair as repairing
 from precfix.workflow import verify as verifying
 from precfix.workflow.session import open_session
@@ -45,8 +47,9 @@ def repair(
     If nothing passes, the result's `passed` is False. The best candidate is still written, but
     never in place of a result that passed.
     """
-    chosen = gather_options("repair", config, {**options, "inputs": inputs})
-    with open_session(_source(model), chosen, progress) as session:
+    given = given_options("repair", config, {**options, "inputs": inputs})
+    with open_session(_source(model), Options(**given), progress) as session:
+        session.assume(given)
         return repairing.repair(session)
 
 
@@ -59,9 +62,11 @@ def diagnose(
     **options: Any,
 ) -> Diagnosis:
     """Name the nodes at which the model breaks in the target precision, and why."""
-    chosen = gather_options("diagnose", config, {**options, "inputs": inputs})
+    given = given_options("diagnose", config, {**options, "inputs": inputs})
+    chosen = Options(**given)
     named = None if chosen.host else named_platform(chosen.jetpack, chosen.tensorrt)
     with open_session(_source(model), chosen, progress, named) as session:
+        session.assume(given)
         return repairing.diagnose(session, named or session.platform)
 
 
@@ -99,11 +104,23 @@ def apply(
     The check, the preprocessing and the state are the plan's, unless options give others.
     """
     stored = read_plan(Path(plan))
-    chosen = applying.options_for(
-        stored, given_options("apply", config, options | {"inputs": inputs})
-    )
+    given = given_options("apply", config, options | {"inputs": inputs})
+    chosen = applying.options_for(stored, given)
     with open_session(_source(model), chosen, progress, stored.plan.platform) as session:
+        if not has_preprocessing(stored.options):
+            session.assume(given)
         return applying.apply(session, stored, Path(plan))
+
+
+def compare(
+    old: PathLike, new: PathLike, *, max_drop: float = 1.0, max_slowdown: float = 10.0
+) -> Comparison:
+    """Compare the results in two output folders.
+
+    It is a regression if the verdict is worse, if the score on labelled pictures falls by more than
+    `max_drop` points, or if the time grows by more than `max_slowdown` percent.
+    """
+    return comparing.compare(Path(old), Path(new), max_drop, max_slowdown)
 
 
 def _source(model: ModelSource) -> Path | onnx.ModelProto:

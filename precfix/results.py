@@ -465,6 +465,7 @@ class Result:
     seconds: float = 0.0
     warnings: tuple[str, ...] = ()
     files: tuple[Path, ...] = ()
+    assumed: str | None = None  # what was taken from the model's metadata
 
     @property
     def passed(self) -> bool:
@@ -487,7 +488,49 @@ class Check:
     warnings: tuple[str, ...] = ()
     plan_file: Path | None = None
     from_plan: tuple[str, ...] = ()
+    assumed: str | None = None
 
     @property
     def passed(self) -> bool:
         return self.verification.passed and (self.observed is None or self.observed.passed)
+
+
+@dataclass(frozen=True)
+class Standing:
+    """One side of a comparison. `score` is in points of the `measure`, such as mAP50-95.
+
+    `estimated_cost` is relative to plain FP16. Only `repair` estimates it.
+    """
+
+    folder: Path
+    verdict: str
+    backend: str | None
+    error: float | None
+    measure: str | None
+    score: float | None
+    latency: Latency | None
+    gpu: str | None
+    estimated_cost: float | None
+
+
+@dataclass(frozen=True)
+class MovedLayer:
+    """A layer whose precision or device has changed. No `name` means all that no plan lists."""
+
+    name: str | None
+    old: str
+    new: str
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The outcome of `compare`."""
+
+    old: Standing
+    new: Standing
+    moved: tuple[MovedLayer, ...]
+    regressions: tuple[str, ...]
+
+    @property
+    def passed(self) -> bool:
+        return not self.regressions

@@ -14,13 +14,17 @@ LOG, RECORD, LOCK = "job.log", "job.json", ".job.lock"
 
 @dataclass(frozen=True)
 class Job:
-    """One repair. `options` are parsed and lack `output`, which is `folder`. Paths are absolute."""
+    """One repair, or the application of a `plan`.
+
+    `options` are parsed and lack `output`, which is `folder`. Paths are absolute.
+    """
 
     name: str
     model: Path
     folder: Path
     options: Mapping[str, Any]
     timeout: float | None = None
+    plan: Path | None = None
 
     @property
     def target(self) -> str:

@@ -25,11 +25,12 @@ from precfix.batch.settings import (
     setting,
     with_config,
 )
-from precfix.options import Options
+from precfix.options import SPECS, Options
 from precfix.options.validation import nearest
 from precfix.options.yaml_file import Section, read_yaml
 from precfix.storage.cache import digest
 from precfix.storage.output_folder import NAMES
+from precfix.storage.plan_file import read_plan
 
 FILE_KEYS = ("output", "defaults", "matrix", "jobs")
 # The batch's own files, which lie beside the jobs' folders.
@@ -147,7 +148,22 @@ def _jobs(checker: Checker, entry: _Entry, defaults: JobSettings, folder: Path) 
         parts = (labels[name][picks[name]] for name in sorted(picks, key=lambda n: n != "model"))
         name = "-".join(filter(None, (stem, *parts)))
         output = options.pop("output", folder / name).resolve()
-        yield Job(name, model, output, options, timeout)
+        plan = options.pop("plan", None)
+        with checker.noting():
+            options = _beside_plan(entry, plan, options, {*entry.settings, *cell})
+            yield Job(name, model, output, options, timeout, plan)
+
+
+def _beside_plan(
+    entry: _Entry, plan: Path | None, options: dict[str, Any], own: set[str]
+) -> dict[str, Any]:
+    """Keep the options that apply with this plan or with none. Defaults may serve other jobs."""
+    command = "apply" if plan else "repair"
+    kept = {name: value for name, value in options.items() if command in SPECS[name].commands}
+    if unused := sorted(own & (options.keys() - kept.keys())):
+        which = "with a `plan`, which settles it" if plan else "without a `plan`"
+        raise entry.section.error(f"`{unused[0]}` does not apply to a job {which}. Leave it out.")
+    return kept | {"target": read_plan(plan, with_weights=False).plan.target} if plan else kept
 
 
 def _matches(rule: JobSettings, settings: JobSettings) -> bool:

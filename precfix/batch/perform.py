@@ -87,9 +87,13 @@ def _repair(job: Job) -> Outcome:
 
     log(f"Process {os.getpid()} on {platform.node()}")
     try:
-        from precfix.api import repair  # slow to import, and a skipped job does without
+        from precfix.api import apply, repair  # slow to import, and a skipped job does without
 
-        result = repair(job.model, output=job.folder, progress=log, **job.options)
+        if job.plan:
+            options = {name: value for name, value in job.options.items() if name != "target"}
+            result = apply(job.model, job.plan, output=job.folder, progress=log, **options)
+        else:
+            result = repair(job.model, output=job.folder, progress=log, **job.options)
         outcome = _outcome(result, job.folder)
     except PrecfixError as error:
         outcome = Outcome.of_error(str(error), error.exit_status)

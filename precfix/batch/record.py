@@ -35,7 +35,8 @@ def fingerprint(job: Job) -> str:
     options = Options(**job.options)
     given = {f.name: getattr(options, f.name) for f in fields(options) if f.name not in _INCIDENTAL}
     model = _content((job.model, *_weight_files(job.model)))
-    return digest(_software(), model, _content(given))
+    plan = [content_hash(job.plan)] if job.plan else []  # which holds the hash of its weights
+    return digest(_software(), model, _content(given), *plan)
 
 
 def finished(job: Job, key: str) -> Outcome | None:

@@ -17,9 +17,11 @@ from precfix.options.values import Duration, FilePath
 from precfix.options.yaml_file import Section
 
 OPTIONS = tuple(name for name, spec in SPECS.items() if "repair" in spec.commands)
+OPTIONS += ("new_weights",)
 # What a job may set beside the options of `repair`.
 JOB_KEYS: dict[str, tuple[Any, str]] = {
     "model": (FilePath, "The FP32 ONNX model."),
+    "plan": (FilePath, "A plan.yaml to apply, in place of a repair."),
     "config": (FilePath, "A YAML file of options, as for --config. The keys beside it win."),
     "timeout": (Duration, "End the job as an error after this long, such as 90, 5m or 1h."),
 }
@@ -131,10 +133,11 @@ def _job_value(section: Section, key: str, written: Any) -> Any:
         return value
     path = section.path.parent / value
     _require(section, key, path)
-    if key == "model":
+    if key in ("model", "plan"):
         return path
     # One config file serves all commands, so its other keys are ignored.
     stored = {name: value for name, value in read_config(path).items() if name in OPTIONS}
+    stored.pop("new_weights", None)  # which a job with a plan says for itself
     _require_inputs(section, key, stored)
     return stored
 

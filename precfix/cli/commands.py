@@ -7,6 +7,7 @@ import typer
 
 import precfix
 from precfix.cli.batch import batch
+from precfix.cli.compare import compare
 from precfix.cli.doctor import doctor
 from precfix.cli.flags import with_options
 from precfix.cli.running import execute
@@ -105,5 +106,6 @@ def apply(
     raise typer.Exit(0 if result.passed else 1)
 
 
+app.command()(compare)
 app.command()(batch)
 app.command()(doctor)

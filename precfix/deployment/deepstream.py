@@ -1,11 +1,12 @@
 """The lines that DeepStream's nvinfer needs to run the engine."""
 
-import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from precfix.deployment.deepstream_task import PictureTask, task_lines
+from precfix.deployment.text import comment, one_line
 from precfix.errors import InputError
 from precfix.graph.model import Model
 from precfix.options import Options
@@ -17,9 +18,16 @@ _HALF = ("float16", "bfloat16")
 
 
 def deepstream_config(
-    model: Model, settings: Mapping[str, Any], result: Result, options: Options
+    model: Model,
+    settings: Mapping[str, Any],
+    result: Result,
+    options: Options,
+    task: PictureTask | None,
 ) -> str:
-    lines = [*_comments(settings, result), "[property]", f"model-engine-file={settings['engine']}"]
+    if refusal := _integer_picture(result):
+        return "".join(f"{line}\n" for line in comment(refusal))
+    lines = [*_comments(settings, result), "[property]", "gie-unique-id=1"]
+    lines.append(f"model-engine-file={settings['engine']}")
     lines.append(f"network-mode={1 if result.plan.int8 else 2}")
     lines += [f"int8-calib-file={settings['calibration']}"] if settings.get("ranges") else []
     first = settings["profile"].get(model.graph.inputs[0]) if model.graph.inputs else None
@@ -32,7 +40,19 @@ def deepstream_config(
     lines.append(f"output-blob-names={';'.join(names)}")
     if "dla_core" in settings:
         lines += ["enable-dla=1", f"use-dla-core={settings['dla_core']}"]
-    return "".join(f"{line}\n" for line in lines)
+    return "".join(f"{line}\n" for line in (*lines, *task_lines(task)))
+
+
+def _integer_picture(result: Result) -> str | None:
+    """Explain why a model that takes pictures as integers gets no configuration."""
+    first = result.inputs[0] if result.inputs else None
+    if not first or len(first.shape) != 4 or "float" in first.type:
+        return None
+    return (
+        f"There is no configuration for this model. Its input '{first.name}' is {first.type}, and "
+        "nvinfer writes float32 into an input whatever its type. Export the model with a float32 "
+        "input, and repair that."
+    )
 
 
 def binding_warnings(result: Result) -> list[str]:
@@ -46,24 +66,24 @@ def binding_warnings(result: Result) -> list[str]:
     return [
         f"The binding '{half[0].name}' is {half[0].type}. DeepStream's own preprocessing and "
         "parsers use float32 whatever the binding, and would give garbage. For them, keep FP32 "
-        "bindings."
+        "bindings, or ask for them with --io-dtype fp32."
     ]
 
 
 def _comments(settings: Mapping[str, Any], result: Result) -> Iterator[str]:
-    yield from _comment(
+    yield from comment(
         "Lines for the configuration of nvinfer. Leave `onnx-file` out: with it, nvinfer answers "
         "an engine that does not load by building its own, which does not follow the plan."
     )
     if not result.platform.is_classic or result.verification.engine == "absent":
-        yield from _comment(f"First build the engine with {SCRIPT}, where DeepStream runs.")
+        yield from comment(f"First build the engine with {SCRIPT}, where DeepStream runs.")
     for side, bindings in (("Input", result.inputs), ("Output", result.outputs)):
         for binding in bindings:
-            yield from _comment(f"{side} {binding.name}: {binding.type} {list(binding.shape)}")
+            yield from comment(f"{side} {binding.name}: {binding.type} {list(binding.shape)}")
     for caution in binding_warnings(result):
-        yield from _comment(f"WARNING: {caution}")
+        yield from comment(f"WARNING: {caution}")
     for path in settings["plugins"]:
-        yield from _comment(
+        yield from comment(
             f"Add {path} to LD_PRELOAD. `custom-lib-path` takes only one library, your parser's."
         )
 
@@ -79,7 +99,7 @@ def _picture(sizes: Sequence[int], options: Options) -> Iterator[str]:
     yield f"infer-dims={channels};{height};{width}"
     yield f"network-input-order={int(is_last)}"
     if options.image_std is None:
-        yield from _comment(
+        yield from comment(
             "Add your net-scale-factor, offsets and model-color-format. precfix writes them where "
             "it is given --image-mean and --image-std."
         )
@@ -87,10 +107,10 @@ def _picture(sizes: Sequence[int], options: Options) -> Iterator[str]:
     try:
         mean, deviation = normalisation(options, channels, required=True)
     except InputError as error:  # the samples were arrays, so the result does not depend on it
-        yield from _comment(f"The preprocessing is left out. {error}")
+        yield from comment(f"The preprocessing is left out. {error}")
         return
     if (spread := np.abs(deviation / deviation.mean() - 1).max()) > 0:
-        yield from _comment(
+        yield from comment(
             f"WARNING: nvinfer has one factor for all channels, so they are up to {spread:.1%} "
             "off, which was not checked. For exact inputs, divide by the deviations in the model."
         )
@@ -103,7 +123,7 @@ def _picture(sizes: Sequence[int], options: Options) -> Iterator[str]:
 def _resizing(options: Options) -> Iterator[str]:
     """Write the lines that bring a picture to the input's size, and say what nvinfer cannot do."""
     if options.image_resize == "smooth":
-        yield from _comment(
+        yield from comment(
             "nvinfer's bilinear filter does not smooth a picture as it shrinks; the samples were "
             "smoothed. To check what nvinfer gives, repair with --image-resize bilinear."
         )
@@ -112,22 +132,10 @@ def _resizing(options: Options) -> Iterator[str]:
     yield f"maintain-aspect-ratio={int(is_letterbox)}"
     if is_letterbox:
         if options.image_pad:
-            yield from _comment(
+            yield from comment(
                 f"nvinfer always pads with 0; the samples had {options.image_pad}. To check what "
                 "nvinfer gives, repair with --image-pad 0."
             )
         yield f"symmetric-padding={int(options.image_fit == 'letterbox')}"
     elif options.image_fit == "crop":
-        yield from _comment("nvinfer stretches pictures; the samples were cropped. Crop before it.")
-
-
-def one_line(text: str) -> str:
-    """Escape line breaks.
-
-    Names come from the model, and must not start a line of their own in a script.
-    """
-    return "".join(c if c.isprintable() else "?" for c in text)
-
-
-def _comment(text: str) -> Iterator[str]:
-    return (f"# {line}" for line in textwrap.wrap(one_line(text), 98, break_on_hyphens=False))
+        yield from comment("nvinfer stretches pictures; the samples were cropped. Crop before it.")

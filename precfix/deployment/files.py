@@ -21,7 +21,9 @@ from precfix.backends.tensorrt import build_record
 from precfix.backends.worker.standalone import choose_settings
 from precfix.backends.worker.trt import WorkerError
 from precfix.backends.worker.trtexec import UnknownLayers, trtexec_command
-from precfix.deployment.deepstream import deepstream_config, one_line
+from precfix.deployment.deepstream import deepstream_config
+from precfix.deployment.deepstream_task import PictureTask, labels_text
+from precfix.deployment.text import one_line
 from precfix.legalize import explained
 from precfix.onnx_io.export import save
 from precfix.options import Options
@@ -32,6 +34,7 @@ from precfix.storage.cache import Cache
 from precfix.storage.output_folder import (
     CALIBRATION,
     DEEPSTREAM,
+    DEEPSTREAM_LABELS,
     ENGINE,
     FALLBACK,
     MODEL,
@@ -80,7 +83,12 @@ def load_config(builder, network):
 
 
 def write_deployment_files(
-    folder: Path, candidate: Candidate, result: Result, profile: Profile, options: Options
+    folder: Path,
+    candidate: Candidate,
+    result: Result,
+    profile: Profile,
+    options: Options,
+    task: PictureTask | None = None,
 ) -> list[Path]:
     """The engine and its timing cache, where there are any, must be in `folder` already."""
     configs = BuildConfigs(result.platform, result.environment, profile, options)
@@ -93,8 +101,10 @@ def write_deployment_files(
         SCRIPT: _script(settings, [shared | own for _, own in fallbacks]),
         TRTEXEC: _trtexec_script(settings, result, record["choices"] if record else None),
         POLYGRAPHY: _POLYGRAPHY,
-        DEEPSTREAM: deepstream_config(candidate.model, settings[0], result, options),
+        DEEPSTREAM: deepstream_config(candidate.model, settings[0], result, options, task),
     }
+    if task and task.classes:
+        texts[DEEPSTREAM_LABELS] = labels_text(task)
     for each in (each for each in settings if each.get("ranges")):
         release = result.platform.release if result.platform.is_classic else _USUAL_RELEASE
         texts[CALIBRATION] = _calibration_cache(each["ranges"], release)

@@ -26,9 +26,9 @@ class MainOptions:
         "auto|tensorrt|emulator", "Main", BUILDING)
     strict: bool = option(
         False, "Exit 1 unless real inputs passed on a real engine.", "", "Main", BUILDING)
-    io_dtype: Annotated[str, one_of("fp16")] | None = option(
+    io_dtype: Annotated[str, one_of("fp16", "fp32")] | None = option(
         None, "Give float inputs and outputs this type instead of the model's own.",
-        "fp16", "Main", ("repair",))
+        "fp16|fp32", "Main", ("repair",))
     new_weights: bool = option(
         False, "Accept a model in which only the weights have changed, and verify it again.",
         "", "Main", ("apply",))

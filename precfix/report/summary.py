@@ -88,6 +88,8 @@ def summary(result: Result) -> list[Line]:
         lines.append(("INT8", _int8(result.int8)))
     if result.dla:
         lines += [("DLA", _dla(result.dla)), *_off_dla(result.dla.off_dla)]
+    if result.assumed:
+        lines.append(("Assumed", result.assumed))
     if result.platform.is_classic:
         lines.append(("For", _platform(result)))
     if result.engine_types:
@@ -115,6 +117,8 @@ def check_summary(check: Check) -> list[Line]:
     lines += [("Cause", finding) for finding in check.findings]
     if checked.latency:
         lines.append(("Cost", _latency_text(checked.latency)))
+    if check.assumed:
+        lines.append(("Assumed", check.assumed))
     if check.from_plan:
         lines.append(("Plan", f"took {' '.join(check.from_plan)} from {check.plan_file}"))
     lines.extend(verified_lines(checked, check.environment))

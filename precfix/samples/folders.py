@@ -40,6 +40,7 @@ class Reader:
     optional: tuple[str, ...] = ()
     warnings: list[str] = field(default_factory=list)
     deep: bool = False
+    wants_pictures: bool = False
     seen: set[Path] = field(default_factory=set)
 
     def taking(self, names: Collection[str]) -> Model:
@@ -68,9 +69,9 @@ class Reader:
     def _given_folder(self, folder: Path, root: Path) -> Labelled:
         files = list(files_below(folder, self._entries))
         contents = Contents.of(folder, files, (*ARRAYS, *_RAW, ".pb"))
-        warnings, empty = list(contents.warnings(self.options)), True
+        warnings, empty = list(contents.warnings(self.wants_pictures)), True
         self.warnings.extend(warnings)
-        if contents.means_pictures(self.options):
+        if contents.means_pictures(self.wants_pictures):
             self.seen.update(contents.arrays)
             yield from self._files(contents.pictures, root, alone=False)
             return

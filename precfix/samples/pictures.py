@@ -22,6 +22,11 @@ def kind(path: Path) -> str:
     return path.suffix.lower()
 
 
+def asks_for_pictures(options: Options) -> bool:
+    """Tell whether the user's own options choose the pictures where arrays lie beside them."""
+    return bool(options.image_std or options.image_mean or options.image_size)
+
+
 @dataclass(frozen=True)
 class Contents:
     """The files in a folder and in all below it."""
@@ -38,21 +43,20 @@ class Contents:
         )
         return Contents(folder, *groups)
 
-    def means_pictures(self, options: Options) -> bool:
+    def means_pictures(self, asked: bool) -> bool:
         """Tell whether the pictures in a folder are the samples.
 
         A mean.npy may lie beside pictures, and previews beside arrays.
         """
-        asked = options.image_std or options.image_mean or options.image_size
         return bool(self.pictures) and bool(asked or len(self.pictures) > len(self.arrays))
 
-    def warnings(self, options: Options) -> Iterator[str]:
+    def warnings(self, asked: bool) -> Iterator[str]:
         if self.unreadable:
             yield self._skipped(self.unreadable, "pictures", "Save them as PNG or JPEG.")
-        if self.means_pictures(options) and self.arrays:
+        if self.means_pictures(asked) and self.arrays:
             remedy = "The pictures were. To read the arrays, name them, as in DIR/*.npy."
             yield self._skipped(self.arrays, "arrays", remedy)
-        elif self.pictures and not self.means_pictures(options):
+        elif self.pictures and not self.means_pictures(asked):
             remedy = "The arrays were. To read the pictures, give --image-std."
             yield self._skipped(self.pictures, "pictures", remedy)
 

@@ -16,6 +16,7 @@ from precfix.samples.derived import add_derived
 from precfix.samples.folders import Reader, without_inputs
 from precfix.samples.limits import MAX_SAMPLES
 from precfix.samples.paths import column
+from precfix.samples.pictures import asks_for_pictures
 from precfix.samples.script import load_function, name_of, users_code
 from precfix.samples.shapes import check_flags
 from precfix.samples.stacks import Labelled
@@ -35,11 +36,18 @@ def has_inputs(options: Options) -> bool:
     )
 
 
-def gather(model: Model, options: Options, folder: Path) -> SampleSet:
-    """Read each sample once, check it, and keep it in `folder`."""
+def gather(
+    model: Model, options: Options, folder: Path, wants_pictures: bool | None = None
+) -> SampleSet:
+    """Read each sample once, check it, and keep it in `folder`.
+
+    `wants_pictures` decides where pictures and arrays lie together. By default the options do.
+    """
     check_flags(model, options)
     state, real = state_pairs(model, options), has_inputs(options)
     reader = Reader(without_inputs(model, state.values()), options, tuple(state.values()))
+    wanted = asks_for_pictures(options) if wants_pictures is None else wants_pictures
+    reader = replace(reader, wants_pictures=wanted)
     labelled = _real_samples(reader) if real else random_samples(reader.model, options)
     samples = SampleSet((), folder, random=not real and bool(model.graph.inputs), state=state)
     labelled = islice(labelled, options.max_samples if real else None)

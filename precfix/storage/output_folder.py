@@ -21,10 +21,11 @@ FALLBACK, SCALED_FALLBACK = f"{MODEL}.fallback", f"{SCALED}.fallback"
 PLAN, WEIGHTS, REPORT, PAGE = "plan.yaml", "plan.weights.npz", "report.json", "report.html"
 SCRIPT, TRTEXEC, DEEPSTREAM = "build_engine.py", "trtexec.sh", "deepstream.txt"
 POLYGRAPHY, TIMINGS, CALIBRATION = "polygraphy_build.py", "timing.cache", "calibration.cache"
+DEEPSTREAM_LABELS = "deepstream-labels.txt"
 MOST_RUNGS, RUNG_WEIGHTS = 6, "rungs.weights.npz"
 RUNGS = tuple(f"rung-{number}.yaml" for number in range(1, MOST_RUNGS + 1))
 NAMES = (
-    *(*RUNGS, RUNG_WEIGHTS),
+    *(*RUNGS, RUNG_WEIGHTS, DEEPSTREAM_LABELS),
     *(MODEL, f"{MODEL}.data", SCALED, f"{SCALED}.data", ENGINE),
     *(FALLBACK, f"{FALLBACK}.data", SCALED_FALLBACK, f"{SCALED_FALLBACK}.data"),
     *(PLAN, WEIGHTS, REPORT, PAGE, SCRIPT, TRTEXEC, DEEPSTREAM, POLYGRAPHY, TIMINGS, CALIBRATION),

@@ -54,6 +54,11 @@ def defaults_from(stored: Mapping[str, Any], given: Collection[str]) -> dict[str
     return {name: value for name, value in stored.items() if name not in unwanted}
 
 
+def has_preprocessing(stored: Collection[str]) -> bool:
+    """Whether a plan records any preprocessing. What it then leaves out has precfix's default."""
+    return not set(IMAGE_OPTIONS).isdisjoint(stored)
+
+
 def lacks_labels(stored: Mapping[str, Any], given: Collection[str]) -> bool:
     """Whether a plan was chosen by its score, and the user gives nothing else to check it by."""
     return "max_drop" in stored and {"labels", "tolerance", "check", "metric"}.isdisjoint(given)

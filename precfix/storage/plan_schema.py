@@ -70,7 +70,7 @@ class PlanFile:
     target: Annotated[str, one_of(*TARGET_FORMATS)]
     platform: Board = field(default_factory=Board)
     max_dla_segments: Count | None = None
-    io_dtype: Annotated[str, one_of("fp16")] | None = None
+    io_dtype: Annotated[str, one_of("fp16", "fp32")] | None = None
     rewrites: tuple[str, ...] = ()
     layers: tuple[Layers, ...] = ()
     fp32_nodes: tuple[_NameOrEntry, ...] = ()

@@ -22,6 +22,7 @@ from precfix.storage.output_folder import check_output
 from precfix.storage.plan_file import StoredPlan
 from precfix.storage.plan_options import defaults_from, lacks_labels, require_functions
 from precfix.workflow.deliver import build_with_fallback, deliver, describe
+from precfix.workflow.equalization import with_new_exponents
 from precfix.workflow.measure import measure
 from precfix.workflow.session import Session
 from precfix.workflow.variants import as_planned, statistics_of
@@ -71,6 +72,10 @@ def apply(session: Session, stored: StoredPlan, plan_path: Path) -> Result:
     candidate = Candidate(Structure(model, session.structure.target), stored.plan)
     _ = candidate.model  # a plan that does not fit is refused before any long step
     if stored.model_sha256 != session.sha256:
+        plan = with_new_exponents(session, stored.plan, profile)
+        if plan.channel_exponents != stored.plan.channel_exponents:
+            model = as_planned(session.structure.model, plan, profile)
+            candidate = Candidate(Structure(model, session.structure.target), plan)
         candidate = _fitted_to(session, candidate, session.reference.split.fitted)
     backend, builds = session.tensorrt(profile), 0
     if session.runs_engines:
@@ -118,18 +123,22 @@ def _fitted_to(session: Session, candidate: Candidate, indices: Sequence[int]) -
         return map(session.complete_samples.get, indices)
 
     reads, progress = operand_exponents(structure, plan), session.progress
-    kinds = dict.fromkeys(plan.int8 if each.for_int8 else None for each in plan.weights_in_use)
-    rounded = {(each.node, each.for_int8) for each in plan.weights_in_use}
+    # `repair` fits all layers that could be INT8 together, before it chooses among them.
+    eligible = plan.int8 | {each.node for each in plan.rounded_weights if each.for_int8}
+    kinds = dict.fromkeys(eligible if each.for_int8 else None for each in plan.weights_in_use)
+    rounded = {(each.node, each.for_int8) for each in plan.rounded_weights}
     weights = [
         weight
         for int8 in kinds
         for weight in compensated_weights(structure, reads, samples(), len(indices), progress, int8)
         if (weight.node, weight.for_int8) in rounded
     ]
-    if layers := [name for name in structure.model.nodes if name in plan.int8]:
+    if layers := [name for name in structure.model.nodes if plan.int8 and name in eligible]:
         how = {"on_dla": plan.device == "dla", "for_score": session.reference.split.scored}
         ranges = activation_ranges(structure.model, layers, samples(), **how)
-        plan = replace(plan, int8_ranges=ranges)
+        nodes = map(structure.model.nodes.__getitem__, plan.int8)
+        used = {name for node in nodes for name in (*node.inputs, *node.outputs)}
+        plan = replace(plan, int8_ranges={k: v for k, v in ranges.items() if k in used})
     marks = tuple(map(session.samples.mark, indices)) if weights or layers else ()
     return Candidate(structure, replace(plan, rounded_weights=tuple(weights), fitted_to=marks))
 

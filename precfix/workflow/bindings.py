@@ -6,7 +6,7 @@ from dataclasses import replace
 from precfix.calibration.statistics import Statistics
 from precfix.errors import InputError
 from precfix.graph.model import Model
-from precfix.graph.weights import FLOATS, numpy_type, type_name
+from precfix.graph.weights import FLOAT, FLOATS, numpy_type, type_name
 from precfix.results import Binding
 from precfix.samples.shapes import Profile
 from precfix.targets.formats import FP16
@@ -35,9 +35,13 @@ def binding(model: Model, name: str, profile: Profile) -> Binding:
     )
 
 
-def with_fp16_interface(model: Model) -> Model:
+def with_float_interface(model: Model, io_dtype: str | None) -> Model:
+    """Give the float inputs and outputs the type that --io-dtype names, if it names one."""
+    if not io_dtype:
+        return model
+    dtype = FP16.onnx_type if io_dtype == "fp16" else FLOAT
     interface = {
-        name: replace(value, dtype=FP16.onnx_type) if value.dtype in FLOATS else value
+        name: replace(value, dtype=dtype) if value.dtype in FLOATS else value
         for name, value in model.interface.items()
     }
     return replace(model, interface=interface)

@@ -39,6 +39,8 @@ from precfix.storage.output_folder import (
 from precfix.storage.plan_file import dump_plan
 from precfix.storage.weights_file import write_weights
 from precfix.workflow.bindings import binding
+from precfix.workflow.gallery import gallery
+from precfix.workflow.picture_task import picture_task
 from precfix.workflow.session import Session
 
 
@@ -66,6 +68,7 @@ def describe(
         fixed_nodes=candidate.structure.precisions.fixed,
         platform=session.platform,
         legalized=session.legalized,
+        assumed=session.assumed,
     )
 
 
@@ -77,8 +80,12 @@ def deliver(
     keep: Path | None = None,
 ) -> Result:
     """Build the engine unless it exists, and write everything. The plan `keep` stays as it is."""
+    backend, task, checked = session.tensorrt(profile), picture_task(session), result.verification
+    pictures = []
+    if task and checked.accuracy and checked.accuracy.samples:
+        judge = backend if checked.backend == backend.name else session.emulator
+        pictures = gallery(session, candidate, judge, checked.accuracy, task)
     session.emulator.release()
-    backend = session.tensorrt(profile)
     if session.platform.is_classic and result.passed:  # the emulator has asked no parser
         configs = BuildConfigs(session.platform, session.environment, profile, session.options)
         if refusal := configs.of(candidate).refusal:
@@ -108,11 +115,11 @@ def deliver(
             write_weights(stage / WEIGHTS, candidate.plan.rounded_weights)
         result, rung_paths = _with_rung_files(stage, result, session.options)
         paths += rung_paths
-        paths += write_deployment_files(stage, candidate, result, profile, session.options)
+        paths += write_deployment_files(stage, candidate, result, profile, session.options, task)
         session.warnings += binding_warnings(result)
         files, warnings = tuple(folder / path.name for path in paths), tuple(session.warnings)
         result = replace(result, files=files, warnings=warnings, seconds=session.seconds)
-        texts = {REPORT: to_json(result), PAGE: render(result)}
+        texts = {REPORT: to_json(result), PAGE: render(result, pictures)}
         texts |= {} if PLAN in kept else {PLAN: dump_plan(result, session.options)}
         for name, text in texts.items():
             (stage / name).write_text(text, encoding="utf-8", errors="backslashreplace")

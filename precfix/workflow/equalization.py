@@ -3,13 +3,18 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+import numpy as np
+
+from precfix.calibration.ranges import Ranges
 from precfix.graph.model import Model, Node
+from precfix.plan import Plan
 from precfix.repairs.int8.equalize import equalized
 from precfix.repairs.int8.exponents import Evening, evenings
 from precfix.repairs.int8.groups import gains_on_gpu, weight_axis
 from precfix.repairs.int8.regions import channel_regions
 from precfix.rewrites import BEFORE_INT8, applicable
 from precfix.rewrites.matching import Editor
+from precfix.samples.shapes import Profile
 from precfix.search.added_nodes import absolute_time, worth_their_time
 from precfix.search.emulated import Found, Ladders, emulated_search, is_acceptable
 from precfix.search.evaluator import Evaluator
@@ -17,7 +22,7 @@ from precfix.search.problem import Problem
 from precfix.sensitivity.channels import channel_uses
 from precfix.workflow.dla import placed
 from precfix.workflow.session import Session
-from precfix.workflow.variants import EQUALIZE, with_model
+from precfix.workflow.variants import EQUALIZE, as_planned, with_model
 
 _WITH_GRADIENTS = 6  # of the fitted samples
 
@@ -62,7 +67,8 @@ class _Forms:
         self._names, self._model = applicable(
             self._model, stage, problem.platform, problem.named, session.progress
         )
-        self.ways = dict(_ways(session, problem, self._model))
+        given = problem.stats.ranges, problem.named, bool(problem.placer)
+        self.ways = dict(_ways(session, self._model, *given))
 
     def with_ways(self, chosen: Mapping[str, Evening]) -> Problem:
         """The problem in which the regions that are not `chosen` add no node."""
@@ -78,21 +84,40 @@ class _Forms:
         return problem
 
 
-def _ways(session: Session, problem: Problem, model: Model) -> Iterator[tuple[str, list[Evening]]]:
+def with_new_exponents(session: Session, plan: Plan, profile: Profile) -> Plan:
+    """Equalize a plan's regions anew, for a model whose weights have changed.
+
+    The plan names the nodes that equalization makes. So a region keeps its old exponents unless
+    new ones rescale the same tensors.
+    """
+    if EQUALIZE not in plan.rewrites:
+        return plan
+    earlier = replace(plan, rewrites=plan.rewrites[: plan.rewrites.index(EQUALIZE)])
+    model = as_planned(session.structure.model, earlier, profile)
+    named = {layer.name for layer in plan.layers if layer.reason == "user"}
+    ways = dict(_ways(session, model, session.stats.ranges, named, plan.device == "dla"))
+    regions, exponents = channel_regions(Editor(model)), dict(plan.channel_exponents)
+    for name, old in plan.channel_exponents.items():
+        tensors = regions[name].channels.values()
+        for new in (way.exponents for way in reversed(ways.get(name, ()))):
+            if all(new[each].any() == np.array(old)[each].any() for each in tensors):
+                exponents[name] = tuple(map(int, new))
+    return replace(plan, channel_exponents=exponents)
+
+
+def _ways(
+    session: Session, model: Model, ranges: Ranges, named: set[str], on_dla: bool
+) -> Iterator[tuple[str, list[Evening]]]:
     if not (regions := channel_regions(Editor(model))):
         return
     session.progress("Measuring each channel")
-    reference, fitted, ranges = (
-        session.reference,
-        session.reference.split.fitted,
-        problem.stats.ranges,
-    )
+    reference, fitted = session.reference, session.reference.split.fitted
 
     def may_be_int8(node: Node) -> bool:
-        if weight_axis(model, node) is None or node.name in problem.named:
+        if weight_axis(model, node) is None or node.name in named:
             return False
         made = ranges.get(node.outputs[0])  # which a rewrite may have renamed
-        return bool(problem.placer or not made or gains_on_gpu(model, node, made.size))
+        return on_dla or not made or gains_on_gpu(model, node, made.size)
 
     readers = (reader.node for region in regions.values() for _, reader in region.readers)
     products = {node.name for node in readers if may_be_int8(node)}
@@ -105,5 +130,5 @@ def _ways(session: Session, problem: Problem, model: Model) -> Iterator[tuple[st
     uses = channel_uses(model, products, map(samples.get, fitted), weighted, judged)
     for name, region in regions.items():
         # DLA would store the scaled gate, which is uneven, in INT8.
-        if not (problem.placer and region.excitations):
-            yield name, evenings(model, region, uses, problem.named)
+        if not (on_dla and region.excitations):
+            yield name, evenings(model, region, uses, named)

@@ -104,7 +104,8 @@ def diagnose(session: Session, platform: Platform) -> Diagnosis:
     ladders = Ladders(emulator)
     best, *_ = emulated_search(problem, [problem], ladders, emulator, every=False)
     found = diagnosis(session, Outcome(problem, best, ladders, emulator))
-    return replace(found, warnings=(*session.warnings, *unreached(session)))
+    assumed = [f"Assumed {session.assumed}."] if session.assumed else []
+    return replace(found, warnings=(*assumed, *session.warnings, *unreached(session)))
 
 
 def _emulator(session: Session, budget: Budget) -> Evaluator:

@@ -4,11 +4,12 @@ import math
 import shlex
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import onnx
 
@@ -38,6 +39,7 @@ from precfix.precision.structure import Structure
 from precfix.progress import Progress
 from precfix.rewrites import rewritten
 from precfix.rewrites.dequantize import is_quantized
+from precfix.samples.pictures import asks_for_pictures
 from precfix.samples.read import gather
 from precfix.samples.saved_outputs import ModelReference, SavedReference, is_model
 from precfix.samples.shapes import Profile, find_profile
@@ -49,7 +51,8 @@ from precfix.storage.files import reported_file_errors, scratch_folder
 from precfix.targets.environment import Environment
 from precfix.targets.formats import TARGET_FORMATS
 from precfix.targets.platforms import Platform, named_platform
-from precfix.workflow.bindings import check_fp16_interface, with_fp16_interface
+from precfix.workflow.assumptions import assumed_options
+from precfix.workflow.bindings import check_fp16_interface, with_float_interface
 from precfix.workflow.capacity import affordable_builds, lack, mismatch
 from precfix.workflow.labelled import Labelled, labelled_pictures
 from precfix.workflow.own_outputs import check_int32, outputs_of, outputs_on_cpu
@@ -78,7 +81,8 @@ class Session:
         made_for: Platform | None,
     ) -> None:
         self.options, self.progress, self._made_for = options, progress, made_for
-        self._searches = False
+        self._searches, self._asks_for_pictures = False, asks_for_pictures(options)
+        self.assumed: str | None = None
         self._started, self._scratch, self._cleanup = time.monotonic(), scratch, cleanup
         progress("Reading the model")
         stored = read_model(source)
@@ -95,8 +99,18 @@ class Session:
         legal = legalize(model, (made_for or self.platform).release, self._dropped)
         self._declared = legal.model
         self.legalized = Counter(node.op for node in dict.fromkeys(legal.origins.values()))
-        model = with_fp16_interface(self._declared) if options.io_dtype else self._declared
+        model = with_float_interface(self._declared, options.io_dtype)
         self.structure = Structure(model, TARGET_FORMATS[options.target])
+
+    def assume(self, given: Collection[str]) -> None:
+        """Complete the options that were not `given` from the metadata, before samples are read."""
+        assumed, self.assumed = assumed_options(self._given, given)
+        self.options = replace(self.options, **assumed)
+
+    def take(self, planned: Mapping[str, Any]) -> None:
+        """Complete the options from a plan, before samples are read."""
+        self.options = replace(self.options, **planned)
+        self._asks_for_pictures = asks_for_pictures(self.options)
 
     @property
     def seconds(self) -> float:
@@ -122,7 +136,7 @@ class Session:
     def samples(self) -> SampleSet:
         self.progress("Reading the samples")
         options = self._labelled.for_samples(self.options) if self._labelled else self.options
-        samples = gather(self._given, options, self._scratch / "samples")
+        samples = gather(self._given, options, self._scratch / "samples", self._asks_for_pictures)
         self.warnings += samples.warnings
         if samples.random:
             self.warnings.append(
@@ -209,7 +223,7 @@ class Session:
         return reference, self._fitting_bindings(stats)
 
     def _fitting_bindings(self, stats: Statistics) -> Statistics:
-        if self.options.io_dtype:
+        if self.options.io_dtype == "fp16":
             check_fp16_interface(stats, self.options.headroom)
         return stats
 

@@ -25,7 +25,7 @@ from precfix.samples.saved_outputs import read_outputs
 from precfix.samples.shapes import timing_sample
 from precfix.storage.output_folder import PLAN
 from precfix.storage.plan_file import read_plan
-from precfix.storage.plan_options import as_flags, defaults_from, lacks_labels
+from precfix.storage.plan_options import as_flags, defaults_from, has_preprocessing, lacks_labels
 from precfix.workflow.bindings import binding
 from precfix.workflow.measure import measure, verified
 from precfix.workflow.session import Session
@@ -38,7 +38,9 @@ def verify(session: Session, candidate: Path | onnx.ModelProto, given: Collectio
     """Check a candidate. The options that are not `given` come from a plan beside it."""
     plan_file = candidate.parent / PLAN if isinstance(candidate, Path) else None
     taken = _planned_options(session, plan_file, given) if plan_file else {}
-    session.options = replace(session.options, **taken)
+    session.take(taken)
+    if not has_preprocessing(taken):
+        session.assume(given)
     try:
         if isinstance(candidate, Path) and _is_engine(candidate):
             verification, bindings = _engine(session, candidate)
@@ -56,6 +58,7 @@ def verify(session: Session, candidate: Path | onnx.ModelProto, given: Collectio
         inputs=tuple(bindings[name] for name in graph.inputs),
         outputs=tuple(bindings[name] for name in graph.outputs),
         plan_file=plan_file if taken else None,
+        assumed=session.assumed,
         from_plan=tuple(as_flags(taken)),
     )
     if session.options.observed:

@@ -11,6 +11,7 @@ import time
 from dataclasses import dataclass, replace
 
 import numpy as np
+import onnx
 import pytest
 from PIL import Image, ImageColor
 
@@ -33,6 +34,7 @@ from precfix.results import (
 )
 from precfix.targets.precision import Precision
 from tests import zoo
+from tests.exports import EMULATED, export, write_pictures
 
 GOOD, BROKEN = Accuracy(2e-3, 4e-3, 8, None, {"y": 2e-3}), Accuracy(math.inf, math.inf, 1, "NaN")
 MARKUP = """</td></script><script>document.title='run'</script><img src=x>&amp;"'{{ 1 }}$\\frac$"""
@@ -107,7 +109,7 @@ def show(browser, tmp_path):
     contexts, problems, path = [], [], tmp_path / "page.html"
 
     def call(result, width=1100, **options):
-        path.write_text(render(result), encoding="utf-8")
+        path.write_text(result if isinstance(result, str) else render(result), encoding="utf-8")
         viewport = {"width": width, "height": 800}
         contexts.append(browser.new_context(offline=True, viewport=viewport, **options))
         page = contexts[-1].new_page()
@@ -237,3 +239,28 @@ assert sys.modules["matplotlib"].rcParams["text.usetex"] and "matplotlib.pyplot"
     environment = {**os.environ, "MATPLOTLIBRC": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
     assert (done.returncode, done.stdout + done.stderr) == (0, b"")
+
+
+@pytest.mark.parametrize("breaks", [False, True])
+def test_the_pictures_show_both_sides_and_class_names_stay_text(breaks, show, tmp_path):
+    write_pictures(tmp_path, 8)
+    name, model = "</text><img src=x>&amp;", export()
+    model.metadata_props[2].value = str(dict.fromkeys(range(3), name))
+    for weight in model.graph.initializer[:2] if breaks else ():  # the stem overflows in FP16
+        values = onnx.numpy_helper.to_array(weight) * (1e6 if "stem" in weight.name else 1e-6)
+        weight.CopyFrom(onnx.numpy_helper.from_array(values, weight.name))
+    given = {"strategies": "constants", "output": tmp_path / "out", **EMULATED}
+    assert precfix.repair(model, tmp_path / "images", **given).passed != breaks
+    text = (tmp_path / "out/report.html").read_text()
+    page = show(text)
+    assert page.locator(".pair").count() == 4 and len(text) < 5e6
+    fp32, plan = page.locator(".pair").first.locator("figure").all()
+    assert fp32.bounding_box()["y"] == plan.bounding_box()["y"] and not page.locator("img").count()
+    assert [each[: len(name)] for each in fp32.locator("text").all_text_contents()] == [name] * 5
+    assert plan.locator("rect").count() == (0 if breaks else 5)
+    assert ("NaN or Inf" in plan.inner_text()) == breaks
+    # Each box lies on a bright square of the picture.
+    shot = np.array(Image.open(io.BytesIO(fp32.locator("svg").screenshot())).convert("RGB"))
+    for box in fp32.locator("rect").all():
+        x, y = (int((float(box.get_attribute(axis)) + 5) * len(shot) / 64) for axis in "xy")
+        assert shot[y - 3 : y + 3, x - 3 : x + 3].max() > 120

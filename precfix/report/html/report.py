@@ -1,11 +1,12 @@
 """Put a result's page together."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from precfix.report.html import figure, tables
 from precfix.report.html.candidate_chart import candidate_chart
+from precfix.report.html.gallery import Pair
 from precfix.report.html.page import fill
 from precfix.report.html.tensor_charts import error_chart, range_chart
 from precfix.report.summary import RUNG, cause_text, summary
@@ -17,13 +18,14 @@ from precfix.targets.formats import plain_label
 _SHOWN_ELSEWHERE = (RUNG, "Verdict", "Bindings", "Wrote", "On GPU")
 
 
-def render(result: Result) -> str:
+def render(result: Result, gallery: Sequence[Pair] = ()) -> str:
     """Sections for which the result has no data are left out."""
     checked, lines = result.verification, summary(result)
     tolerance = checked.tolerance
     return fill(
         "report.html",
         result=result,
+        gallery=gallery,
         label=result.plan.format.label,
         plain=plain_label(result.plan.target),
         verdict=dict(lines)["Verdict"],

@@ -1,0 +1,34 @@
+"""The `compare` command."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import precfix
+from precfix.cli.running import reported_errors
+
+
+def compare(
+    old: Annotated[Path, typer.Argument(metavar="OLD", help="The earlier output folder.")],
+    new: Annotated[Path, typer.Argument(metavar="NEW", help="The later output folder.")],
+    max_drop: Annotated[
+        float, typer.Option(metavar="POINTS", help="How far the score on labels may fall.")
+    ] = 1.0,
+    max_slowdown: Annotated[
+        float, typer.Option(metavar="PERCENT", help="How much the time may grow.")
+    ] = 10.0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Show what changed between two output folders. Exits 1 on a regression."""
+    from precfix.report.comparison import comparison_lines
+    from precfix.report.json_report import to_json
+    from precfix.report.terminal import print_lines
+
+    with reported_errors(verbose=False):
+        comparison = precfix.compare(old, new, max_drop=max_drop, max_slowdown=max_slowdown)
+    if as_json:
+        print(to_json(comparison), end="")
+    else:
+        print_lines(comparison_lines(comparison))
+    raise typer.Exit(0 if comparison.passed else 1)

@@ -1,0 +1,165 @@
+"""Find the pictures on which the plan differs most from FP32, for the report to draw."""
+
+import heapq
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import softmax
+
+from precfix.backends.base import Backend, Candidate
+from precfix.deployment.deepstream_task import PictureTask
+from precfix.detectors.decoding import Detector
+from precfix.detectors.detections import Detections
+from precfix.detectors.tables import Outputs
+from precfix.errors import CandidateError, InputError
+from precfix.graph.weights import Array
+from precfix.options import Options
+from precfix.report.html.gallery import Box, Findings, Pair, mask_uri, picture_uri
+from precfix.report.words import count
+from precfix.results import Accuracy
+from precfix.samples.images import CHANNEL_COUNTS, normalisation
+from precfix.workflow.session import Session
+
+# These keep the page to about 2 MB at most.
+_MOST_RUN, _MOST_SHOWN, _MOST_BOXES, _MOST_CLASSES, _MOST_TEXT = 32, 4, 30, 3, 40
+_LEAST_SCORE, _NMS_IOU = 0.25, 0.7
+
+
+def gallery(
+    session: Session, candidate: Candidate, backend: Backend, accuracy: Accuracy, task: PictureTask
+) -> list[Pair]:
+    """Run the samples with the largest errors again, and rank their pictures by the task."""
+    samples, graph = session.complete_samples, session.structure.model.graph
+    shape = samples.shapes[0][graph.inputs[0]]
+    if samples.random or samples.state or CHANNEL_COUNTS.isdisjoint((shape[1], shape[3])):
+        return []
+    ratios = {each.index: each.ratio for each in accuracy.errors}
+    indices = sorted(heapq.nlargest(_MOST_RUN, range(len(samples)), lambda i: ratios.get(i, 0)))
+
+    def compared() -> Iterator[tuple[float, str, Array, _Side, _Side]]:
+        for index, made in zip(indices, backend.outputs(candidate, samples, indices), strict=True):
+            batch, right = samples.get(index)[graph.inputs[0]], session.reference.outputs.get(index)
+            for image, values in enumerate(batch):
+                pixels = _pixels(values, session.options)
+                fp32, plan = (_Side(task, each, image, pixels.shape[:2]) for each in (right, made))
+                label = samples.labels[index] + f", picture {image + 1}" * (len(batch) > 1)
+                yield fp32.difference(plan), label, pixels, fp32, plan
+
+    try:
+        with np.errstate(all="ignore"):
+            return [
+                Pair(label, picture_uri(pixels), pixels.shape[1::-1], fp32.drawn(), plan.drawn())
+                for _, label, pixels, fp32, plan in heapq.nlargest(
+                    _MOST_SHOWN, compared(), lambda each: each[0]
+                )
+            ]
+    except CandidateError:  # the verdict says that it does not run
+        return []
+
+
+def _pixels(values: Array, options: Options) -> Array:
+    """Undo the preprocessing. Where that is unknown, the values are stretched to 0..255."""
+    is_first = options.image_layout != "nhwc" and values.shape[0] in CHANNEL_COUNTS
+    pixels = (np.moveaxis(values, 0, -1) if is_first else values).astype(np.float32)
+    try:
+        mean, deviation = normalisation(options, pixels.shape[-1], required=True)
+        pixels = pixels * deviation + mean
+    except InputError:
+        pixels = (pixels - pixels.min()) * (255 / (np.ptp(pixels) or 1))
+    order = [2, 1, 0] if options.image_order == "bgr" else [0, 1, 2]
+    return np.nan_to_num(pixels[..., order if pixels.shape[-1] >= len(order) else [0, 0, 0]])
+
+
+@dataclass(frozen=True)
+class _Side:
+    """The outputs of FP32 or of the plan, for one `image` of a batch, with its height and width."""
+
+    task: PictureTask
+    outputs: Outputs
+    image: int
+    size: tuple[int, ...]
+
+    @property
+    def _is_finite(self) -> bool:
+        arrays = (v for v in self.outputs.values() if isinstance(v, np.ndarray))
+        return all(np.isfinite(values).all() for values in arrays if values.dtype.kind == "f")
+
+    def _name(self, label: int) -> str:
+        names = self.task.names
+        return (names[label] if 0 <= label < len(names) else "")[:_MOST_TEXT] or f"class {label}"
+
+    def _values(self) -> Array:
+        """Give a classifier's probabilities, or a segmentation's class for each pixel."""
+        (batch,) = self.outputs.values()
+        values: Array = batch[min(self.image, len(batch) - 1)].astype(np.float32)
+        if self.task.kind == "classification":
+            return values.ravel() if self.task.is_usual else np.asarray(softmax(values.ravel()))
+        values = values if self.task.is_usual else np.moveaxis(values, -1, 0)
+        if len(values) > 1:
+            return np.asarray(values.argmax(axis=0))
+        return np.where(values[0] > 0.5 * (values.min() >= 0), 0, -1)
+
+    def _detections(self, detector: Detector) -> Detections:
+        found = detector.decode(self.outputs, _LEAST_SCORE, 100 * _MOST_BOXES)
+        found = found.taking(np.flatnonzero(found.images == self.image))
+        if not (self.task.is_usual or detector.is_on_grid):
+            found = found._replace(boxes=found.boxes * np.tile(self.size[::-1], 2))
+        overlap = 1 if detector.is_final else _NMS_IOU
+        return found.taking(found.after_nms(_LEAST_SCORE, overlap, _MOST_BOXES))
+
+    def difference(self, other: "_Side") -> float:
+        if not other._is_finite:
+            return np.inf
+        if detector := self.task.detector:
+            ours, theirs = self._detections(detector), other._detections(detector)
+            return _unmatched(ours, theirs) + _unmatched(theirs, ours)
+        right, made = self._values(), other._values()
+        if self.task.kind == "segmentation":
+            return float(np.mean(right != made))
+        return float(np.abs(right - made).max() + (right.argmax() != made.argmax()))
+
+    def drawn(self) -> Findings:
+        if not self._is_finite:
+            return Findings("NaN or Inf")
+        if detector := self.task.detector:
+            found = self._detections(detector)
+            boxes = tuple(self._box(detector, found, row) for row in range(len(found.boxes)))
+            return Findings(count(len(boxes), "detection"), boxes)
+        values = self._values()
+        if self.task.kind == "segmentation":
+            labels, areas = np.unique(values[values >= 0], return_counts=True)
+            shares, mask = (
+                dict(zip(labels.tolist(), areas / values.size, strict=True)),
+                mask_uri(values),
+            )
+        else:
+            shares, mask = dict(enumerate(values)), None
+        best = heapq.nlargest(_MOST_CLASSES, shares, lambda label: shares[label])
+        text = ", ".join(f"{self._name(label)} {shares[label]:.1%}" for label in best)
+        return Findings(text or "nothing", mask=mask)
+
+    def _box(self, detector: Detector, found: Detections, row: int) -> Box:
+        label, corners, mask = int(found.labels[row]), found.boxes[row], None
+        if detector.prototypes:
+            logits = detector.mask(self.outputs, self.image, found.coefficients[row], corners)
+            mask = mask_uri(np.where(logits > 0, label, -1))
+        seen = found.points[row][found.confidences[row] > 0.5].round(1)
+        return Box(
+            tuple(corners.round(1).tolist()),
+            round(float(np.degrees(found.angles[row])), 1),
+            label,
+            f"{self._name(label)} {found.scores[row]:.2f}",
+            tuple((x, y) for x, y in seen.tolist()),
+            mask,
+        )
+
+
+def _unmatched(ours: Detections, theirs: Detections) -> float:
+    """Sum the part of each detection's score that its best match on the other side lacks."""
+    lost = 0.0
+    for row, score in enumerate(ours.scores):
+        alike = theirs.taking(np.flatnonzero(ours.alike(row, theirs)))
+        kept = ours.overlap(row, alike.boxes) * np.minimum(alike.scores, score)
+        lost += float(score - kept.max(initial=0))
+    return lost
