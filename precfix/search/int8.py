@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+from precfix.calibration.statistics import Statistics
 from precfix.graph.model import Model, Node
 from precfix.graph.operators import CONVS
-from precfix.plan import Layer
+from precfix.plan import Layer, Plan
+from precfix.repairs.int8.given import Quantized
 from precfix.repairs.int8.groups import (
     ALSO_ON_DLA,
     QUANTIZABLE,
@@ -28,10 +30,17 @@ _BETWEEN_CONVS |= {"Relu", "LeakyRelu", "Clip", "Sigmoid", "Tanh", "HardSigmoid"
 
 
 def int8_groups(fp16: Proposal) -> list[list[Node]]:
-    stats, plan, given = fp16.planner.stats, fp16.plan, fp16.problem.quantized
-    model, on_dla = stats.model, bool(fp16.placer)
-    barred = plan.listed_on_gpu | matching(model, fp16.problem.options.keep_fp16)
+    stats, plan = fp16.planner.stats, fp16.plan
+    barred = plan.listed_on_gpu | matching(stats.model, fp16.problem.options.keep_fp16)
     barred |= fp16.placer.refused if fp16.placer else set()
+    return eligible_groups(stats, plan, barred, fp16.problem.quantized)
+
+
+def eligible_groups(
+    stats: Statistics, plan: Plan, barred: frozenset[str], given: Quantized | None
+) -> list[list[Node]]:
+    """List the fused layers that can gain by INT8, under a plan's scales and on its device."""
+    model, on_dla = stats.model, plan.device == "dla"
     mixed = of_mixed_scales(stats)
     barred |= {n.name for n in model.graph.nodes if mixed.intersection(n.inputs + n.outputs)}
 

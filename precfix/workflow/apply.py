@@ -1,6 +1,6 @@
 """`apply`: rebuild from a plan, with no search."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -8,12 +8,9 @@ from typing import Any
 
 from precfix.backends.base import Candidate
 from precfix.errors import InputError
-from precfix.graph.model import Sample
 from precfix.options import Options
 from precfix.precision.structure import Structure
-from precfix.repairs.compensation import compensated_weights
 from precfix.repairs.headroom import lacking_headroom
-from precfix.repairs.int8.ranges import activation_ranges
 from precfix.repairs.scaling import operand_exponents
 from precfix.results import Result, Verification
 from precfix.samples.read import has_inputs
@@ -24,6 +21,7 @@ from precfix.storage.plan_options import defaults_from, lacks_labels, require_fu
 from precfix.workflow.deliver import build_with_fallback, deliver, describe
 from precfix.workflow.equalization import with_new_exponents
 from precfix.workflow.measure import measure
+from precfix.workflow.refitting import fitted_to
 from precfix.workflow.session import Session
 from precfix.workflow.variants import as_planned, statistics_of
 
@@ -76,7 +74,7 @@ def apply(session: Session, stored: StoredPlan, plan_path: Path) -> Result:
         if plan.channel_exponents != stored.plan.channel_exponents:
             model = as_planned(session.structure.model, plan, profile)
             candidate = Candidate(Structure(model, session.structure.target), plan)
-        candidate = _fitted_to(session, candidate, session.reference.split.fitted)
+        candidate = fitted_to(session, candidate, session.reference.split.fitted)
     backend, builds = session.tensorrt(profile), 0
     if session.runs_engines:
         candidate, builds = build_with_fallback(session, candidate, backend)
@@ -112,35 +110,7 @@ def _twin(session: Session, candidate: Candidate) -> Candidate | None:
     equalized = candidate.plan.channel_exponents and candidate.plan.int8
     if not seen or equalized or not session.split.wants_twin(unseen):
         return None
-    return _fitted_to(session, candidate, unseen)
-
-
-def _fitted_to(session: Session, candidate: Candidate, indices: Sequence[int]) -> Candidate:
-    """Take the plan's rounded weights and INT8 ranges anew, from these samples."""
-    structure, plan = candidate.structure, candidate.plan
-
-    def samples() -> Iterator[Sample]:
-        return map(session.complete_samples.get, indices)
-
-    reads, progress = operand_exponents(structure, plan), session.progress
-    # `repair` fits all layers that could be INT8 together, before it chooses among them.
-    eligible = plan.int8 | {each.node for each in plan.rounded_weights if each.for_int8}
-    kinds = dict.fromkeys(eligible if each.for_int8 else None for each in plan.weights_in_use)
-    rounded = {(each.node, each.for_int8) for each in plan.rounded_weights}
-    weights = [
-        weight
-        for int8 in kinds
-        for weight in compensated_weights(structure, reads, samples(), len(indices), progress, int8)
-        if (weight.node, weight.for_int8) in rounded
-    ]
-    if layers := [name for name in structure.model.nodes if plan.int8 and name in eligible]:
-        how = {"on_dla": plan.device == "dla", "for_score": session.reference.split.scored}
-        ranges = activation_ranges(structure.model, layers, samples(), **how)
-        nodes = map(structure.model.nodes.__getitem__, plan.int8)
-        used = {name for node in nodes for name in (*node.inputs, *node.outputs)}
-        plan = replace(plan, int8_ranges={k: v for k, v in ranges.items() if k in used})
-    marks = tuple(map(session.samples.mark, indices)) if weights or layers else ()
-    return Candidate(structure, replace(plan, rounded_weights=tuple(weights), fitted_to=marks))
+    return fitted_to(session, candidate, unseen)
 
 
 def _lacking_headroom(session: Session, candidate: Candidate) -> list[str]:

@@ -14,6 +14,7 @@ from precfix.detectors.recognition import find_detectors
 from precfix.detectors.tables import Outputs
 from precfix.detectors.ultralytics import export_of
 from precfix.errors import InputError
+from precfix.graph.model import Model
 from precfix.graph.plugins import plugin_nodes
 from precfix.runtime.session import CpuSession, RuntimeFailure
 from precfix.samples.read import has_inputs
@@ -45,7 +46,19 @@ def picture_task(session: Session) -> PictureTask | None:
         found = find_detectors(model, examples, outputs, options.box_layout)
     except InputError:  # the layout is meant for only some of the outputs
         return None
-    return _of_detector(found[0], examples, names) if len(found) == 1 else None
+    if len(found) != 1 or not (has_inputs(options) or _is_as_exported(found[0], model)):
+        return None
+    return _of_detector(found[0], examples, names)
+
+
+def _is_as_exported(detector: Detector, model: Model) -> bool:
+    """Check a reading of made-up inputs' results, in which corners may be out of order.
+
+    Ultralytics gives finished detections as corners, unless they are turned or RT-DETR's.
+    """
+    export = export_of(model)
+    has_corners = export and detector.is_final and export.task != "obb" and not export.is_rt_detr
+    return detector.is_on_grid or (detector.box_form == "xyxy") == bool(has_corners)
 
 
 def _examples(session: Session) -> Sequence[Outputs]:

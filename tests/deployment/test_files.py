@@ -126,6 +126,9 @@ def test_dla_reaches_trtexec_and_deepstream(tmp_path, monkeypatch):
     config = configparser.ConfigParser()
     config.read(tmp_path / "out/deepstream.txt")
     assert dict(config["property"]) == {
+        "gie-unique-id": "1",
+        "network-type": "100",
+        "output-tensor-meta": "1",
         "model-engine-file": "model.engine",
         "network-mode": "2",
         "batch-size": "1",

@@ -20,7 +20,7 @@ SIGNALLED = """
 import os, signal, sys, precfix.cli, precfix.workflow.deliver as deliver
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
 number = int(sys.argv.pop(1))
-deliver.render = lambda result: os.kill(os.getpid(), number)
+deliver.render = lambda *_: os.kill(os.getpid(), number)
 precfix.cli.main()
 """
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import yaml
 
 import precfix
 from precfix.batch.job_file import read_jobs
@@ -46,6 +47,23 @@ def test_new_weights_are_fitted_as_a_repair_fits_them(tmp_path):
     assert applied.verification.accuracy.error == new.verification.accuracy.error
     made, wanted = ((tmp_path / n / "model.onnx").read_bytes() for n in ("applied", "new"))
     assert made == wanted
+
+
+def test_a_range_that_is_shared_with_an_fp16_layer_is_fitted_as_before(tmp_path):
+    text = """(float[1,16,8,8] x) => (float[1,16,8,8] y) { [u] a = Conv(x, u)  [v] b = Conv(x, v)
+        [p] r = Relu(a)  [q] s = Relu(b)  [c] c = Concat<axis=1>(r, s)  [w] y = Conv(c, w) }"""
+    weights = {"u": matrix(16, 16, 1, 1), "v": 3 * matrix(16, 16, 1, 1), "w": matrix(16, 32, 1, 1)}
+    model, rng, path = parse(text, **weights), np.random.default_rng(0), tmp_path / "plan.yaml"
+    inputs = [{"x": rng.normal(size=(1, 16, 8, 8)).astype("f4")} for _ in range(16)]
+    given = {"target": "dla-int8", "strategies": "scale", "output": tmp_path, **EMULATED}
+    ranges = precfix.repair(model, inputs, **given).plan.int8_ranges
+    plan = yaml.safe_load(path.read_text())
+    plan["layers"] = [{"nodes": ["u", "p", "w"], "dtype": "int8", "device": "dla"}]
+    (tmp_path / "edited.yaml").write_text(yaml.safe_dump(plan))
+    model.doc_string = "The same weights in another file."
+    again = {"new_weights": True, "output": tmp_path / "again", **EMULATED}
+    found = precfix.apply(model, tmp_path / "edited.yaml", inputs, **again).plan.int8_ranges
+    assert "r" in found and found == {name: ranges[name] for name in found}
 
 
 def test_a_job_applies_a_plan_to_new_weights_and_again_when_the_plan_changes(first, cli, tmp_path):

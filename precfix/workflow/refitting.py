@@ -1,0 +1,62 @@
+"""Fit a stored plan's ranges and rounded weights anew, in the way that `repair` fits them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from precfix.backends.base import Candidate
+from precfix.graph.model import Sample
+from precfix.legalize.dla.limits import dla_refusals
+from precfix.plan import RoundedWeight
+from precfix.repairs.compensation import compensated_weights
+from precfix.repairs.int8.given import Quantized, quantization_of, unrounded_weights
+from precfix.repairs.int8.ranges import activation_ranges
+from precfix.repairs.scaling import operand_exponents
+from precfix.search.int8 import eligible_groups
+from precfix.workflow.session import Session
+from precfix.workflow.variants import UNQUANTIZE, statistics_of
+
+
+def fitted_to(session: Session, candidate: Candidate, indices: Sequence[int]) -> Candidate:
+    """Take the plan's rounded weights and INT8 ranges from these samples."""
+    structure, plan = candidate.structure, candidate.plan
+    given = quantization_of(session.structure.model) if UNQUANTIZE in plan.rewrites else None
+    eligible = _eligible(session, candidate, given) if plan.int8 else []
+
+    def samples() -> Iterator[Sample]:
+        return map(session.complete_samples.get, indices)
+
+    def weights_for(for_int8: bool) -> Sequence[RoundedWeight]:
+        if given and session.original and not for_int8:
+            return tuple(unrounded_weights(structure.model, session.original))
+        reads, int8 = operand_exponents(structure, plan), set(eligible) if for_int8 else None
+        return compensated_weights(
+            structure, reads, samples(), len(indices), session.progress, int8
+        )
+
+    rounded = {(each.node, each.for_int8) for each in plan.rounded_weights}
+    kinds = dict.fromkeys(each.for_int8 for each in plan.weights_in_use)
+    weights = [w for kind in kinds for w in weights_for(kind) if (w.node, w.for_int8) in rounded]
+    if eligible:
+        how = {"on_dla": plan.device == "dla", "for_score": session.reference.split.scored}
+        ranges = activation_ranges(structure.model, eligible, samples(), **how)
+        ranges |= given.ranges if given else {}
+        nodes = map(structure.model.nodes.__getitem__, plan.int8)
+        used = {name for node in nodes for name in (*node.inputs, *node.outputs)}
+        plan = replace(plan, int8_ranges={k: v for k, v in ranges.items() if k in used})
+    marks = tuple(map(session.samples.mark, indices)) if weights or eligible else ()
+    return Candidate(structure, replace(plan, rounded_weights=tuple(weights), fitted_to=marks))
+
+
+def _eligible(session: Session, candidate: Candidate, given: Quantized | None) -> list[str]:
+    """List the layers that could be INT8.
+
+    `repair` fits them all together before it chooses among them, and they may share ranges.
+    """
+    structure, plan = candidate.structure, candidate.plan
+    stats = statistics_of(session, structure, session.stats) if plan.rewrites else session.stats
+    barred = plan.listed_on_gpu - plan.int8
+    if plan.device == "dla":
+        barred |= set(dla_refusals(structure.model, plan.platform))
+    names = {node.name for group in eligible_groups(stats, plan, barred, given) for node in group}
+    names |= plan.int8 | {each.node for each in plan.rounded_weights if each.for_int8}
+    return [name for name in structure.model.nodes if name in names]
