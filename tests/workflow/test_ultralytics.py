@@ -125,10 +125,10 @@ def test_deepstream_gets_a_whole_detector_and_names_stay_on_their_lines(run, tmp
     assert nvinfer(tmp_path / "again") == config
 
 
-def ending_with(text, shape, **weights):
+def ending_with(text, shape, metadata=None, **weights):
     """The export, with further nodes after its output."""
     tail = parse(f"(float[1,7,64] output0) => (float{shape} y) {{ {text} }}", **weights).graph
-    (model := export()).graph.node.extend(tail.node)
+    (model := export(**metadata or {})).graph.node.extend(tail.node)
     model.graph.initializer.extend(tail.initializer)
     model.graph.output[0].CopyFrom(tail.output[0])
     return model
@@ -166,6 +166,37 @@ def test_other_tasks_get_their_network_type(body, shape, check, kind, labels, ru
     path = tmp_path / "deepstream-labels.txt"
     assert (path.read_text() if path.exists() else None) == labels
     assert ('id="pictures"' in (tmp_path / "report.html").read_text()) == bool(labels)
+
+
+def with_columns(task, values, **metadata):
+    """The export, with the same further columns for every box."""
+    more = np.tile(np.array(values, float)[:, None], (1, 1, 64))
+    shape, given = [1, 7 + len(values), 64], {"task": task, **metadata}
+    return ending_with("y = Concat<axis=1>(output0, more)", shape, given, more=more)
+
+
+def with_prototypes(model):
+    pool = {"kernel_shape": [4, 4], "strides": [4, 4]}
+    model.graph.node.append(helper.make_node("AveragePool", ["images"], ["planes"], **pool))
+    model.graph.output.append(helper.make_tensor_value_info("planes", 1, [1, 3, 16, 16]))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("model", "drawn", "lines"),
+    [
+        (with_prototypes(with_columns("segment", [2, 1, 3])), "data:image/png", ("3", "4")),
+        (with_columns("pose", [20, 30, 0.9], kpt_shape=[1, 3]), 'cx="20.0" cy="30.0"', ("0", "2")),
+        (with_columns("obb", [np.pi / 6]), "rotate(30.0 ", ("0", "4")),
+    ],
+)
+def test_masks_points_and_angles_reach_the_report_and_deepstream(
+    model, drawn, lines, run, tmp_path
+):
+    run(model)
+    found = nvinfer(tmp_path)["property"]
+    assert (found["network-type"], found["cluster-mode"]) == lines
+    assert (tmp_path / "report.html").read_text().count(drawn) == 4 * 2 * 5  # pairs, sides, boxes
 
 
 def test_a_uint8_input_gets_no_configuration(repair, tmp_path):
