@@ -70,14 +70,6 @@ class Scorer(ABC):
     def score(self, records: Sequence[Record]) -> float:
         return float(self.tally(records)[1].scores[0]) if records else 0.0
 
-    def by_class(self, records: Sequence[Record]) -> dict[str, tuple[float, int]]:
-        """Give each class's points, and its number of objects, pictures or pixels."""
-        if not records:
-            return {}
-        names, tally = self.tally(records)
-        found = zip(names, tally.points[:, 0], tally.amounts[:, 0], strict=True)
-        return {name: (float(points), int(amount)) for name, points, amount in found}
-
     def tally(self, records: Sequence[Record]) -> tuple[list[str], Tally]:
         """Tally each picture once, and name the classes. Namesakes get their numbers too."""
         classes, tally = self.tallier(records)

@@ -45,9 +45,9 @@ def gather(
     """
     check_flags(model, options)
     state, real = state_pairs(model, options), has_inputs(options)
-    reader = Reader(without_inputs(model, state.values()), options, tuple(state.values()))
     wanted = asks_for_pictures(options) if wants_pictures is None else wants_pictures
-    reader = replace(reader, wants_pictures=wanted)
+    fed = tuple(state.values())
+    reader = Reader(without_inputs(model, fed), options, fed, wants_pictures=wanted)
     labelled = _real_samples(reader) if real else random_samples(reader.model, options)
     samples = SampleSet((), folder, random=not real and bool(model.graph.inputs), state=state)
     labelled = islice(labelled, options.max_samples if real else None)

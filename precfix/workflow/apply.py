@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from precfix.backends.base import Candidate
+from precfix.calibration.statistics import Statistics
 from precfix.errors import InputError
 from precfix.options import Options
 from precfix.precision.structure import Structure
@@ -69,19 +70,23 @@ def apply(session: Session, stored: StoredPlan, plan_path: Path) -> Result:
     model = as_planned(session.structure.model, stored.plan, profile)
     candidate = Candidate(Structure(model, session.structure.target), stored.plan)
     _ = candidate.model  # a plan that does not fit is refused before any long step
-    if stored.model_sha256 != session.sha256:
+    if has_new_weights := stored.model_sha256 != session.sha256:
         plan = with_new_exponents(session, stored.plan, profile)
         if plan.channel_exponents != stored.plan.channel_exponents:
             model = as_planned(session.structure.model, plan, profile)
             candidate = Candidate(Structure(model, session.structure.target), plan)
-        candidate = fitted_to(session, candidate, session.reference.split.fitted)
+    stats = cache(partial(_statistics, session, candidate))
+    if has_new_weights:
+        candidate = fitted_to(session, candidate, stats(), session.reference.split.fitted)
     backend, builds = session.tensorrt(profile), 0
     if session.runs_engines:
         candidate, builds = build_with_fallback(session, candidate, backend)
     verification = Verification("unchecked")
     if checked:
-        verification = measure(session, candidate, backend, partial(_twin, session, candidate))
-        session.warnings += _lacking_headroom(session, candidate)
+        verification = measure(
+            session, candidate, backend, partial(_twin, session, candidate, stats())
+        )
+        session.warnings += _lacking_headroom(session, candidate, stats())
     result = replace(describe(session, candidate, verification, profile), builds=builds)
     return deliver(session, candidate, result, profile, keep=plan_path)
 
@@ -103,19 +108,25 @@ def _check_model(session: Session, stored: StoredPlan, path: Path) -> None:
         raise InputError("With --new-weights the plan must be verified again. Give --inputs.")
 
 
-def _twin(session: Session, candidate: Candidate) -> Candidate | None:
+def _statistics(session: Session, candidate: Candidate) -> Statistics:
+    """Take the planned model's ranges. If it is rewritten, that costs a pass over the samples."""
+    if not candidate.plan.rewrites:
+        return session.stats
+    return statistics_of(session, candidate.structure, session.stats)
+
+
+def _twin(session: Session, candidate: Candidate, stats: Statistics) -> Candidate | None:
     """The plan, fitted to the samples that it has not seen. Equalization cannot be fitted anew."""
     seen = session.reference.indices_of(candidate.plan.fitted_to)
     unseen = [index for index in session.split.counted if index not in seen]
     equalized = candidate.plan.channel_exponents and candidate.plan.int8
     if not seen or equalized or not session.split.wants_twin(unseen):
         return None
-    return fitted_to(session, candidate, unseen)
+    return fitted_to(session, candidate, stats, unseen)
 
 
-def _lacking_headroom(session: Session, candidate: Candidate) -> list[str]:
+def _lacking_headroom(session: Session, candidate: Candidate, stats: Statistics) -> list[str]:
     plan, structure = candidate.plan, candidate.structure
-    stats = statistics_of(session, structure, session.stats) if plan.rewrites else session.stats
     reads = operand_exponents(structure, plan)
     tight = (
         lacking_headroom(stats, plan.exponents, reads, session.options.headroom).keys()

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
 from precfix.errors import InputError
 from precfix.plan import Plan
-from precfix.results import Comparison, Latency, MovedLayer, Standing
+from precfix.results import Comparison, Latency, MovedLayer, Standing, Verdict
 from precfix.storage.output_folder import FAILED, PLAN, REPORT
 from precfix.storage.plan_file import read_plan
 
@@ -27,7 +26,7 @@ class _Accuracy(BaseModel):
 
 
 class _Verification(BaseModel):
-    verdict: Literal["failed", "unchecked", "unproven", "passed"]
+    verdict: Verdict
     backend: str | None = None
     accuracy: _Accuracy | None = None
     latency: Mapping[str, float] | None = None

@@ -94,7 +94,7 @@ def _legalized(session: Session, original: Problem, profile: Profile) -> Problem
     if (arranged := arrange_for_dla(fixed)).model is not fixed:
         options = _naming_parts(options, model, arranged)
         before, model = (*before, ARRANGE), arranged.model
-    legal = legalize_for_dla(at_fixed_shapes(model, profile), platform)
+    legal = legalize_for_dla(arranged.model, platform)
     options = _naming_parts(options, model, legal)
     chosen = matching(legal.model, (*options.keep_fp32, *options.keep_fp16))
     folds = [name for name in safer if name.endswith("-affine")]

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from precfix.backends.base import Candidate
+from precfix.calibration.statistics import Statistics
 from precfix.graph.model import Sample
 from precfix.legalize.dla.limits import dla_refusals
 from precfix.plan import RoundedWeight
@@ -13,14 +14,16 @@ from precfix.repairs.int8.ranges import activation_ranges
 from precfix.repairs.scaling import operand_exponents
 from precfix.search.int8 import eligible_groups
 from precfix.workflow.session import Session
-from precfix.workflow.variants import UNQUANTIZE, statistics_of
+from precfix.workflow.variants import UNQUANTIZE
 
 
-def fitted_to(session: Session, candidate: Candidate, indices: Sequence[int]) -> Candidate:
+def fitted_to(
+    session: Session, candidate: Candidate, stats: Statistics, indices: Sequence[int]
+) -> Candidate:
     """Take the plan's rounded weights and INT8 ranges from these samples."""
     structure, plan = candidate.structure, candidate.plan
     given = quantization_of(session.structure.model) if UNQUANTIZE in plan.rewrites else None
-    eligible = _eligible(session, candidate, given) if plan.int8 else []
+    eligible = _eligible(candidate, stats, given) if plan.int8 else []
 
     def samples() -> Iterator[Sample]:
         return map(session.complete_samples.get, indices)
@@ -47,13 +50,12 @@ def fitted_to(session: Session, candidate: Candidate, indices: Sequence[int]) ->
     return Candidate(structure, replace(plan, rounded_weights=tuple(weights), fitted_to=marks))
 
 
-def _eligible(session: Session, candidate: Candidate, given: Quantized | None) -> list[str]:
+def _eligible(candidate: Candidate, stats: Statistics, given: Quantized | None) -> list[str]:
     """List the layers that could be INT8.
 
     `repair` fits them all together before it chooses among them, and they may share ranges.
     """
     structure, plan = candidate.structure, candidate.plan
-    stats = statistics_of(session, structure, session.stats) if plan.rewrites else session.stats
     barred = plan.listed_on_gpu - plan.int8
     if plan.device == "dla":
         barred |= set(dla_refusals(structure.model, plan.platform))

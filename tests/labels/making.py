@@ -57,3 +57,10 @@ def model_of(outputs, picture="1,3,64,64", **metadata):
 
 def unchanged(width, height):
     return Placement((width, height), (width, height))
+
+
+def by_class(scorer, records):
+    """Give each class's points, and its number of objects, pictures or pixels."""
+    names, tally = scorer.tally(records)
+    found = zip(names, tally.points[:, 0], tally.amounts[:, 0], strict=True)
+    return {name: (float(points), int(amount)) for name, points, amount in found}

@@ -9,7 +9,7 @@ from precfix.labels.dataset import read_dataset
 from precfix.labels.drop import paired_drop
 from precfix.labels.scoring import scorer_for
 from precfix.samples.placement import Placement
-from tests.labels.making import model_of, pictures, unchanged, written
+from tests.labels.making import by_class, model_of, pictures, unchanged, written
 
 MASK = np.array([[0, 0, 1, 1], [0, 255, 1, 2]])
 
@@ -102,7 +102,7 @@ PLANES = np.eye(5, dtype=np.float32)[GIVEN][None]
 def test_each_form_of_map_gives_the_same_score(outputs, picture, scored):
     scorer, records = scored(enlarged(MASK), outputs, picture=picture)
     points = {"0": (pytest.approx(200 / 3), 48), "1": (75, 48), "2": (0, 16)}
-    assert (scorer.name, scorer.by_class(records)) == ("mIoU", points)
+    assert (scorer.name, by_class(scorer, records)) == ("mIoU", points)
     assert scorer.score(records) == pytest.approx((200 / 3 + 75) / 3)
     assert 100 / 7 < scorer.chance < 25
 
@@ -126,7 +126,7 @@ def test_one_coarse_plane_is_interpolated_before_its_threshold(values, scored):
 def test_only_the_part_of_the_picture_that_is_in_the_input_counts(placement, given, pixels, scored):
     scorer, records = scored(GIVEN, given[None], placement)
     assert scorer.score(records) == 100
-    assert sum(count for _, count in scorer.by_class(records).values()) == pixels
+    assert sum(count for _, count in by_class(scorer, records).values()) == pixels
 
 
 @pytest.mark.parametrize("good", [PLANES, np.float32(GIVEN[None])])

@@ -10,7 +10,7 @@ from precfix.labels.dataset import read_dataset
 from precfix.labels.scoring import scorer_for
 from precfix.samples.placement import Placement
 from tests.detectors import CLASSES, EXPORTS, SIDE, Scene
-from tests.labels.making import coco, model_of, unchanged, written
+from tests.labels.making import by_class, coco, model_of, unchanged, written
 
 COCO_IDS = [n for n in range(1, 91) if n not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
 
@@ -55,7 +55,7 @@ def test_the_score_is_that_of_pycocotools(crowded, tmp_path):
     theirs.accumulate()
     points = 100 * theirs.eval["precision"][..., 0, -1].mean(axis=(0, 1))
     expected = {f"c{n}": each for n, each in enumerate(points) if each >= 0}
-    assert {k: v[0] for k, v in scorer.by_class(records).items()} == pytest.approx(expected)
+    assert {k: v[0] for k, v in by_class(scorer, records).items()} == pytest.approx(expected)
     assert 5 < scorer.score(records) == pytest.approx(np.mean(list(expected.values())))
 
 
@@ -173,4 +173,4 @@ def test_the_best_of_very_many_boxes_are_suppressed_and_cut_to_a_hundred(tmp_pat
     scorer = scorer_for(dataset, model_of(outputs), [outputs], "xyxy,scores")
     (record,) = scorer.records([0], outputs, [unchanged(20, 10)])
     assert record.scores.tolist() == pytest.approx([0.9] + [0.3] * 99)
-    assert scorer.by_class([record]) == {"b": (pytest.approx(100), 1)}
+    assert by_class(scorer, [record]) == {"b": (pytest.approx(100), 1)}

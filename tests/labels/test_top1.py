@@ -9,7 +9,7 @@ from precfix.errors import InputError
 from precfix.labels.dataset import read_dataset
 from precfix.labels.drop import paired_drop
 from precfix.labels.scoring import scorer_for
-from tests.labels.making import model_of, unchanged, written
+from tests.labels.making import by_class, model_of, unchanged, written
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ ANSWERS = np.eye(3)[[0, 1, 1, 1]]
 def test_each_form_of_output_gives_the_same_score(outputs, scored):
     scorer, records = scored([0, 0, 0, 1], outputs)
     assert (scorer.name, scorer.score(records), scorer.chance) == ("top-1", 50, 75)
-    assert scorer.by_class(records) == {"0": (pytest.approx(100 / 3), 3), "1": (100, 1)}
+    assert by_class(scorer, records) == {"0": (pytest.approx(100 / 3), 3), "1": (100, 1)}
     assert pickle.loads(pickle.dumps(records)) == records
 
 
@@ -76,7 +76,7 @@ def test_a_filled_batch_and_nan_do_not_score(scored):
 def test_classes_get_the_models_numbers(labels, names, scored):
     scorer, records = scored(labels, np.eye(3), **{"task": "classify", "names": names})
     assert scorer.score(records) == 100
-    assert list(scorer.by_class(records)) == (names or list(map(str, labels)))
+    assert list(by_class(scorer, records)) == (names or list(map(str, labels)))
 
 
 @pytest.mark.parametrize(
