@@ -12,6 +12,7 @@ from precfix.repairs.int8.groups import (
     QUANTIZABLE,
     fused_groups,
     gains_on_gpu,
+    is_depthwise,
     weight_axis,
 )
 from precfix.repairs.int8.ranges import of_mixed_scales
@@ -121,7 +122,9 @@ def with_float_results(start: Proposal) -> Proposal:
         return quantized.issuperset(node.name for node in readers)
 
     if start.problem.takes_cache:
-        groups = tuple(g for g in groups if ends_in_int8(g) or not _is_depthwise(model, g[0]))
+        groups = tuple(
+            g for g in groups if ends_in_int8(g) or not is_depthwise(model, model.nodes[g[0]])
+        )
 
     def converted(planner: Planner) -> Planner:
         assert planner.int8
@@ -130,12 +133,6 @@ def with_float_results(start: Proposal) -> Proposal:
     return replace(
         start, planner=converted(start.planner), twin=start.twin and converted(start.twin)
     )
-
-
-def _is_depthwise(model: Model, name: str) -> bool:
-    node = model.nodes[name]
-    is_grouped = node.kind == "Conv" and node.attribute("group", 1) > 1
-    return is_grouped and model.weights[node.inputs[1]].shape[1] == 1
 
 
 def no_faster_in_int8(proposal: Proposal, engines: EngineEvaluator) -> list[Layer]:

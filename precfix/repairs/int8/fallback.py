@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from precfix.graph.model import Model, Node
 from precfix.plan import Layer, Plan
-from precfix.repairs.int8.groups import fused_groups
+from precfix.repairs.int8.groups import fused_groups, is_depthwise
 
 NO_KERNEL = "no INT8 kernel"
 _BEFORE_THE_NAMES = "Could not find any implementation for node"
@@ -18,7 +18,9 @@ _BEFORE_THE_NAMES = "Could not find any implementation for node"
 
 def depthwise_layers(model: Model, plan: Plan) -> list[Layer]:
     """List the depthwise Convs in INT8 and the nodes that are fused with them, as FP16 layers."""
-    return _in_fp16(plan, (group for group in _groups(model, plan) if _is_depthwise(model, group)))
+    return _in_fp16(
+        plan, (group for group in _groups(model, plan) if is_depthwise(model, group[0]))
+    )
 
 
 def unbuildable_layers(model: Model, plan: Plan, failure: str) -> list[Layer]:
@@ -32,8 +34,8 @@ def unbuildable_layers(model: Model, plan: Plan, failure: str) -> list[Layer]:
     named = [group for group in groups if any(_is_named(node, names) for node in group)]
     if not named:
         return depthwise_layers(model, plan)
-    patterns = [[node.op for node in group] for group in named if _is_depthwise(model, group)]
-    alike = (g for g in groups if _is_depthwise(model, g) and [n.op for n in g] in patterns)
+    patterns = [[node.op for node in group] for group in named if is_depthwise(model, group[0])]
+    alike = (g for g in groups if is_depthwise(model, g[0]) and [n.op for n in g] in patterns)
     return list(dict.fromkeys(_in_fp16(plan, (*named, *alike))))
 
 
@@ -45,12 +47,6 @@ def with_layers(plan: Plan, layers: Iterable[Layer]) -> Plan:
 
 def _groups(model: Model, plan: Plan) -> list[list[Node]]:
     return fused_groups(model, plan.int8, on_dla=bool(plan.platform.dla))
-
-
-def _is_depthwise(model: Model, group: list[Node]) -> bool:
-    head = group[0]
-    kernel = model.weights.get(head.inputs[1]) if head.kind == "Conv" else None
-    return kernel is not None and head.attribute("group", 1) > 1 and kernel.shape[1] == 1
 
 
 def _is_named(node: Node, text: str) -> bool:

@@ -115,3 +115,8 @@ def boundary(model: Model, group: list[Node]) -> Iterator[tuple[Node, int]]:
         for slot, name in enumerate(node.inputs):
             if model.is_float(name) and name not in model.weights and name not in inner:
                 yield node, slot
+
+
+def is_depthwise(model: Model, node: Node) -> bool:
+    kernel = model.weights.get(node.inputs[1]) if node.kind == "Conv" else None
+    return kernel is not None and node.attribute("group", 1) > 1 and kernel.shape[1] == 1
