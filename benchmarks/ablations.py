@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from precfix.backends.base import Candidate, FixedModel
-from precfix.graph.model import Model, Node, make_node
-from precfix.graph.weights import FLOAT
+from precfix.model.graph.model import Model, Node, make_node
+from precfix.model.graph.weights import FLOAT
+from precfix.model.precision.structure import Structure
 from precfix.plan import Plan
-from precfix.precision.structure import Structure
-from precfix.rewrites import REWRITES, applicable
+from precfix.repairs.rewrites import REWRITES, applicable
 from precfix.targets.formats import BF16
 from precfix.targets.platforms import Platform
 

@@ -22,9 +22,9 @@ from benchmarks.export import export
 from benchmarks.measure import accuracy_record, timed_repair, without_ranges
 from benchmarks.registry import Model, select
 from precfix.backends.comparator import compare
-from precfix.legalize import legalize
-from precfix.normalize.load import normalized, read_model
-from precfix.onnx_io.export import save
+from precfix.model.legalize import legalize
+from precfix.model.normalize.load import normalized, read_model
+from precfix.model.onnx_io.export import save
 from precfix.options.config import gather_options
 from precfix.progress import silent
 from precfix.workflow.session import Session, open_session

@@ -19,7 +19,7 @@ import onnx
 import precfix
 from benchmarks.registry import RESULTS
 from benchmarks.small_models import KINDS, Sample
-from precfix.onnx_io.export import to_proto
+from precfix.model.onnx_io.export import to_proto
 from precfix.options.config import gather_options
 from precfix.progress import silent
 from precfix.search.budget import Budget

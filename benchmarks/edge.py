@@ -12,8 +12,8 @@ from pathlib import Path
 
 from benchmarks.classic import Bench, Record, Step, arguments, measure
 from benchmarks.registry import EDGE, EDGE_RESULTS
-from precfix.onnx_io.export import save
-from precfix.rewrites import FASTER, applicable
+from precfix.model.onnx_io.export import save
+from precfix.repairs.rewrites import FASTER, applicable
 from precfix.workflow.session import Session
 
 

@@ -15,9 +15,9 @@ import onnx
 from benchmarks.ablations import single_rewrites, with_bf16_islands
 from precfix.backends.base import FixedModel, Subject
 from precfix.errors import CandidateError
-from precfix.graph.model import SHAPE_READERS, Model
-from precfix.graph.weights import FLOAT
-from precfix.normalize.load import read_model
+from precfix.model.graph.model import SHAPE_READERS, Model
+from precfix.model.graph.weights import FLOAT
+from precfix.model.normalize.load import read_model
 from precfix.options import Options
 from precfix.progress import silent
 from precfix.results import Accuracy

@@ -14,8 +14,8 @@ from matplotlib.figure import Figure
 from benchmarks.int8.cases import CASES
 from benchmarks.registry import EDGE, FOR_DLA, MODELS, OTHERS, RESULTS
 from benchmarks.transfer import ROWS
-from precfix.report.words import work_text
-from precfix.rewrites import REWRITES
+from precfix.output.report.words import work_text
+from precfix.repairs.rewrites import REWRITES
 
 ROOT = Path(__file__).resolve().parent.parent
 

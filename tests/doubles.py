@@ -7,10 +7,10 @@ import numpy as np
 from precfix.backends.base import Build
 from precfix.backends.emulator import Emulator
 from precfix.errors import CandidateError
-from precfix.graph.model import make_node
-from precfix.graph.operators import COMPUTE_BOUND
-from precfix.graph.weights import FLOAT, Weight
-from precfix.legalize.dla.limits import dla_refusals
+from precfix.model.graph.model import make_node
+from precfix.model.graph.operators import COMPUTE_BOUND
+from precfix.model.graph.weights import FLOAT, Weight
+from precfix.model.legalize.dla.limits import dla_refusals
 from precfix.repairs.partition import Partition
 from precfix.results import Environment, Latency
 from precfix.workflow.session import Session

@@ -4,10 +4,10 @@ import numpy as np
 import onnx
 from hypothesis import strategies as st
 
-from precfix.normalize.load import normalized, read_model
-from precfix.onnx_io.export import to_proto
+from precfix.model.normalize.load import normalized, read_model
+from precfix.model.onnx_io.export import to_proto
+from precfix.model.precision.structure import Structure
 from precfix.plan import Layer, Plan, Scale
-from precfix.precision.structure import Structure
 from precfix.repairs.convert import convert
 from precfix.repairs.scaling import node_exponents
 from precfix.targets.formats import TARGET_FORMATS

@@ -1,6 +1,6 @@
 """Models and options in the form that precfix's inner functions take."""
 
-from precfix.normalize.load import normalized, read_model
+from precfix.model.normalize.load import normalized, read_model
 from precfix.options import Options, parse_option
 from tests.models import parse
 

@@ -13,7 +13,7 @@ import precfix
 from precfix.batch.job_file import read_jobs
 from precfix.cli.commands import app
 from precfix.options.config import read_config
-from precfix.rewrites import REWRITES
+from precfix.repairs.rewrites import REWRITES
 from tests.test_docs import BLOCK, ROOT, run_line
 
 OLD = ROOT / "tests/data/release-0.1.0"

@@ -23,10 +23,10 @@ from benchmarks.classic import POLYGRAPHY
 from benchmarks.int8.cases import CASES, Case, Half
 from benchmarks.int8.peers import MAX_DROP, PEERS, quantize_with
 from benchmarks.registry import INT8_RESULTS
-from precfix.labels.drop import paired_drop
-from precfix.legalize import legalize
-from precfix.normalize.load import normalized, read_model
-from precfix.onnx_io.export import save
+from precfix.checks.labels.drop import paired_drop
+from precfix.model.legalize import legalize
+from precfix.model.normalize.load import normalized, read_model
+from precfix.model.onnx_io.export import save
 from precfix.options.config import gather_options
 from precfix.progress import silent
 from precfix.workflow.session import Session, open_session

@@ -13,10 +13,10 @@ from onnx import numpy_helper
 
 from benchmarks.export import export
 from benchmarks.registry import EDGE, MODELS, PICTURES, WORK, Model
-from precfix.graph.model import Sample
-from precfix.labels.dataset import read_dataset
-from precfix.labels.scoring import Record, scorer_for
-from precfix.normalize.load import normalized, read_model
+from precfix.checks.labels.dataset import read_dataset
+from precfix.checks.labels.scoring import Record, scorer_for
+from precfix.model.graph.model import Sample
+from precfix.model.normalize.load import normalized, read_model
 from precfix.options.config import gather_options
 from precfix.samples.on_demand import PictureSet
 

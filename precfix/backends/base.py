@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
 
-from precfix.graph.model import Model
-from precfix.graph.operators import WITH_TF32
-from precfix.onnx_io.export import fingerprint
+from precfix.model.graph.model import Model
+from precfix.model.graph.operators import WITH_TF32
+from precfix.model.onnx_io.export import fingerprint
+from precfix.model.precision.structure import Structure
 from precfix.plan import Plan
-from precfix.precision.structure import Structure
 from precfix.repairs.convert import convert
 from precfix.results import EngineTypes, Latency
 from precfix.samples.store import SampleSet

@@ -10,15 +10,15 @@ from onnx import TensorProto
 
 from precfix.backends.base import Candidate, Subject
 from precfix.errors import InputError
-from precfix.graph.model import Model, Node
-from precfix.graph.operators import COMPUTE_BOUND
-from precfix.graph.weights import FLOAT, fits_fp16
-from precfix.legalize import legalize, worst_refusal
-from precfix.legalize.operators import RANGE_KEEPING
-from precfix.legalize.refusals import Refusal
-from precfix.legalize.silu import with_silus_unfused
-from precfix.legalize.skips import with_skips_subtracted
-from precfix.onnx_io.export import fingerprint
+from precfix.model.graph.model import Model, Node
+from precfix.model.graph.operators import COMPUTE_BOUND
+from precfix.model.graph.weights import FLOAT, fits_fp16
+from precfix.model.legalize import legalize, worst_refusal
+from precfix.model.legalize.operators import RANGE_KEEPING
+from precfix.model.legalize.refusals import Refusal
+from precfix.model.legalize.silu import with_silus_unfused
+from precfix.model.legalize.skips import with_skips_subtracted
+from precfix.model.onnx_io.export import fingerprint
 from precfix.options import Options
 from precfix.plan import Plan
 from precfix.repairs.convert import convert, convert_with_ranges

@@ -14,12 +14,12 @@ from precfix.backends.base import Candidate, Subject
 from precfix.backends.rounding import with_rounding
 from precfix.backends.saturation import saturating
 from precfix.errors import CandidateError
-from precfix.graph.model import Model
-from precfix.graph.plugins import without_plugins
-from precfix.graph.weights import REDUCED, Array, Weight
-from precfix.legalize import with_mod_as_parsed
+from precfix.model.graph.model import Model
+from precfix.model.graph.plugins import without_plugins
+from precfix.model.graph.weights import REDUCED, Array, Weight
+from precfix.model.legalize import with_mod_as_parsed
+from precfix.model.runtime.session import CpuSession, RuntimeFailure, cpu_count
 from precfix.repairs.placement import with_inserted
-from precfix.runtime.session import CpuSession, RuntimeFailure, cpu_count
 from precfix.samples.store import SampleSet
 from precfix.samples.streams import Feedback
 from precfix.targets.kernels import kernels_of

@@ -4,11 +4,17 @@ import math
 from collections.abc import Collection
 from dataclasses import replace
 
-from precfix.graph.model import Model, Names, Node
-from precfix.graph.operators import COMPUTE_BOUND, EXACT, MATRIX_PRODUCTS
-from precfix.graph.weights import FLOAT, REDUCED
-from precfix.normalize.types import retype
-from precfix.precision.sums import Writer, in_attention, in_tf32, may_sum_in_fp16, write_fp16_sum
+from precfix.model.graph.model import Model, Names, Node
+from precfix.model.graph.operators import COMPUTE_BOUND, EXACT, MATRIX_PRODUCTS
+from precfix.model.graph.weights import FLOAT, REDUCED
+from precfix.model.normalize.types import retype
+from precfix.model.precision.sums import (
+    Writer,
+    in_attention,
+    in_tf32,
+    may_sum_in_fp16,
+    write_fp16_sum,
+)
 from precfix.targets.formats import FP16
 from precfix.targets.kernels import Kernels
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from precfix.graph.model import Model, Names, Node, Value, make_node
-from precfix.graph.operators import FIRST_WITH_CLIP_INPUTS
-from precfix.graph.weights import Weight
+from precfix.model.graph.model import Model, Names, Node, Value, make_node
+from precfix.model.graph.operators import FIRST_WITH_CLIP_INPUTS
+from precfix.model.graph.weights import Weight
 from precfix.targets.formats import FP16
 
 

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from precfix import __version__
+from precfix.checks.labels.dataset import Dataset
+from precfix.checks.labels.drop import paired_drop
+from precfix.checks.labels.scoring import Record, Scorer
 from precfix.checks.measures import is_exact
 from precfix.checks.user import LabelsBySample, Recording, TaskMetric
 from precfix.errors import InputError
-from precfix.labels.dataset import Dataset
-from precfix.labels.drop import paired_drop
-from precfix.labels.scoring import Record, Scorer
 from precfix.progress import Progress, Step
 from precfix.results import Accuracy, LabelScore, MetricScore
 from precfix.samples.on_demand import PictureSet

@@ -20,10 +20,10 @@ from precfix.backends.base import Build, Candidate, Subject
 from precfix.backends.build_config import BuildConfig, BuildConfigs, check_options, int32_bindings
 from precfix.backends.host import Finished, Host
 from precfix.errors import BackendError, CandidateError, InputError, KilledError
-from precfix.graph.model import Model, Sample
-from precfix.graph.weights import Array, Weight, array_digest
-from precfix.legalize import explained
-from precfix.onnx_io.export import external, raw_bytes, to_proto
+from precfix.model.graph.model import Model, Sample
+from precfix.model.graph.weights import Array, Weight, array_digest
+from precfix.model.legalize import explained
+from precfix.model.onnx_io.export import external, raw_bytes, to_proto
 from precfix.options import Options
 from precfix.results import EngineTypes, Environment, Latency
 from precfix.samples.shapes import Profile

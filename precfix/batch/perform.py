@@ -14,8 +14,8 @@ from pathlib import Path
 from precfix.batch import record
 from precfix.batch.job import LOCK, LOG, RECORD, Job, Outcome, Status
 from precfix.errors import InputError, PrecfixError, bug_report
-from precfix.report.html.page import printable
-from precfix.report.summary import summary
+from precfix.output.report.html.page import printable
+from precfix.output.report.summary import summary
 from precfix.results import Result
 
 

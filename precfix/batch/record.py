@@ -17,7 +17,7 @@ from google.protobuf.message import DecodeError
 from precfix import __version__
 from precfix.batch.job import LOCK, RECORD, Job, Outcome
 from precfix.errors import InputError
-from precfix.onnx_io.tensors import external_files
+from precfix.model.onnx_io.tensors import external_files
 from precfix.options import Options
 from precfix.storage.cache import digest
 from precfix.storage.files import content_hash, write_atomically

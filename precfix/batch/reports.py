@@ -7,8 +7,8 @@ from urllib.parse import quote
 from xml.etree import ElementTree
 
 from precfix.batch.job import LOG, BatchResult, JobResult
-from precfix.report.html.page import fill, printable
-from precfix.report.words import count
+from precfix.output.report.html.page import fill, printable
+from precfix.output.report.words import count
 
 HEADINGS = ("Job", "Status", "Checked on", "Error", "Latency or cost", "FP32 nodes", "Time")
 _LINKED = ("report.html", "plan.yaml")

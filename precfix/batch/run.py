@@ -15,8 +15,8 @@ from precfix.batch.job_file import INDEX, JSON, JUNIT, JobFile
 from precfix.batch.pools import Pool, dask_pool, local_pool
 from precfix.errors import BackendError, InputError, first_line
 from precfix.options.validation import nearest
+from precfix.output.report.json_report import to_json
 from precfix.progress import Progress, silent
-from precfix.report.json_report import to_json
 from precfix.storage.output_folder import clear_summaries, write_summaries
 
 _PATIENCE_SECONDS = 0.5

@@ -13,11 +13,11 @@ from precfix.calibration.integers import integer_bounds
 from precfix.calibration.ranges import Ranges
 from precfix.calibration.special_constants import SpecialConstants, mask_value
 from precfix.checks.decisions import NMS
-from precfix.graph.flow import BOUNDED, SELECTING, flow_of
-from precfix.graph.model import SHAPE_READERS, Node
-from precfix.graph.operators import COMPARISONS, COMPUTE_BOUND, MOVEMENT
-from precfix.graph.weights import Weight, numpy_type
-from precfix.precision.structure import Structure
+from precfix.model.graph.flow import BOUNDED, SELECTING, flow_of
+from precfix.model.graph.model import SHAPE_READERS, Node
+from precfix.model.graph.operators import COMPARISONS, COMPUTE_BOUND, MOVEMENT
+from precfix.model.graph.weights import Weight, numpy_type
+from precfix.model.precision.structure import Structure
 
 _STEPS = frozenset({"Floor", "Ceil", "Round", "Mod"})
 # These tell apart values that differ by 1, however large they are.

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping
 
 from precfix.calibration.ranges import Ranges, peak_of
 from precfix.calibration.special_constants import Use, find_guards, is_invisible
-from precfix.graph.model import Model, Node
-from precfix.graph.operators import COMPUTE_BOUND, MOVEMENT, power_of
-from precfix.precision.scaling_rules import OUT, slots, tensor_at
+from precfix.model.graph.model import Model, Node
+from precfix.model.graph.operators import COMPUTE_BOUND, MOVEMENT, power_of
+from precfix.model.precision.scaling_rules import OUT, slots, tensor_at
 
 Floors = Mapping[Use, float]  # by node and slot, the smallest magnitude that must stay normal
 

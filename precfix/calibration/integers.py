@@ -6,9 +6,9 @@ from collections.abc import Collection
 import numpy as np
 
 from precfix.calibration.ranges import peak_of, subsample
-from precfix.graph.flow import SELECTING
-from precfix.graph.model import Model, Node
-from precfix.graph.weights import numpy_type
+from precfix.model.graph.flow import SELECTING
+from precfix.model.graph.model import Model, Node
+from precfix.model.graph.weights import numpy_type
 
 _ROUNDING = frozenset({"Floor", "Ceil", "Round"})
 _SUMS = frozenset({"ReduceSum", "CumSum"})

@@ -9,9 +9,9 @@ import numpy as np
 
 from precfix.calibration.special_constants import SpecialConstants, divisor_operand
 from precfix.checks import measures
-from precfix.graph.model import Model, Node
-from precfix.graph.weights import Array, Weight
-from precfix.runtime.session import CpuSession, fragment
+from precfix.model.graph.model import Model, Node
+from precfix.model.graph.weights import Array, Weight
+from precfix.model.runtime.session import CpuSession, fragment
 from precfix.targets.formats import FP32, Format
 
 _SUBSAMPLE_SIZE, _BLOCK = 1024, 2**16

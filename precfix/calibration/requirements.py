@@ -9,9 +9,9 @@ import numpy as np
 
 from precfix.calibration.ranges import Ranges, peak_of, subsample
 from precfix.calibration.special_constants import SpecialConstants, divisor_operand
-from precfix.graph.model import SHAPE_READERS, Model, Node
-from precfix.graph.operators import MOVEMENT, NORMS, power_of
-from precfix.precision.scaling_rules import slots, tensor_at
+from precfix.model.graph.model import SHAPE_READERS, Model, Node
+from precfix.model.graph.operators import MOVEMENT, NORMS, power_of
+from precfix.model.precision.scaling_rules import slots, tensor_at
 
 # Operators whose result has an absolute error no smaller than that of their operands.
 _ADDITIVE = MOVEMENT | {"Add", "Sub", "Sum", "Min", "Max", "Clip", "Cast", "Neg", "Abs", "Relu"}

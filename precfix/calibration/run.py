@@ -16,13 +16,13 @@ from precfix.calibration.stress import Peaks, with_growth, with_table_extremes
 from precfix.calibration.ties import TieFinder
 from precfix.checks.reference import Reference
 from precfix.errors import InputError
-from precfix.graph.model import Model
-from precfix.graph.plugins import without_plugins
-from precfix.graph.weights import Array
-from precfix.precision.structure import Structure
+from precfix.model.graph.model import Model
+from precfix.model.graph.plugins import without_plugins
+from precfix.model.graph.weights import Array
+from precfix.model.precision.structure import Structure
+from precfix.model.runtime.session import CpuSession, RuntimeFailure
+from precfix.model.runtime.trace import Tracer
 from precfix.progress import Progress, Step
-from precfix.runtime.session import CpuSession, RuntimeFailure
-from precfix.runtime.trace import Tracer
 from precfix.samples.store import SampleSet
 from precfix.samples.synthetic import usual_ranges
 

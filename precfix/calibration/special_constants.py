@@ -7,9 +7,9 @@ from functools import cached_property
 import numpy as np
 
 from precfix.checks import measures
-from precfix.graph.flow import BOUNDED, flow_of
-from precfix.graph.model import SHAPE_READERS, Model, Node
-from precfix.graph.operators import COMPUTE_BOUND, MOVEMENT, power_of
+from precfix.model.graph.flow import BOUNDED, flow_of
+from precfix.model.graph.model import SHAPE_READERS, Model, Node
+from precfix.model.graph.operators import COMPUTE_BOUND, MOVEMENT, power_of
 
 Use = tuple[str, int]  # a node and one of its operands
 

@@ -10,9 +10,9 @@ from precfix.calibration.ranges import Ranges
 from precfix.calibration.requirements import Requirements, find_requirements
 from precfix.calibration.special_constants import SpecialConstants
 from precfix.calibration.stress import at_gain, reaching
-from precfix.graph.model import Model, Sample
-from precfix.graph.weights import Array
-from precfix.precision.structure import Structure
+from precfix.model.graph.model import Model, Sample
+from precfix.model.graph.weights import Array
+from precfix.model.precision.structure import Structure
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ import numpy as np
 
 from precfix.calibration.ranges import Range, Ranges, peak_of, without_masks
 from precfix.calibration.special_constants import SpecialConstants
-from precfix.graph.edit import Edit, Steps
-from precfix.graph.model import Model, Node, Sample
-from precfix.graph.plugins import without_plugins
-from precfix.graph.weights import numpy_type
-from precfix.runtime.session import RuntimeFailure
-from precfix.runtime.trace import Tracer
+from precfix.model.graph.edit import Edit, Steps
+from precfix.model.graph.model import Model, Node, Sample
+from precfix.model.graph.plugins import without_plugins
+from precfix.model.graph.weights import numpy_type
+from precfix.model.runtime.session import RuntimeFailure
+from precfix.model.runtime.trace import Tracer
 
 # One run stands for many inputs of its kind, some of which go further.
 _MARGIN = 1.5

@@ -18,9 +18,9 @@ from precfix.checks.decisions import COUNTING, NMS, deciding_nodes, random_outpu
 from precfix.checks.grades import WIDEST_TIE
 from precfix.checks.measures import Spread, Tied, as_numbers, is_exact, norm
 from precfix.checks.rows import Outputs, RowSet
-from precfix.graph.model import Model, Names, Node, Sample, make_node
-from precfix.graph.weights import FLOAT, Array
-from precfix.runtime.session import CpuSession, RuntimeFailure
+from precfix.model.graph.model import Model, Names, Node, Sample, make_node
+from precfix.model.graph.weights import FLOAT, Array
+from precfix.model.runtime.session import CpuSession, RuntimeFailure
 
 _RUNS = 8
 # Noise that changes most of an output shows exact ties, such as a mask's, not near ones.

@@ -1,6 +1,6 @@
 """Tell from a model's graph where an output has its classes, and where its time."""
 
-from precfix.graph.model import Model
+from precfix.model.graph.model import Model
 
 _SOFTMAX_AXIS_OPSET = 13
 _CHANNELS_FIRST = {"Conv", "ConvTranspose", "BatchNormalization", "DepthToSpace"}

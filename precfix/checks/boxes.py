@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from precfix.checks.detectors.decoding import Detector
+from precfix.checks.detectors.detections import Detections
+from precfix.checks.detectors.tables import Outputs
 from precfix.checks.grades import Grade, Tally, capped, graded
 from precfix.checks.tasks import mask_ratio
-from precfix.detectors.decoding import Detector
-from precfix.detectors.detections import Detections
-from precfix.detectors.tables import Outputs
-from precfix.graph.weights import Array
+from precfix.model.graph.weights import Array
 
 THRESHOLD, LEAST_IOU = 0.25, 0.9
 # By so many tolerances a score may differ, and a column of unknown meaning relatively.

@@ -17,7 +17,7 @@ from precfix.checks.risk import MANY_ROWS, WORST_ROWS, with_risk
 from precfix.checks.rows import RowSet
 from precfix.checks.rules import DEFAULT, RANDOM, Rule
 from precfix.checks.user import OutputFunction, Recording, TaskMetric
-from precfix.graph.weights import Array
+from precfix.model.graph.weights import Array
 from precfix.results import Accuracy, MetricScore, OutputErrors, SampleError
 from precfix.samples.store import DERIVED
 

@@ -12,16 +12,16 @@ import numpy as np
 from precfix.checks.boxes import LEAST_IOU, THRESHOLD, BoxCheck
 from precfix.checks.comparison import Comparison, Criteria
 from precfix.checks.decisions import counted, random_outputs, shaped_by_chance
+from precfix.checks.detectors.decoding import Detector
+from precfix.checks.detectors.recognition import find_detectors, the_detector
+from precfix.checks.detectors.tables import Outputs
 from precfix.checks.fitting import fitted
 from precfix.checks.rules import FINITE, RANDOM, Rule
 from precfix.checks.user import OutputFunction, Recording, TaskMetric
 from precfix.checks.weights import weights_of
-from precfix.detectors.decoding import Detector
-from precfix.detectors.recognition import find_detectors, the_detector
-from precfix.detectors.tables import Outputs
 from precfix.errors import InputError
-from precfix.graph.model import Model
-from precfix.graph.weights import Array
+from precfix.model.graph.model import Model
+from precfix.model.graph.weights import Array
 from precfix.options import Options
 from precfix.options.checks import RequestedCheck
 from precfix.options.validation import nearest

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
-from precfix.graph.model import SHAPE_READERS, Model, Node
-from precfix.graph.operators import COMPARISONS, RANDOM
+from precfix.model.graph.model import SHAPE_READERS, Model, Node
+from precfix.model.graph.operators import COMPARISONS, RANDOM
 
 NMS = "NonMaxSuppression"
 _DECISIONS = (COMPARISONS - {"Equal"}) | {"ArgMax", "ArgMin", "TopK", NMS}

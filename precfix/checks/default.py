@@ -14,7 +14,7 @@ import numpy as np
 from precfix.checks.grades import Grade, capped, graded
 from precfix.checks.measures import AGREEMENT, Tied, differing, norm, peak, row_sums, unequal
 from precfix.checks.parts import Part
-from precfix.graph.weights import Array
+from precfix.model.graph.weights import Array
 
 # The limits of the rules for variation and for single values, in tolerances.
 _VARIATION, _SINGLE_VALUE = 10.0, 25.0

@@ -7,15 +7,15 @@ import numpy as np
 
 from precfix.checks import tasks
 from precfix.checks.axes import channel_axis, has_time_first
+from precfix.checks.detectors.evidence import are_probabilities
+from precfix.checks.detectors.recognition import find_detectors
+from precfix.checks.detectors.tables import Outputs
 from precfix.checks.measures import is_exact
 from precfix.checks.parts import minor_parts
 from precfix.checks.rules import Rule
-from precfix.detectors.evidence import are_probabilities
-from precfix.detectors.recognition import find_detectors
-from precfix.detectors.tables import Outputs
 from precfix.errors import InputError
-from precfix.graph.model import Model
-from precfix.graph.weights import Array
+from precfix.model.graph.model import Model
+from precfix.model.graph.weights import Array
 from precfix.options.checks import RequestedCheck
 
 TASKS = ("top", "iou", "ctc", "boxes")

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from precfix.graph.weights import Array
+from precfix.model.graph.weights import Array
 
 # At any tolerance, a value may be off by at most this part of its scale.
 _MOST_ERROR = 0.5

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from precfix.checks.grades import Grade, graded
-from precfix.graph.weights import Array
+from precfix.model.graph.weights import Array
 
 AGREEMENT = 0.99
 # Between these peaks, squares and their sums fit in float32.

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from precfix.graph.model import Model
-from precfix.graph.weights import Array
+from precfix.model.graph.model import Model
+from precfix.model.graph.weights import Array
 
 # Slices belong to different parts if nothing lies between their peaks, and these are so far apart.
 _GAP = 8.0

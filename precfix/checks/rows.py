@@ -14,7 +14,7 @@ from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 
 from precfix.checks.measures import AGREEMENT, is_exact
-from precfix.graph.weights import Array
+from precfix.model.graph.weights import Array
 
 Outputs = Mapping[str, Array]
 # A row may be this many tolerances from its match. The matched rows are then checked as usual.

@@ -11,7 +11,7 @@ from precfix.checks.default import Distance, Pooled, integer_grades
 from precfix.checks.grades import Grade, capped
 from precfix.checks.measures import AGREEMENT, Tied
 from precfix.checks.parts import Part
-from precfix.graph.weights import Array
+from precfix.model.graph.weights import Array
 
 
 @dataclass(frozen=True)

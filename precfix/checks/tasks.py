@@ -9,10 +9,10 @@ import math
 
 import numpy as np
 
+from precfix.checks.detectors.evidence import are_probabilities
 from precfix.checks.grades import MOST_TIES, WIDEST_TIE, Grade, Tally, graded
 from precfix.checks.measures import Tied, as_rows, differing, is_exact
-from precfix.detectors.evidence import are_probabilities
-from precfix.graph.weights import Array
+from precfix.model.graph.weights import Array
 
 _JUST_BEYOND = 1 + 1e-3
 # At any tolerance, a pixel's near-tie spans at most this part of the mask's standard deviation.

@@ -6,10 +6,10 @@ import numpy as np
 
 from precfix.checks.comparison import Criteria
 from precfix.checks.default import sentinels
+from precfix.checks.detectors.importance import importance
+from precfix.checks.detectors.tables import Outputs
 from precfix.checks.measures import norm
-from precfix.detectors.importance import importance
-from precfix.detectors.tables import Outputs
-from precfix.graph.weights import Array
+from precfix.model.graph.weights import Array
 
 # Beside the default check, the worst detection has a looser limit than the relative L2 error.
 _BESIDE_DEFAULT = 0.5

@@ -82,8 +82,8 @@ def batch(
 ) -> None:
     """Repair every model in a job file. Exits with the highest status of any job."""
     from precfix.batch.run import run_batch, select
+    from precfix.output.report.json_report import to_json
     from precfix.progress import silent
-    from precfix.report.json_report import to_json
 
     with reported_errors(verbose):
         listed = select(_read(file, output), only or ())
@@ -103,7 +103,7 @@ def batch(
 def _read(file: Path, output: Path | None) -> "JobFile":
     from precfix.batch.job_file import read_jobs
     from precfix.batch.settings import JobFileError
-    from precfix.report.terminal import print_notice
+    from precfix.output.report.terminal import print_notice
 
     try:
         return read_jobs(file, output)
@@ -120,14 +120,14 @@ def _names(file: "JobFile") -> str:
 
 
 def _log(message: str) -> None:
-    from precfix.report.terminal import console, safe
+    from precfix.output.report.terminal import console, safe
 
     console(stderr=True).print(safe(message))
 
 
 def _print_problems(result: "BatchResult") -> None:
     """A warning that many jobs share is printed once."""
-    from precfix.report.terminal import print_notice
+    from precfix.output.report.terminal import print_notice
 
     warned: dict[str, list[str]] = {}
     for job in result.jobs:
@@ -145,7 +145,7 @@ def _print_table(result: "BatchResult", *, summaries: bool) -> None:
 
     from precfix.batch.job_file import INDEX, JSON, JUNIT
     from precfix.batch.reports import HEADINGS, cells, tally
-    from precfix.report.terminal import console, print_table, safe
+    from precfix.output.report.terminal import console, print_table, safe
 
     out, table = console(), Table(*HEADINGS, box=None, pad_edge=False)
     for job in result.jobs:

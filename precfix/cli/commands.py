@@ -45,8 +45,8 @@ def _root(
 
 
 def _show_result(result: "Result") -> None:
-    from precfix.report.summary import summary
-    from precfix.report.terminal import print_lines
+    from precfix.output.report.summary import summary
+    from precfix.output.report.terminal import print_lines
 
     print_lines(summary(result))
 
@@ -65,7 +65,7 @@ def diagnose(model: ModelPath, **options: Any) -> None:
     """Say where and why the model breaks. Exits 1 if it finds faults."""
 
     def show(diagnosis: "Diagnosis") -> None:
-        from precfix.report.terminal import print_diagnosis
+        from precfix.output.report.terminal import print_diagnosis
 
         print_diagnosis(diagnosis, everything=options["verbose"])
 
@@ -85,8 +85,8 @@ def verify(
     """Check any ONNX file or engine, or your program's outputs, against the FP32 model."""
 
     def show(check: "Check") -> None:
-        from precfix.report.summary import check_summary
-        from precfix.report.terminal import print_lines
+        from precfix.output.report.summary import check_summary
+        from precfix.output.report.terminal import print_lines
 
         print_lines(check_summary(check))
 

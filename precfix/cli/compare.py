@@ -21,9 +21,9 @@ def compare(
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Show what changed between two output folders. Exits 1 on a regression."""
-    from precfix.report.comparison import comparison_lines
-    from precfix.report.json_report import to_json
-    from precfix.report.terminal import print_lines
+    from precfix.output.report.comparison import comparison_lines
+    from precfix.output.report.json_report import to_json
+    from precfix.output.report.terminal import print_lines
 
     with reported_errors(verbose=False):
         comparison = precfix.compare(old, new, max_drop=max_drop, max_slowdown=max_slowdown)

@@ -23,7 +23,7 @@ def doctor(**options: Any) -> None:
     Exits 1 if a probe contradicts what precfix assumes, and 3 if no engine can run.
     """
     from precfix.options.config import gather_options
-    from precfix.report.terminal import print_notice
+    from precfix.output.report.terminal import print_notice
     from precfix.workflow.doctor import examine
 
     def run(*, progress: Progress, config: str | None = None, **given: Any) -> "Checkup":
@@ -59,7 +59,7 @@ def _facts(checkup: "Checkup") -> Iterator[tuple[str, str]]:
 def _show(checkup: "Checkup") -> None:
     from rich.table import Table
 
-    from precfix.report.terminal import print_lines, print_table, safe
+    from precfix.output.report.terminal import print_lines, print_table, safe
 
     print_lines(_facts(checkup))
     table = Table("On", "Probe", "Outcome", "Error", "Status", box=None, pad_edge=False)

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 @contextmanager
 def reported_errors(verbose: bool) -> Iterator[None]:
-    from precfix.report.terminal import print_notice
+    from precfix.output.report.terminal import print_notice
 
     try:
         with raising_on_interrupt():
@@ -41,8 +41,8 @@ def execute(
 
     `options` are all the flags; those that only concern the display are taken out here.
     """
-    from precfix.report.json_report import to_json
-    from precfix.report.terminal import print_notice, progress_display
+    from precfix.output.report.json_report import to_json
+    from precfix.output.report.terminal import print_notice, progress_display
 
     as_json, quiet, verbose = (options.pop(name) for name in ("json", "quiet", "verbose"))
     given = {name: value for name, value in options.items() if value not in (None, [])}

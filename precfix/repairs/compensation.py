@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from precfix.graph.model import Model, Node, Sample
-from precfix.graph.plugins import without_plugins
-from precfix.graph.weights import Array, numpy_type
+from precfix.model.graph.model import Model, Node, Sample
+from precfix.model.graph.plugins import without_plugins
+from precfix.model.graph.weights import Array, numpy_type
+from precfix.model.precision.structure import Structure
+from precfix.model.runtime.trace import Tracer
 from precfix.plan import RoundedWeight
-from precfix.precision.structure import Structure
 from precfix.progress import Progress, Step
 from precfix.repairs.int8.groups import channel_steps
 from precfix.repairs.scaling import Reads
-from precfix.runtime.trace import Tracer
 from precfix.storage.weights_file import rounded_weight
 from precfix.targets.formats import INT8_STEPS
 

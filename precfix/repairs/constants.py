@@ -8,8 +8,8 @@ import numpy as np
 from precfix.calibration.ranges import peak_of
 from precfix.calibration.special_constants import Epsilon, MaskGroup, Use
 from precfix.calibration.statistics import Statistics
-from precfix.graph.model import Node
-from precfix.graph.operators import COMPARISONS
+from precfix.model.graph.model import Node
+from precfix.model.graph.operators import COMPARISONS
 from precfix.plan import ConstantEdit, Plan
 from precfix.repairs.scaling import Reads
 

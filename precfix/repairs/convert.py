@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from precfix.graph.model import (
+from precfix.model.graph.model import (
     SHAPE_READERS,
     Graph,
     Model,
@@ -16,15 +16,15 @@ from precfix.graph.model import (
     is_standard,
     make_node,
 )
-from precfix.graph.operators import FIRST_WITH_CLIP_INPUTS, WITH_TF32
-from precfix.graph.weights import DOUBLE, FLOAT, FLOATS, Weight, fits_fp16
-from precfix.legalize.dla.limits import MOST_BOUND, clip_bounds
-from precfix.normalize.interface import declared
-from precfix.normalize.types import RESULT_TYPE_ATTRIBUTES
-from precfix.onnx_io.containers import ContainerCaster, element_type
+from precfix.model.graph.operators import FIRST_WITH_CLIP_INPUTS, WITH_TF32
+from precfix.model.graph.weights import DOUBLE, FLOAT, FLOATS, Weight, fits_fp16
+from precfix.model.legalize.dla.limits import MOST_BOUND, clip_bounds
+from precfix.model.normalize.interface import declared
+from precfix.model.normalize.types import RESULT_TYPE_ATTRIBUTES
+from precfix.model.onnx_io.containers import ContainerCaster, element_type
+from precfix.model.precision.scaling_rules import RELU_BEYOND
+from precfix.model.precision.structure import Structure
 from precfix.plan import ConstantEdit, Plan, RoundedWeight
-from precfix.precision.scaling_rules import RELU_BEYOND
-from precfix.precision.structure import Structure
 from precfix.repairs.int8.quantizers import stored_ranges, with_quantizers
 from precfix.repairs.products import with_split_products
 from precfix.repairs.references import check_references

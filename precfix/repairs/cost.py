@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from precfix.calibration.statistics import Statistics
-from precfix.graph.model import SHAPE_READERS, Node
-from precfix.graph.operators import COMPUTE_BOUND, CONVS, MOVEMENT
+from precfix.model.graph.model import SHAPE_READERS, Node
+from precfix.model.graph.operators import COMPUTE_BOUND, CONVS, MOVEMENT
 from precfix.plan import Plan
 from precfix.repairs.scaling import Reads
 from precfix.targets.precision import Precision

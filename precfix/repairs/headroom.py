@@ -8,9 +8,9 @@ from precfix.calibration.floors import SPARE_BITS
 from precfix.calibration.ranges import SUMMING
 from precfix.calibration.statistics import Statistics
 from precfix.calibration.stress import overflow_gain
-from precfix.graph.model import Node
+from precfix.model.graph.model import Node
+from precfix.model.precision.scaling_rules import OUT, tensor_at
 from precfix.plan import Plan
-from precfix.precision.scaling_rules import OUT, tensor_at
 from precfix.repairs.scaling import Reads
 
 # A tensor that grows less than the first does not follow the inputs. The second is for squares.

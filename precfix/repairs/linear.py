@@ -7,7 +7,7 @@ import numpy as np
 from scipy import optimize, sparse
 from scipy.sparse.csgraph import connected_components
 
-from precfix.graph.weights import Array
+from precfix.model.graph.weights import Array
 
 Expression = Mapping[int, float]  # variable -> coefficient
 Constraint = tuple[Expression, float, float]  # with its least and greatest value

@@ -7,9 +7,9 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import breadth_first_order, connected_components, maximum_flow
 
-from precfix.graph.model import SHAPE_READERS, Model
-from precfix.graph.weights import Array
-from precfix.legalize.dla.limits import computes
+from precfix.model.graph.model import SHAPE_READERS, Model
+from precfix.model.graph.weights import Array
+from precfix.model.legalize.dla.limits import computes
 from precfix.results import Segment
 
 # Shares become whole capacities, whose sum must stay below that of an edge that is never cut.

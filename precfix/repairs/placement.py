@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, chain
 
-from precfix.graph.model import Model
-from precfix.legalize.refusals import Refusal
+from precfix.model.graph.model import Model
+from precfix.model.legalize.refusals import Refusal
 from precfix.plan import Layer, Plan, grouped
 from precfix.repairs.partition import Partition
 from precfix.results import Segment

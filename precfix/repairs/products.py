@@ -14,10 +14,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from precfix.graph.edit import Edit, Steps
-from precfix.graph.model import Model, Node
-from precfix.graph.operators import CONVS
-from precfix.graph.weights import Array, Weight
+from precfix.model.graph.edit import Edit, Steps
+from precfix.model.graph.model import Model, Node
+from precfix.model.graph.operators import CONVS
+from precfix.model.graph.weights import Array, Weight
 
 _COARSENER = np.array(2.0**14, np.float32)
 _FIRST_OPSET_WITH_NEGATIVE_AXES = 11

@@ -1,10 +1,10 @@
 """Hold the names in a plan against the model that it is applied to."""
 
 from precfix.errors import InputError
-from precfix.graph.model import Model
-from precfix.graph.operators import MATRIX_PRODUCTS
+from precfix.model.graph.model import Model
+from precfix.model.graph.operators import MATRIX_PRODUCTS
+from precfix.model.precision.structure import Structure
 from precfix.plan import Plan
-from precfix.precision.structure import Structure
 from precfix.repairs.products import sum_in
 from precfix.targets.precision import Precision
 

@@ -7,10 +7,10 @@ gets an inserted Mul.
 from collections.abc import Mapping
 
 from precfix.errors import InputError
-from precfix.graph.model import Node
+from precfix.model.graph.model import Node
+from precfix.model.precision.scaling_rules import slots, tensor_at
+from precfix.model.precision.structure import Structure
 from precfix.plan import Plan
-from precfix.precision.scaling_rules import slots, tensor_at
-from precfix.precision.structure import Structure
 
 Reads = Mapping[tuple[str, int], int]  # (node, operand) -> exponent, where that is not 0
 

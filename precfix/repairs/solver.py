@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 
 from precfix.calibration.special_constants import Use
 from precfix.calibration.statistics import Statistics
-from precfix.graph.model import Node
-from precfix.graph.operators import COMPUTE_BOUND
-from precfix.graph.weights import Array
-from precfix.precision.scaling_rules import OUT, slots, tensor_at
+from precfix.model.graph.model import Node
+from precfix.model.graph.operators import COMPUTE_BOUND
+from precfix.model.graph.weights import Array
+from precfix.model.precision.scaling_rules import OUT, slots, tensor_at
 from precfix.repairs.headroom import firm_ceilings, held_values
 from precfix.repairs.linear import Expression, Program, combine
 

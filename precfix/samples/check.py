@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from precfix.errors import InputError, first_line
-from precfix.graph.model import Model, Sample, Shape
-from precfix.graph.weights import FLOATS, Array, numpy_type
+from precfix.model.graph.model import Model, Sample, Shape
+from precfix.model.graph.weights import FLOATS, Array, numpy_type
 from precfix.options.validation import nearest
 from precfix.samples.limits import check_size
 from precfix.samples.shapes import Sizes, fits, show

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from precfix.errors import InputError
-from precfix.graph.model import Model, Sample
-from precfix.graph.plugins import plugin_nodes
-from precfix.graph.weights import Array
+from precfix.model.graph.model import Model, Sample
+from precfix.model.graph.plugins import plugin_nodes
+from precfix.model.graph.weights import Array
+from precfix.model.runtime.session import CpuSession, RuntimeFailure
 from precfix.options import Options
-from precfix.runtime.session import CpuSession, RuntimeFailure
 from precfix.samples.limits import check_size
 from precfix.samples.shapes import Sizes, find_profile, show
 from precfix.samples.store import DERIVED, SampleSet, Shapes

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from precfix.graph.model import Sample
-from precfix.graph.weights import Array, array_digest
+from precfix.model.graph.model import Sample
+from precfix.model.graph.weights import Array, array_digest
 
 # Two inputs are alike if the variance of their difference is below this part of their own.
 _ALIKE = 0.1

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from precfix.errors import InputError, first_line
-from precfix.graph.model import Model
+from precfix.model.graph.model import Model
 from precfix.samples.limits import MAX_JSON_BYTES, MAX_TENSOR_BYTES
 
 # The start of an .npy file, in base64 and as older releases wrote it.

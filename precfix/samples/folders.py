@@ -9,7 +9,7 @@ from itertools import groupby
 from pathlib import Path
 
 from precfix.errors import InputError
-from precfix.graph.model import Model
+from precfix.model.graph.model import Model
 from precfix.options import Options
 from precfix.samples.check import as_array, check_input_names, only_input
 from precfix.samples.exchange import read_json, read_test_data

@@ -11,8 +11,8 @@ import numpy as np
 from PIL import Image, ImageFile, ImageOps
 
 from precfix.errors import InputError, first_line
-from precfix.graph.model import Model, Sample, Shape
-from precfix.graph.weights import Array
+from precfix.model.graph.model import Model, Sample, Shape
+from precfix.model.graph.weights import Array
 from precfix.options import Options
 from precfix.samples.check import checked
 from precfix.samples.limits import check_size

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from precfix.errors import InputError, first_line
-from precfix.graph.weights import Array
+from precfix.model.graph.weights import Array
 from precfix.samples.limits import check_size
 from precfix.samples.shapes import Sizes
 

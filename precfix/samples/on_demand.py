@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from precfix.graph.model import Model, Sample
+from precfix.model.graph.model import Model, Sample
 from precfix.options import Options
 from precfix.samples.images import Placement, batch_size, read_batch
 from precfix.samples.store import SampleSet, digest_of

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from precfix.graph.weights import Array
+from precfix.model.graph.weights import Array
 from precfix.options import Options
 
 _Size = tuple[int, int]

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from precfix.errors import InputError
-from precfix.graph.model import Model
-from precfix.graph.weights import Array, numpy_type
+from precfix.model.graph.model import Model
+from precfix.model.graph.weights import Array, numpy_type
 from precfix.options import Options
 from precfix.samples.limits import check_size
 from precfix.samples.shapes import Sizes, opt_shape, show

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from precfix.errors import InputError
-from precfix.graph.model import Model, Sample
+from precfix.model.graph.model import Model, Sample
 from precfix.options import Options
 from precfix.options.validation import nearest
 from precfix.samples.check import checked, fitted_shape

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from precfix.errors import InputError
-from precfix.graph.model import Model
-from precfix.graph.weights import Array, type_name
-from precfix.runtime.session import CpuSession, RuntimeFailure
+from precfix.model.graph.model import Model
+from precfix.model.graph.weights import Array, type_name
+from precfix.model.runtime.session import CpuSession, RuntimeFailure
 from precfix.samples.exchange import read_json_outputs
 from precfix.samples.folders import ARRAYS
 from precfix.samples.limits import check_size

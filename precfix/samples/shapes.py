@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from precfix.errors import InputError
-from precfix.graph.model import Dimension, Model, Shape
-from precfix.graph.weights import numpy_type
+from precfix.model.graph.model import Dimension, Model, Shape
+from precfix.model.graph.weights import numpy_type
 from precfix.options import Options
 from precfix.samples.limits import check_size
 from precfix.samples.store import SampleSet, Shapes

@@ -7,8 +7,8 @@ from itertools import chain
 
 import numpy as np
 
-from precfix.graph.model import Sample
-from precfix.graph.weights import array_digest
+from precfix.model.graph.model import Sample
+from precfix.model.graph.weights import array_digest
 from precfix.results import FEWEST_STEPS
 from precfix.samples.duplicates import first_alike
 from precfix.samples.store import DERIVED, SampleSet

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from precfix.graph.model import Model
-from precfix.graph.weights import Array
+from precfix.model.graph.model import Model
+from precfix.model.graph.weights import Array
 from precfix.options import Options
 from precfix.samples.check import check_input_names, fitted_shape
 from precfix.samples.shapes import Sizes, fits

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from precfix.graph.model import Sample
-from precfix.graph.weights import array_digest
+from precfix.model.graph.model import Sample
+from precfix.model.graph.weights import array_digest
 
 Shapes = Mapping[str, tuple[int, ...]]
 # The start of the label of a sample that was made from a real one.

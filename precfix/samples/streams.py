@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from precfix.errors import InputError
-from precfix.graph.model import Model, Sample
-from precfix.graph.plugins import plugin_nodes
-from precfix.graph.weights import Array, numpy_type, type_name
+from precfix.model.graph.model import Model, Sample
+from precfix.model.graph.plugins import plugin_nodes
+from precfix.model.graph.weights import Array, numpy_type, type_name
+from precfix.model.runtime.session import CpuSession, RuntimeFailure
 from precfix.options import Options, values
-from precfix.runtime.session import CpuSession, RuntimeFailure
 from precfix.samples.shapes import fits, show, with_flags
 from precfix.samples.stacks import Labelled
 from precfix.samples.store import SampleSet

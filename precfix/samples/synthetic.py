@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from precfix.errors import InputError
-from precfix.graph.model import Model, Sample
-from precfix.graph.operators import MOVEMENT
-from precfix.graph.weights import Array, numpy_type
+from precfix.model.graph.model import Model, Sample
+from precfix.model.graph.operators import MOVEMENT
+from precfix.model.graph.weights import Array, numpy_type
 from precfix.options import Options
 from precfix.samples.limits import check_size
 from precfix.samples.shapes import Sizes, opt_shapes, with_flags

@@ -12,8 +12,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from precfix.graph.model import Node
-from precfix.graph.weights import Array
+from precfix.model.graph.model import Node
+from precfix.model.graph.weights import Array
 from precfix.repairs.int8.exponents import Evening
 from precfix.search.emulated import Found
 from precfix.search.evaluator import Evaluator

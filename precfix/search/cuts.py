@@ -11,7 +11,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 
-from precfix.graph.weights import Array
+from precfix.model.graph.weights import Array
 
 # The vertices that stand for what is always so, and never. The variables follow them.
 ALWAYS, NEVER = 0, 1

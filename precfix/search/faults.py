@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from precfix.legalize.dla.limits import CHIPS
+from precfix.model.legalize.dla.limits import CHIPS
 from precfix.plan import Layer
 from precfix.repairs.headroom import accumulator_excess
 from precfix.repairs.int8.fallback import unbuildable_layers

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from precfix.calibration.statistics import Statistics
-from precfix.graph.model import Model, Node
-from precfix.graph.operators import CONVS
+from precfix.model.graph.model import Model, Node
+from precfix.model.graph.operators import CONVS
 from precfix.plan import Layer, Plan
 from precfix.repairs.int8.given import Quantized
 from precfix.repairs.int8.groups import (

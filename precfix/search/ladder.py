@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from precfix.graph.model import Node
-from precfix.graph.operators import WITH_TF32
-from precfix.graph.weights import fits_fp16
+from precfix.model.graph.model import Node
+from precfix.model.graph.operators import WITH_TF32
+from precfix.model.graph.weights import fits_fp16
 from precfix.plan import Layer
 from precfix.repairs.products import sum_in
 from precfix.search.cuts import ALWAYS, NEVER, Terms, nested_choices

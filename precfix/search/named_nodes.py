@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from precfix.errors import InputError
-from precfix.graph.model import Model
+from precfix.model.graph.model import Model
 from precfix.options import Options
 from precfix.options.validation import nearest
 

@@ -8,12 +8,12 @@ from functools import cached_property
 
 from precfix.backends.base import Candidate
 from precfix.calibration.statistics import Statistics
-from precfix.graph.model import Node
-from precfix.graph.operators import MATRIX_PRODUCTS, WITH_TF32
-from precfix.graph.plugins import plugin_nodes
+from precfix.model.graph.model import Node
+from precfix.model.graph.operators import MATRIX_PRODUCTS, WITH_TF32
+from precfix.model.graph.plugins import plugin_nodes
+from precfix.model.precision.sums import in_attention, may_sum_in_fp16
 from precfix.options import Options
 from precfix.plan import Layer, Plan
-from precfix.precision.sums import in_attention, may_sum_in_fp16
 from precfix.repairs.cost import FUSED, WEAKLY_TYPED, Costs
 from precfix.repairs.int8.given import Quantized
 from precfix.repairs.placement import Placer

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from precfix.checks.weights import even_weights
-from precfix.graph.model import SHAPE_READERS, Graph, Node
-from precfix.graph.plugins import is_plugin
-from precfix.graph.weights import Array
-from precfix.runtime.session import RuntimeFailure
+from precfix.model.graph.model import SHAPE_READERS, Graph, Node
+from precfix.model.graph.plugins import is_plugin
+from precfix.model.graph.weights import Array
+from precfix.model.runtime.session import RuntimeFailure
 from precfix.sensitivity import elementwise, linear, movement, reductions
 from precfix.sensitivity.call import Call, NoGradient
 from precfix.sensitivity.tape import Tape, Tensors

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from precfix.graph.model import Node
-from precfix.graph.weights import Array
+from precfix.model.graph.model import Node
+from precfix.model.graph.weights import Array
 from precfix.sensitivity.tape import Tape, Tensors
 
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from precfix.graph.model import Model, Node, Sample
-from precfix.graph.plugins import without_plugins
-from precfix.graph.weights import Array
+from precfix.model.graph.model import Model, Node, Sample
+from precfix.model.graph.plugins import without_plugins
+from precfix.model.graph.weights import Array
+from precfix.model.runtime.session import as_input
+from precfix.model.runtime.trace import Tracer
 from precfix.repairs.int8.exponents import ChannelUse
-from precfix.runtime.session import as_input
-from precfix.runtime.trace import Tracer
 from precfix.sensitivity.backward import Backward
 from precfix.sensitivity.error_model import WeightedSample
 from precfix.sensitivity.tape import Tape

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from precfix.graph.weights import Array
+from precfix.model.graph.weights import Array
 from precfix.sensitivity.call import Call, Rule, unbroadcast
 
 

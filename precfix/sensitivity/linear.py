@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from precfix.graph.model import Node, make_node
-from precfix.graph.weights import Array
+from precfix.model.graph.model import Node, make_node
+from precfix.model.graph.weights import Array
 from precfix.sensitivity.call import Call, NoGradient, Rule, unbroadcast
 
 _FIRST_WITH_RESIZE_SIZES = 11

@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import partial
 
-from precfix.graph.model import Names, Node
-from precfix.precision.structure import Structure
-from precfix.precision.sums import Writer
+from precfix.model.graph.model import Names, Node
+from precfix.model.precision.structure import Structure
+from precfix.model.precision.sums import Writer
 from precfix.sensitivity.backward import Visit, measured
 from precfix.sensitivity.shares import Rounding
 from precfix.sensitivity.tape import Tape

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from precfix.graph.operators import MOVEMENT
-from precfix.graph.weights import Array
+from precfix.model.graph.operators import MOVEMENT
+from precfix.model.graph.weights import Array
 from precfix.sensitivity.call import Call, NoGradient, Rule
 
 # These copy values too, unless they have a `reduction`.

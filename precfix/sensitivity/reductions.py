@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from precfix.graph.weights import Array
+from precfix.model.graph.weights import Array
 from precfix.sensitivity.call import Call, NoGradient, Rule
 
 _FIRST_WITH_SOFTMAX_ON_ONE_AXIS = 13

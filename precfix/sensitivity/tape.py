@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from precfix.graph.model import Graph, Model, Node
-from precfix.graph.plugins import is_plugin, recorded_results
-from precfix.graph.weights import Array, Weight
-from precfix.runtime.session import CpuSession, fragment
-from precfix.runtime.trace import trim_heap
+from precfix.model.graph.model import Graph, Model, Node
+from precfix.model.graph.plugins import is_plugin, recorded_results
+from precfix.model.graph.weights import Array, Weight
+from precfix.model.runtime.session import CpuSession, fragment
+from precfix.model.runtime.trace import trim_heap
 
 Tensors = Mapping[str, Any]
 _NODES_A_STEP = 12

@@ -9,8 +9,8 @@ from typing import Any
 from precfix.backends.base import Candidate
 from precfix.calibration.statistics import Statistics
 from precfix.errors import InputError
+from precfix.model.precision.structure import Structure
 from precfix.options import Options
-from precfix.precision.structure import Structure
 from precfix.repairs.headroom import lacking_headroom
 from precfix.repairs.scaling import operand_exponents
 from precfix.results import Result, Verification

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from typing import Any
 
-from precfix.detectors.ultralytics import export_of
-from precfix.graph.model import Model
+from precfix.checks.detectors.ultralytics import export_of
+from precfix.model.graph.model import Model
 from precfix.storage.plan_options import as_flags
 
 _LETTERBOX = {"image_fit": "letterbox", "image_resize": "bilinear"}

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from precfix.calibration.statistics import Statistics
 from precfix.errors import InputError
-from precfix.graph.model import Model
-from precfix.graph.weights import FLOAT, FLOATS, numpy_type, type_name
+from precfix.model.graph.model import Model
+from precfix.model.graph.weights import FLOAT, FLOATS, numpy_type, type_name
 from precfix.results import Binding
 from precfix.samples.shapes import Profile
 from precfix.targets.formats import FP16

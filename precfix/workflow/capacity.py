@@ -2,8 +2,8 @@
 
 import os
 
-from precfix.graph.model import Model
-from precfix.runtime.session import cpu_count
+from precfix.model.graph.model import Model
+from precfix.model.runtime.session import cpu_count
 from precfix.targets.environment import Environment
 from precfix.targets.formats import DLA_TARGETS
 from precfix.targets.platforms import Platform

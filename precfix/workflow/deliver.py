@@ -9,15 +9,15 @@ from onnx import TensorProto
 from precfix.backends.base import Candidate
 from precfix.backends.build_config import BuildConfigs, int32_bindings
 from precfix.backends.tensorrt import TensorRTBackend
-from precfix.deployment.deepstream import binding_warnings
-from precfix.deployment.files import write_deployment_files
 from precfix.errors import BackendError, CandidateError, InputError, KilledError
-from precfix.legalize import explained
-from precfix.onnx_io.export import save
+from precfix.model.legalize import explained
+from precfix.model.onnx_io.export import save
 from precfix.options import Options
+from precfix.output.deployment.deepstream import binding_warnings
+from precfix.output.deployment.files import write_deployment_files
+from precfix.output.report.html import render
+from precfix.output.report.json_report import to_json
 from precfix.repairs.int8.fallback import unbuildable_layers, with_layers
-from precfix.report.html import render
-from precfix.report.json_report import to_json
 from precfix.results import Accuracy, Result, Verification
 from precfix.samples.shapes import Profile
 from precfix.storage.output_folder import (

@@ -5,7 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from precfix.diagnosis.causes import exactness_faults, inheritors, range_faults, rounding_fault
+from precfix.output.diagnosis.causes import (
+    exactness_faults,
+    inheritors,
+    range_faults,
+    rounding_fault,
+)
 from precfix.results import Diagnosis, Fault, Rounding
 from precfix.workflow.outcome import Outcome
 from precfix.workflow.session import Session

@@ -5,17 +5,17 @@ from dataclasses import replace
 
 from precfix.backends.base import Build
 from precfix.errors import InputError
-from precfix.graph.model import Model
-from precfix.legalize.dla import legalize_for_dla
-from precfix.legalize.dla.arrangement import arrange_for_dla
-from precfix.legalize.dla.limits import CHIPS, dla_refusals
-from precfix.legalize.rounds import Legalized
+from precfix.model.graph.model import Model
+from precfix.model.legalize.dla import legalize_for_dla
+from precfix.model.legalize.dla.arrangement import arrange_for_dla
+from precfix.model.legalize.dla.limits import CHIPS, dla_refusals
+from precfix.model.legalize.rounds import Legalized
+from precfix.model.precision.structure import Structure
 from precfix.options import Options
-from precfix.precision.structure import Structure
 from precfix.repairs.partition import Partition, total_share
 from precfix.repairs.placement import OVER_LIMIT, TOO_SMALL, Placer
+from precfix.repairs.rewrites import BEFORE_INT8, SAFER, applicable
 from precfix.results import DlaUse, OffDla, Segment
-from precfix.rewrites import BEFORE_INT8, SAFER, applicable
 from precfix.samples.shapes import Profile
 from precfix.search.named_nodes import matching
 from precfix.search.problem import Problem, Proposal

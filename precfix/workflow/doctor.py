@@ -13,12 +13,12 @@ from precfix.backends.build_config import choose_typing
 from precfix.backends.probe import open_host, probe
 from precfix.backends.tensorrt import TensorRTBackend
 from precfix.errors import CandidateError
-from precfix.legalize.dla import legalize_for_dla
-from precfix.legalize.refusals import has_operator
-from precfix.normalize.load import normalized, read_model
+from precfix.model.legalize.dla import legalize_for_dla
+from precfix.model.legalize.refusals import has_operator
+from precfix.model.normalize.load import normalized, read_model
+from precfix.model.precision.structure import Structure
 from precfix.options import Options
 from precfix.plan import Layer, Plan
-from precfix.precision.structure import Structure
 from precfix.progress import Progress, silent
 from precfix.samples.store import SampleSet
 from precfix.storage.cache import Cache

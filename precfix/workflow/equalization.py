@@ -6,14 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from precfix.calibration.ranges import Ranges
-from precfix.graph.model import Model, Node
+from precfix.model.graph.model import Model, Node
 from precfix.plan import Plan
 from precfix.repairs.int8.equalize import equalized
 from precfix.repairs.int8.exponents import Evening, evenings
 from precfix.repairs.int8.groups import gains_on_gpu, weight_axis
 from precfix.repairs.int8.regions import channel_regions
-from precfix.rewrites import BEFORE_INT8, applicable
-from precfix.rewrites.matching import Editor
+from precfix.repairs.rewrites import BEFORE_INT8, applicable
+from precfix.repairs.rewrites.matching import Editor
 from precfix.samples.shapes import Profile
 from precfix.search.added_nodes import absolute_time, worth_their_time
 from precfix.search.emulated import Found, Ladders, emulated_search, is_acceptable

@@ -8,15 +8,15 @@ import numpy as np
 from scipy.special import softmax
 
 from precfix.backends.base import Backend, Candidate
-from precfix.deployment.deepstream_task import PictureTask
-from precfix.detectors.decoding import Detector
-from precfix.detectors.detections import Detections
-from precfix.detectors.tables import Outputs
+from precfix.checks.detectors.decoding import Detector
+from precfix.checks.detectors.detections import Detections
+from precfix.checks.detectors.tables import Outputs
 from precfix.errors import CandidateError, InputError
-from precfix.graph.weights import Array
+from precfix.model.graph.weights import Array
 from precfix.options import Options
-from precfix.report.html.gallery import Box, Findings, Pair, mask_uri, picture_uri
-from precfix.report.words import count
+from precfix.output.deployment.deepstream_task import PictureTask
+from precfix.output.report.html.gallery import Box, Findings, Pair, mask_uri, picture_uri
+from precfix.output.report.words import count
 from precfix.results import Accuracy
 from precfix.samples.images import CHANNEL_COUNTS, normalisation
 from precfix.workflow.session import Session

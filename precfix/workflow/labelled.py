@@ -8,12 +8,12 @@ import numpy as np
 
 from precfix.backends.scoring import Run, Scoring
 from precfix.checks.criteria import fullest
+from precfix.checks.labels.dataset import Dataset, read_dataset
+from precfix.checks.labels.scoring import scorer_for
 from precfix.checks.reference import Reference
 from precfix.checks.user import TaskMetric
 from precfix.errors import InputError
-from precfix.graph.model import Model
-from precfix.labels.dataset import Dataset, read_dataset
-from precfix.labels.scoring import scorer_for
+from precfix.model.graph.model import Model
 from precfix.options import Options
 from precfix.samples.images import batch_size
 from precfix.samples.on_demand import PictureSet

@@ -10,11 +10,11 @@ from precfix.backends.build_config import int32_bindings
 from precfix.calibration.run import Answers
 from precfix.checks.reference import Reference
 from precfix.errors import InputError
-from precfix.graph.model import Model
-from precfix.graph.plugins import without_plugins
-from precfix.legalize import with_definitions
-from precfix.legalize.types import exceeds_int32
-from precfix.runtime.session import CpuSession, RuntimeFailure
+from precfix.model.graph.model import Model
+from precfix.model.graph.plugins import without_plugins
+from precfix.model.legalize import with_definitions
+from precfix.model.legalize.types import exceeds_int32
+from precfix.model.runtime.session import CpuSession, RuntimeFailure
 from precfix.samples.store import SampleSet
 from precfix.targets.platforms import Platform
 

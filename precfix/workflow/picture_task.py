@@ -7,16 +7,16 @@ import numpy as np
 
 from precfix.checks.axes import channel_axis
 from precfix.checks.criteria import fullest
-from precfix.deployment.deepstream_task import PictureTask
-from precfix.detectors.decoding import Detector
-from precfix.detectors.evidence import are_probabilities
-from precfix.detectors.recognition import find_detectors
-from precfix.detectors.tables import Outputs
-from precfix.detectors.ultralytics import export_of
+from precfix.checks.detectors.decoding import Detector
+from precfix.checks.detectors.evidence import are_probabilities
+from precfix.checks.detectors.recognition import find_detectors
+from precfix.checks.detectors.tables import Outputs
+from precfix.checks.detectors.ultralytics import export_of
 from precfix.errors import InputError
-from precfix.graph.model import Model
-from precfix.graph.plugins import plugin_nodes
-from precfix.runtime.session import CpuSession, RuntimeFailure
+from precfix.model.graph.model import Model
+from precfix.model.graph.plugins import plugin_nodes
+from precfix.model.runtime.session import CpuSession, RuntimeFailure
+from precfix.output.deployment.deepstream_task import PictureTask
 from precfix.samples.read import has_inputs
 from precfix.samples.synthetic import random_samples
 from precfix.workflow.session import Session

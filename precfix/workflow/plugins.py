@@ -6,10 +6,10 @@ from pathlib import Path
 from precfix.backends.base import Candidate, FixedModel
 from precfix.backends.tensorrt import TensorRTBackend
 from precfix.errors import BackendError, CandidateError, InputError
-from precfix.graph.model import Value
-from precfix.graph.plugins import plugin_nodes, recorded_results
+from precfix.model.graph.model import Value
+from precfix.model.graph.plugins import plugin_nodes, recorded_results
+from precfix.model.precision.structure import Structure
 from precfix.plan import Plan
-from precfix.precision.structure import Structure
 from precfix.samples.store import SampleSet
 
 

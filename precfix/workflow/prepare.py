@@ -4,15 +4,15 @@ import hashlib
 from dataclasses import replace
 
 from precfix.errors import InputError
-from precfix.graph.model import Model
-from precfix.legalize.quantizers import QUANTIZERS
-from precfix.normalize.fold import fold
-from precfix.normalize.infer import infer
-from precfix.normalize.load import normalized
-from precfix.normalize.opset import upgrade
+from precfix.model.graph.model import Model
+from precfix.model.legalize.quantizers import QUANTIZERS
+from precfix.model.normalize.fold import fold
+from precfix.model.normalize.infer import infer
+from precfix.model.normalize.load import normalized
+from precfix.model.normalize.opset import upgrade
 from precfix.options import Options
-from precfix.rewrites import rewritten
-from precfix.rewrites.dequantize import is_quantized
+from precfix.repairs.rewrites import rewritten
+from precfix.repairs.rewrites.dequantize import is_quantized
 from precfix.samples.shapes import Profile, show
 from precfix.targets.formats import INT8_TARGETS
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from precfix.backends.scoring import FIRST_LOOK, Scoring
 from precfix.errors import InputError
-from precfix.graph.model import Model
+from precfix.model.graph.model import Model
 from precfix.options import Options
 from precfix.progress import Progress
 from precfix.samples.on_demand import PictureSet

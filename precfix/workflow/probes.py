@@ -7,9 +7,9 @@ import numpy as np
 import onnx.parser
 from onnx import numpy_helper
 
-from precfix.graph.weights import Array
-from precfix.normalize.load import read_model
-from precfix.runtime.session import CpuSession
+from precfix.model.graph.weights import Array
+from precfix.model.normalize.load import read_model
+from precfix.model.runtime.session import CpuSession
 from precfix.targets.formats import FP16
 
 RIGHT, ROUNDED, WRONG = "right", "less exact", "wrong"

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from precfix.repairs.int8.given import merged_activations, quantization_of, unrounded_weights
-from precfix.rewrites.dequantize import without_quantizers
-from precfix.rewrites.matching import Editor
+from precfix.repairs.rewrites.dequantize import without_quantizers
+from precfix.repairs.rewrites.matching import Editor
 from precfix.search.problem import Problem
 from precfix.workflow.session import Session
 from precfix.workflow.variants import UNQUANTIZE, with_model

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from precfix.backends.base import Candidate
 from precfix.calibration.statistics import Statistics
-from precfix.graph.model import Sample
-from precfix.legalize.dla.limits import dla_refusals
+from precfix.model.graph.model import Sample
+from precfix.model.legalize.dla.limits import dla_refusals
 from precfix.plan import RoundedWeight
 from precfix.repairs.compensation import compensated_weights
 from precfix.repairs.int8.given import Quantized, quantization_of, unrounded_weights

@@ -10,9 +10,9 @@ from precfix.backends.tensorrt import TensorRTBackend
 from precfix.errors import BackendError, InputError
 from precfix.progress import Stages
 from precfix.repairs.headroom import overflow_factor
+from precfix.repairs.rewrites import FASTER, SAFER
+from precfix.repairs.rewrites.dequantize import is_quantized
 from precfix.results import Accuracy, Diagnosis, Result, Trial, Verification
-from precfix.rewrites import FASTER, SAFER
-from precfix.rewrites.dequantize import is_quantized
 from precfix.samples.shapes import timing_sample
 from precfix.search.budget import Budget
 from precfix.search.built import engine_search

@@ -28,17 +28,17 @@ from precfix.checks.criteria import Checks
 from precfix.checks.decisions import random_outputs
 from precfix.checks.reference import Reference
 from precfix.errors import BackendError, InputError
-from precfix.graph.model import Model
-from precfix.graph.plugins import plugin_nodes
-from precfix.graph.weights import array_digest
-from precfix.legalize import explained, legalize, worst_refusal
-from precfix.normalize.load import normalized, read_model
+from precfix.model.graph.model import Model
+from precfix.model.graph.plugins import plugin_nodes
+from precfix.model.graph.weights import array_digest
+from precfix.model.legalize import explained, legalize, worst_refusal
+from precfix.model.normalize.load import normalized, read_model
+from precfix.model.precision.structure import Structure
 from precfix.options import Options
 from precfix.plan import Plan
-from precfix.precision.structure import Structure
 from precfix.progress import Progress
-from precfix.rewrites import rewritten
-from precfix.rewrites.dequantize import is_quantized
+from precfix.repairs.rewrites import rewritten
+from precfix.repairs.rewrites.dequantize import is_quantized
 from precfix.samples.pictures import asks_for_pictures
 from precfix.samples.read import gather
 from precfix.samples.saved_outputs import ModelReference, SavedReference, is_model

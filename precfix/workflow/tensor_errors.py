@@ -11,13 +11,13 @@ from precfix.backends.base import Candidate
 from precfix.backends.emulator import Emulator
 from precfix.calibration.ranges import keep_subsamples
 from precfix.calibration.statistics import Statistics
-from precfix.graph.model import Node
-from precfix.graph.plugins import without_plugins
-from precfix.graph.weights import Array
-from precfix.precision.scaling_rules import OUT
+from precfix.model.graph.model import Node
+from precfix.model.graph.plugins import without_plugins
+from precfix.model.graph.weights import Array
+from precfix.model.precision.scaling_rules import OUT
+from precfix.model.runtime.session import RuntimeFailure
+from precfix.model.runtime.trace import Tracer
 from precfix.results import TensorProfile
-from precfix.runtime.session import RuntimeFailure
-from precfix.runtime.trace import Tracer
 from precfix.search.problem import Problem
 
 

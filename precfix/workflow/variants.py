@@ -6,15 +6,15 @@ from dataclasses import replace
 from precfix.calibration.ranges import SUMMING
 from precfix.calibration.special_constants import SpecialConstants, find_special_constants
 from precfix.calibration.statistics import Statistics
-from precfix.graph.model import Model
-from precfix.legalize.dla import legalize_for_dla
-from precfix.legalize.dla.arrangement import arrange_for_dla
+from precfix.model.graph.model import Model
+from precfix.model.legalize.dla import legalize_for_dla
+from precfix.model.legalize.dla.arrangement import arrange_for_dla
+from precfix.model.precision.structure import Structure
 from precfix.plan import Plan
-from precfix.precision.structure import Structure
 from precfix.repairs.int8.equalize import equalized
-from precfix.rewrites import applicable, rewritten
-from precfix.rewrites.dequantize import without_quantizers
-from precfix.rewrites.matching import Editor
+from precfix.repairs.rewrites import applicable, rewritten
+from precfix.repairs.rewrites.dequantize import without_quantizers
+from precfix.repairs.rewrites.matching import Editor
 from precfix.samples.shapes import Profile
 from precfix.search.problem import Problem
 from precfix.workflow.prepare import at_fixed_shapes

@@ -11,16 +11,16 @@ import onnx
 
 from precfix.backends.base import FixedModel
 from precfix.backends.comparator import compare
-from precfix.diagnosis.buffers import as_read, explain, impossible_values
 from precfix.errors import BackendError, CandidateError, InputError
-from precfix.graph.model import Sample
-from precfix.graph.plugins import without_plugins
-from precfix.graph.weights import numpy_type, type_name
-from precfix.legalize import explained, worst_refusal
-from precfix.normalize.load import read_model
+from precfix.model.graph.model import Sample
+from precfix.model.graph.plugins import without_plugins
+from precfix.model.graph.weights import numpy_type, type_name
+from precfix.model.legalize import explained, worst_refusal
+from precfix.model.normalize.load import read_model
+from precfix.model.runtime.session import CpuSession, RuntimeFailure
 from precfix.options import Options, flag
+from precfix.output.diagnosis.buffers import as_read, explain, impossible_values
 from precfix.results import Binding, Check, Verification
-from precfix.runtime.session import CpuSession, RuntimeFailure
 from precfix.samples.saved_outputs import read_outputs
 from precfix.samples.shapes import timing_sample
 from precfix.storage.output_folder import PLAN

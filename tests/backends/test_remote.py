@@ -16,10 +16,10 @@ from precfix.errors import BackendError, CandidateError, InputError, KilledError
 from precfix.options import parse_option
 from tests import zoo
 from tests.backends.test_typing import CUSTOM, HOT, HOT_BIAS, is_right
-from tests.deployment.test_files import script, write_files
 from tests.fake_tensorrt import FakeTensorRT, Rig, candidate_for, twice_plugin
 from tests.fake_tensorrt.sshd import is_running, wait_for, write_script
 from tests.models import Example, matrix
+from tests.output.deployment.test_files import script, write_files
 
 LARGE = Example(
     "(float[2,64] x) => (float[2,64] y) { [first] h = MatMul(x, w)  [second] y = MatMul(h, v) }",

@@ -26,8 +26,8 @@ from precfix.batch.process import Children
 from precfix.batch.run import run_batch
 from precfix.storage.output_folder import write_summaries
 from tests import zoo
+from tests.model.onnx_io.test_model_files import PLACES, VALUES, pointing_to, saved
 from tests.models import emulated_error
-from tests.onnx_io.test_model_files import PLACES, VALUES, pointing_to, saved
 
 DEFAULTS = """
 output: out

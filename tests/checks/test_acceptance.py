@@ -9,7 +9,7 @@ from benchmarks.small_models import KINDS
 from precfix.checks.comparison import Comparison, Criteria, Expected
 from precfix.checks.criteria import Checks
 from precfix.checks.risk import assess
-from precfix.report.summary import summary
+from precfix.output.report.summary import summary
 from precfix.results import SampleError
 from tests import zoo
 from tests.checks.test_rules import TWO_HEADS, judged

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
-from precfix.report.summary import summary
+from precfix.output.report.summary import summary
 from tests.checks.test_rules import f32, judged, rounded
 from tests.models import Example, matrix
 from tests.oracle import run, with_rounding

@@ -7,7 +7,7 @@ import pytest
 from scipy.special import expit
 
 from precfix.checks.criteria import Checks
-from precfix.detectors.recognition import find_detectors
+from precfix.checks.detectors.recognition import find_detectors
 from precfix.errors import InputError
 from tests.checks.test_rules import f32, judged
 from tests.checks.test_task_checks import TEXT, blob, frames, named, passing_on, under

@@ -9,7 +9,7 @@ import pytest
 import precfix
 from benchmarks.small_models import SmallModel, tokens
 from precfix.checks.comparison import Comparison, Criteria, Expected
-from precfix.report.summary import summary
+from precfix.output.report.summary import summary
 from tests.oracle import error_of, fp32_nodes, runner, with_rounding
 
 ROWS, TOLERANCE = np.arange(1024), 0.005

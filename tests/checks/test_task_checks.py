@@ -5,10 +5,10 @@ import pytest
 from scipy.special import expit, logit, softmax
 
 from precfix.checks.criteria import Checks
+from precfix.checks.detectors.recognition import find_detectors
 from precfix.checks.fitting import fitting_tasks
-from precfix.detectors.recognition import find_detectors
 from precfix.errors import InputError
-from precfix.report.summary import summary
+from precfix.output.report.summary import summary
 from tests.checks.test_default_check import headed
 from tests.checks.test_rules import agreement, f32, judged
 from tests.loading import loaded, options

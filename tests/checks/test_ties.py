@@ -7,9 +7,9 @@ from precfix.calibration.run import Calibration
 from precfix.calibration.special_constants import SpecialConstants
 from precfix.checks.criteria import Checks
 from precfix.checks.reference import Reference
-from precfix.precision.structure import Structure
+from precfix.model.precision.structure import Structure
+from precfix.model.runtime.session import CpuSession
 from precfix.progress import silent
-from precfix.runtime.session import CpuSession
 from precfix.samples.read import gather
 from precfix.samples.split import split_samples
 from precfix.targets.formats import FP16

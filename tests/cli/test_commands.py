@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 import precfix
-from precfix.report.summary import summary
+from precfix.output.report.summary import summary
 from tests import zoo
 from tests.models import Example
 from tests.test_docs import unwrapped

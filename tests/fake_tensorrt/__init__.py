@@ -13,10 +13,10 @@ import pytest
 from precfix.backends.base import Candidate
 from precfix.backends.probe import open_host, probe
 from precfix.backends.tensorrt import TensorRTBackend
-from precfix.normalize.load import normalized, read_model
+from precfix.model.normalize.load import normalized, read_model
+from precfix.model.precision.structure import Structure
 from precfix.options import Options
 from precfix.plan import Layer, Plan
-from precfix.precision.structure import Structure
 from precfix.samples.shapes import find_profile
 from precfix.samples.store import SampleSet
 from precfix.storage.cache import Cache

@@ -5,7 +5,7 @@ import os
 import pytest
 
 import precfix
-from precfix.report.summary import summary
+from precfix.output.report.summary import summary
 from tests.fake_tensorrt.sshd import write_script
 
 PYTHON = os.environ.get("PRECFIX_TEST_CLASSIC_PYTHON")

@@ -9,9 +9,9 @@ from precfix.options import Options
 from precfix.workflow.doctor import examine
 from tests import zoo
 from tests.backends.test_typing import SHAPE_INPUT, is_right
-from tests.deployment.test_files import script, write_files
 from tests.fake_tensorrt import Rig
 from tests.oracle import run
+from tests.output.deployment.test_files import script, write_files
 
 pytestmark = pytest.mark.gpu
 

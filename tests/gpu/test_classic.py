@@ -7,13 +7,13 @@ import pytest
 from onnx import TensorProto, helper
 
 import precfix
-from precfix.report.summary import summary
+from precfix.output.report.summary import summary
 from tests import zoo
 from tests.backends.test_typing import NON_ZERO
-from tests.deployment.test_files import script
 from tests.gpu.conftest import PYTHON
 from tests.models import Example, matrix
 from tests.oracle import run
+from tests.output.deployment.test_files import script
 from tests.workflow.test_int8 import LARGE, SILU
 
 pytestmark = pytest.mark.skipif(not PYTHON, reason="PRECFIX_TEST_CLASSIC_PYTHON is not set")

@@ -13,9 +13,9 @@ import pytest
 
 import precfix
 from tests import zoo
-from tests.deployment.test_files import script
 from tests.gpu.conftest import PYTHON
 from tests.models import Example, matrix
+from tests.output.deployment.test_files import script
 
 FLAGS = os.environ.get("PRECFIX_TEST_NVCC_FLAGS")
 pytestmark = pytest.mark.skipif(

@@ -7,19 +7,19 @@ import numpy as np
 import pytest
 
 import precfix
-from precfix.onnx_io.export import save
+from precfix.model.onnx_io.export import save
 from precfix.plan import Plan
 from precfix.repairs.convert import convert
 from tests import zoo
 from tests.graphs import pins, structure_of
 from tests.models import Example, matrix
+from tests.repairs.rewrites.test_heads import PACKED, positioned
+from tests.repairs.rewrites.test_long_sums import DEEP_CONV, FEED_FORWARD
+from tests.repairs.rewrites.test_pooled_stems import POOLED_STEM
+from tests.repairs.rewrites.test_stems import STEM
 from tests.repairs.test_compensation import centred
 from tests.repairs.test_headroom import through
 from tests.repairs.test_split_products import PHASES
-from tests.rewrites.test_heads import PACKED, positioned
-from tests.rewrites.test_long_sums import DEEP_CONV, FEED_FORWARD
-from tests.rewrites.test_pooled_stems import POOLED_STEM
-from tests.rewrites.test_stems import STEM
 from tests.workflow.test_int8 import LARGE
 
 pytestmark = pytest.mark.gpu

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 import precfix
-from precfix.graph.weights import FLOAT
-from precfix.onnx_io.export import to_proto
+from precfix.model.graph.weights import FLOAT
+from precfix.model.onnx_io.export import to_proto
+from precfix.output.report.summary import summary
 from precfix.plan import Plan
 from precfix.progress import silent
 from precfix.repairs.compensation import compensated_weights
 from precfix.repairs.convert import convert
-from precfix.report.summary import summary
 from tests.graphs import structure_of, written
 from tests.models import Example, as_stored, emulated_error, matrix, parse
 

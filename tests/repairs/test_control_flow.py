@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import precfix
-from precfix.runtime import loops
+from precfix.model.runtime import loops
 from tests.graphs import operators, written
 from tests.models import Example, emulated_error, matrix
 from tests.oracle import run, tensorrt_refusal, with_rounding

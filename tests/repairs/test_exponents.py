@@ -4,7 +4,7 @@ import numpy as np
 
 from precfix.repairs.int8.exponents import ChannelUse, evenings
 from precfix.repairs.int8.regions import channel_regions
-from precfix.rewrites.matching import Editor
+from precfix.repairs.rewrites.matching import Editor
 from tests.loading import loaded
 
 TEXT = """(float[1,8,4,4] x) => (float[1,8,4,4] y) {

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from precfix.report.summary import summary
+from precfix.output.report.summary import summary
 from tests import zoo
 from tests.graphs import written
 from tests.models import Example, emulated_error, matrix

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import precfix
-from precfix.onnx_io.export import to_proto
+from precfix.model.onnx_io.export import to_proto
 from precfix.plan import Plan
 from precfix.repairs.convert import convert
 from tests import zoo

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import precfix
-from precfix.report.summary import summary
+from precfix.output.report.summary import summary
 from tests.fake_tensorrt import FakeTensorRT
 from tests.models import Example, matrix
 from tests.oracle import runner, with_rounding

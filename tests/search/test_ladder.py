@@ -11,8 +11,8 @@ import precfix
 from precfix.backends.base import Candidate
 from precfix.backends.build_config import BuildConfigs
 from precfix.options import Options
+from precfix.output.report.summary import summary
 from precfix.plan import Layer, Plan
-from precfix.report.summary import summary
 from precfix.search.cuts import ALWAYS, NEVER, Terms, nested_choices
 from precfix.targets.environment import Environment
 from precfix.targets.platforms import Platform

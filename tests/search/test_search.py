@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import precfix
+from precfix.output.report.summary import summary
 from precfix.progress import Reason, Step
-from precfix.report.summary import summary
 from precfix.search.faults import needed
 from tests import zoo
 from tests.doubles import FakeEngines, Tf32Engines

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from precfix.normalize.load import normalized, read_model
+from precfix.model.normalize.load import normalized, read_model
 from precfix.sensitivity import backward, tape
 from precfix.sensitivity.backward import RULES, Backward
 from precfix.sensitivity.tape import Tape

@@ -9,9 +9,9 @@ import pytest
 
 import precfix
 from precfix.backends.emulator import Emulator
-from precfix.legalize.dla.limits import dla_refusals
-from precfix.report.summary import summary
-from precfix.report.words import work_text
+from precfix.model.legalize.dla.limits import dla_refusals
+from precfix.output.report.summary import summary
+from precfix.output.report.words import work_text
 from precfix.targets.platforms import Platform
 from tests import zoo
 from tests.doubles import FAKE_GPU, FakeEngines

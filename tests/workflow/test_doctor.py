@@ -14,9 +14,9 @@ from precfix.backends.host import LocalHost
 from precfix.backends.tensorrt import TensorRTBackend
 from precfix.backends.worker.board import describe_board
 from precfix.cli.doctor import doctor as doctor_command
-from precfix.legalize.dla import legalize_for_dla
-from precfix.legalize.dla.limits import dla_refusals
-from precfix.onnx_io.export import to_proto
+from precfix.model.legalize.dla import legalize_for_dla
+from precfix.model.legalize.dla.limits import dla_refusals
+from precfix.model.onnx_io.export import to_proto
 from precfix.options import Options
 from precfix.storage.cache import Cache
 from precfix.targets.platforms import Platform

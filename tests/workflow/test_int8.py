@@ -13,13 +13,13 @@ from onnxruntime import quantization
 
 import precfix
 from precfix.errors import InputError
-from precfix.report.summary import summary
+from precfix.output.report.summary import summary
 from tests import zoo
-from tests.deployment.test_files import script, trtexec
 from tests.doubles import FakeEngines
 from tests.fake_tensorrt import FakeTensorRT
 from tests.models import Example, matrix
 from tests.oracle import error_of, runner, with_rounding
+from tests.output.deployment.test_files import script, trtexec
 
 SHAPE = (1, 16, 8, 8)
 KERNELS = {name: matrix(16, 16, 3, 3, seed=seed) for seed, name in enumerate("uvw")}

@@ -6,11 +6,11 @@ import sys
 import pytest
 
 import precfix
-from precfix.report.summary import summary
+from precfix.output.report.summary import summary
 from tests import zoo
-from tests.deployment.test_files import script
 from tests.fake_tensorrt import FakeTensorRT
 from tests.models import Example, matrix
+from tests.output.deployment.test_files import script
 
 MOBILE = Example(
     """(float[1,16,8,8] x) => (float[1,16,8,8] y) {

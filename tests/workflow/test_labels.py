@@ -11,8 +11,8 @@ from PIL import Image
 
 import precfix
 from precfix.errors import InputError
+from precfix.output.report.summary import check_summary, summary
 from precfix.progress import Step
-from precfix.report.summary import check_summary, summary
 from tests.doubles import FakeEngines
 from tests.fake_tensorrt import FakeTensorRT
 from tests.models import Example, matrix

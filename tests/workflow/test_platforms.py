@@ -8,14 +8,14 @@ import yaml
 
 import precfix
 from precfix.errors import InputError
-from precfix.report.summary import summary
+from precfix.output.report.summary import summary
 from precfix.targets.platforms import named_platform, parse_jetpack
 from tests import zoo
 from tests.backends.test_typing import HOT_BIAS
-from tests.deployment.test_files import script, trtexec
 from tests.fake_tensorrt import FakeTensorRT
 from tests.graphs import operators
 from tests.models import Example, emulated_error, matrix
+from tests.output.deployment.test_files import script, trtexec
 
 # As PyTorch exports it today. Its squares overflow, and a parser before 10 misreads its mean.
 MODERN = Example(

@@ -10,7 +10,7 @@ import yaml
 from onnx import helper
 
 import precfix
-from precfix.report.summary import summary
+from precfix.output.report.summary import summary
 from tests import zoo
 from tests.exports import EMULATED, export, write_pictures
 from tests.models import Example, matrix, parse

@@ -3,7 +3,7 @@
 import pytest
 
 import precfix
-from precfix.report.summary import check_summary
+from precfix.output.report.summary import check_summary
 from tests import zoo
 from tests.samples.test_streams import METER, STATE, stream
 from tests.storage.test_plan_options import COARSE

@@ -8,7 +8,7 @@ Then a Conv with its Relu and its Q is one kernel, as it was with the Clip.
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
-from precfix.graph.model import Model, Node
+from precfix.model.graph.model import Model, Node
 from precfix.targets.formats import INT8_STEPS
 
 # A range has a margin over what the samples need. It gives up at most this factor to lose a Min.

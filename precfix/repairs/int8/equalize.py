@@ -11,13 +11,13 @@ from dataclasses import replace
 import numpy as np
 
 from precfix.errors import InputError
-from precfix.graph.edit import Steps
-from precfix.graph.model import Model, Node, make_node
-from precfix.graph.weights import Array, numpy_type
+from precfix.model.graph.edit import Steps
+from precfix.model.graph.model import Model, Node, make_node
+from precfix.model.graph.weights import Array, numpy_type
 from precfix.repairs.int8.regions import Region, channel_regions
-from precfix.rewrites.activations import scaled_activation, scaled_excitation
-from precfix.rewrites.channels import Rescaling
-from precfix.rewrites.matching import Editor
+from precfix.repairs.rewrites.activations import scaled_activation, scaled_excitation
+from precfix.repairs.rewrites.channels import Rescaling
+from precfix.repairs.rewrites.matching import Editor
 
 _ROLE = "equalized"
 

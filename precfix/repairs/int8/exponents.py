@@ -15,10 +15,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from precfix.graph.model import Model, Node
-from precfix.graph.weights import Array
+from precfix.model.graph.model import Model, Node
+from precfix.model.graph.weights import Array
 from precfix.repairs.int8.regions import Region
-from precfix.rewrites.channels import Operand
+from precfix.repairs.rewrites.channels import Operand
 from precfix.targets.formats import INT8_STEPS
 
 # A channel that the samples leave quiet may wake on other inputs. So it is taken to reach one of

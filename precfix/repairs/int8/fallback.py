@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 
-from precfix.graph.model import Model, Node
+from precfix.model.graph.model import Model, Node
 from precfix.plan import Layer, Plan
 from precfix.repairs.int8.groups import fused_groups, is_depthwise
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from precfix.graph.model import Model, Node
-from precfix.graph.weights import Array
+from precfix.model.graph.model import Model, Node
+from precfix.model.graph.weights import Array
 from precfix.plan import Bounds, RoundedWeight
 from precfix.repairs.int8.groups import QUANTIZABLE, channel_steps
-from precfix.rewrites.dequantize import quantizer_before, quantizer_limits, ranges_from_zero
+from precfix.repairs.rewrites.dequantize import quantizer_before, quantizer_limits, ranges_from_zero
 from precfix.storage.weights_file import rounded_weight
 from precfix.targets.formats import INT8_STEPS
 

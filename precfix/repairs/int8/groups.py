@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from precfix.graph.model import Model, Node
-from precfix.graph.weights import Array
+from precfix.model.graph.model import Model, Node
+from precfix.model.graph.weights import Array
 from precfix.repairs.int8.bounds import least_bound
-from precfix.rewrites.channels import channel_peaks
+from precfix.repairs.rewrites.channels import channel_peaks
 from precfix.targets.formats import INT8_STEPS
 
 QUANTIZABLE = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})

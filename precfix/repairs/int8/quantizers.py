@@ -11,8 +11,8 @@ from dataclasses import replace
 import numpy as np
 from onnx import TensorProto
 
-from precfix.graph.model import Model, Names, Node, Value, make_node
-from precfix.graph.weights import FLOAT, Array, Weight
+from precfix.model.graph.model import Model, Names, Node, Value, make_node
+from precfix.model.graph.weights import FLOAT, Array, Weight
 from precfix.plan import Plan
 from precfix.repairs.int8.bounds import without_needless_bounds
 from precfix.repairs.int8.groups import boundary, channel_steps, fused_groups, weight_axis

@@ -8,11 +8,11 @@ import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from precfix.calibration.statistics import Statistics
-from precfix.graph.model import Model, Node, Sample
-from precfix.graph.plugins import without_plugins
-from precfix.graph.weights import Array
+from precfix.model.graph.model import Model, Node, Sample
+from precfix.model.graph.plugins import without_plugins
+from precfix.model.graph.weights import Array
+from precfix.model.runtime.trace import Tracer
 from precfix.repairs.int8.bounds import within_bounds
-from precfix.runtime.trace import Tracer
 from precfix.targets.formats import INT8_STEPS
 
 # A magnitude's bin is the start of its FP32 bits: 16 bins to a power of two, with no range to know.

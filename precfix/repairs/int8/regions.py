@@ -14,12 +14,12 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from precfix.graph.model import SHAPE_READERS, Node
-from precfix.graph.weights import Array
+from precfix.model.graph.model import SHAPE_READERS, Node
+from precfix.model.graph.weights import Array
 from precfix.repairs.int8.groups import weight_axis
-from precfix.rewrites.activations import excitation_slot, is_activation, passing_operand
-from precfix.rewrites.channels import Operand
-from precfix.rewrites.matching import Editor
+from precfix.repairs.rewrites.activations import excitation_slot, is_activation, passing_operand
+from precfix.repairs.rewrites.channels import Operand
+from precfix.repairs.rewrites.matching import Editor
 
 _POINTWISE = frozenset({"Relu", "LeakyRelu", "PRelu", "Identity"})
 _SPATIAL = frozenset({"MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "Resize"})

@@ -1,0 +1,64 @@
+"""Make a model into one of which DLA takes more. Its function and its bindings are kept."""
+
+from collections.abc import Collection, Iterator
+from functools import partial
+
+from precfix.model.graph.model import Model, Node
+from precfix.model.graph.weights import FLOAT
+from precfix.model.legalize.dla.arithmetic import ARITHMETIC
+from precfix.model.legalize.dla.layouts import ELEMENTWISE, refused_routes, without_route
+from precfix.model.legalize.dla.limits import dla_refusals
+from precfix.model.legalize.dla.windows import WINDOWS, padded_conv
+from precfix.model.legalize.rounds import Legalized, with_rules
+from precfix.model.legalize.surgery import LegalizationRule
+from precfix.targets.platforms import Platform
+
+_RULES = {**ARITHMETIC, **WINDOWS}
+# Nothing exact cures the other refusals.
+_CURABLE = frozenset({"missing", "release", "window", "bounds", "padding"})
+
+
+def legalize_for_dla(model: Model, platform: Platform) -> Legalized:
+    """Replace what DLA refuses.
+
+    The model's shapes must be fixed. A node stays as it is if DLA refuses what it becomes.
+    """
+    kept: set[str] = set()
+    while True:
+        legal = with_rules(model, partial(_rules, platform=platform, kept=kept))
+        refused = (refusal.node for refusal in dla_refusals(legal.model, platform).values())
+        futile = {legal.origins[n.name].name for n in refused if _is_futile(n, legal)} - kept
+        if not futile:
+            return legal
+        kept |= futile
+
+
+def _is_futile(refused: Node, legal: Legalized) -> bool:
+    """Tell whether a rule would gain nothing.
+
+    A Reshape ends a flattened picture, and a refused operator may only have moved before one.
+    """
+    if not (origin := legal.origins.get(refused.name)):
+        return False
+    return refused.op != "Reshape" and not (refused.op == origin.op and origin.op in ELEMENTWISE)
+
+
+def _rules(
+    model: Model, platform: Platform, kept: Collection[str]
+) -> Iterator[tuple[Node, LegalizationRule]]:
+    refused = dla_refusals(model, platform)
+    # A Concat of one tensor is left to `arrange_for_dla`.
+    routes = refused_routes(
+        model, {name for name, why in refused.items() if why.reason != "single"}
+    )
+    for node in model.graph.nodes:
+        if node.name in kept or not node.inputs or model.dtype(node.outputs[0]) != FLOAT:
+            continue
+        if not routes.keys().isdisjoint((*node.inputs, *node.outputs)):
+            yield node, partial(without_route, routes=routes)
+        if len(model.value(node.inputs[0]).static_shape or ()) != 4:
+            continue
+        if node.kind == "Conv":
+            yield node, padded_conv
+        elif node.kind in _RULES and node.name in refused and refused[node.name].reason in _CURABLE:
+            yield node, _RULES[node.kind]

@@ -1,0 +1,121 @@
+"""Rules that compute element-wise operators from Add, Mul, Relu and a Clip from 0."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from precfix.model.graph.edit import NotApplicable
+from precfix.model.graph.model import Model
+from precfix.model.graph.operators import COMPUTE_BOUND, FIRST_WITH_CLIP_INPUTS
+from precfix.model.legalize.dla.limits import MOST_BOUND, clip_bounds
+from precfix.model.legalize.surgery import LegalizationRule, Surgery, Tensor
+from precfix.targets.formats import FP16
+
+# A factor beyond this would push ordinary values out of FP16's normal range.
+_MOST_SHRINKING = 64
+_STEPPED = frozenset({"Floor", "Ceil", "Round", "Mod", "Equal"})
+_NO_BOUND = 1e38
+
+
+def _from_zero(cut: Surgery, x: Tensor, high: float) -> Tensor:
+    """Clip(x, 0, h) = Clip(c x, 0, c h) / c, for a power of two that brings c h within 1..127."""
+    if high >= _NO_BOUND:
+        return cut.add("Relu", x)
+    if not FP16.smallest_normal <= high <= MOST_BOUND * _MOST_SHRINKING:
+        raise NotApplicable("its bounds are too close or too far apart")
+    if not 1 <= high <= MOST_BOUND:
+        factor = 2.0 ** (-math.floor(math.log2(high)) + (5 if high > 1 else 0))
+        return cut.add("Mul", _from_zero(cut, cut.add("Mul", x, factor), high * factor), 1 / factor)
+    if cut.model.opset < FIRST_WITH_CLIP_INPUTS:
+        return cut.add("Clip", x, min=0.0, max=high)
+    return cut.add("Clip", x, 0.0, high)
+
+
+def _between(cut: Surgery, x: Tensor, low: float, high: float) -> Tensor:
+    """Clip a tensor between any bounds.
+
+    Each sign is clipped by itself, so that no small value is added to a large bound.
+
+    Clip(x, a, b) = Clip(x, 0, b) - Clip(-x, 0, -a)     for a < 0 < b
+                  = a + Clip(x - a, 0, b - a)           for 0 < a
+                  = -Clip(-x, -b, -a)                   for b <= 0
+    """
+    if high <= 0:
+        return cut.add("Mul", _between(cut, cut.add("Mul", x, -1.0), -high, -low), -1.0)
+    if low < 0:
+        below = _from_zero(cut, cut.add("Mul", x, -1.0), -low)
+        return cut.add("Sub", _from_zero(cut, x, high), below)
+    if low > 0:
+        return cut.add("Add", _from_zero(cut, cut.add("Add", x, -low), high - low), low)
+    return _from_zero(cut, x, high)
+
+
+def _clip(cut: Surgery) -> Model:
+    if not (bounds := clip_bounds(cut.model, cut.node)) or bounds[0] >= bounds[1]:
+        raise NotApplicable("its bounds are not constant, or leave no range")
+    return cut.end_with(_between(cut, cut.x, *bounds))
+
+
+def _gate(cut: Surgery, slope: float, offset: float) -> Tensor:
+    """Clip(a x + b, 0, 1) = a Clip(x + b / a, 0, 1 / a), which is exact where it leaves 0."""
+    if slope <= 0:
+        raise NotApplicable("its slope is not positive")
+    shifted = cut.add("Add", cut.x, offset / slope) if offset else cut.x
+    return cut.add("Mul", _from_zero(cut, shifted, 1 / slope), slope)
+
+
+def _hard_sigmoid(cut: Surgery) -> Model:
+    slope, offset = cut.node.attribute("alpha", 0.2), cut.node.attribute("beta", 0.5)
+    return cut.end_with(_gate(cut, slope, offset))
+
+
+def _hard_swish(cut: Surgery) -> Model:
+    """Write HardSwish as a gate and a Mul.
+
+    The gate is at most 1 before x meets it, so that no product exceeds x.
+    """
+    return cut.end("Mul", cut.x, _gate(cut, 1 / 6, 0.5))
+
+
+def _quotient(cut: Surgery) -> Model:
+    """x / c = x * (1 / c). The two may differ in the last bit, which a Floor would magnify."""
+    with np.errstate(divide="ignore", over="ignore"):
+        factor = 1 / cut.array(1)
+    if not np.isfinite(factor).all():
+        raise NotApplicable("it divides by zero")
+    if (np.abs(np.frexp(factor)[0]) != 0.5).any() and _is_stepped(cut.model, cut.node.outputs[0]):
+        raise NotApplicable("its result is rounded to a whole number")
+    return cut.end("Mul", cut.x, np.asarray(factor))
+
+
+def _is_stepped(model: Model, tensor: str) -> bool:
+    """Whether a tensor reaches a step function before any product has mixed it with others."""
+    reached, pending = {tensor}, [tensor]
+    while pending:
+        for node, _ in model.uses(pending.pop()):
+            if node.kind in _STEPPED or (node.op == "Cast" and not model.is_float(node.outputs[0])):
+                return True
+            pending += (new := set(() if node.kind in COMPUTE_BOUND else node.outputs) - reached)
+            reached |= new
+    return False
+
+
+def _negation(cut: Surgery) -> Model:
+    return cut.end("Mul", cut.x, -1.0)
+
+
+def _square(cut: Surgery) -> Model:
+    if cut.model.scalar(cut.node.inputs[1]) != 2:
+        raise NotApplicable("it is no square")
+    return cut.end("Mul", cut.x, cut.x)
+
+
+ARITHMETIC: Mapping[str, LegalizationRule] = {
+    "Clip": _clip,
+    "HardSigmoid": _hard_sigmoid,
+    "HardSwish": _hard_swish,
+    "Div": _quotient,
+    "Neg": _negation,
+    "Pow": _square,
+}

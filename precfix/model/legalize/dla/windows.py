@@ -1,0 +1,199 @@
+"""Rules for reductions, large pools and padding, from the pools and convolutions that DLA has."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
+
+import numpy as np
+
+from precfix.model.graph.edit import NotApplicable
+from precfix.model.graph.model import Model, Node
+from precfix.model.graph.weights import Array
+from precfix.model.legalize.dla.limits import MOST_WINDOW
+from precfix.model.legalize.surgery import LegalizationRule, Surgery, Tensor
+
+_FIRST_WITH_SLICE_INPUTS = 10
+
+
+def conv(cut: Surgery, x: Tensor, kernel: Array, *bias: Array, **attributes: object) -> Tensor:
+    weights = (each.astype(np.float32) for each in (kernel, *bias))
+    return cut.add("Conv", x, *weights, kernel_shape=list(kernel.shape[2:]), **attributes)
+
+
+def _depthwise(cut: Surgery, x: Tensor, kernel_size: Array, **attributes: object) -> Tensor:
+    channels = cut.shape[1]
+    return conv(cut, x, np.tile(kernel_size, (channels, 1, 1, 1)), group=channels, **attributes)
+
+
+def _divisor(size: int) -> int:
+    return max(d for d in range(1, MOST_WINDOW + 1) if size % d == 0)
+
+
+def _tilings(size: int) -> Iterator[tuple[int, int]]:
+    """Windows that reduce an axis to 1, each with the padding on either side that makes it fit."""
+    while size > 1:
+        window = _divisor(size) if _divisor(size) > 1 else MOST_WINDOW
+        yield window, (-size % window + 1) // 2
+        size = math.ceil(size / window)
+
+
+def _pooled(cut: Surgery, op: str, height: int, width: int) -> Tensor:
+    """A chain of pools. Padding adds nothing to a sum, so one factor corrects the average."""
+    x, covered = cut.x, 1
+    counts = {"count_include_pad": 1} if op == "AveragePool" else {}
+    for (rows, top), (columns, left) in zip_longest(
+        _tilings(height), _tilings(width), fillvalue=(1, 0)
+    ):
+        window, covered = [rows, columns], covered * rows * columns
+        x = cut.add(op, x, kernel_shape=window, strides=window, pads=[top, left] * 2, **counts)
+    factor = covered / (height * width)
+    return cut.add("Mul", x, factor) if counts and factor != 1 else x
+
+
+def _reduction(cut: Surgery) -> Model:
+    """Replace a reduction.
+
+    Over height and width it is a pool, and a mean over channels is a 1x1 Conv.
+    """
+    node, (_, channels, height, width) = cut.node, cut.shape
+    given = cut.constant(1) if cut.input(1) else node.attribute("axes", [])
+    axes = {2, 3} if node.op.startswith("Global") else {axis % 4 for axis in given}
+    op = "MaxPool" if "Max" in node.op else "AveragePool"
+    if not axes or 0 in axes or (1 in axes and op == "MaxPool"):
+        raise NotApplicable("no pool reduces these axes")
+    x = _pooled(cut, op, height if 2 in axes else 1, width if 3 in axes else 1)
+    if 1 in axes:
+        x = conv(cut, x, np.full((1, channels, 1, 1), 1 / channels))
+    return cut.end_with(x) if node.attribute("keepdims", 1) else cut.end_reshaped(x)
+
+
+def _geometry(cut: Surgery) -> tuple[list[int], list[int], list[int]]:
+    """A pool's window, strides and pads."""
+    node = cut.node
+    dilated = max(node.attribute("dilations", [1])) > 1
+    if dilated or node.attribute("ceil_mode") or b"SAME" in node.attribute("auto_pad", b""):
+        raise NotApplicable("its windows are not plain")
+    strides, pads = node.attribute("strides", [1, 1]), node.attribute("pads", [0] * 4)
+    return node.attribute("kernel_shape"), strides, pads
+
+
+def _peeled(cut: Surgery, op: str) -> tuple[Tensor, list[int], list[int], list[int]]:
+    """pool(k, s) = pool(k / d, s / d) after pool(d, d), where d divides both and none is padded."""
+    x, (window, strides, pads) = cut.x, _geometry(cut)
+    while not any(pads) and max(window) > MOST_WINDOW:
+        common = [_divisor(math.gcd(k, s)) for k, s in zip(window, strides, strict=True)]
+        if max(common) == 1:
+            break
+        x = cut.add(op, x, kernel_shape=common, strides=common)
+        window, strides = (np.floor_divide(each, common).tolist() for each in (window, strides))
+    return x, window, strides, pads
+
+
+def _is_global(cut: Surgery) -> bool:
+    window, _, pads = _geometry(cut)
+    return tuple(window) == cut.shape[2:] and not any(pads)
+
+
+def _average_pool(cut: Surgery) -> Model:
+    """What no smaller pools make is a depthwise Conv of equal weights."""
+    if _is_global(cut):
+        return cut.end_with(_pooled(cut, "AveragePool", *cut.shape[2:]))
+    x, window, strides, pads = _peeled(cut, "AveragePool")
+    if any(pads) and not cut.node.attribute("count_include_pad"):
+        raise NotApplicable("it leaves its padding out of the average")
+    if max(window) <= MOST_WINDOW:
+        return cut.end_alike(x, kernel_shape=window, strides=strides)
+    kernel_size = np.full(window, 1 / math.prod(window))
+    return cut.end_with(_depthwise(cut, x, kernel_size, strides=strides, pads=pads))
+
+
+def _max_pool(cut: Surgery) -> Model:
+    """A window of k after one of 5 spans k + 4. The last pool takes the stride."""
+    if _is_global(cut):
+        return cut.end_with(_pooled(cut, "MaxPool", *cut.shape[2:]))
+    x, window, strides, pads = _peeled(cut, "MaxPool")
+    while max(window) > MOST_WINDOW:
+        reach = [4 * (size > MOST_WINDOW) for size in window]
+        part = [
+            math.ceil(pad * step / max(1, size - 1))
+            for pad, step, size in zip(pads, reach * 2, window * 2, strict=True)
+        ]
+        x = cut.add("MaxPool", x, kernel_shape=[step + 1 for step in reach], pads=part)
+        window, pads = np.subtract(window, reach).tolist(), np.subtract(pads, part).tolist()
+    return cut.end("MaxPool", x, kernel_shape=window, strides=strides, pads=pads)
+
+
+def padding_of(model: Model, pad: Node) -> Array:
+    """Read what a 4-D Pad adds before each axis and after it, as two rows."""
+    _, amounts, _, axes = (*pad.inputs, "", "", "")[:4]
+    if not all(name in model.weights for name in (amounts, axes) if name):
+        raise NotApplicable("its padding is not constant")
+    sizes = np.zeros((2, 4), int)
+    given = model.weights[amounts].array() if amounts else pad.attribute("pads")
+    sizes[:, model.weights[axes].array() if axes else slice(None)] = np.reshape(given, (2, -1))
+    return sizes
+
+
+def zeros_added(model: Model, pad: Node | None) -> Array:
+    """Read a node's padding, provided that it is a Pad with zeros."""
+    if not pad or pad.kind != "Pad" or pad.attribute("mode", b"constant") != b"constant":
+        raise NotApplicable("it is no constant padding")
+    value = (*pad.inputs, "", "")[2]
+    if (model.scalar(value) if value else pad.attribute("value", 0)) != 0:
+        raise NotApplicable("it pads with other values than zeros")
+    return padding_of(model, pad)
+
+
+def _zeros_around(cut: Surgery, name: str) -> Sequence[int]:
+    """What the Pad that makes this tensor adds at the top, left, bottom and right."""
+    sizes = zeros_added(cut.model, cut.model.producers.get(name))
+    if sizes[:, :2].any() or sizes.min() < 0:
+        raise NotApplicable("it pads other axes than height and width, or crops")
+    return list(map(int, sizes[:, 2:].flat))
+
+
+def _pad(cut: Surgery) -> Model:
+    """A depthwise Conv with a single 1, and with all the padding that its kernel allows."""
+    top, left, bottom, right = _zeros_around(cut, cut.node.outputs[0])
+    kernel_size = np.zeros((top + bottom + 1, left + right + 1))
+    kernel_size[bottom, right] = 1
+    return cut.end_with(_depthwise(cut, cut.x, kernel_size, pads=[top + bottom, left + right] * 2))
+
+
+def padded_conv(cut: Surgery) -> Model:
+    """Move the zeros of a Pad into the Conv after it."""
+    node = cut.node
+    if b"SAME" in node.attribute("auto_pad", b""):
+        raise NotApplicable("its own padding is implied")
+    pads = np.add(_zeros_around(cut, node.inputs[0]), node.attribute("pads", 0)).tolist()
+    source = cut.outer(cut.model.producers[node.inputs[0]].inputs[0])
+    return cut.end_alike(source, *cut.inputs[1:], without="auto_pad", pads=pads)
+
+
+def require_croppable(node: Node) -> None:
+    """Require that a ConvTranspose's result is a known part of the unpadded layer's."""
+    pads = node.attribute("pads", [0] * 4)
+    implied = "output_shape" in node.attributes or b"SAME" in node.attribute("auto_pad", b"")
+    if implied or np.greater(node.attribute("output_padding", 0), pads[2:]).any():
+        raise NotApplicable("its result reaches beyond that of the unpadded layer")
+
+
+def _conv_transpose(cut: Surgery) -> Model:
+    """Write a padded ConvTranspose as an unpadded one and a Slice."""
+    node, pads = cut.node, cut.node.attribute("pads", [0] * 4)
+    require_croppable(node)
+    kept = {k: node.attribute(k) for k in node.attributes if k not in ("pads", "output_padding")}
+    whole = cut.add("ConvTranspose", *cut.inputs, **kept)
+    ends = np.add(pads[:2], cut.shape_of(node.outputs[0])[2:]).tolist()
+    if cut.model.opset < _FIRST_WITH_SLICE_INPUTS:
+        return cut.end("Slice", whole, starts=pads[:2], ends=ends, axes=[2, 3])
+    return cut.end("Slice", whole, pads[:2], ends, [2, 3])
+
+
+WINDOWS: Mapping[str, LegalizationRule] = {
+    **dict.fromkeys(("GlobalAveragePool", "GlobalMaxPool", "ReduceMean", "ReduceMax"), _reduction),
+    "AveragePool": _average_pool,
+    "MaxPool": _max_pool,
+    "Pad": _pad,
+    "ConvTranspose": _conv_transpose,
+}

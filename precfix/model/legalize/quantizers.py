@@ -1,0 +1,112 @@
+"""The Q/DQ that TensorRT takes, and rules that bring others into that form.
+
+It takes positive scales, and signed integers with a zero point of 0. Parsers before 8.6 need the
+zero point to be given, and all of them take the axis to be 0 where ONNX takes 1.
+"""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+from onnx import TensorProto
+
+from precfix.model.graph.edit import require
+from precfix.model.graph.model import Model, Node
+from precfix.model.graph.weights import Array, type_name
+from precfix.model.legalize.refusals import NEVER, Refusal
+from precfix.model.legalize.surgery import LegalizationRule, Surgery, Tensor
+from precfix.model.runtime.session import CpuSession, fragment
+from precfix.targets.platforms import NEWEST, OLDEST, Release
+
+QUANTIZERS = frozenset({"QuantizeLinear", "DequantizeLinear"})
+QUANTIZATION = "quantization"  # the reason of every refusal here
+_TYPES: Mapping[int, Release] = {
+    TensorProto.INT8: OLDEST,
+    TensorProto.INT4: (10, 0),
+    TensorProto.FLOAT8E4M3FN: (10, 0),
+    TensorProto.FLOAT4E2M1: (10, 8),
+}
+_REMEDY = (
+    "Let precfix quantize it anew, with --target int8 and the FP32 original as --reference; "
+    "or export it with symmetric int8"
+)
+
+
+def quantizer_refusals(model: Model, node: Node) -> Iterator[Refusal]:
+    if node.op not in QUANTIZERS:
+        return
+
+    def refusal(until: Release, what: str) -> Refusal:
+        return Refusal(node, QUANTIZATION, until, what, _REMEDY)
+
+    scale, zero = (model.weights.get(name) for name in (*node.inputs, "")[1:3])
+    stored = model.dtype(node.outputs[0] if node.op == "QuantizeLinear" else node.inputs[0])
+    if zero and zero.array().astype(np.float32).any():
+        yield refusal(NEVER, "it takes only a zero point of 0")
+    if stored and (since := _TYPES.get(stored, NEVER)) > OLDEST:
+        yield refusal(since, f"it does not quantize to {type_name(stored)}")
+    if scale and not (scale.array().astype(np.float32) > 0).all():
+        yield refusal(NEVER, "it takes only positive scales")
+    if not any(node.inputs[2:]):
+        yield refusal((8, 6), "it needs the zero point as an input")
+    if scale and scale.size > 1 and "axis" not in node.attributes:
+        yield refusal(NEWEST, "it takes the scales to run along axis 0")
+    if "output_dtype" in node.attributes and stored == TensorProto.INT8:
+        yield refusal((10, 0), "it ignores output_dtype")
+
+
+def _symmetric(cut: Surgery) -> Model:
+    """Replace a DQ, together with the Q before it, by a pair that TensorRT takes.
+
+    uint8 with a zero point of 128 holds the same values as int8 with one of 0.
+    """
+    model, node = cut.model, cut.node
+    require(node.op == "DequantizeLinear", "a Q is replaced together with its DQ")
+    require(model.has_constant_weights(node), "its scale is computed")
+    if node.inputs[0] in model.weights:
+        return _of_weights(cut, node)
+    source = model.producers.get(node.inputs[0])
+    if not source or source.kind != "QuantizeLinear":
+        return cut.end("DequantizeLinear", cut.x, *_settings(cut, node), axis=_axis(node))
+    require(model.has_constant_weights(source), "its scale is computed")
+    if source.inputs[0] in model.weights:
+        return _of_weights(cut, source, node)
+    settings, data = _settings(cut, source, paired=True), cut.outer(source.inputs[0])
+    whole = cut.add("QuantizeLinear", data, *settings, axis=_axis(source))
+    return cut.end("DequantizeLinear", whole, *_settings(cut, node, paired=True), axis=_axis(node))
+
+
+def _axis(node: Node) -> int:
+    return int(node.attribute("axis", 1))
+
+
+def _settings(cut: Surgery, node: Node, *, paired: bool = False) -> tuple[Tensor, Array]:
+    """The scale and the int8 zero point of a symmetric Q or DQ. Only a pair can change its type."""
+    model, stored = cut.model, cut.model.dtype(cut.node.inputs[0])
+    scale = model.weights[node.inputs[1]].array()
+    zero = model.weights[node.inputs[2]].array() if any(node.inputs[2:]) else np.zeros(())
+    shifted = paired and stored == TensorProto.UINT8
+    require(shifted or stored == TensorProto.INT8, "int8 does not hold its values")
+    require((zero == (128 if shifted else 0)).all(), "its range is not symmetric")
+    require((scale > 0).all() and not node.attribute("block_size"), "its scales do not fit")
+    return cut.outer(node.inputs[1]), np.zeros(scale.shape, np.int8)
+
+
+def _of_weights(cut: Surgery, *nodes: Node) -> Model:
+    """Quantize the constant's true values anew if int8 holds them exactly, or else keep them.
+
+    A channel whose scale is 0 holds only zeros, which any other scale gives too.
+    """
+    session = CpuSession(fragment(cut.model, nodes, {}), threads=1, lean=True)
+    values, scale = session.run({})[cut.node.outputs[0]], np.abs(cut.array(1))
+    narrow = cut.model.dtype(cut.node.inputs[0]) in (TensorProto.INT8, TensorProto.UINT8)
+    if narrow and not cut.node.attribute("block_size"):
+        scale, axis = np.where(scale > 0, scale, 1), _axis(cut.node) % max(1, values.ndim)
+        step = scale.reshape([-1 if each == axis else 1 for each in range(values.ndim)])
+        if np.array_equal(np.rint(values / step).clip(-128, 127) * step, values):
+            settings = scale, np.zeros(scale.shape, np.int8)
+            whole = cut.add("QuantizeLinear", values, *settings, axis=axis)
+            return cut.end("DequantizeLinear", whole, *settings, axis=axis)
+    return cut.end("Identity", values)
+
+
+REQUANTIZATIONS: Mapping[str, LegalizationRule] = {QUANTIZATION: _symmetric}

@@ -1,0 +1,38 @@
+"""Keep a Conv that is not in INT8 from being fused with its SiLU, where INT8 is allowed.
+
+TensorRT 8.5 makes one layer of them even where their tensors have no ranges. For some shapes it
+then finds no kernel, and fails the build. So the gate passes through a Relu, which changes no value
+of a Sigmoid. Other activations, and a SiLU after Gemm or ConvTranspose, build as they are.
+"""
+
+from collections.abc import Collection, Iterator
+
+from precfix.model.graph.model import Model, Node
+from precfix.model.legalize.rounds import Legalized, with_rules
+from precfix.model.legalize.surgery import LegalizationRule
+
+# With constant operands, the builder folds these into the Conv before them.
+_FOLDED = ("BatchNormalization", "Add", "Mul")
+
+
+def with_silus_unfused(model: Model, int8: Collection[str]) -> Legalized:
+    def rules(model: Model) -> Iterator[tuple[Node, LegalizationRule]]:
+        for node in model.nodes.values():
+            conv = _conv_before(model, node.inputs[0]) if _is_silu_gate(model, node) else None
+            if conv and conv.name not in int8:
+                yield node, lambda cut: cut.end("Relu", cut.add("Sigmoid", cut.x))
+
+    return with_rules(model, rules)
+
+
+def _is_silu_gate(model: Model, node: Node) -> bool:
+    readers = model.uses(node.outputs[0]) if node.kind == "Sigmoid" else ()
+    return any(reader.kind == "Mul" and node.inputs[0] in reader.inputs for reader, _ in readers)
+
+
+def _conv_before(model: Model, tensor: str) -> Node | None:
+    node = model.producers.get(tensor)
+    if not node or node.kind == "Conv":
+        return node
+    computed = model.computed_inputs(node)
+    return _conv_before(model, computed[0]) if node.kind in _FOLDED and len(computed) == 1 else None

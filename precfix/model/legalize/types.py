@@ -1,0 +1,113 @@
+"""The element types that TensorRT's parsers refuse, and rules that compute in another type."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+from onnx import TensorProto
+
+from precfix.model.graph.model import SHAPE_READERS, Model, Node
+from precfix.model.graph.operators import MOVEMENT
+from precfix.model.graph.weights import FLOAT, FLOATS, Array, type_name
+from precfix.model.legalize.quantizers import QUANTIZERS
+from precfix.model.legalize.refusals import NEVER, Refusal
+from precfix.model.legalize.surgery import LegalizationRule, Surgery
+from precfix.targets.platforms import OLDEST, Release
+
+_BOOL, _INT8, _INT32, _INT64 = (
+    TensorProto.BOOL,
+    TensorProto.INT8,
+    TensorProto.INT32,
+    TensorProto.INT64,
+)
+_INTEGERS = frozenset({_INT8, _INT32, _INT64})
+# The first release with each type. No release has the others. 0 is a type that is not known.
+_TYPES: Mapping[int, Release] = {
+    **dict.fromkeys((0, _BOOL, *_INTEGERS, *FLOATS), OLDEST),
+    TensorProto.UINT8: (8, 5),
+    **dict.fromkeys((TensorProto.BFLOAT16, TensorProto.FLOAT8E4M3FN, TensorProto.INT4), (10, 0)),
+    TensorProto.FLOAT4E2M1: (10, 8),
+}
+# The first release in which each operator takes booleans, or integers, as its data.
+_WITH_BOOLEANS: Mapping[str, Release] = {
+    **dict.fromkeys(("Equal", "Where", "Gather", "GatherElements", "GatherND"), (8, 5)),
+    **dict.fromkeys(("ReduceMax", "ReduceMin", "DepthToSpace", "SpaceToDepth", "Resize"), NEVER),
+}
+_WITH_INTEGERS: Mapping[str, Release] = {
+    "Resize": (8, 5),
+    **dict.fromkeys(("ArgMax", "ArgMin", "TopK"), (8, 6)),
+    "Sign": (10, 0),
+    "Pow": (10, 12),
+    **dict.fromkeys(("Relu", "MatMul", "Gemm", "PRelu"), NEVER),
+}
+_ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "Mod"})
+
+
+def type_refusals(model: Model, node: Node) -> Iterator[Refusal]:
+    if node.op in QUANTIZERS:
+        return
+    for dtype in dict.fromkeys(map(model.dtype, (*node.inputs, *node.outputs))):
+        if (since := _TYPES.get(dtype, NEVER)) > OLDEST:
+            remedy = "Export the model with float32 or int32 in its place"
+            yield Refusal(node, "type", since, f"it has no {type_name(dtype)}", remedy)
+    ends = (name for name in (*node.inputs, *node.outputs) if name in model.interface)
+    if any(model.interface[name].container for name in ends):
+        what, remedy = "it binds only tensors", "Export the model with a tensor for each item"
+        yield Refusal(node, "type", NEVER, what, remedy)
+    data = model.dtype(node.inputs[-1 if node.op == "Where" else 0]) if node.inputs else 0
+    what, remedy = f"it takes no {type_name(data)} here", "Cast the operands to float32 first"
+    if data == _BOOL and node.op in _WITH_BOOLEANS:
+        yield Refusal(node, "booleans", _WITH_BOOLEANS[node.op], what, remedy)
+    if data == _INT8 and node.op not in MOVEMENT | SHAPE_READERS:
+        until = NEVER if node.op in ("Clip", "Mod") else (10, 0)
+        yield Refusal(node, "type", until, what, "Export the model with int32 in its place")
+    if data in _INTEGERS and node.op in _WITH_INTEGERS:
+        reason = f"integer {node.op}"
+        yield Refusal(node, reason, _WITH_INTEGERS[node.op], what, remedy)
+    elif node.op == "Pow" and not model.is_float(node.inputs[1]) and model.dtype(node.inputs[1]):
+        yield Refusal(node, "integer exponent", (10, 8), "it takes no integer exponent", remedy)
+    for name in node.inputs if node.op in _ARITHMETIC and data == _INT64 else ():
+        if name in model.weights and exceeds_int32(model.weights[name].array()):
+            what = f"it computes in int32, which cannot hold the constant '{name}'"
+            yield Refusal(node, "type", (10, 0), what, "Compute that part in your program")
+
+
+def exceeds_int32(values: Array) -> bool:
+    return bool((values != values.astype(np.int32)).any())
+
+
+def _on_floats(cut: Surgery) -> Model:
+    """Run the node on 0.0 and 1.0.
+
+    A reduction of no elements gives an infinity, whose sign is right for the comparison.
+    """
+    node = cut.node
+    operands = [
+        cut.add("Cast", tensor, to=FLOAT)
+        if cut.model.dtype(name) == _BOOL and (node.op, slot) != ("Where", 0)
+        else tensor
+        for slot, (name, tensor) in enumerate(zip(node.inputs, cut.inputs, strict=True))
+    ]
+    if node.op == "Equal":
+        return cut.end_alike(*operands)
+    return cut.end("Greater", cut.add(node.op, *operands, **cut.attributes), np.array(0.5, "f"))
+
+
+def _extreme_index(cut: Surgery) -> Model:
+    """ArgMax(x) = ArgMax(x == max(x)). Unlike a Cast of x, this is exact for every integer."""
+    op = "ReduceMax" if cut.node.op == "ArgMax" else "ReduceMin"
+    hits = cut.add("Equal", cut.x, cut.reduce(op, cut.x, [cut.node.attribute("axis", 0)]))
+    return cut.end("ArgMax", cut.add("Cast", hits, to=FLOAT), **cut.attributes)
+
+
+def _float_exponent(cut: Surgery) -> Model:
+    return cut.end_alike(cut.x, cut.add("Cast", cut.inputs[1], to=FLOAT))
+
+
+RETYPINGS: Mapping[str, LegalizationRule] = {
+    "booleans": _on_floats,
+    "integer ArgMax": _extreme_index,
+    "integer ArgMin": _extreme_index,
+    "integer Relu": lambda cut: cut.end("Max", cut.x, 0.0),
+    "integer Sign": lambda cut: cut.end("Min", cut.add("Max", cut.x, -1.0), 1.0),
+    "integer exponent": _float_exponent,
+}

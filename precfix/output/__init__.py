@@ -1,0 +1,1 @@
+"""What a command hands over: the diagnosis, the reports, and the files for the board."""

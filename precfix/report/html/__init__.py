@@ -1,5 +1,0 @@
-"""report.html: one file that needs no network, and no script to be read."""
-
-from precfix.report.html.report import render
-
-__all__ = ["render"]
