@@ -10,6 +10,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
@@ -19,7 +20,6 @@ from typing import Any
 import numpy as np
 
 import precfix
-from benchmarks.classic import POLYGRAPHY
 from benchmarks.int8.cases import CASES, Case, Half
 from benchmarks.int8.peers import MAX_DROP, PEERS, quantize_with
 from benchmarks.registry import INT8_RESULTS
@@ -34,6 +34,7 @@ from precfix.workflow.session import Session, open_session
 Record = dict[str, Any]
 CALIBRATORS = {"entropy": "IInt8EntropyCalibrator2", "minmax": "IInt8MinMaxCalibrator"}
 TOOLS = ("fp16", *CALIBRATORS, *PEERS, "precfix")
+POLYGRAPHY = "import sys, polygraphy.tools; sys.exit(polygraphy.tools.main())"
 _LOADER = """
 import glob, numpy
 def load_data():
@@ -104,18 +105,27 @@ class Bench:
         }
 
     def build(self, tools: Sequence[str]) -> None:
-        with self.session() as session:
+        """Build the tools' engines side by side, and score each one as soon as it is ready."""
+        with self.session() as session, ThreadPoolExecutor(len(tools)) as pool:
             backend, half = session.tensorrt(session.profile(sampled=False)), self.unseen
-            for tool in tools:
-                started = time.monotonic()
-                self._build(tool, session)
-                seconds = round(time.monotonic() - started)
+            assert self.given.calibration  # read once, before the threads need it
+            builds = {pool.submit(self._build, tool, session): tool for tool in tools}
+            reference = half.reference
+            for build in as_completed(builds):
+                tool = builds[build]
+                try:
+                    build.result()
+                except subprocess.CalledProcessError:
+                    lines = (self.folder(tool) / "log.txt").read_text().splitlines()
+                    error = next((line for line in lines if line.startswith("[E]")), lines[-1])
+                    self.note(tool, {"build_error": error})
+                    continue
                 engine = backend.adopt(self.folder(tool) / "model.engine")
                 records = half.records(partial(backend.run, engine))
-                drop = paired_drop(half.scorer, half.reference, records)
+                drop = paired_drop(half.scorer, reference, records)
                 scores = {key: value for key, value in vars(drop).items() if key != "classes"}
                 scores |= {"metric": half.scorer.name, "pictures": len(records)}
-                self.note(tool, scores | {"build_seconds": seconds, "gpu": session.environment.gpu})
+                self.note(tool, scores | {"gpu": session.environment.gpu})
 
     def _build(self, tool: str, session: Session) -> None:
         """Build the others' models with the flags that trtexec would set."""
@@ -133,9 +143,10 @@ class Bench:
         elif tool in PEERS:
             source, flags = folder / "model.onnx", [*flags, "--int8"]
         legal = legalize(normalized(read_model(source).model), session.platform.release).model
-        flags += ["--save-timing-cache", str(timings := self.case.folder / f"{tool}.timings")]
-        if earlier := [timings] * timings.exists() or sorted(self.case.folder.glob("*.timings")):
-            flags += ["--load-timing-cache", str(max(earlier, key=lambda p: p.stat().st_size))]
+        timings = self.case.folder / f"{tool}.timings"
+        flags += ["--save-timing-cache", str(timings)]
+        if timings.exists():
+            flags += ["--load-timing-cache", str(timings)]
         source = save(legal, folder / "legal.onnx")[-1]
         command = [self.python, "-c", POLYGRAPHY, "convert", source, *flags, "-o", "model.engine"]
         with (folder / "log.txt").open("w") as log:

@@ -97,6 +97,7 @@ def on_cpu(model: Path | onnx.ModelProto) -> Run:
     """Run a model with its Q/DQ as they are written, and not as ONNX Runtime's own INT8 kernels."""
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.disable_quant_qdq", "1")
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     source = model if isinstance(model, Path) else model.SerializeToString()
     session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
