@@ -6,6 +6,7 @@ from typing import Any
 
 from precfix.model.graph.model import Model, Node, schema_of
 from precfix.model.graph.plugins import is_plugin
+from precfix.model.legalize.definitions import by_definition
 from precfix.model.legalize.einsum import EINSUMS, einsum_refusals
 from precfix.model.legalize.forms import FORMS, at_opset_17
 from precfix.model.legalize.operands import operand_refusals
@@ -19,8 +20,7 @@ from precfix.model.legalize.refusals import (
     operator_refusals,
     strong_typing_refusal,
 )
-from precfix.model.legalize.rounds import Legalized, with_rules
-from precfix.model.legalize.surgery import LegalizationRule, Surgery
+from precfix.model.legalize.rounds import LegalizationRule, Legalized, with_rules
 from precfix.model.legalize.types import RETYPINGS, type_refusals
 from precfix.model.legalize.uint8 import uint8_refusals, with_uint8_at_the_ends
 from precfix.targets.platforms import NEWEST, Release, show_release
@@ -71,7 +71,7 @@ def with_definitions(model: Model) -> Model:
         for node in model.nodes.values():
             schema: Any = schema_of(node.op, model.opset) if node.kind in LOWERINGS else None
             if schema and (schema.has_function or schema.has_context_dependent_function):
-                yield node, Surgery.by_definition
+                yield node, by_definition
 
     return with_rules(model, rules).model
 

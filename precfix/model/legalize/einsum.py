@@ -4,10 +4,10 @@ import re
 import string
 from collections.abc import Iterator, Mapping
 
-from precfix.model.graph.edit import require
+from precfix.model.graph.edit import Steps, require
 from precfix.model.graph.model import Model, Node
 from precfix.model.legalize.refusals import NEVER, Refusal
-from precfix.model.legalize.surgery import LegalizationRule, Surgery
+from precfix.model.legalize.rounds import LegalizationRule
 
 
 def einsum_refusals(_model: Model, node: Node) -> Iterator[Refusal]:
@@ -29,16 +29,16 @@ def _equation(node: Node) -> str:
     return str(node.attribute("equation").decode().replace(" ", ""))
 
 
-def _in_plain_letters(cut: Surgery) -> Model:
+def _in_plain_letters(steps: Steps) -> list[Node]:
     """Write the result's axes out, and give each capital and each axis of `...` a free letter."""
-    equation = _equation(cut.node)
+    equation = _equation(steps.node)
     operands, arrow, result = equation.partition("->")
     if not arrow:
         once = sorted(c for c in operands if c.isalpha() and operands.count(c) == 1)
         result = "..." * ("..." in operands) + "".join(once)
     terms, hidden = operands.split(","), []
-    for term, name in zip(terms, cut.node.inputs, strict=True):
-        shape = cut.model.value(name).shape
+    for term, name in zip(terms, steps.inputs, strict=True):
+        shape = steps.model.value(name).shape
         require(shape is not None or "..." not in term, "the rank of an operand is unknown")
         start, count = term.find("..."), len(shape or ()) - len(term) + 3
         hidden.append((shape or ())[start : start + count] if start >= 0 else ())
@@ -56,7 +56,7 @@ def _in_plain_letters(cut: Surgery) -> Model:
         for term, axes in zip((*terms, result), (*hidden, widest), strict=True)
     )
     lower = str.maketrans(dict(zip(capitals, free, strict=False)))
-    return cut.end_alike(equation=f"{','.join(terms)}->{result}".translate(lower))
+    return steps.end_alike(equation=f"{','.join(terms)}->{result}".translate(lower))
 
 
 EINSUMS: Mapping[str, LegalizationRule] = {"letters": _in_plain_letters}

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import onnx
 
-from precfix.model.graph.edit import NotApplicable
+from precfix.model.graph.edit import Input, NotApplicable, Steps
 from precfix.model.graph.model import Model, Node, schema_of
 from precfix.model.legalize.refusals import LAST_OPSET_OF_8
-from precfix.model.legalize.surgery import LegalizationRule, Surgery, Tensor
+from precfix.model.legalize.rounds import LegalizationRule
 
 _LAST_IR_OF_8 = 8
 _IMPLIED: Mapping[str, dict[str, Any]] = {"Trilu": {"upper": 1}, "Reshape": {"allowzero": 0}}
@@ -19,94 +19,99 @@ _DEFAULTED = {"GridSample": "mode", "ScatterND": "reduction"}
 _ALONE = {"ReduceL1": "Abs", "ReduceL2": "Abs", "ReduceLogSum": "Log"}
 
 
-def _part_of_shape(cut: Surgery) -> Model:
+def _part_of_shape(steps: Steps) -> list[Node]:
     """Shape(x, start, end) = Shape(x)[start:end]."""
-    start, end = cut.node.attribute("start", 0), cut.node.attribute("end", 2**31 - 1)
-    return cut.end("Slice", cut.add("Shape", cut.x), [start], [end])
+    start, end = steps.node.attribute("start", 0), steps.node.attribute("end", 2**31 - 1)
+    return steps.end("Slice", steps.add("Shape", steps.x), [start], [end])
 
 
-def _split_sizes(cut: Surgery) -> Model:
+def _split_sizes(steps: Steps) -> list[Node]:
     """Spell out a Split's sizes.
 
     Of k parts of n elements, each has ceil(n / k), and the last has the rest.
     """
-    others = len(cut.node.outputs) - 1
-    length = cut.add("Gather", cut.add("Shape", cut.x), [cut.node.attribute("axis", 0) % cut.rank])
-    each = cut.add("Div", cut.add("Add", length, [others]), [others + 1])
-    rest = cut.add("Sub", length, cut.add("Mul", each, [others]))
-    sizes = cut.add("Concat", *[each] * others, rest, axis=0)
-    return cut.end_alike(cut.x, sizes, without="num_outputs")
+    others = len(steps.node.outputs) - 1
+    length = steps.add(
+        "Gather", steps.add("Shape", steps.x), [steps.node.attribute("axis", 0) % steps.rank]
+    )
+    each = steps.add("Div", steps.add("Add", length, [others]), [others + 1])
+    rest = steps.add("Sub", length, steps.add("Mul", each, [others]))
+    sizes = steps.add("Concat", *[each] * others, rest, axis=0)
+    return steps.end_alike(steps.x, sizes, without="num_outputs")
 
 
-def _every_axis(cut: Surgery) -> Model:
+def _every_axis(steps: Steps) -> list[Node]:
     """The axes that are not named get no padding, a scale of 1, or the size that they have."""
-    rank, is_pad = cut.rank, cut.node.op == "Pad"
-    named = [axis % rank for axis in (cut.constant(3) if is_pad else cut.node.attribute("axes"))]
+    rank, is_pad = steps.rank, steps.node.op == "Pad"
+    named = [
+        axis % rank
+        for axis in (steps.input_integers(3) if is_pad else steps.node.attribute("axes"))
+    ]
 
-    def spread(usual: Tensor, given: Tensor, parts: int = 1) -> Tensor:
+    def spread(usual: Input, given: str, parts: int = 1) -> str:
         places = [
             rank + part * len(named) + named.index(axis) if axis in named else axis
             for part in range(parts)
             for axis in range(rank)
         ]
-        return cut.add("Gather", cut.add("Concat", usual, given, axis=0), places)
+        return steps.add("Gather", steps.add("Concat", usual, given, axis=0), places)
 
     if is_pad:
-        return cut.end_alike(cut.x, spread([0] * rank, cut.inputs[1], 2), cut.inputs[2])
-    if (sizes := cut.input(3)) is not None:
-        sizes = spread(cut.add("Shape", cut.x), sizes)
-        return cut.end_alike(cut.x, None, None, sizes, without="axes")
-    scales = spread(np.ones(rank, np.float32), cut.inputs[2])
-    return cut.end_alike(cut.x, None, scales, without="axes")
+        return steps.end_alike(steps.x, spread([0] * rank, steps.inputs[1], 2), steps.inputs[2])
+    if sizes := steps.input(3):
+        sizes = spread(steps.add("Shape", steps.x), sizes)
+        return steps.end_alike(steps.x, "", "", sizes, without="axes")
+    scales = spread(np.ones(rank, np.float32), steps.inputs[2])
+    return steps.end_alike(steps.x, "", scales, without="axes")
 
 
-def _no_axes(cut: Surgery) -> Model:
+def _no_axes(steps: Steps) -> list[Node]:
     """Spell out a reduction's axes.
 
     No axes mean all of them or, with noop_with_empty_axes, that each element stays alone.
     """
-    if not cut.node.attribute("noop_with_empty_axes"):
-        return cut.end_alike(cut.x)
-    if cut.node.op == "ReduceSumSquare":
-        return cut.end("Mul", cut.x, cut.x)
-    return cut.end(_ALONE.get(cut.node.op, "Identity"), cut.x)
+    if not steps.node.attribute("noop_with_empty_axes"):
+        return steps.end_alike(steps.x)
+    if steps.node.op == "ReduceSumSquare":
+        return steps.end("Mul", steps.x, steps.x)
+    return steps.end(_ALONE.get(steps.node.op, "Identity"), steps.x)
 
 
-def _without_empty_inputs(cut: Surgery) -> Model:
-    last = max(slot for slot, name in enumerate(cut.node.inputs) if name)
-    return cut.end_alike(*cut.inputs[: last + 1])
+def _without_empty_inputs(steps: Steps) -> list[Node]:
+    last = max(slot for slot, name in enumerate(steps.inputs) if name)
+    return steps.end_alike(*steps.inputs[: last + 1])
 
 
-def _first_axes(cut: Surgery) -> Model:
+def _first_axes(steps: Steps) -> list[Node]:
     """A Slice with no axes cuts as many leading ones as it has starts."""
-    axes = list(range(cut.shape_of(cut.node.inputs[1])[0]))
-    return cut.end_alike(*cut.inputs[:3], axes, *cut.inputs[4:])
+    axes = list(range(steps.shape_of(steps.inputs[1])[0]))
+    return steps.end_alike(*steps.inputs[:3], axes, *steps.inputs[4:])
 
 
-def _first_output(cut: Surgery) -> Model:
-    cut.node = replace(cut.node, outputs=cut.node.outputs[:1])
-    return cut.end_alike()
+def _first_output(steps: Steps) -> list[Node]:
+    steps.node = replace(steps.node, outputs=steps.node.outputs[:1])
+    return steps.end_alike()
 
 
-def _named_outputs(cut: Surgery) -> Model:
+def _named_outputs(steps: Steps) -> list[Node]:
     """Name the outputs that are left out before the last one in use."""
-    if cut.node.bodies:
+    if steps.node.bodies:
         raise NotApplicable("it has a body")
-    last = max(slot for slot, name in enumerate(cut.node.outputs) if name)
-    outputs = tuple(name or cut.fresh("unused") for name in cut.node.outputs[: last + 1])
-    cut.node = replace(cut.node, outputs=outputs)
-    return cut.end_alike()
+    last = max(slot for slot, name in enumerate(steps.node.outputs) if name)
+    outputs = tuple(name or steps.fresh("unused") for name in steps.node.outputs[: last + 1])
+    steps.node = replace(steps.node, outputs=outputs)
+    return steps.end_alike()
 
 
-def _vector_as_row(cut: Surgery) -> Model:
+def _vector_as_row(steps: Steps) -> list[Node]:
     """v @ M = the one row of [v] @ M."""
-    product = cut.add("MatMul", cut.add("Reshape", cut.x, [1, -1]), cut.inputs[1])
-    return cut.end("Gather", product, np.array(0, np.int64), axis=-2)
+    product = steps.add("MatMul", steps.add("Reshape", steps.x, [1, -1]), steps.inputs[1])
+    return steps.end("Gather", product, np.array(0, np.int64), axis=-2)
 
 
 FORMS: Mapping[str, LegalizationRule] = {
-    "implied attribute": lambda cut: cut.end_alike(**_IMPLIED[cut.node.op]),
-    "default attribute": lambda cut: cut.end_alike(without=_DEFAULTED[cut.node.op]),
+    "implied attribute": lambda steps: steps.end_alike(**_IMPLIED[steps.node.op]),
+    "default attribute": lambda steps: steps.end_alike(without=_DEFAULTED[steps.node.op]),
     "part of shape": _part_of_shape,
     "implied sizes": _split_sizes,
     "some axes": _every_axis,
@@ -115,7 +120,9 @@ FORMS: Mapping[str, LegalizationRule] = {
     "implied axes": _first_axes,
     "unused outputs": _first_output,
     "empty outputs": _named_outputs,
-    "implied kernel": lambda cut: cut.end_alike(kernel_shape=cut.shape_of(cut.node.inputs[1])[2:]),
+    "implied kernel": lambda steps: steps.end_alike(
+        kernel_shape=steps.shape_of(steps.inputs[1])[2:]
+    ),
     "vector": _vector_as_row,
 }
 

@@ -6,136 +6,141 @@ from collections.abc import Mapping
 import numpy as np
 from onnx import TensorProto
 
-from precfix.model.graph.model import Model
-from precfix.model.legalize.surgery import LegalizationRule, Surgery, Tensor
+from precfix.model.graph.edit import Steps
+from precfix.model.graph.model import Node
+from precfix.model.legalize.definitions import by_definition
+from precfix.model.legalize.rounds import LegalizationRule
 
 
-def _hard_swish(cut: Surgery) -> Model:
+def _hard_swish(steps: Steps) -> list[Node]:
     """x * HardSigmoid(x), with a slope of 1/6."""
-    return cut.end("Mul", cut.x, cut.add("HardSigmoid", cut.x, alpha=1 / 6, beta=0.5))
+    return steps.end("Mul", steps.x, steps.add("HardSigmoid", steps.x, alpha=1 / 6, beta=0.5))
 
 
-def _swish(cut: Surgery) -> Model:
+def _swish(steps: Steps) -> list[Node]:
     """x * Sigmoid(alpha * x)."""
-    alpha = cut.node.attribute("alpha", 1.0)
-    gate = cut.add("Sigmoid", cut.x if alpha == 1 else cut.add("Mul", cut.x, alpha))
-    return cut.end("Mul", cut.x, gate)
+    alpha = steps.node.attribute("alpha", 1.0)
+    gate = steps.add("Sigmoid", steps.x if alpha == 1 else steps.add("Mul", steps.x, alpha))
+    return steps.end("Mul", steps.x, gate)
 
 
-def _mish(cut: Surgery) -> Model:
+def _mish(steps: Steps) -> list[Node]:
     """x * Tanh(Softplus(x))."""
-    return cut.end("Mul", cut.x, cut.add("Tanh", cut.add("Softplus", cut.x)))
+    return steps.end("Mul", steps.x, steps.add("Tanh", steps.add("Softplus", steps.x)))
 
 
-def _gelu(cut: Surgery) -> Model:
+def _gelu(steps: Steps) -> list[Node]:
     """x * (1 + Erf(x / sqrt(2))) / 2, or with Tanh(sqrt(2 / pi) * (x + 0.044715 x^3)) for Erf.
 
     The gate is halved before x meets it, so that no product exceeds x.
     """
-    x = cut.x
-    if cut.node.attribute("approximate") == b"tanh":
+    x = steps.x
+    if steps.node.attribute("approximate") == b"tanh":
         slope = math.sqrt(2 / math.pi)
-        factor = cut.add("Add", cut.add("Mul", cut.add("Mul", x, 0.044715 * slope), x), slope)
-        odd = cut.add("Tanh", cut.add("Mul", x, factor))
+        factor = steps.add("Add", steps.add("Mul", steps.add("Mul", x, 0.044715 * slope), x), slope)
+        odd = steps.add("Tanh", steps.add("Mul", x, factor))
     else:
-        odd = cut.add("Erf", cut.add("Div", x, math.sqrt(2)))
-    return cut.end("Mul", x, cut.add("Mul", cut.add("Add", odd, 1.0), 0.5))
+        odd = steps.add("Erf", steps.add("Div", x, math.sqrt(2)))
+    return steps.end("Mul", x, steps.add("Mul", steps.add("Add", odd, 1.0), 0.5))
 
 
-def _deviation(cut: Surgery, values: Tensor, axes: list[int]) -> Tensor:
-    variance = cut.reduce("ReduceMean", cut.add("Pow", values, 2.0), axes)
-    return cut.add("Sqrt", cut.add("Add", variance, cut.node.attribute("epsilon", 1e-5)))
+def _deviation(steps: Steps, values: str, axes: list[int]) -> str:
+    variance = steps.reduce("ReduceMean", steps.add("Pow", values, 2.0), axes)
+    return steps.add("Sqrt", steps.add("Add", variance, steps.node.attribute("epsilon", 1e-5)))
 
 
-def _over_deviation(cut: Surgery, values: Tensor, axes: list[int]) -> Tensor:
-    return cut.add("Div", values, _deviation(cut, values, axes))
+def _over_deviation(steps: Steps, values: str, axes: list[int]) -> str:
+    return steps.add("Div", values, _deviation(steps, values, axes))
 
 
-def _last_axes(cut: Surgery) -> list[int]:
-    axis = cut.node.attribute("axis", -1)
-    return list(range(axis if axis < 0 else axis - cut.rank, 0))
+def _last_axes(steps: Steps) -> list[int]:
+    axis = steps.node.attribute("axis", -1)
+    return list(range(axis if axis < 0 else axis - steps.rank, 0))
 
 
-def _rms_norm(cut: Surgery) -> Model:
+def _rms_norm(steps: Steps) -> list[Node]:
     """Compute x / sqrt(mean(x^2) + epsilon) * scale."""
-    return cut.end("Mul", _over_deviation(cut, cut.x, _last_axes(cut)), cut.inputs[1])
+    return steps.end("Mul", _over_deviation(steps, steps.x, _last_axes(steps)), steps.inputs[1])
 
 
-def _layer_norm(cut: Surgery) -> Model:
+def _layer_norm(steps: Steps) -> list[Node]:
     """Compute the RMS norm of x - mean(x), plus the bias.
 
     Centring first keeps the variance from cancelling.
     """
-    axes, outputs = _last_axes(cut), cut.node.outputs
-    centred = cut.add("Sub", cut.x, mean := cut.reduce("ReduceMean", cut.x, axes))
-    normal = cut.add("Div", centred, deviation := _deviation(cut, centred, axes))
-    bias = cut.input(2)
-    last = ("Mul", normal, cut.inputs[1])
-    if bias is not None:
-        last = ("Add", cut.add(*last), bias)
+    axes, outputs = _last_axes(steps), steps.node.outputs
+    centred = steps.add("Sub", steps.x, mean := steps.reduce("ReduceMean", steps.x, axes))
+    normal = steps.add("Div", centred, deviation := _deviation(steps, centred, axes))
+    last = ("Mul", normal, steps.inputs[1])
+    if bias := steps.input(2):
+        last = ("Add", steps.add(*last), bias)
     if not any(outputs[1:]):
-        return cut.end(*last)
-    results = cut.add(*last), mean, cut.add("Reciprocal", deviation)
-    return cut.end_with(*(result for result, name in zip(results, outputs, strict=False) if name))
+        return steps.end(*last)
+    results = steps.add(*last), mean, steps.add("Reciprocal", deviation)
+    return steps.end_with(*(result for result, name in zip(results, outputs, strict=False) if name))
 
 
-def _group_norm(cut: Surgery) -> Model:
+def _group_norm(steps: Steps) -> list[Node]:
     """A LayerNormalization of each group. Scale and bias go by channel, or by group before 21."""
-    grouped = cut.add("Reshape", cut.x, [0, cut.node.attribute("num_groups"), -1])
+    grouped = steps.add("Reshape", steps.x, [0, steps.node.attribute("num_groups"), -1])
     normal = _over_deviation(
-        cut, cut.add("Sub", grouped, cut.reduce("ReduceMean", grouped, [2])), [2]
+        steps, steps.add("Sub", grouped, steps.reduce("ReduceMean", grouped, [2])), [2]
     )
-    shape = cut.add("Shape", cut.x)
-    if cut.model.opset < 21:
-        scale, bias = (cut.add("Reshape", each, [-1, 1]) for each in cut.inputs[1:])
-        return cut.end("Reshape", cut.add("Add", cut.add("Mul", normal, scale), bias), shape)
-    scale, bias = (cut.add("Reshape", each, [-1] + [1] * (cut.rank - 2)) for each in cut.inputs[1:])
-    return cut.end("Add", cut.add("Mul", cut.add("Reshape", normal, shape), scale), bias)
+    shape = steps.add("Shape", steps.x)
+    if steps.model.opset < 21:
+        scale, bias = (steps.add("Reshape", each, [-1, 1]) for each in steps.inputs[1:])
+        return steps.end("Reshape", steps.add("Add", steps.add("Mul", normal, scale), bias), shape)
+    scale, bias = (
+        steps.add("Reshape", each, [-1] + [1] * (steps.rank - 2)) for each in steps.inputs[1:]
+    )
+    return steps.end("Add", steps.add("Mul", steps.add("Reshape", normal, shape), scale), bias)
 
 
-def _trilu(cut: Surgery) -> Model:
+def _trilu(steps: Steps) -> list[Node]:
     """Keep the elements with column - row >= k, or <= k for the lower triangle."""
-    shape, (zero, one) = cut.add("Shape", cut.x), (np.array(n, np.int64) for n in (0, 1))
+    shape, (zero, one) = steps.add("Shape", steps.x), (np.array(n, np.int64) for n in (0, 1))
     rows, columns = (
-        cut.add("Range", zero, cut.add("Gather", shape, np.array(axis, np.int64)), one)
-        for axis in (cut.rank - 2, cut.rank - 1)
+        steps.add("Range", zero, steps.add("Gather", shape, np.array(axis, np.int64)), one)
+        for axis in (steps.rank - 2, steps.rank - 1)
     )
-    diagonal = cut.add("Sub", columns, cut.add("Reshape", rows, [-1, 1]))
-    compare = "GreaterOrEqual" if cut.node.attribute("upper", 1) else "LessOrEqual"
-    kept = cut.add(compare, diagonal, cut.input(1) or zero)
-    if cut.model.dtype(cut.node.inputs[0]) == TensorProto.BOOL:
-        return cut.end("And", kept, cut.x)
-    return cut.end("Where", kept, cut.x, 0.0)
+    diagonal = steps.add("Sub", columns, steps.add("Reshape", rows, [-1, 1]))
+    compare = "GreaterOrEqual" if steps.node.attribute("upper", 1) else "LessOrEqual"
+    kept = steps.add(compare, diagonal, steps.input(1) or zero)
+    if steps.model.dtype(steps.x) == TensorProto.BOOL:
+        return steps.end("And", kept, steps.x)
+    return steps.end("Where", kept, steps.x, 0.0)
 
 
-def _mod(cut: Surgery) -> Model:
+def _mod(steps: Steps) -> list[Node]:
     """x - y * q, where q is x / y rounded towards 0 with fmod, and down without."""
-    x, y = cut.inputs
-    quotient, truncates = cut.add("Div", x, y), cut.node.attribute("fmod", 0)
-    if cut.model.is_float(cut.node.inputs[0]):
-        down, negative = cut.add("Floor", quotient), cut.add("Less", quotient, 0.0)
+    x, y = steps.inputs
+    quotient, truncates = steps.add("Div", x, y), steps.node.attribute("fmod", 0)
+    if steps.model.is_float(steps.x):
+        down, negative = steps.add("Floor", quotient), steps.add("Less", quotient, 0.0)
         quotient = (
-            cut.add("Where", negative, cut.add("Ceil", quotient), down) if truncates else down
+            steps.add("Where", negative, steps.add("Ceil", quotient), down) if truncates else down
         )
     elif not truncates:  # integers divide towards 0, which leaves the remainder on x's side
-        rest = cut.add("Sub", x, cut.add("Mul", quotient, y))
-        below = cut.add("And", cut.add("Less", rest, 0.0), cut.add("Greater", y, 0.0))
-        above = cut.add("And", cut.add("Greater", rest, 0.0), cut.add("Less", y, 0.0))
-        return cut.end("Where", cut.add("Or", below, above), cut.add("Add", rest, y), rest)
-    return cut.end("Sub", x, cut.add("Mul", quotient, y))
+        rest = steps.add("Sub", x, steps.add("Mul", quotient, y))
+        below = steps.add("And", steps.add("Less", rest, 0.0), steps.add("Greater", y, 0.0))
+        above = steps.add("And", steps.add("Greater", rest, 0.0), steps.add("Less", y, 0.0))
+        return steps.end("Where", steps.add("Or", below, above), steps.add("Add", rest, y), rest)
+    return steps.end("Sub", x, steps.add("Mul", quotient, y))
 
 
-def _xor(cut: Surgery) -> Model:
+def _xor(steps: Steps) -> list[Node]:
     """Either, and not both."""
-    return cut.end("And", cut.add("Or", *cut.inputs), cut.add("Not", cut.add("And", *cut.inputs)))
+    return steps.end(
+        "And", steps.add("Or", *steps.inputs), steps.add("Not", steps.add("And", *steps.inputs))
+    )
 
 
-def _is_inf(cut: Surgery) -> Model:
+def _is_inf(steps: Steps) -> list[Node]:
     """x equals an infinity of a sign that is asked for."""
-    above, below = (cut.node.attribute(f"detect_{side}", 1) for side in ("positive", "negative"))
+    above, below = (steps.node.attribute(f"detect_{side}", 1) for side in ("positive", "negative"))
     if above and below:
-        return cut.end("Equal", cut.add("Abs", cut.x), math.inf)
-    return cut.end("Equal", cut.x, math.inf if above else -math.inf if below else math.nan)
+        return steps.end("Equal", steps.add("Abs", steps.x), math.inf)
+    return steps.end("Equal", steps.x, math.inf if above else -math.inf if below else math.nan)
 
 
 _DEFINED_BY_ONNX = (
@@ -154,7 +159,7 @@ LOWERINGS: Mapping[str, LegalizationRule] = {
     "Mod": _mod,
     "Xor": _xor,
     "IsInf": _is_inf,
-    **dict.fromkeys(_DEFINED_BY_ONNX, Surgery.by_definition),
+    **dict.fromkeys(_DEFINED_BY_ONNX, by_definition),
 }
 # What these become keeps the range of the operator: an overflow only saturates a gate.
 RANGE_KEEPING = frozenset({"HardSwish", "Swish", "Mish", "Gelu", "Trilu", "IsInf"})

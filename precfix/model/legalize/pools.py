@@ -6,12 +6,12 @@ from functools import partial, reduce
 
 import numpy as np
 
-from precfix.model.graph.edit import NotApplicable, require
+from precfix.model.graph.edit import NotApplicable, Steps, require
 from precfix.model.graph.model import Model, Node
 from precfix.model.graph.operators import FIRST_WITH_PAD_INPUT
 from precfix.model.graph.weights import Array
 from precfix.model.legalize.refusals import NEVER, Refusal
-from precfix.model.legalize.surgery import LegalizationRule, Surgery
+from precfix.model.legalize.rounds import LegalizationRule
 
 _END = 2**31 - 1
 
@@ -64,10 +64,10 @@ class _Axis:
         return np.array(((low <= taps) & (taps < high)).sum(1))
 
 
-def _axes(cut: Surgery) -> Iterator[_Axis]:
-    node, windows = cut.node, cut.node.attribute("kernel_shape")
+def _axes(steps: Steps) -> Iterator[_Axis]:
+    node, windows = steps.node, steps.node.attribute("kernel_shape")
     require(b"SAME" not in node.attribute("auto_pad", b""), "runtimes disagree on its padding")
-    count, shape = len(windows), cut.model.value(node.inputs[0]).shape
+    count, shape = len(windows), steps.model.value(node.inputs[0]).shape
     strides, dilations = (node.attribute(name, [1] * count) for name in ("strides", "dilations"))
     pads = node.attribute("pads", [0] * 2 * count)
     for index in range(count):
@@ -81,30 +81,32 @@ def _axes(cut: Surgery) -> Iterator[_Axis]:
         yield axis
 
 
-def _from_slices(cut: Surgery) -> Model:
+def _from_slices(steps: Steps) -> list[Node]:
     """Pool one axis after the other. Each place in the window is a Slice with the pool's stride."""
-    node, x, axes = cut.node, cut.x, list(_axes(cut))
-    require(cut.model.opset >= FIRST_WITH_PAD_INPUT, "its opset is too old")
-    require(cut.model.is_float(node.inputs[0]) and not any(node.outputs[1:]), "it is no plain pool")
+    node, x, axes = steps.node, steps.x, list(_axes(steps))
+    require(steps.model.opset >= FIRST_WITH_PAD_INPUT, "its opset is too old")
+    require(
+        steps.model.is_float(node.inputs[0]) and not any(node.outputs[1:]), "it is no plain pool"
+    )
     power, is_max = float(node.attribute("p", 2)), node.op == "MaxPool"
     if node.op == "LpPool":
-        x = cut.add("Pow", cut.add("Abs", x), power)
+        x = steps.add("Pow", steps.add("Abs", x), power)
     for index, axis in enumerate(axes, 2):
         pads = np.zeros((2, 2 + len(axes)), np.int64)
         pads[:, index] = axis.before, axis.after + axis.overhang
         if pads.any():
-            x = cut.add("Pad", x, pads.ravel(), -np.inf if is_max else 0.0)
+            x = steps.add("Pad", x, pads.ravel(), -np.inf if is_max else 0.0)
         taps = [
-            cut.add("Slice", x, [start], [start + 1 - axis.span or _END], [index], [axis.stride])
+            steps.add("Slice", x, [start], [start + 1 - axis.span or _END], [index], [axis.stride])
             for start in range(0, axis.span, axis.dilation)
         ]
-        x = reduce(partial(cut.add, "Max" if is_max else "Add"), taps)
+        x = reduce(partial(steps.add, "Max" if is_max else "Add"), taps)
         if node.op == "AveragePool":
             counts = axis.counts(with_padding=bool(node.attribute("count_include_pad")))
-            x = cut.add(
-                "Div", x, cut.like_input(counts.reshape(-1, *[1] * (len(axes) + 1 - index)))
+            x = steps.add(
+                "Div", x, steps.like_input(counts.reshape(-1, *[1] * (len(axes) + 1 - index)))
             )
-    return cut.end_with(cut.add("Pow", x, 1 / power) if node.op == "LpPool" else x)
+    return steps.end_with(steps.add("Pow", x, 1 / power) if node.op == "LpPool" else x)
 
 
 POOLS: Mapping[str, LegalizationRule] = {"window": _from_slices}

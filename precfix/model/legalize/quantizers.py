@@ -9,11 +9,11 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from onnx import TensorProto
 
-from precfix.model.graph.edit import require
+from precfix.model.graph.edit import Steps, require
 from precfix.model.graph.model import Model, Node
 from precfix.model.graph.weights import Array, type_name
 from precfix.model.legalize.refusals import NEVER, Refusal
-from precfix.model.legalize.surgery import LegalizationRule, Surgery, Tensor
+from precfix.model.legalize.rounds import LegalizationRule
 from precfix.model.runtime.session import CpuSession, fragment
 from precfix.targets.platforms import NEWEST, OLDEST, Release
 
@@ -54,59 +54,61 @@ def quantizer_refusals(model: Model, node: Node) -> Iterator[Refusal]:
         yield refusal((10, 0), "it ignores output_dtype")
 
 
-def _symmetric(cut: Surgery) -> Model:
+def _symmetric(steps: Steps) -> list[Node]:
     """Replace a DQ, together with the Q before it, by a pair that TensorRT takes.
 
     uint8 with a zero point of 128 holds the same values as int8 with one of 0.
     """
-    model, node = cut.model, cut.node
+    model, node = steps.model, steps.node
     require(node.op == "DequantizeLinear", "a Q is replaced together with its DQ")
     require(model.has_constant_weights(node), "its scale is computed")
     if node.inputs[0] in model.weights:
-        return _of_weights(cut, node)
+        return _of_weights(steps, node)
     source = model.producers.get(node.inputs[0])
     if not source or source.kind != "QuantizeLinear":
-        return cut.end("DequantizeLinear", cut.x, *_settings(cut, node), axis=_axis(node))
+        return steps.end("DequantizeLinear", steps.x, *_settings(steps, node), axis=_axis(node))
     require(model.has_constant_weights(source), "its scale is computed")
     if source.inputs[0] in model.weights:
-        return _of_weights(cut, source, node)
-    settings, data = _settings(cut, source, paired=True), cut.outer(source.inputs[0])
-    whole = cut.add("QuantizeLinear", data, *settings, axis=_axis(source))
-    return cut.end("DequantizeLinear", whole, *_settings(cut, node, paired=True), axis=_axis(node))
+        return _of_weights(steps, source, node)
+    settings, data = _settings(steps, source, paired=True), source.inputs[0]
+    whole = steps.add("QuantizeLinear", data, *settings, axis=_axis(source))
+    return steps.end(
+        "DequantizeLinear", whole, *_settings(steps, node, paired=True), axis=_axis(node)
+    )
 
 
 def _axis(node: Node) -> int:
     return int(node.attribute("axis", 1))
 
 
-def _settings(cut: Surgery, node: Node, *, paired: bool = False) -> tuple[Tensor, Array]:
+def _settings(steps: Steps, node: Node, *, paired: bool = False) -> tuple[str, Array]:
     """The scale and the int8 zero point of a symmetric Q or DQ. Only a pair can change its type."""
-    model, stored = cut.model, cut.model.dtype(cut.node.inputs[0])
+    model, stored = steps.model, steps.model.dtype(steps.x)
     scale = model.weights[node.inputs[1]].array()
     zero = model.weights[node.inputs[2]].array() if any(node.inputs[2:]) else np.zeros(())
     shifted = paired and stored == TensorProto.UINT8
     require(shifted or stored == TensorProto.INT8, "int8 does not hold its values")
     require((zero == (128 if shifted else 0)).all(), "its range is not symmetric")
     require((scale > 0).all() and not node.attribute("block_size"), "its scales do not fit")
-    return cut.outer(node.inputs[1]), np.zeros(scale.shape, np.int8)
+    return node.inputs[1], np.zeros(scale.shape, np.int8)
 
 
-def _of_weights(cut: Surgery, *nodes: Node) -> Model:
+def _of_weights(steps: Steps, *nodes: Node) -> list[Node]:
     """Quantize the constant's true values anew if int8 holds them exactly, or else keep them.
 
     A channel whose scale is 0 holds only zeros, which any other scale gives too.
     """
-    session = CpuSession(fragment(cut.model, nodes, {}), threads=1, lean=True)
-    values, scale = session.run({})[cut.node.outputs[0]], np.abs(cut.array(1))
-    narrow = cut.model.dtype(cut.node.inputs[0]) in (TensorProto.INT8, TensorProto.UINT8)
-    if narrow and not cut.node.attribute("block_size"):
-        scale, axis = np.where(scale > 0, scale, 1), _axis(cut.node) % max(1, values.ndim)
+    session = CpuSession(fragment(steps.model, nodes, {}), threads=1, lean=True)
+    values, scale = session.run({})[steps.node.outputs[0]], np.abs(steps.input_array(1))
+    narrow = steps.model.dtype(steps.x) in (TensorProto.INT8, TensorProto.UINT8)
+    if narrow and not steps.node.attribute("block_size"):
+        scale, axis = np.where(scale > 0, scale, 1), _axis(steps.node) % max(1, values.ndim)
         step = scale.reshape([-1 if each == axis else 1 for each in range(values.ndim)])
         if np.array_equal(np.rint(values / step).clip(-128, 127) * step, values):
             settings = scale, np.zeros(scale.shape, np.int8)
-            whole = cut.add("QuantizeLinear", values, *settings, axis=axis)
-            return cut.end("DequantizeLinear", whole, *settings, axis=axis)
-    return cut.end("Identity", values)
+            whole = steps.add("QuantizeLinear", values, *settings, axis=axis)
+            return steps.end("DequantizeLinear", whole, *settings, axis=axis)
+    return steps.end("Identity", values)
 
 
 REQUANTIZATIONS: Mapping[str, LegalizationRule] = {QUANTIZATION: _symmetric}

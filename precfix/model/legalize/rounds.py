@@ -1,21 +1,24 @@
-"""Apply rules to a model, round after round, until none has more to do."""
+"""Apply legalization rules to a model in rounds, until no rule changes it any more."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from precfix.model.graph.edit import NotApplicable
-from precfix.model.graph.model import Model, Names, Node
-from precfix.model.legalize.surgery import LegalizationRule, Surgery
+from precfix.model.graph.edit import Changes, Edit, NotApplicable, Steps
+from precfix.model.graph.model import Model, Node
 from precfix.model.normalize.fold import fold
 from precfix.model.normalize.infer import infer
 from precfix.model.normalize.types import expose_constants
+
+LegalizationRule = Callable[[Steps], list[Node]]
 
 
 @dataclass(frozen=True)
 class Legalized:
     """A model after legalization.
 
-    `origins` has, for each node that a rule made, the node of the given model that it serves.
+    `origins` maps the name of each node that a rule created to the original node that it replaces.
     """
 
     model: Model
@@ -27,13 +30,14 @@ def with_rules(
     rules: Callable[[Model], Iterable[tuple[Node, LegalizationRule]]],
     earlier: Mapping[str, Node] | None = None,
 ) -> Legalized:
-    """Legalize a model. Of the `rules` for one node, the first that fits is applied.
+    """Legalize a model. Of the `rules` for one node, the first that is applicable is used.
 
-    `earlier` has the origins of the nodes that other rules have made before.
+    `earlier` has the origins of the nodes that earlier passes created.
     """
     origins = dict(earlier or {})
     while (changed := _round(model, rules(model), origins)) is not model:
-        model = settled(model, changed)
+        # The types of the new tensors come from inference alone.
+        model = settled(model, replace(changed, values=model.values))
     return Legalized(model, {name: node for name, node in origins.items() if name in model.nodes})
 
 
@@ -47,16 +51,17 @@ def settled(before: Model, changed: Model) -> Model:
 def _round(
     model: Model, rules: Iterable[tuple[Node, LegalizationRule]], origins: dict[str, Node]
 ) -> Model:
-    names, weights, parts = Names.beside(model), dict(model.weights), dict[str, Model]()
+    by_node = defaultdict(list)
     for node, rule in rules:
-        if node.name not in parts:
-            try:
-                parts[node.name] = part = rule(Surgery(model, node, names))
-            except NotApplicable:
-                continue  # the refusal stands
-            weights |= part.weights
-            origins |= dict.fromkeys(part.nodes, origins.get(node.name, node))
-    if not parts:
-        return model
-    graph = model.graph.expand(lambda n: parts[n.name].graph.nodes if n.name in parts else [n])
-    return replace(model, graph=graph, weights=weights).pruned()
+        by_node[node.name].append(rule)
+
+    def first_applicable(edit: Edit, node: Node) -> Changes:
+        for rule in by_node[node.name]:
+            with suppress(NotApplicable):
+                nodes = rule(Steps(edit, node))
+                origin = origins.get(node.name, node)
+                origins.update({each.name: origin for each in nodes})
+                return nodes
+        return None
+
+    return Edit(model).apply(first_applicable)

@@ -8,8 +8,7 @@ of a Sigmoid. Other activations, and a SiLU after Gemm or ConvTranspose, build a
 from collections.abc import Collection, Iterator
 
 from precfix.model.graph.model import Model, Node
-from precfix.model.legalize.rounds import Legalized, with_rules
-from precfix.model.legalize.surgery import LegalizationRule
+from precfix.model.legalize.rounds import LegalizationRule, Legalized, with_rules
 
 # With constant operands, the builder folds these into the Conv before them.
 _FOLDED = ("BatchNormalization", "Add", "Mul")
@@ -20,7 +19,7 @@ def with_silus_unfused(model: Model, int8: Collection[str]) -> Legalized:
         for node in model.nodes.values():
             conv = _conv_before(model, node.inputs[0]) if _is_silu_gate(model, node) else None
             if conv and conv.name not in int8:
-                yield node, lambda cut: cut.end("Relu", cut.add("Sigmoid", cut.x))
+                yield node, lambda steps: steps.end("Relu", steps.add("Sigmoid", steps.x))
 
     return with_rules(model, rules)
 

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from onnx import TensorProto
 
+from precfix.model.graph.edit import Steps
 from precfix.model.graph.model import SHAPE_READERS, Model, Node
 from precfix.model.graph.operators import MOVEMENT
 from precfix.model.graph.weights import FLOAT, FLOATS, Array, type_name
 from precfix.model.legalize.quantizers import QUANTIZERS
 from precfix.model.legalize.refusals import NEVER, Refusal
-from precfix.model.legalize.surgery import LegalizationRule, Surgery
+from precfix.model.legalize.rounds import LegalizationRule
 from precfix.targets.platforms import OLDEST, Release
 
 _BOOL, _INT8, _INT32, _INT64 = (
@@ -75,39 +76,41 @@ def exceeds_int32(values: Array) -> bool:
     return bool((values != values.astype(np.int32)).any())
 
 
-def _on_floats(cut: Surgery) -> Model:
+def _on_floats(steps: Steps) -> list[Node]:
     """Run the node on 0.0 and 1.0.
 
     A reduction of no elements gives an infinity, whose sign is right for the comparison.
     """
-    node = cut.node
+    node = steps.node
     operands = [
-        cut.add("Cast", tensor, to=FLOAT)
-        if cut.model.dtype(name) == _BOOL and (node.op, slot) != ("Where", 0)
-        else tensor
-        for slot, (name, tensor) in enumerate(zip(node.inputs, cut.inputs, strict=True))
+        steps.add("Cast", name, to=FLOAT)
+        if steps.model.dtype(name) == _BOOL and (node.op, slot) != ("Where", 0)
+        else name
+        for slot, name in enumerate(node.inputs)
     ]
     if node.op == "Equal":
-        return cut.end_alike(*operands)
-    return cut.end("Greater", cut.add(node.op, *operands, **cut.attributes), np.array(0.5, "f"))
+        return steps.end_alike(*operands)
+    return steps.end(
+        "Greater", steps.add(node.op, *operands, **steps.attributes), np.array(0.5, "f")
+    )
 
 
-def _extreme_index(cut: Surgery) -> Model:
+def _extreme_index(steps: Steps) -> list[Node]:
     """ArgMax(x) = ArgMax(x == max(x)). Unlike a Cast of x, this is exact for every integer."""
-    op = "ReduceMax" if cut.node.op == "ArgMax" else "ReduceMin"
-    hits = cut.add("Equal", cut.x, cut.reduce(op, cut.x, [cut.node.attribute("axis", 0)]))
-    return cut.end("ArgMax", cut.add("Cast", hits, to=FLOAT), **cut.attributes)
+    op = "ReduceMax" if steps.node.op == "ArgMax" else "ReduceMin"
+    hits = steps.add("Equal", steps.x, steps.reduce(op, steps.x, [steps.node.attribute("axis", 0)]))
+    return steps.end("ArgMax", steps.add("Cast", hits, to=FLOAT), **steps.attributes)
 
 
-def _float_exponent(cut: Surgery) -> Model:
-    return cut.end_alike(cut.x, cut.add("Cast", cut.inputs[1], to=FLOAT))
+def _float_exponent(steps: Steps) -> list[Node]:
+    return steps.end_alike(steps.x, steps.add("Cast", steps.inputs[1], to=FLOAT))
 
 
 RETYPINGS: Mapping[str, LegalizationRule] = {
     "booleans": _on_floats,
     "integer ArgMax": _extreme_index,
     "integer ArgMin": _extreme_index,
-    "integer Relu": lambda cut: cut.end("Max", cut.x, 0.0),
-    "integer Sign": lambda cut: cut.end("Min", cut.add("Max", cut.x, -1.0), 1.0),
+    "integer Relu": lambda steps: steps.end("Max", steps.x, 0.0),
+    "integer Sign": lambda steps: steps.end("Min", steps.add("Max", steps.x, -1.0), 1.0),
     "integer exponent": _float_exponent,
 }

@@ -11,8 +11,7 @@ from precfix.errors import InputError
 from precfix.model.graph.model import Model
 from precfix.model.legalize.refusals import has_operator
 from precfix.progress import Progress, Reason, silent
-from precfix.repairs.rewrites.affine import fold_affine
-from precfix.repairs.rewrites.batch_norm import fold_batch_norms
+from precfix.repairs.rewrites.affine import fold_affine, fold_batch_norms
 from precfix.repairs.rewrites.channels import balance_channels
 from precfix.repairs.rewrites.deep_convs import transpose_deep_convs
 from precfix.repairs.rewrites.dequantize import clipping_quantizers

@@ -6,10 +6,10 @@ shortcut's Add can race.
 
 import math
 
-from precfix.model.graph.edit import Steps, require
+from precfix.model.graph.edit import Changes, Steps, require
 from precfix.model.graph.model import Node
 from precfix.repairs.rewrites.convs import as_transposed, mirrored
-from precfix.repairs.rewrites.matching import Changes, Editor, for_each_node
+from precfix.repairs.rewrites.matching import Editor, for_each_node
 
 _FEWEST_TERMS = 2048
 

@@ -5,9 +5,9 @@ x * clip(x + 3, 0, 6) / 6 = x * HardSigmoid(x), with alpha = 1/6 and beta = 1/2
 
 import numpy as np
 
-from precfix.model.graph.edit import Steps
+from precfix.model.graph.edit import Changes, Steps
 from precfix.model.graph.model import Node
-from precfix.repairs.rewrites.matching import Changes, Editor, either_way, for_each_node
+from precfix.repairs.rewrites.matching import Editor, either_way, for_each_node
 
 
 @for_each_node

@@ -159,7 +159,7 @@ def _is_kept(editor: Editor, chain: Sequence[str], reshape: Node, axis: int, siz
 
 
 def _joined(steps: Steps, group: Sequence[_Projection]) -> str:
-    weights = steps.editor.model.weights
+    weights = steps.model.weights
     kernels = [weights[p.product.inputs[1]].array() * np.float32(p.factor) for p in group]
     kernel = steps.constant("kernel", np.concatenate(kernels, axis=1))
     flat = steps.add("MatMul", group[0].source, kernel)
@@ -193,7 +193,7 @@ def _divide(steps: Steps, flat: str, parts: Sequence[_Heads]) -> dict[str, list[
             outputs.append(last.outputs[0])
             changes[last.name] = []
     inputs, attributes = [packed], dict[str, object](axis=1)
-    if steps.editor.model.opset >= _FIRST_OPSET_WITH_SPLIT_INPUT:
+    if steps.model.opset >= _FIRST_OPSET_WITH_SPLIT_INPUT:
         inputs.append(steps.integers("split", *counts))
     else:
         attributes["split"] = counts

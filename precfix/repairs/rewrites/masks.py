@@ -11,10 +11,10 @@ import math
 import numpy as np
 
 from precfix.calibration.special_constants import SMALLEST_MASK
-from precfix.model.graph.edit import Steps, require
+from precfix.model.graph.edit import Changes, Steps, require
 from precfix.model.graph.model import Model, Node
 from precfix.model.graph.weights import FLOAT
-from precfix.repairs.rewrites.matching import Changes, Editor, either_way, for_each_node
+from precfix.repairs.rewrites.matching import Editor, either_way, for_each_node
 
 _LONGEST = 512
 

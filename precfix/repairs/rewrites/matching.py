@@ -1,18 +1,13 @@
 """Match patterns, and apply a rule to each node of a model."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import replace
-from typing import TypeVar
 
-from precfix.model.graph.edit import Edit, NotApplicable, Replacement
+from precfix.model.graph.edit import Changes, Edit, Replacement
 from precfix.model.graph.model import Model, Node
 from precfix.model.graph.weights import FLOAT, Array
 from precfix.model.normalize.infer import infer
 
-SHARED_OUTPUT = "other nodes read its output too"
-T = TypeVar("T")
-# What takes the place of the matched node, or of several nodes by name. None is no match.
-Changes = list[Node] | dict[str, list[Node]] | None
 RewriteRule = Callable[["Editor", Node], Changes]
 
 
@@ -26,28 +21,12 @@ class Editor(Edit):
         """
         super().__init__(model)
         self._overlooked = overlooked
-        self.refusals: dict[str, str] = {}
 
     def on(self, model: Model, overlooked: Collection[str] = ()) -> "Editor":
         """Make an editor for another form of the model, which adds to the same refusals."""
         other = Editor(model, overlooked)
         other.refusals = self.refusals
         return other
-
-    def matches(self, rule: Callable[["Editor", Node], T | None]) -> Iterator[tuple[Node, T]]:
-        """Yield what the rule makes of each node that it matches and does not refuse."""
-        for node in self.model.nodes.values():
-            try:
-                if found := rule(self, node):
-                    yield node, found
-            except NotApplicable as reason:
-                self.refusals[node.name] = str(reason)
-
-    def apply(self, rule: RewriteRule) -> Model:
-        changes: dict[str, list[Node]] = {}
-        for node, found in self.matches(rule):
-            changes |= found if isinstance(found, dict) else {node.name: found}
-        return self.finish(lambda node: changes.get(node.name))
 
     def origin(self, tensor: str) -> str:
         """Look through nodes that change nothing."""

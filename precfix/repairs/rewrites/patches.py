@@ -8,9 +8,9 @@ and TensorRT-RTX adds its hundreds of terms up in FP16.
 
 import math
 
-from precfix.model.graph.edit import Steps, require
+from precfix.model.graph.edit import Changes, Steps, require
 from precfix.model.graph.model import Node
-from precfix.repairs.rewrites.matching import Changes, Editor, for_each_node
+from precfix.repairs.rewrites.matching import Editor, for_each_node
 
 _SMALLEST_PATCH = 16
 
@@ -35,7 +35,7 @@ def multiply_patches(editor: Editor, node: Node) -> Changes:
 
 
 def _as_product(steps: Steps) -> list[Node]:
-    model, (image, kernel, *bias) = steps.editor.model, filter(None, steps.node.inputs)
+    model, (image, kernel, *bias) = steps.model, filter(None, steps.node.inputs)
     width, channels, patch_height, patch_width = model.weights[kernel].shape
     size = [int(size or 0) for size in (model.value(image).shape or ())[2:]]
     rows, columns = size[0] // patch_height, size[1] // patch_width

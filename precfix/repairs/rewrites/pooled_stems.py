@@ -8,11 +8,11 @@ import itertools
 
 import numpy as np
 
-from precfix.model.graph.edit import Steps, require
+from precfix.model.graph.edit import Changes, Steps, require
 from precfix.model.graph.model import Node
 from precfix.model.graph.weights import Array, Weight
 from precfix.repairs.rewrites.convs import mirrored
-from precfix.repairs.rewrites.matching import Changes, Editor, for_each_node
+from precfix.repairs.rewrites.matching import Editor, for_each_node
 from precfix.repairs.rewrites.stems import is_stem
 
 _BLOCK, _SETS = 4, 2
@@ -67,12 +67,12 @@ def _window(steps: Steps, sets: str, axis: int, channels: int) -> list[str]:
 
     The mask comes after the Slice. Fused into the Conv, it gives NaN in a batch.
     """
-    size = (steps.editor.model.value(steps.node.outputs[0]).shape or ())[axis]
+    size = (steps.model.value(steps.node.outputs[0]).shape or ())[axis]
     assert isinstance(size, int)
     inside = (np.arange(size) > 0).astype(np.float32).reshape(-1, *[1] * (3 - axis))
     first, second = slice(channels), slice(channels, None)
-    before = steps.cut(sets, {1: second, axis: slice(-1)})
-    own = (steps.cut(sets, {1: part, axis: slice(1, None)}) for part in (first, second))
+    before = steps.sliced(sets, {1: second, axis: slice(-1)})
+    own = (steps.sliced(sets, {1: part, axis: slice(1, None)}) for part in (first, second))
     return [steps.add("Mul", before, steps.constant("inside", inside)), *own]
 
 

@@ -11,10 +11,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from precfix.model.graph.edit import Steps, require
+from precfix.model.graph.edit import Changes, Steps, require
 from precfix.model.graph.model import Node
 from precfix.model.graph.operators import FIRST_WITH_REDUCE_AXES_INPUT
-from precfix.repairs.rewrites.matching import Changes, Editor, for_each_node
+from precfix.repairs.rewrites.matching import Editor, for_each_node
 
 _FIRST_OPSET_WITH_ONE_SOFTMAX_AXIS = 13
 

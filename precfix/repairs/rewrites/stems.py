@@ -9,12 +9,12 @@ import itertools
 
 import numpy as np
 
-from precfix.model.graph.edit import Steps, require
+from precfix.model.graph.edit import Changes, Steps, require
 from precfix.model.graph.model import Node
 from precfix.model.graph.operators import FIRST_WITH_PAD_INPUT
 from precfix.model.graph.weights import Weight
 from precfix.repairs.rewrites.convs import is_plain, mirrored
-from precfix.repairs.rewrites.matching import Changes, Editor, for_each_node
+from precfix.repairs.rewrites.matching import Editor, for_each_node
 
 _STRIDE = 2
 _ROWS, _COLUMNS = 2, 4
@@ -40,7 +40,7 @@ def is_stem(editor: Editor, node: Node) -> bool:
 
 def _transposed(steps: Steps) -> list[Node]:
     image, kernel, *bias = filter(None, steps.node.inputs)
-    height, width = steps.editor.model.weights[kernel].shape[2:]
+    height, width = steps.model.weights[kernel].shape[2:]
     top, left, bottom, right = steps.node.attribute("pads", [0] * 4)
     rows, columns = -height % _ROWS, -width % _COLUMNS  # of zeros, so that the kernel splits evenly
     pads = steps.integers("pads", 0, 0, top, left, 0, 0, bottom + rows, right + columns)
@@ -72,4 +72,4 @@ def _part(steps: Steps, image: str, row: int, column: int) -> str:
         slice(row, row + 1 - _ROWS, _STRIDE),
         slice(column, column + 1 - _COLUMNS, _STRIDE),
     )
-    return steps.cut(image, {2: rows, 3: columns})
+    return steps.sliced(image, {2: rows, 3: columns})

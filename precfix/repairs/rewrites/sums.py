@@ -11,9 +11,9 @@ import math
 
 import numpy as np
 
-from precfix.model.graph.edit import NotApplicable, Steps, require
+from precfix.model.graph.edit import Changes, NotApplicable, Steps, require
 from precfix.model.graph.model import Node
-from precfix.repairs.rewrites.matching import Changes, Editor, for_each_node
+from precfix.repairs.rewrites.matching import Editor, for_each_node
 
 _PARTS = 4
 _FEWEST_TERMS = 1024

@@ -9,8 +9,7 @@ from precfix.model.legalize.dla.arithmetic import ARITHMETIC
 from precfix.model.legalize.dla.layouts import ELEMENTWISE, refused_routes, without_route
 from precfix.model.legalize.dla.limits import dla_refusals
 from precfix.model.legalize.dla.windows import WINDOWS, padded_conv
-from precfix.model.legalize.rounds import Legalized, with_rules
-from precfix.model.legalize.surgery import LegalizationRule
+from precfix.model.legalize.rounds import LegalizationRule, Legalized, with_rules
 from precfix.targets.platforms import Platform
 
 _RULES = {**ARITHMETIC, **WINDOWS}

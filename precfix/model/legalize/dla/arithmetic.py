@@ -5,11 +5,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from precfix.model.graph.edit import NotApplicable
-from precfix.model.graph.model import Model
+from precfix.model.graph.edit import NotApplicable, Steps
+from precfix.model.graph.model import Model, Node
 from precfix.model.graph.operators import COMPUTE_BOUND, FIRST_WITH_CLIP_INPUTS
 from precfix.model.legalize.dla.limits import MOST_BOUND, clip_bounds
-from precfix.model.legalize.surgery import LegalizationRule, Surgery, Tensor
+from precfix.model.legalize.rounds import LegalizationRule
 from precfix.targets.formats import FP16
 
 # A factor beyond this would push ordinary values out of FP16's normal range.
@@ -18,21 +18,23 @@ _STEPPED = frozenset({"Floor", "Ceil", "Round", "Mod", "Equal"})
 _NO_BOUND = 1e38
 
 
-def _from_zero(cut: Surgery, x: Tensor, high: float) -> Tensor:
+def _from_zero(steps: Steps, x: str, high: float) -> str:
     """Clip(x, 0, h) = Clip(c x, 0, c h) / c, for a power of two that brings c h within 1..127."""
     if high >= _NO_BOUND:
-        return cut.add("Relu", x)
+        return steps.add("Relu", x)
     if not FP16.smallest_normal <= high <= MOST_BOUND * _MOST_SHRINKING:
         raise NotApplicable("its bounds are too close or too far apart")
     if not 1 <= high <= MOST_BOUND:
         factor = 2.0 ** (-math.floor(math.log2(high)) + (5 if high > 1 else 0))
-        return cut.add("Mul", _from_zero(cut, cut.add("Mul", x, factor), high * factor), 1 / factor)
-    if cut.model.opset < FIRST_WITH_CLIP_INPUTS:
-        return cut.add("Clip", x, min=0.0, max=high)
-    return cut.add("Clip", x, 0.0, high)
+        return steps.add(
+            "Mul", _from_zero(steps, steps.add("Mul", x, factor), high * factor), 1 / factor
+        )
+    if steps.model.opset < FIRST_WITH_CLIP_INPUTS:
+        return steps.add("Clip", x, min=0.0, max=high)
+    return steps.add("Clip", x, 0.0, high)
 
 
-def _between(cut: Surgery, x: Tensor, low: float, high: float) -> Tensor:
+def _between(steps: Steps, x: str, low: float, high: float) -> str:
     """Clip a tensor between any bounds.
 
     Each sign is clipped by itself, so that no small value is added to a large bound.
@@ -42,51 +44,53 @@ def _between(cut: Surgery, x: Tensor, low: float, high: float) -> Tensor:
                   = -Clip(-x, -b, -a)                   for b <= 0
     """
     if high <= 0:
-        return cut.add("Mul", _between(cut, cut.add("Mul", x, -1.0), -high, -low), -1.0)
+        return steps.add("Mul", _between(steps, steps.add("Mul", x, -1.0), -high, -low), -1.0)
     if low < 0:
-        below = _from_zero(cut, cut.add("Mul", x, -1.0), -low)
-        return cut.add("Sub", _from_zero(cut, x, high), below)
+        below = _from_zero(steps, steps.add("Mul", x, -1.0), -low)
+        return steps.add("Sub", _from_zero(steps, x, high), below)
     if low > 0:
-        return cut.add("Add", _from_zero(cut, cut.add("Add", x, -low), high - low), low)
-    return _from_zero(cut, x, high)
+        return steps.add("Add", _from_zero(steps, steps.add("Add", x, -low), high - low), low)
+    return _from_zero(steps, x, high)
 
 
-def _clip(cut: Surgery) -> Model:
-    if not (bounds := clip_bounds(cut.model, cut.node)) or bounds[0] >= bounds[1]:
+def _clip(steps: Steps) -> list[Node]:
+    if not (bounds := clip_bounds(steps.model, steps.node)) or bounds[0] >= bounds[1]:
         raise NotApplicable("its bounds are not constant, or leave no range")
-    return cut.end_with(_between(cut, cut.x, *bounds))
+    return steps.end_with(_between(steps, steps.x, *bounds))
 
 
-def _gate(cut: Surgery, slope: float, offset: float) -> Tensor:
+def _gate(steps: Steps, slope: float, offset: float) -> str:
     """Clip(a x + b, 0, 1) = a Clip(x + b / a, 0, 1 / a), which is exact where it leaves 0."""
     if slope <= 0:
         raise NotApplicable("its slope is not positive")
-    shifted = cut.add("Add", cut.x, offset / slope) if offset else cut.x
-    return cut.add("Mul", _from_zero(cut, shifted, 1 / slope), slope)
+    shifted = steps.add("Add", steps.x, offset / slope) if offset else steps.x
+    return steps.add("Mul", _from_zero(steps, shifted, 1 / slope), slope)
 
 
-def _hard_sigmoid(cut: Surgery) -> Model:
-    slope, offset = cut.node.attribute("alpha", 0.2), cut.node.attribute("beta", 0.5)
-    return cut.end_with(_gate(cut, slope, offset))
+def _hard_sigmoid(steps: Steps) -> list[Node]:
+    slope, offset = steps.node.attribute("alpha", 0.2), steps.node.attribute("beta", 0.5)
+    return steps.end_with(_gate(steps, slope, offset))
 
 
-def _hard_swish(cut: Surgery) -> Model:
+def _hard_swish(steps: Steps) -> list[Node]:
     """Write HardSwish as a gate and a Mul.
 
     The gate is at most 1 before x meets it, so that no product exceeds x.
     """
-    return cut.end("Mul", cut.x, _gate(cut, 1 / 6, 0.5))
+    return steps.end("Mul", steps.x, _gate(steps, 1 / 6, 0.5))
 
 
-def _quotient(cut: Surgery) -> Model:
+def _quotient(steps: Steps) -> list[Node]:
     """x / c = x * (1 / c). The two may differ in the last bit, which a Floor would magnify."""
     with np.errstate(divide="ignore", over="ignore"):
-        factor = 1 / cut.array(1)
+        factor = 1 / steps.input_array(1)
     if not np.isfinite(factor).all():
         raise NotApplicable("it divides by zero")
-    if (np.abs(np.frexp(factor)[0]) != 0.5).any() and _is_stepped(cut.model, cut.node.outputs[0]):
+    if (np.abs(np.frexp(factor)[0]) != 0.5).any() and _is_stepped(
+        steps.model, steps.node.outputs[0]
+    ):
         raise NotApplicable("its result is rounded to a whole number")
-    return cut.end("Mul", cut.x, np.asarray(factor))
+    return steps.end("Mul", steps.x, np.asarray(factor))
 
 
 def _is_stepped(model: Model, tensor: str) -> bool:
@@ -101,14 +105,14 @@ def _is_stepped(model: Model, tensor: str) -> bool:
     return False
 
 
-def _negation(cut: Surgery) -> Model:
-    return cut.end("Mul", cut.x, -1.0)
+def _negation(steps: Steps) -> list[Node]:
+    return steps.end("Mul", steps.x, -1.0)
 
 
-def _square(cut: Surgery) -> Model:
-    if cut.model.scalar(cut.node.inputs[1]) != 2:
+def _square(steps: Steps) -> list[Node]:
+    if steps.model.scalar(steps.inputs[1]) != 2:
         raise NotApplicable("it is no square")
-    return cut.end("Mul", cut.x, cut.x)
+    return steps.end("Mul", steps.x, steps.x)
 
 
 ARITHMETIC: Mapping[str, LegalizationRule] = {

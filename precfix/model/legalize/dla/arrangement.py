@@ -9,14 +9,13 @@ from functools import partial
 
 import numpy as np
 
-from precfix.model.graph.edit import NotApplicable
+from precfix.model.graph.edit import Input, NotApplicable, Steps
 from precfix.model.graph.model import Model, Node
 from precfix.model.graph.weights import FLOAT
 from precfix.model.legalize.dla.layouts import ELEMENTWISE, Route, all_routes
 from precfix.model.legalize.dla.limits import MOST_DECONVOLUTION
 from precfix.model.legalize.dla.windows import conv, padding_of, require_croppable, zeros_added
-from precfix.model.legalize.rounds import Legalized, with_rules
-from precfix.model.legalize.surgery import LegalizationRule, Surgery, Tensor
+from precfix.model.legalize.rounds import LegalizationRule, Legalized, with_rules
 
 _TO_LAST, _TO_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
 _IN_ANY_LAYOUT = (ELEMENTWISE - {"BatchNormalization"}) | {"Concat", "Pad", "Sum"}
@@ -56,94 +55,94 @@ def _has_channels_last(model: Model, tensor: str, route: Route | None) -> bool:
     return turned is not None and shape is not None and turned[:-1] == shape[:-1]
 
 
-def _in_nchw(cut: Surgery, tensor: str) -> Tensor:
+def _in_nchw(steps: Steps, tensor: str) -> str:
     """A tensor in NHWC, transposed back. The next round cancels a pair of Transposes."""
-    return cut.add("Transpose", cut.outer(tensor), perm=_TO_FIRST)
+    return steps.add("Transpose", tensor, perm=_TO_FIRST)
 
 
-def _reduced_with_channels_first(cut: Surgery, routes: Mapping[str, Route]) -> Model:
+def _reduced_with_channels_first(steps: Steps, routes: Mapping[str, Route]) -> list[Node]:
     """Compute a global pool that is written as a reduction of NHWC's height and width."""
-    node, source = cut.node, cut.node.inputs[0]
-    axes = cut.constant(1) if cut.input(1) else node.attribute("axes", ())
+    node, source = steps.node, steps.x
+    axes = steps.input_integers(1) if steps.input(1) else node.attribute("axes", ())
     is_global = sorted(axis % 4 for axis in axes) == [1, 2]
-    if not is_global or not _has_channels_last(cut.model, source, routes.get(source)):
+    if not is_global or not _has_channels_last(steps.model, source, routes.get(source)):
         raise NotApplicable("it does not reduce the height and width of a picture in NHWC")
-    result = cut.reduce(node.op, _in_nchw(cut, source), [2, 3])
+    result = steps.reduce(node.op, _in_nchw(steps, source), [2, 3])
     if node.attribute("keepdims", 1):
-        return cut.end("Transpose", result, perm=_TO_LAST)
-    return cut.end_reshaped(result)
+        return steps.end("Transpose", result, perm=_TO_LAST)
+    return steps.end_reshaped(result)
 
 
-def _with_channels_first(cut: Surgery, routes: Mapping[str, Route]) -> Model:
+def _with_channels_first(steps: Steps, routes: Mapping[str, Route]) -> list[Node]:
     """Compute a node in NCHW, and transpose its result to NHWC in place of its operands."""
-    model, node = cut.model, cut.node
+    model, node = steps.model, steps.node
     computed = [name for name in node.inputs if name and name not in model.weights]
     if not computed or not all(_has_channels_last(model, n, routes.get(n)) for n in computed):
         raise NotApplicable("an operand is not in NHWC")
 
-    def operand(name: str) -> object:
+    def operand(name: str) -> Input:
         if not name:
-            return None
+            return name
         if weight := model.weights.get(name):
             values = weight.array()
             if not values.ndim or node.kind == "Clip":
-                return cut.outer(name)
+                return name
             return values.reshape((1, 1, 1, *values.shape)[-4:]).transpose(_TO_FIRST).copy()
-        return _in_nchw(cut, name)
+        return _in_nchw(steps, name)
 
     if node.kind == "Pad":
         sizes = padding_of(model, node)[:, _TO_FIRST].ravel().tolist()
-        result = _padded(cut, operand(node.inputs[0]), sizes)
+        result = _padded(steps, operand(node.inputs[0]), sizes)
     elif node.kind == "Concat":
         if node.attribute("axis") % 4 != 3:
             raise NotApplicable("it does not join channels")
-        result = cut.add("Concat", *map(operand, node.inputs), axis=1)
+        result = steps.add("Concat", *map(operand, node.inputs), axis=1)
     else:
-        result = cut.add(node.op, *map(operand, node.inputs), **cut.attributes)
-    return cut.end("Transpose", result, perm=_TO_LAST)
+        result = steps.add(node.op, *map(operand, node.inputs), **steps.attributes)
+    return steps.end("Transpose", result, perm=_TO_LAST)
 
 
-def _padded(cut: Surgery, x: Tensor, sizes: list[int]) -> Tensor:
+def _padded(steps: Steps, x: Input, sizes: list[int]) -> str:
     """Add a Pad with these sizes, and with the mode and value of the Pad that is being replaced."""
-    if cut.model.opset < _FIRST_WITH_PAD_INPUTS:
-        return cut.add("Pad", x, **cut.attributes | {"pads": sizes})
-    return cut.add("Pad", x, sizes, *cut.inputs[2:3], **cut.attributes)
+    if steps.model.opset < _FIRST_WITH_PAD_INPUTS:
+        return steps.add("Pad", x, **steps.attributes | {"pads": sizes})
+    return steps.add("Pad", x, sizes, *steps.inputs[2:3], **steps.attributes)
 
 
-def _transposed_back(cut: Surgery) -> Model:
+def _transposed_back(steps: Steps) -> list[Node]:
     """A Transpose that undoes the one before it gives that one's input."""
-    before, after = cut.model.producers.get(cut.node.inputs[0]), cut.node.attribute("perm", ())
+    before, after = steps.model.producers.get(steps.x), steps.node.attribute("perm", ())
     if not before or before.kind != "Transpose" or not after:
         raise NotApplicable("it follows no Transpose")
     if np.argsort(after).tolist() != list(before.attribute("perm", ())):
         raise NotApplicable("it does not undo the Transpose before it")
-    return cut.end("Identity", cut.outer(before.inputs[0]))
+    return steps.end("Identity", before.inputs[0])
 
 
-def _single_concat(cut: Surgery) -> Model:
-    if len(cut.inputs) > 1:
+def _single_concat(steps: Steps) -> list[Node]:
+    if len(steps.inputs) > 1:
         raise NotApplicable("it joins several tensors")
-    return cut.end("Identity", cut.x)
+    return steps.end("Identity", steps.x)
 
 
-def _padded_channels(cut: Surgery) -> Model:
+def _padded_channels(steps: Steps) -> list[Node]:
     """Channels of zeros come from a 1 x 1 Conv whose kernel is a shifted identity matrix."""
-    sizes, depth = zeros_added(cut.model, cut.node), cut.shape[1]
-    made = cut.shape_of(cut.node.outputs[0])[1]
+    sizes, depth = zeros_added(steps.model, steps.node), steps.shape[1]
+    made = steps.shape_of(steps.node.outputs[0])[1]
     if sizes[:, 0].any() or not sizes[:, 1].any() or sizes[:, 2:].min() < 0:
         raise NotApplicable("it pads no channels, pads the batch, or crops the picture")
     if sizes[:, 2].any() and not sizes[:, 3].any():
         raise NotApplicable("it pads the height and width of a picture in NHWC")
     if made * depth > _MOST_WEIGHTS:
         raise NotApplicable("its kernel would be too large")
-    result = conv(cut, cut.x, np.eye(made, depth, -sizes[0, 1])[..., None, None])
+    result = conv(steps, steps.x, np.eye(made, depth, -sizes[0, 1])[..., None, None])
     sizes[:, 1] = 0
-    return cut.end_with(_padded(cut, result, sizes.ravel().tolist()) if sizes.any() else result)
+    return steps.end_with(_padded(steps, result, sizes.ravel().tolist()) if sizes.any() else result)
 
 
-def _without_groups(cut: Surgery) -> Model:
+def _without_groups(steps: Steps) -> list[Node]:
     """A ConvTranspose with groups equals one whose kernel has them as blocks on its diagonal."""
-    node, kernel, groups = cut.node, cut.array(1), cut.node.attribute("group", 1)
+    node, kernel, groups = steps.node, steps.input_array(1), steps.node.attribute("group", 1)
     if groups == 1 or kernel.size * groups > _MOST_WEIGHTS:
         raise NotApplicable("it has no groups, or its kernel would be too large")
     sizes = (*kernel.shape[2:], *node.attribute("strides", ()))
@@ -153,20 +152,20 @@ def _without_groups(cut: Surgery) -> Model:
     blocks = kernel.reshape(groups, -1, *kernel.shape[1:])
     whole = np.einsum("gh,gio...->giho...", np.eye(groups, dtype=kernel.dtype), blocks)
     whole = whole.reshape(len(kernel), -1, *kernel.shape[2:])
-    return cut.end_alike(cut.x, whole, *cut.inputs[2:], without="group")
+    return steps.end_alike(steps.x, whole, *steps.inputs[2:], without="group")
 
 
-def _repeated_pixels(cut: Surgery) -> Model:
+def _repeated_pixels(steps: Steps) -> list[Node]:
     """For a whole factor s, TensorFlow's floor((x + 0.5) / s) equals floor(x / s)."""
     names = "mode", "coordinate_transformation_mode", "nearest_mode"
-    settings = [cut.node.attribute(name, b"nearest") for name in names]
+    settings = [steps.node.attribute(name, b"nearest") for name in names]
     if settings != [b"nearest", b"tf_half_pixel_for_nn", b"floor"]:
         raise NotApplicable("it is not TensorFlow's nearest Resize")
-    given = cut.array(2) if cut.input(2) else ()
-    factors = given if len(given) else np.divide(cut.shape_of(cut.node.outputs[0]), cut.shape)
+    given = steps.input_array(2) if steps.input(2) else ()
+    factors = given if len(given) else np.divide(steps.shape_of(steps.node.outputs[0]), steps.shape)
     if np.mod(factors, 1).any():
         raise NotApplicable("a factor is not whole")
-    return cut.end_alike(coordinate_transformation_mode="asymmetric")
+    return steps.end_alike(coordinate_transformation_mode="asymmetric")
 
 
 _RULES: Mapping[str, LegalizationRule] = {

@@ -10,13 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from precfix.model.graph.edit import NotApplicable
+from precfix.model.graph.edit import Input, NotApplicable, Steps
 from precfix.model.graph.model import Model, Node
 from precfix.model.graph.operators import MOVEMENT
 from precfix.model.graph.weights import Array
 from precfix.model.legalize.dla.arithmetic import ARITHMETIC
 from precfix.model.legalize.dla.windows import conv
-from precfix.model.legalize.surgery import Surgery, Tensor
 from precfix.model.runtime.session import CpuSession, fragment
 
 _MOVES = MOVEMENT - {"Where", "Trilu", "Compress", "CenterCropPad"}
@@ -65,13 +64,13 @@ def _is_padded_with_infinity(model: Model, tensor: str) -> bool:
     return fill is not None and math.isinf(fill)
 
 
-def _coordinates(cut: Surgery, tensor: str, route: Route) -> tuple[Array, Array, Array]:
+def _coordinates(steps: Steps, tensor: str, route: Route) -> tuple[Array, Array, Array]:
     """The channel, row and column that each value comes from, which all pictures must share."""
-    source, shape = cut.shape_of(route.source), cut.shape_of(tensor)
+    source, shape = steps.shape_of(route.source), steps.shape_of(tensor)
     if not shape or shape[0] != source[0] or 0 in (*shape, *source):
         raise NotApplicable("it changes the batch axis")
     grids = [np.broadcast_to(g, source).astype(np.float32) for g in np.indices(source, sparse=True)]
-    part = fragment(cut.model, route.nodes, {route.source: grids[0]})
+    part = fragment(steps.model, route.nodes, {route.source: grids[0]})
     session = CpuSession(part, threads=1, lean=True)
     picture, *found = (session.run({route.source: grid})[tensor].astype(int) for grid in grids)
     if (np.arange(shape[0]) != picture.T).any() or any((each != each[0]).any() for each in found):
@@ -85,12 +84,12 @@ def _one_hot(shape: tuple[int, ...], *places: Array) -> Array:
     return kernel
 
 
-def _gathered(cut: Surgery, tensor: str, route: Route) -> Tensor:
+def _gathered(steps: Steps, tensor: str, route: Route) -> str:
     """y[c, h, w] = x[C(c), h s + I(c), w t + J(c)] is a Conv with one 1 for each c."""
-    x, (_, depth, *sizes) = cut.outer(route.source), cut.shape_of(route.source)
-    channel, *places = _coordinates(cut, tensor, route)
+    x, (_, depth, *sizes) = route.source, steps.shape_of(route.source)
+    channel, *places = _coordinates(steps, tensor, route)
     if channel.shape[1] > sizes[0] or channel.shape[2] > sizes[1]:
-        return _spread(cut, x, (depth, *sizes), channel, places)
+        return _spread(steps, x, (depth, *sizes), channel, places)
     own, grid = np.arange(len(channel)), np.indices(channel.shape[1:])
     strides = [int(np.ptp(places[0][0, :2, 0]) or 1), int(np.ptp(places[1][0, 0, :2]) or 1)]
     kernel_size = [channel, *(p - g * s for p, g, s in zip(places, grid, strides, strict=True))]
@@ -105,16 +104,16 @@ def _gathered(cut: Surgery, tensor: str, route: Route) -> Tensor:
     ]
     if not np.array_equal(read, np.arange(depth)):
         kernel = _one_hot((len(read), depth, *window), own, read, *offsets)
-        return conv(cut, x, kernel, strides=strides)
+        return conv(steps, x, kernel, strides=strides)
     if window == strides == [1, 1]:
         return x
     kernel = _one_hot((depth, 1, *window), read, 0 * read, *offsets)
-    return conv(cut, x, kernel, strides=strides, group=depth)
+    return conv(steps, x, kernel, strides=strides, group=depth)
 
 
 def _spread(
-    cut: Surgery, x: Tensor, source: tuple[int, ...], channel: Array, places: list[Array]
-) -> Tensor:
+    steps: Steps, x: str, source: tuple[int, ...], channel: Array, places: list[Array]
+) -> str:
     """y[c, h r + i, w q + j] = x[C(c, i, j), h, w] is a ConvTranspose with a stride of r by q."""
     window = [
         max(1, made // size) for made, size in zip(channel.shape[1:], source[1:], strict=True)
@@ -124,83 +123,91 @@ def _spread(
     if not regular or not np.array_equal(channel, np.tile(block, source[1:])):
         raise NotApplicable("no ConvTranspose moves values in this way")
     kernel = _one_hot((source[0], *block.shape), block, *np.indices(block.shape))
-    return cut.add("ConvTranspose", x, kernel, kernel_shape=window, strides=window)
+    return steps.add("ConvTranspose", x, kernel, kernel_shape=window, strides=window)
 
 
-def _moved(cut: Surgery, routes: Mapping[str, Route]) -> Model:
-    outputs = cut.node.outputs
-    if not all(name in routes and len(cut.shape_of(name)) == 4 for name in outputs):
+def _moved(steps: Steps, routes: Mapping[str, Route]) -> list[Node]:
+    outputs = steps.node.outputs
+    if not all(name in routes and len(steps.shape_of(name)) == 4 for name in outputs):
         raise NotApplicable("its result is no picture")
-    return cut.end_with(*(_gathered(cut, name, routes[name]) for name in outputs))
+    return steps.end_with(*(_gathered(steps, name, routes[name]) for name in outputs))
 
 
-def _conv_of_channels(cut: Surgery, route: Route) -> Model:
+def _conv_of_channels(steps: Steps, route: Route) -> list[Node]:
     """Conv(x[C], w) = Conv(x, v), where v[:, C(c)] = w[:, c]. It adds no work to speak of."""
-    kernel, (_, depth, *sizes) = cut.array(1), cut.shape_of(route.source)
+    kernel, (_, depth, *sizes) = steps.input_array(1), steps.shape_of(route.source)
     cheap = kernel.shape[1] >= depth or kernel.shape[2:] == (1, 1)
-    if cut.node.attribute("group", 1) > 1 or list(cut.shape[2:]) != sizes or not cheap:
+    if steps.node.attribute("group", 1) > 1 or list(steps.shape[2:]) != sizes or not cheap:
         raise NotApplicable("it has groups, or would grow")
-    channel, *places = _coordinates(cut, cut.node.inputs[0], route)
+    channel, *places = _coordinates(steps, steps.x, route)
     in_place = all((p == g).all() for p, g in zip(places, np.indices(sizes), strict=True))
     if not in_place or (channel != channel[:, :1, :1]).any():
         raise NotApplicable("more than channels are moved")
     moved = np.zeros((len(kernel), depth, *kernel.shape[2:]), kernel.dtype)
     np.add.at(moved.swapaxes(0, 1), channel[:, 0, 0], kernel.swapaxes(0, 1))
-    return cut.end_alike(cut.outer(route.source), moved, *cut.inputs[2:])
+    return steps.end_alike(route.source, moved, *steps.inputs[2:])
 
 
-def _product_of_rows(cut: Surgery, route: Route) -> Model:
+def _product_of_rows(steps: Steps, route: Route) -> list[Node]:
     """Write a Gemm or MatMul as a Conv.
 
     Flatten(x) B + C is a Conv whose kernel covers the picture, flattened.
     """
-    node, matrix = cut.node, cut.array(1)
-    if len(cut.shape) != 2 or matrix.ndim != 2 or node.attribute("transA"):
+    node, matrix = steps.node, steps.input_array(1)
+    if len(steps.shape) != 2 or matrix.ndim != 2 or node.attribute("transA"):
         raise NotApplicable("it does not multiply one row for each picture")
     rows = node.attribute("alpha", 1.0) * (matrix if node.attribute("transB") else matrix.T)
-    bias = [node.attribute("beta", 1.0) * _by_channel(cut, 2, len(rows))] if cut.input(2) else []
-    kernel = np.zeros((len(rows), *cut.shape_of(route.source)[1:]), matrix.dtype)
-    np.add.at(np.moveaxis(kernel, 0, -1), _coordinates(cut, node.inputs[0], route), rows.T)
-    return cut.end_reshaped(conv(cut, cut.outer(route.source), kernel, *bias))
+    bias = (
+        [node.attribute("beta", 1.0) * _by_channel(steps, 2, len(rows))] if steps.input(2) else []
+    )
+    kernel = np.zeros((len(rows), *steps.shape_of(route.source)[1:]), matrix.dtype)
+    np.add.at(np.moveaxis(kernel, 0, -1), _coordinates(steps, node.inputs[0], route), rows.T)
+    return steps.end_reshaped(conv(steps, route.source, kernel, *bias))
 
 
-def _by_channel(cut: Surgery, index: int, channels: int) -> Array:
-    if (values := cut.array(index)).shape not in ((), (1,), (1, 1), (channels,), (1, channels)):
+def _by_channel(steps: Steps, index: int, channels: int) -> Array:
+    if (values := steps.input_array(index)).shape not in (
+        (),
+        (1,),
+        (1, 1),
+        (channels,),
+        (1, channels),
+    ):
         raise NotApplicable("a constant differs between the pictures of a batch")
     return np.broadcast_to(values.ravel(), channels)
 
 
-def _before_flattening(cut: Surgery, routes: Mapping[str, Route]) -> Model:
+def _before_flattening(steps: Steps, routes: Mapping[str, Route]) -> list[Node]:
     """f(Flatten(x)) = Flatten(f(x)), which moves the Flatten towards the model's end."""
-    node, shape = cut.node, cut.shape_of(cut.node.outputs[0])
+    node, shape = steps.node, steps.shape_of(steps.node.outputs[0])
 
-    def operand(index: int, name: str) -> object:
+    def operand(index: int, name: str) -> Input:
         if index and node.op in ("Clip", "Pow", "BatchNormalization"):
-            return cut.inputs[index]
-        if name in cut.model.weights:
-            values = _by_channel(cut, index, shape[1]).reshape(1, -1, 1, 1)
-            return values.copy() if cut.array(index).size > 1 else values[0, 0, 0, 0, ...]
-        if name not in routes or cut.shape_of(routes[name].source) != (*shape, 1, 1):
+            return steps.inputs[index]
+        if name in steps.model.weights:
+            values = _by_channel(steps, index, shape[1]).reshape(1, -1, 1, 1)
+            return values.copy() if steps.input_array(index).size > 1 else values[0, 0, 0, 0, ...]
+        if name not in routes or steps.shape_of(routes[name].source) != (*shape, 1, 1):
             raise NotApplicable("an operand is not a flattened picture of 1 by 1")
-        if not np.array_equal(_coordinates(cut, name, routes[name])[0], np.arange(shape[1])):
+        if not np.array_equal(_coordinates(steps, name, routes[name])[0], np.arange(shape[1])):
             raise NotApplicable("its channels are moved")
-        return cut.outer(routes[name].source)
+        return routes[name].source
 
     if len(shape) != 2:
         raise NotApplicable("it is not flat")
     operands = [operand(*each) for each in enumerate(node.inputs)]
-    return cut.end_reshaped(cut.add(node.op, *operands, **cut.attributes))
+    return steps.end_reshaped(steps.add(node.op, *operands, **steps.attributes))
 
 
-def without_route(cut: Surgery, routes: Mapping[str, Route]) -> Model:
+def without_route(steps: Steps, routes: Mapping[str, Route]) -> list[Node]:
     """Compute a node from where its operands' values come from."""
-    kind, route = cut.node.kind, routes.get(cut.node.inputs[0])
+    kind, route = steps.node.kind, routes.get(steps.x)
     if kind in _MOVES:
-        return _moved(cut, routes)
+        return _moved(steps, routes)
     if kind in ELEMENTWISE:
-        return _before_flattening(cut, routes)
+        return _before_flattening(steps, routes)
     if route and kind == "Conv":
-        return _conv_of_channels(cut, route)
+        return _conv_of_channels(steps, route)
     if route and kind in ("Gemm", "MatMul"):
-        return _product_of_rows(cut, route)
+        return _product_of_rows(steps, route)
     raise NotApplicable("it needs its operands as they are")

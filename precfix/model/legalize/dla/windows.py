@@ -6,23 +6,23 @@ from itertools import zip_longest
 
 import numpy as np
 
-from precfix.model.graph.edit import NotApplicable
+from precfix.model.graph.edit import NotApplicable, Steps
 from precfix.model.graph.model import Model, Node
 from precfix.model.graph.weights import Array
 from precfix.model.legalize.dla.limits import MOST_WINDOW
-from precfix.model.legalize.surgery import LegalizationRule, Surgery, Tensor
+from precfix.model.legalize.rounds import LegalizationRule
 
 _FIRST_WITH_SLICE_INPUTS = 10
 
 
-def conv(cut: Surgery, x: Tensor, kernel: Array, *bias: Array, **attributes: object) -> Tensor:
+def conv(steps: Steps, x: str, kernel: Array, *bias: Array, **attributes: object) -> str:
     weights = (each.astype(np.float32) for each in (kernel, *bias))
-    return cut.add("Conv", x, *weights, kernel_shape=list(kernel.shape[2:]), **attributes)
+    return steps.add("Conv", x, *weights, kernel_shape=list(kernel.shape[2:]), **attributes)
 
 
-def _depthwise(cut: Surgery, x: Tensor, kernel_size: Array, **attributes: object) -> Tensor:
-    channels = cut.shape[1]
-    return conv(cut, x, np.tile(kernel_size, (channels, 1, 1, 1)), group=channels, **attributes)
+def _depthwise(steps: Steps, x: str, kernel_size: Array, **attributes: object) -> str:
+    channels = steps.shape[1]
+    return conv(steps, x, np.tile(kernel_size, (channels, 1, 1, 1)), group=channels, **attributes)
 
 
 def _divisor(size: int) -> int:
@@ -37,39 +37,39 @@ def _tilings(size: int) -> Iterator[tuple[int, int]]:
         size = math.ceil(size / window)
 
 
-def _pooled(cut: Surgery, op: str, height: int, width: int) -> Tensor:
+def _pooled(steps: Steps, op: str, height: int, width: int) -> str:
     """A chain of pools. Padding adds nothing to a sum, so one factor corrects the average."""
-    x, covered = cut.x, 1
+    x, covered = steps.x, 1
     counts = {"count_include_pad": 1} if op == "AveragePool" else {}
     for (rows, top), (columns, left) in zip_longest(
         _tilings(height), _tilings(width), fillvalue=(1, 0)
     ):
         window, covered = [rows, columns], covered * rows * columns
-        x = cut.add(op, x, kernel_shape=window, strides=window, pads=[top, left] * 2, **counts)
+        x = steps.add(op, x, kernel_shape=window, strides=window, pads=[top, left] * 2, **counts)
     factor = covered / (height * width)
-    return cut.add("Mul", x, factor) if counts and factor != 1 else x
+    return steps.add("Mul", x, factor) if counts and factor != 1 else x
 
 
-def _reduction(cut: Surgery) -> Model:
+def _reduction(steps: Steps) -> list[Node]:
     """Replace a reduction.
 
     Over height and width it is a pool, and a mean over channels is a 1x1 Conv.
     """
-    node, (_, channels, height, width) = cut.node, cut.shape
-    given = cut.constant(1) if cut.input(1) else node.attribute("axes", [])
+    node, (_, channels, height, width) = steps.node, steps.shape
+    given = steps.input_integers(1) if steps.input(1) else node.attribute("axes", [])
     axes = {2, 3} if node.op.startswith("Global") else {axis % 4 for axis in given}
     op = "MaxPool" if "Max" in node.op else "AveragePool"
     if not axes or 0 in axes or (1 in axes and op == "MaxPool"):
         raise NotApplicable("no pool reduces these axes")
-    x = _pooled(cut, op, height if 2 in axes else 1, width if 3 in axes else 1)
+    x = _pooled(steps, op, height if 2 in axes else 1, width if 3 in axes else 1)
     if 1 in axes:
-        x = conv(cut, x, np.full((1, channels, 1, 1), 1 / channels))
-    return cut.end_with(x) if node.attribute("keepdims", 1) else cut.end_reshaped(x)
+        x = conv(steps, x, np.full((1, channels, 1, 1), 1 / channels))
+    return steps.end_with(x) if node.attribute("keepdims", 1) else steps.end_reshaped(x)
 
 
-def _geometry(cut: Surgery) -> tuple[list[int], list[int], list[int]]:
+def _geometry(steps: Steps) -> tuple[list[int], list[int], list[int]]:
     """A pool's window, strides and pads."""
-    node = cut.node
+    node = steps.node
     dilated = max(node.attribute("dilations", [1])) > 1
     if dilated or node.attribute("ceil_mode") or b"SAME" in node.attribute("auto_pad", b""):
         raise NotApplicable("its windows are not plain")
@@ -77,50 +77,50 @@ def _geometry(cut: Surgery) -> tuple[list[int], list[int], list[int]]:
     return node.attribute("kernel_shape"), strides, pads
 
 
-def _peeled(cut: Surgery, op: str) -> tuple[Tensor, list[int], list[int], list[int]]:
+def _peeled(steps: Steps, op: str) -> tuple[str, list[int], list[int], list[int]]:
     """pool(k, s) = pool(k / d, s / d) after pool(d, d), where d divides both and none is padded."""
-    x, (window, strides, pads) = cut.x, _geometry(cut)
+    x, (window, strides, pads) = steps.x, _geometry(steps)
     while not any(pads) and max(window) > MOST_WINDOW:
         common = [_divisor(math.gcd(k, s)) for k, s in zip(window, strides, strict=True)]
         if max(common) == 1:
             break
-        x = cut.add(op, x, kernel_shape=common, strides=common)
+        x = steps.add(op, x, kernel_shape=common, strides=common)
         window, strides = (np.floor_divide(each, common).tolist() for each in (window, strides))
     return x, window, strides, pads
 
 
-def _is_global(cut: Surgery) -> bool:
-    window, _, pads = _geometry(cut)
-    return tuple(window) == cut.shape[2:] and not any(pads)
+def _is_global(steps: Steps) -> bool:
+    window, _, pads = _geometry(steps)
+    return tuple(window) == steps.shape[2:] and not any(pads)
 
 
-def _average_pool(cut: Surgery) -> Model:
+def _average_pool(steps: Steps) -> list[Node]:
     """What no smaller pools make is a depthwise Conv of equal weights."""
-    if _is_global(cut):
-        return cut.end_with(_pooled(cut, "AveragePool", *cut.shape[2:]))
-    x, window, strides, pads = _peeled(cut, "AveragePool")
-    if any(pads) and not cut.node.attribute("count_include_pad"):
+    if _is_global(steps):
+        return steps.end_with(_pooled(steps, "AveragePool", *steps.shape[2:]))
+    x, window, strides, pads = _peeled(steps, "AveragePool")
+    if any(pads) and not steps.node.attribute("count_include_pad"):
         raise NotApplicable("it leaves its padding out of the average")
     if max(window) <= MOST_WINDOW:
-        return cut.end_alike(x, kernel_shape=window, strides=strides)
+        return steps.end_alike(x, kernel_shape=window, strides=strides)
     kernel_size = np.full(window, 1 / math.prod(window))
-    return cut.end_with(_depthwise(cut, x, kernel_size, strides=strides, pads=pads))
+    return steps.end_with(_depthwise(steps, x, kernel_size, strides=strides, pads=pads))
 
 
-def _max_pool(cut: Surgery) -> Model:
+def _max_pool(steps: Steps) -> list[Node]:
     """A window of k after one of 5 spans k + 4. The last pool takes the stride."""
-    if _is_global(cut):
-        return cut.end_with(_pooled(cut, "MaxPool", *cut.shape[2:]))
-    x, window, strides, pads = _peeled(cut, "MaxPool")
+    if _is_global(steps):
+        return steps.end_with(_pooled(steps, "MaxPool", *steps.shape[2:]))
+    x, window, strides, pads = _peeled(steps, "MaxPool")
     while max(window) > MOST_WINDOW:
         reach = [4 * (size > MOST_WINDOW) for size in window]
         part = [
             math.ceil(pad * step / max(1, size - 1))
             for pad, step, size in zip(pads, reach * 2, window * 2, strict=True)
         ]
-        x = cut.add("MaxPool", x, kernel_shape=[step + 1 for step in reach], pads=part)
+        x = steps.add("MaxPool", x, kernel_shape=[step + 1 for step in reach], pads=part)
         window, pads = np.subtract(window, reach).tolist(), np.subtract(pads, part).tolist()
-    return cut.end("MaxPool", x, kernel_shape=window, strides=strides, pads=pads)
+    return steps.end("MaxPool", x, kernel_shape=window, strides=strides, pads=pads)
 
 
 def padding_of(model: Model, pad: Node) -> Array:
@@ -144,30 +144,32 @@ def zeros_added(model: Model, pad: Node | None) -> Array:
     return padding_of(model, pad)
 
 
-def _zeros_around(cut: Surgery, name: str) -> Sequence[int]:
+def _zeros_around(steps: Steps, name: str) -> Sequence[int]:
     """What the Pad that makes this tensor adds at the top, left, bottom and right."""
-    sizes = zeros_added(cut.model, cut.model.producers.get(name))
+    sizes = zeros_added(steps.model, steps.model.producers.get(name))
     if sizes[:, :2].any() or sizes.min() < 0:
         raise NotApplicable("it pads other axes than height and width, or crops")
     return list(map(int, sizes[:, 2:].flat))
 
 
-def _pad(cut: Surgery) -> Model:
+def _pad(steps: Steps) -> list[Node]:
     """A depthwise Conv with a single 1, and with all the padding that its kernel allows."""
-    top, left, bottom, right = _zeros_around(cut, cut.node.outputs[0])
+    top, left, bottom, right = _zeros_around(steps, steps.node.outputs[0])
     kernel_size = np.zeros((top + bottom + 1, left + right + 1))
     kernel_size[bottom, right] = 1
-    return cut.end_with(_depthwise(cut, cut.x, kernel_size, pads=[top + bottom, left + right] * 2))
+    return steps.end_with(
+        _depthwise(steps, steps.x, kernel_size, pads=[top + bottom, left + right] * 2)
+    )
 
 
-def padded_conv(cut: Surgery) -> Model:
+def padded_conv(steps: Steps) -> list[Node]:
     """Move the zeros of a Pad into the Conv after it."""
-    node = cut.node
+    node = steps.node
     if b"SAME" in node.attribute("auto_pad", b""):
         raise NotApplicable("its own padding is implied")
-    pads = np.add(_zeros_around(cut, node.inputs[0]), node.attribute("pads", 0)).tolist()
-    source = cut.outer(cut.model.producers[node.inputs[0]].inputs[0])
-    return cut.end_alike(source, *cut.inputs[1:], without="auto_pad", pads=pads)
+    pads = np.add(_zeros_around(steps, node.inputs[0]), node.attribute("pads", 0)).tolist()
+    source = steps.model.producers[node.inputs[0]].inputs[0]
+    return steps.end_alike(source, *steps.inputs[1:], without="auto_pad", pads=pads)
 
 
 def require_croppable(node: Node) -> None:
@@ -178,16 +180,16 @@ def require_croppable(node: Node) -> None:
         raise NotApplicable("its result reaches beyond that of the unpadded layer")
 
 
-def _conv_transpose(cut: Surgery) -> Model:
+def _conv_transpose(steps: Steps) -> list[Node]:
     """Write a padded ConvTranspose as an unpadded one and a Slice."""
-    node, pads = cut.node, cut.node.attribute("pads", [0] * 4)
+    node, pads = steps.node, steps.node.attribute("pads", [0] * 4)
     require_croppable(node)
     kept = {k: node.attribute(k) for k in node.attributes if k not in ("pads", "output_padding")}
-    whole = cut.add("ConvTranspose", *cut.inputs, **kept)
-    ends = np.add(pads[:2], cut.shape_of(node.outputs[0])[2:]).tolist()
-    if cut.model.opset < _FIRST_WITH_SLICE_INPUTS:
-        return cut.end("Slice", whole, starts=pads[:2], ends=ends, axes=[2, 3])
-    return cut.end("Slice", whole, pads[:2], ends, [2, 3])
+    whole = steps.add("ConvTranspose", *steps.inputs, **kept)
+    ends = np.add(pads[:2], steps.shape_of(node.outputs[0])[2:]).tolist()
+    if steps.model.opset < _FIRST_WITH_SLICE_INPUTS:
+        return steps.end("Slice", whole, starts=pads[:2], ends=ends, axes=[2, 3])
+    return steps.end("Slice", whole, pads[:2], ends, [2, 3])
 
 
 WINDOWS: Mapping[str, LegalizationRule] = {
