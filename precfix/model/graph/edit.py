@@ -236,8 +236,10 @@ class Steps:
 
     def end(self, op: str, *inputs: Input, **attributes: object) -> list[Node]:
         """Add the last node, which takes over the name and the outputs of the replaced node."""
-        outputs = [name for name in self.node.outputs if name]
-        require(op == self.node.op or not any(self.node.outputs[1:]), "it has more than one output")
+        outputs = list(self.node.outputs)
+        require(op == self.node.op or not any(outputs[1:]), "it has more than one output")
+        while outputs and not outputs[-1]:  # an empty name before a used output keeps its position
+            outputs.pop()
         last = Node(self.node.name, op, tuple(map(self._tensor, inputs)), tuple(outputs))
         return [*self.nodes, last.with_attributes(**attributes)]
 

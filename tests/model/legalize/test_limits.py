@@ -124,6 +124,9 @@ REWRITTEN = {
     "statistics": case(
         "y, m, d = LayerNormalization(x, s, s)", "float y, float m, float d", s=X[0, 0, 0]
     ),
+    "omitted bias and mean": case(
+        'y, "", d = LayerNormalization(x, s, "")', "float y, float d", s=X[0, 0, 0]
+    ),
     "deviation alone": case('n, "", y = LayerNormalization<axis=2>(x, s)', s=X[0, 0]),
     "any": case("y = ReduceMax(x, axes)", "bool y", X > 3, 20, axes=[1]),
     "all": case("y = ReduceMin<keepdims=0>(x, axes)", "bool y", X > -3, 20, axes=[1, -1]),
