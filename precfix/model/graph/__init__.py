@@ -1,1 +1,1 @@
-"""The immutable graph, its lazy weights, and the means to edit it."""
+"""The immutable model graph, its lazily computed weights, and the classes that edit it."""

@@ -6,7 +6,7 @@ from precfix.model.graph.model import SHAPE_READERS, Model, Node
 from precfix.model.graph.operators import COMPARISONS, MOVEMENT
 
 BOUNDED = COMPARISONS | {"Clip", "Min", "Max"}
-# These return one of the values that they were given.
+# Each output value of these operators is one of their input values.
 SELECTING = MOVEMENT | frozenset(
     """Min Max Clip Cast ReduceMax ReduceMin MaxPool GlobalMaxPool TopK Relu Pad ScatterND
     ScatterElements""".split()  # noqa: SIM905
@@ -20,14 +20,17 @@ _ATTENTION_MASK = 3
 
 @dataclass(frozen=True)
 class Flow:
-    """The tensors that can hold a constant, and the `ends` among them at which its size matters."""
+    """The tensors that a constant's value can reach.
+
+    `carriers` are all of them. `ends` are those where the constant's magnitude affects the result.
+    """
 
     carriers: frozenset[str]
     ends: frozenset[str]
 
 
 def flow_of(model: Model, node: Node, index: int, *, negative: bool) -> Flow | None:
-    """Follow one operand of a node. None if that node does not pass it on."""
+    """Follow one input of a node through the graph. Return None if the node does not pass it on."""
     if not _carries(model, node, index):
         return None
     reached, ends = set[tuple[str, bool]](), set[str]()
@@ -69,7 +72,7 @@ def _carries(model: Model, node: Node, index: int) -> bool:
 
 
 def _is_selector(model: Model, tensor: str, depth: int = 12) -> bool:
-    """Whether a tensor is made from constants, integers and inputs by the simplest arithmetic."""
+    """Whether a tensor is computed from constants, integers and inputs by simple arithmetic."""
     level = {tensor}
     for _ in range(depth + 1):
         nodes = [model.producers[n] for n in level if n in model.producers and model.is_float(n)]

@@ -34,7 +34,7 @@ class Value:
         return sizes if len(sizes) == len(self.shape) else None
 
     def unsized(self) -> Value:
-        """The same type and rank, with no claim about any size."""
+        """Return the same type and rank, with every dimension unknown."""
         return self if self.shape is None else replace(self, shape=(None,) * len(self.shape))
 
 
@@ -50,22 +50,25 @@ class Node:
 
     @property
     def kind(self) -> str:
-        """The operator, qualified so that a custom `Conv` never passes for the standard one."""
+        """The operator with its domain, so that a custom `Conv` differs from the standard one."""
         return f"{self.domain}::{self.op}" if self.domain else self.op
 
     @cached_property
     def operands(self) -> tuple[str, ...]:
-        """The inputs, then what each body returns: all that the node converts to its own type."""
+        """The node's inputs, followed by the outputs of its subgraphs.
+
+        These are all the tensors that must have the node's own precision.
+        """
         return self.inputs + tuple(name for body in self.bodies.values() for name in body.outputs)
 
     @cached_property
     def results(self) -> tuple[str, ...]:
-        """The outputs, then what each body is given: all that the node defines."""
+        """The tensors that the node defines: its outputs, then the inputs of its subgraphs."""
         return self.outputs + tuple(name for body in self.bodies.values() for name in body.inputs)
 
     @cached_property
     def needs(self) -> tuple[str, ...]:
-        """The inputs and the outer tensors that the bodies read."""
+        """The node's inputs, and the outer tensors that its subgraphs read."""
         captured = (name for body in self.bodies.values() for name in body.captures)
         return tuple(dict.fromkeys(name for name in (*self.inputs, *captured) if name))
 
@@ -99,7 +102,7 @@ class Graph:
         return tuple(dict.fromkeys(name for name in read if name not in defined))
 
     def walk(self) -> Iterator[Node]:
-        """Yield every node in order, those in a body before the node that holds it."""
+        """Yield every node in order. The nodes of a subgraph come before the node that owns it."""
         for node in self.nodes:
             for body in node.bodies.values():
                 yield from body.walk()
@@ -130,8 +133,8 @@ class Graph:
 class Model:
     """A graph with its weights and types.
 
-    `header` holds the opsets and metadata. `interface` holds inputs and outputs as declared.
-    `reduced_nodes` has the type of each node that was FP16 or BF16 before the model was widened.
+    `header` has the opsets and metadata. `interface` has the inputs and outputs as declared.
+    `reduced_nodes` has the type of each node that was FP16 or BF16 before conversion to FP32.
     """
 
     graph: Graph
@@ -162,7 +165,7 @@ class Model:
         return dict(uses)
 
     def uses(self, tensor: str) -> list[tuple[Node, int]]:
-        """Each node that reads `tensor`, with its position among the node's operands."""
+        """Return each node that reads `tensor`, with its position among the node's operands."""
         return self._uses.get(tensor, [])
 
     def value(self, tensor: str) -> Value:
@@ -177,21 +180,21 @@ class Model:
         return self.dtype(tensor) in FLOATS
 
     def computed_inputs(self, node: Node) -> list[str]:
-        """The node's inputs that are given, and are no constants."""
+        """Return the node's inputs that are neither omitted nor constant."""
         return [name for name in node.inputs if name and name not in self.weights]
 
     def has_constant_weights(self, node: Node) -> bool:
         return all(name in self.weights for name in node.inputs[1:] if name)
 
     def scalar(self, tensor: str) -> float | None:
-        """The value of a constant with one element, or None for any other tensor."""
+        """Return the value of a constant with one element, or None for any other tensor."""
         weight = self.weights.get(tensor)
         if weight is None or weight.size != 1 or weight.array().dtype.kind in "Oc":
             return None
         return float(weight.array().reshape(()))
 
     def downstream(self, tensors: Iterable[str]) -> set[str]:
-        """The given tensors and all whose values, not just shapes, depend on them."""
+        """Return the given tensors and all whose values, not just shapes, depend on them."""
         reached, pending = set(), list(tensors)
         while pending:
             if (name := pending.pop()) and name not in reached:
@@ -219,12 +222,12 @@ def is_standard(op: str, domain: str) -> bool:
 def schema_of(op: str, opset: int, domain: str = "") -> onnx.defs.OpSchema | None:
     try:
         return onnx.defs.get_schema(op, opset, domain)
-    except (onnx.defs.SchemaError, TypeError):  # the latter for an absurd opset
+    except (onnx.defs.SchemaError, TypeError):  # TypeError if the opset is out of range
         return None
 
 
 class Names:
-    """Hands out names that clash with no tensor or node of a model."""
+    """Generates names that clash with no tensor or node of a model."""
 
     def __init__(self, taken: Iterable[str] = ()) -> None:
         self._taken = set(taken)
@@ -232,12 +235,14 @@ class Names:
 
     @classmethod
     def beside(cls, model: Model) -> Names:
+        """Make a generator that avoids every name in this model."""
         return cls((*model.graph.inputs, *model.producers, *model.weights, *model.nodes))
 
-    def fresh(self, wish: str) -> str:
-        name = wish
+    def fresh(self, base: str) -> str:
+        """Reserve and return `base`, with a suffix such as `__2` if it is already taken."""
+        name = base
         while name in self._taken:
-            self._repeats[wish] = self._repeats.get(wish, 1) + 1
-            name = f"{wish}__{self._repeats[wish]}"
+            self._repeats[base] = self._repeats.get(base, 1) + 1
+            name = f"{base}__{self._repeats[base]}"
         self._taken.add(name)
         return name

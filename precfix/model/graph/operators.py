@@ -1,4 +1,4 @@
-"""Families of ONNX operators, and the opsets in which some changed their form."""
+"""Families of ONNX operators, and the opsets in which some of their signatures changed."""
 
 from precfix.model.graph.model import Model, Node
 
@@ -7,7 +7,7 @@ MOVEMENT = frozenset(
     GatherElements GatherND DepthToSpace SpaceToDepth Trilu Compress ReverseSequence Where
     CenterCropPad""".split()  # noqa: SIM905
 )
-# These return only values that they were given, which are rounded already.
+# These only pass on their input values, so they add no rounding error.
 EXACT = MOVEMENT | {"Relu", "Neg", "Abs", "Max", "Min", "MaxPool", "If", "Loop", "Scan"}
 CONVS = frozenset({"Conv", "ConvTranspose"})
 MATRIX_PRODUCTS = frozenset({"MatMul", "Gemm", "Einsum"})

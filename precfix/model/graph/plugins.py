@@ -21,15 +21,15 @@ def plugin_nodes(model: Model) -> list[Node]:
 
 
 def recorded_results(node: Node) -> dict[str, str]:
-    """Give, for each result, the key under which a sample holds it.
+    """Map each output of a plugin to the key under which a sample stores its recorded value.
 
-    Converting a model keeps the keys.
+    The keys stay the same when the model is converted.
     """
     return {name: f"{node.name}::result{i}" for i, name in enumerate(node.outputs) if name}
 
 
 def without_plugins(model: Model) -> Model:
-    """A model that the CPU can run, given what each plugin returned as further inputs."""
+    """Return a model that runs on the CPU and takes the plugins' outputs as extra inputs."""
     keys = {k: v for node in plugin_nodes(model) for k, v in recorded_results(node).items()}
     if not keys:
         return model

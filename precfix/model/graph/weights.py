@@ -69,9 +69,9 @@ class _Computed:
 
 @dataclass(frozen=True)
 class Weight:
-    """A constant: `source / 2**exponent`, passed through each of `types` in turn.
+    """A constant: `source / 2**exponent`, cast to each of `types` in turn.
 
-    Equal weights hash alike, so a weight is its own cache key.
+    Equal weights have equal hashes, so a weight can be used as a cache key.
     """
 
     source: _Source | _Computed
@@ -121,9 +121,10 @@ class Weight:
     def through(
         self, function: Callable[[Array], Array], name: str, shape: tuple[int, ...]
     ) -> Weight:
-        """Derive a weight on demand.
+        """Return a weight that is computed from this one on demand.
 
-        `function` keeps the type and gives `shape`. Its `name` tells it from any other.
+        `function` must keep the type and return an array of `shape`. `name` goes into the digest,
+        so different functions need different names.
         """
         digest = f"{name}({self.digest})"
         return Weight(_Computed(lambda: function(self.array()), shape, self.dtype, digest))
@@ -139,9 +140,10 @@ class Weight:
 
 
 def fits_fp16(weight: Weight, loss: float = 1 / 16) -> bool:
-    """Whether rounding to FP16 changes a constant by at most this part of its norm.
+    """Whether rounding to FP16 changes a constant by at most this fraction of its norm.
 
-    The default lets an epsilon of 1e-6 through, which is subnormal, but no overflow or lost value.
+    The default accepts an epsilon of 1e-6, which is subnormal in FP16. It rejects a constant that
+    overflows or underflows to zero.
     """
     exact = weight.array().astype(np.float64)
     finite = np.isfinite(exact)

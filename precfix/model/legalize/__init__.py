@@ -1,4 +1,8 @@
-"""Make a model into one that a given release of TensorRT reads rightly. Its function is kept."""
+"""Rewrite a model so that a given TensorRT release parses it correctly.
+
+The rewritten model computes the same function. A `Refusal` describes a node that the parser rejects
+or misreads, and a rule replaces that node with ones that the parser supports.
+"""
 
 from collections.abc import Collection, Iterator
 from functools import partial
@@ -25,7 +29,7 @@ from precfix.model.legalize.types import RETYPINGS, type_refusals
 from precfix.model.legalize.uint8 import uint8_refusals, with_uint8_at_the_ends
 from precfix.targets.platforms import NEWEST, Release, show_release
 
-# Of two refusals that last equally long, the earlier one here is reported.
+# If two refusals are fixed in the same release, the one from the earlier check is reported.
 _CHECKS = (
     *(quantizer_refusals, pool_refusals, einsum_refusals, operator_refusals),
     *(operand_refusals, uint8_refusals, type_refusals),
@@ -36,8 +40,8 @@ _RULES = {**FORMS, **POOLS, **EINSUMS, **RETYPINGS, **REQUANTIZATIONS}
 def legalize(model: Model, release: Release, dropped: Collection[str] = ()) -> Legalized:
     """Apply the rule for each refusal that has one.
 
-    `worst_refusal` tells whether any other is left. The Q and DQ nodes in `dropped` stay as they
-    are, since they will not reach the parser.
+    Use `worst_refusal` to find out whether any refusal remains. The Q and DQ nodes in `dropped` are
+    left unchanged, since they are removed before the model reaches the parser.
     """
     floats = with_uint8_at_the_ends(model)
     rules = partial(_rules, release=release, dropped=dropped)
@@ -51,9 +55,9 @@ def legalize(model: Model, release: Release, dropped: Collection[str] = ()) -> L
 
 
 def with_mod_as_parsed(model: Model) -> Model:
-    """Compute each Mod of floats as every parser does: x - y * trunc(x / y).
+    """Compute each floating-point Mod as TensorRT's parsers do: x - y * trunc(x / y).
 
-    That loses the remainder where the quotient is large, whereas ONNX Runtime's Mod is exact.
+    That loses the remainder when the quotient is large, whereas ONNX Runtime's Mod is exact.
     """
 
     def rules(model: Model) -> Iterator[tuple[Node, LegalizationRule]]:
@@ -65,7 +69,7 @@ def with_mod_as_parsed(model: Model) -> Model:
 
 
 def with_definitions(model: Model) -> Model:
-    """Write each operator that a rule would lower as the function by which ONNX defines it."""
+    """Replace each operator that has a lowering rule by its ONNX function, if it has one."""
 
     def rules(model: Model) -> Iterator[tuple[Node, LegalizationRule]]:
         for node in model.nodes.values():
@@ -95,12 +99,15 @@ def _refusals(model: Model, release: Release, dropped: Collection[str] = ()) -> 
 
 
 def _of_node(model: Model, node: Node) -> Iterator[Refusal]:
-    """Yield what any release would refuse or misread. Only a board's registry knows plugins."""
+    """Yield everything in a node that some TensorRT release rejects or misreads.
+
+    Plugins are skipped, since only the target's plugin registry knows which ones exist.
+    """
     if is_plugin(node):
         return
     if node.domain:
         remedy = "Export the model without ONNX Runtime's optimizations"
-        yield Refusal(node, "missing", NEVER, "it is not a standard operator", remedy)
+        yield Refusal(node, "missing", NEVER, "the operator is not standard ONNX", remedy)
         return
     for check in _CHECKS:
         yield from check(model, node)
@@ -109,9 +116,9 @@ def _of_node(model: Model, node: Node) -> Iterator[Refusal]:
 def worst_refusal(
     model: Model, release: Release, *, strong: bool = False, plugins: bool = False
 ) -> Refusal | None:
-    """Find the refusal that lasts longest, from this release on.
+    """Return the refusal that affects this release and is fixed latest, or None if there is none.
 
-    With `plugins`, an operator that the parser lacks may be one of them.
+    With `plugins`, missing operators are not reported, since a plugin may provide them.
     """
     found = [r for r in _refusals(model, release) if not (plugins and r.reason == "missing")]
     mixed = (strong_typing_refusal(model, node) for node in model.nodes.values() if strong)
@@ -120,7 +127,7 @@ def worst_refusal(
 
 
 def explained(refusal: Refusal) -> str:
-    """The end of a sentence that begins with a release's name."""
+    """Describe a refusal, as the rest of a sentence that begins with a release's name."""
     later = f", or use TensorRT {show_release(refusal.until)}" if refusal.until < NEWEST else ""
-    node = f"the node '{refusal.node.name}' ({refusal.node.kind})"
-    return f"cannot build {node} rightly: {refusal.what}. {refusal.remedy}{later}"
+    node = f"the layer '{refusal.node.name}' ({refusal.node.kind})"
+    return f"cannot build {node} correctly: {refusal.what}. {refusal.remedy}{later}"

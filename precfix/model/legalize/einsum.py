@@ -1,4 +1,4 @@
-"""The Einsums that TensorRT's parsers refuse, and a rule that spells them in plain letters."""
+"""The Einsum equations that TensorRT's parsers reject, and a rule that simplifies them."""
 
 import re
 import string
@@ -15,14 +15,16 @@ def einsum_refusals(_model: Model, node: Node) -> Iterator[Refusal]:
         return
     equation, remedy = _equation(node), "Write it with MatMul, Transpose and ReduceSum"
     if equation != equation.lower():
-        yield Refusal(node, "letters", NEVER, "it takes no capital letters", remedy)
+        yield Refusal(node, "letters", NEVER, "it does not support capital letters", remedy)
     if "..." in equation:
-        yield Refusal(node, "letters", (10, 0), "it takes no ellipsis", remedy)
+        yield Refusal(node, "letters", (10, 0), "it does not support an ellipsis", remedy)
     if len(node.inputs) > 2:
-        yield Refusal(node, "operands", (10, 0), "it takes at most two operands", remedy)
+        yield Refusal(node, "operands", (10, 0), "it supports at most two operands", remedy)
     terms = equation.replace(".", "").partition("->")[0].split(",")
     if any(len(set(term)) < len(term) for term in terms):
-        yield Refusal(node, "diagonal", (10, 12), "it takes no diagonal", remedy)
+        yield Refusal(
+            node, "diagonal", (10, 12), "it supports no diagonal (repeated index)", remedy
+        )
 
 
 def _equation(node: Node) -> str:
@@ -30,7 +32,7 @@ def _equation(node: Node) -> str:
 
 
 def _in_plain_letters(steps: Steps) -> list[Node]:
-    """Write the result's axes out, and give each capital and each axis of `...` a free letter."""
+    """Make the output explicit, and replace capitals and `...` with unused lowercase letters."""
     equation = _equation(steps.node)
     operands, arrow, result = equation.partition("->")
     if not arrow:

@@ -1,4 +1,4 @@
-"""Rules that keep a node's operator, and write it in a form that an older parser reads rightly."""
+"""Rules that keep a node's operator, and write it in a form that older parsers read correctly."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -15,7 +15,7 @@ from precfix.model.legalize.rounds import LegalizationRule
 _LAST_IR_OF_8 = 8
 _IMPLIED: Mapping[str, dict[str, Any]] = {"Trilu": {"upper": 1}, "Reshape": {"allowzero": 0}}
 _DEFAULTED = {"GridSample": "mode", "ScatterND": "reduction"}
-# What each reduction does to the elements before it combines them, and to the result afterwards.
+# The elementwise operator that each reduction amounts to when it reduces over no axis.
 _ALONE = {"ReduceL1": "Abs", "ReduceL2": "Abs", "ReduceLogSum": "Log"}
 
 
@@ -26,9 +26,9 @@ def _part_of_shape(steps: Steps) -> list[Node]:
 
 
 def _split_sizes(steps: Steps) -> list[Node]:
-    """Spell out a Split's sizes.
+    """Give a Split explicit sizes.
 
-    Of k parts of n elements, each has ceil(n / k), and the last has the rest.
+    When n elements are split into k parts, each part has ceil(n / k) and the last has the rest.
     """
     others = len(steps.node.outputs) - 1
     length = steps.add(
@@ -41,7 +41,10 @@ def _split_sizes(steps: Steps) -> list[Node]:
 
 
 def _every_axis(steps: Steps) -> list[Node]:
-    """The axes that are not named get no padding, a scale of 1, or the size that they have."""
+    """Rewrite a Pad or Resize that names some axes so that it covers all of them.
+
+    The other axes get no padding, a scale of 1, or their present size.
+    """
     rank, is_pad = steps.rank, steps.node.op == "Pad"
     named = [
         axis % rank
@@ -66,9 +69,9 @@ def _every_axis(steps: Steps) -> list[Node]:
 
 
 def _no_axes(steps: Steps) -> list[Node]:
-    """Spell out a reduction's axes.
+    """Replace a reduction that has no axes.
 
-    No axes mean all of them or, with noop_with_empty_axes, that each element stays alone.
+    It reduces over all axes or, with noop_with_empty_axes, treats each element by itself.
     """
     if not steps.node.attribute("noop_with_empty_axes"):
         return steps.end_alike(steps.x)
@@ -83,7 +86,7 @@ def _without_empty_inputs(steps: Steps) -> list[Node]:
 
 
 def _first_axes(steps: Steps) -> list[Node]:
-    """A Slice with no axes cuts as many leading ones as it has starts."""
+    """Give a Slice explicit axes. By default it slices one leading axis for each start."""
     axes = list(range(steps.shape_of(steps.inputs[1])[0]))
     return steps.end_alike(*steps.inputs[:3], axes, *steps.inputs[4:])
 
@@ -94,9 +97,9 @@ def _first_output(steps: Steps) -> list[Node]:
 
 
 def _named_outputs(steps: Steps) -> list[Node]:
-    """Name the outputs that are left out before the last one in use."""
+    """Name the omitted outputs that come before the last one in use."""
     if steps.node.bodies:
-        raise NotApplicable("it has a body")
+        raise NotApplicable("it has a subgraph")
     last = max(slot for slot, name in enumerate(steps.node.outputs) if name)
     outputs = tuple(name or steps.fresh("unused") for name in steps.node.outputs[: last + 1])
     steps.node = replace(steps.node, outputs=outputs)
@@ -128,7 +131,10 @@ FORMS: Mapping[str, LegalizationRule] = {
 
 
 def at_opset_17(model: Model) -> Model:
-    """Answer every refusal of a "spelling" at once. No other may be left."""
+    """Convert a model to opset 17, which fixes every "spelling" refusal at once.
+
+    The model must have no refusals of any other kind.
+    """
 
     def respelled(node: Node) -> Iterator[Node]:
         if node.domain or not (schema := schema_of(node.op, LAST_OPSET_OF_8)):

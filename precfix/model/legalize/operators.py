@@ -1,4 +1,4 @@
-"""Rules that compute an operator, which a parser lacks, from older ones."""
+"""Rules that compute an operator from older ones, for parsers that lack it."""
 
 import math
 from collections.abc import Mapping
@@ -32,7 +32,7 @@ def _mish(steps: Steps) -> list[Node]:
 def _gelu(steps: Steps) -> list[Node]:
     """x * (1 + Erf(x / sqrt(2))) / 2, or with Tanh(sqrt(2 / pi) * (x + 0.044715 x^3)) for Erf.
 
-    The gate is halved before x meets it, so that no product exceeds x.
+    The gate is halved before it multiplies x, so that the result never exceeds x.
     """
     x = steps.x
     if steps.node.attribute("approximate") == b"tanh":
@@ -66,7 +66,7 @@ def _rms_norm(steps: Steps) -> list[Node]:
 def _layer_norm(steps: Steps) -> list[Node]:
     """Compute the RMS norm of x - mean(x), plus the bias.
 
-    Centring first keeps the variance from cancelling.
+    Subtracting the mean first avoids cancellation in the variance.
     """
     axes, outputs = _last_axes(steps), steps.node.outputs
     centred = steps.add("Sub", steps.x, mean := steps.reduce("ReduceMean", steps.x, axes))
@@ -81,7 +81,10 @@ def _layer_norm(steps: Steps) -> list[Node]:
 
 
 def _group_norm(steps: Steps) -> list[Node]:
-    """A LayerNormalization of each group. Scale and bias go by channel, or by group before 21."""
+    """Normalize each group as LayerNormalization does.
+
+    Scale and bias are per channel from opset 21 on, and per group before that.
+    """
     grouped = steps.add("Reshape", steps.x, [0, steps.node.attribute("num_groups"), -1])
     normal = _over_deviation(
         steps, steps.add("Sub", grouped, steps.reduce("ReduceMean", grouped, [2])), [2]
@@ -120,7 +123,7 @@ def _mod(steps: Steps) -> list[Node]:
         quotient = (
             steps.add("Where", negative, steps.add("Ceil", quotient), down) if truncates else down
         )
-    elif not truncates:  # integers divide towards 0, which leaves the remainder on x's side
+    elif not truncates:  # integer division truncates, so the remainder has the sign of x
         rest = steps.add("Sub", x, steps.add("Mul", quotient, y))
         below = steps.add("And", steps.add("Less", rest, 0.0), steps.add("Greater", y, 0.0))
         above = steps.add("And", steps.add("Greater", rest, 0.0), steps.add("Less", y, 0.0))
@@ -129,14 +132,14 @@ def _mod(steps: Steps) -> list[Node]:
 
 
 def _xor(steps: Steps) -> list[Node]:
-    """Either, and not both."""
+    """Xor(a, b) = (a or b) and not (a and b)."""
     return steps.end(
         "And", steps.add("Or", *steps.inputs), steps.add("Not", steps.add("And", *steps.inputs))
     )
 
 
 def _is_inf(steps: Steps) -> list[Node]:
-    """x equals an infinity of a sign that is asked for."""
+    """Compare x with the infinities that the attributes select."""
     above, below = (steps.node.attribute(f"detect_{side}", 1) for side in ("positive", "negative"))
     if above and below:
         return steps.end("Equal", steps.add("Abs", steps.x), math.inf)
@@ -161,5 +164,5 @@ LOWERINGS: Mapping[str, LegalizationRule] = {
     "IsInf": _is_inf,
     **dict.fromkeys(_DEFINED_BY_ONNX, by_definition),
 }
-# What these become keeps the range of the operator: an overflow only saturates a gate.
+# Lowering these adds no risk of overflow: at worst, an intermediate value saturates a gate.
 RANGE_KEEPING = frozenset({"HardSwish", "Swish", "Mish", "Gelu", "Trilu", "IsInf"})

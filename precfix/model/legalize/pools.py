@@ -1,4 +1,4 @@
-"""The pools that TensorRT's parsers refuse, and a rule that computes them from strided Slices."""
+"""The pooling layers that TensorRT's parsers reject, and a rule that computes them with Slices."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -21,20 +21,20 @@ def pool_refusals(_model: Model, node: Node) -> Iterator[Refusal]:
         return
     if any(step != 1 for step in node.attribute("dilations", ())):
         remedy = (
-            "Export it without dilations, or with fixed sizes, plain pads and opset 11 or later"
+            "Export it without dilations, or with fixed sizes, explicit pads and opset 11 or later"
         )
-        yield Refusal(node, "window", NEVER, "it has no dilated pooling", remedy)
+        yield Refusal(node, "window", NEVER, "it does not support dilated pooling", remedy)
     if node.attribute("p", 2) not in (1, 2):
-        yield Refusal(node, "window", NEVER, "it has only p=1 and p=2", "Use one of those")
+        yield Refusal(node, "window", NEVER, "it supports only p=1 and p=2", "Use one of those")
     before, after = np.reshape(node.attribute("pads", [0, 0]), (2, -1))
     if node.op == "AveragePool" and not np.isin(after - before, (0, 1)).all():
-        what = "it takes at most one row or column more of padding at the end"
-        yield Refusal(node, "window", (8, 5), what, "Pad with a node of its own")
+        what = "the padding at the end must equal that at the start, or exceed it by one"
+        yield Refusal(node, "window", (8, 5), what, "Use a separate Pad layer")
 
 
 @dataclass(frozen=True)
 class _Axis:
-    """How a pool moves along one axis. `overhang` is how far ceil_mode reaches past the padding."""
+    """A pool's geometry along one axis. `overhang` is how far ceil_mode reaches past the pads."""
 
     size: int | None
     window: int
@@ -55,7 +55,7 @@ class _Axis:
         return self.before + self.size + self.after
 
     def counts(self, *, with_padding: bool) -> Array:
-        """How many values each window averages."""
+        """Return the number of values that each window averages."""
         if not self.overhang and (with_padding or not (self.before or self.after)):
             return np.array([self.window])
         starts = np.arange(0, self.padded + self.overhang - self.span + 1, self.stride)
@@ -82,11 +82,12 @@ def _axes(steps: Steps) -> Iterator[_Axis]:
 
 
 def _from_slices(steps: Steps) -> list[Node]:
-    """Pool one axis after the other. Each place in the window is a Slice with the pool's stride."""
+    """Pool one axis at a time, with one strided Slice for each position in the window."""
     node, x, axes = steps.node, steps.x, list(_axes(steps))
     require(steps.model.opset >= FIRST_WITH_PAD_INPUT, "its opset is too old")
     require(
-        steps.model.is_float(node.inputs[0]) and not any(node.outputs[1:]), "it is no plain pool"
+        steps.model.is_float(node.inputs[0]) and not any(node.outputs[1:]),
+        "it is not a float pool with one output",
     )
     power, is_max = float(node.attribute("p", 2)), node.op == "MaxPool"
     if node.op == "LpPool":

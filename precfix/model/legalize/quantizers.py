@@ -1,7 +1,7 @@
-"""The Q/DQ that TensorRT takes, and rules that bring others into that form.
+"""The Q/DQ nodes that TensorRT supports, and rules that convert others to that form.
 
-It takes positive scales, and signed integers with a zero point of 0. Parsers before 8.6 need the
-zero point to be given, and all of them take the axis to be 0 where ONNX takes 1.
+TensorRT requires positive scales, and signed integers with a zero point of 0. Parsers before 8.6
+need an explicit zero point, and all of them default to axis 0 where ONNX defaults to axis 1.
 """
 
 from collections.abc import Iterator, Mapping
@@ -26,7 +26,7 @@ _TYPES: Mapping[int, Release] = {
     TensorProto.FLOAT4E2M1: (10, 8),
 }
 _REMEDY = (
-    "Let precfix quantize it anew, with --target int8 and the FP32 original as --reference; "
+    "Let precfix quantize it again, with --target int8 and the FP32 original as --reference; "
     "or export it with symmetric int8"
 )
 
@@ -41,23 +41,23 @@ def quantizer_refusals(model: Model, node: Node) -> Iterator[Refusal]:
     scale, zero = (model.weights.get(name) for name in (*node.inputs, "")[1:3])
     stored = model.dtype(node.outputs[0] if node.op == "QuantizeLinear" else node.inputs[0])
     if zero and zero.array().astype(np.float32).any():
-        yield refusal(NEVER, "it takes only a zero point of 0")
+        yield refusal(NEVER, "it supports only a zero point of 0")
     if stored and (since := _TYPES.get(stored, NEVER)) > OLDEST:
         yield refusal(since, f"it does not quantize to {type_name(stored)}")
     if scale and not (scale.array().astype(np.float32) > 0).all():
-        yield refusal(NEVER, "it takes only positive scales")
+        yield refusal(NEVER, "it supports only positive scales")
     if not any(node.inputs[2:]):
         yield refusal((8, 6), "it needs the zero point as an input")
     if scale and scale.size > 1 and "axis" not in node.attributes:
-        yield refusal(NEWEST, "it takes the scales to run along axis 0")
+        yield refusal(NEWEST, "it assumes that the scales run along axis 0")
     if "output_dtype" in node.attributes and stored == TensorProto.INT8:
         yield refusal((10, 0), "it ignores output_dtype")
 
 
 def _symmetric(steps: Steps) -> list[Node]:
-    """Replace a DQ, together with the Q before it, by a pair that TensorRT takes.
+    """Replace a DQ, together with the Q before it, by a pair that TensorRT supports.
 
-    uint8 with a zero point of 128 holds the same values as int8 with one of 0.
+    uint8 with a zero point of 128 represents the same values as int8 with one of 0.
     """
     model, node = steps.model, steps.node
     require(node.op == "DequantizeLinear", "a Q is replaced together with its DQ")
@@ -82,21 +82,28 @@ def _axis(node: Node) -> int:
 
 
 def _settings(steps: Steps, node: Node, *, paired: bool = False) -> tuple[str, Array]:
-    """The scale and the int8 zero point of a symmetric Q or DQ. Only a pair can change its type."""
+    """Return the scale and the int8 zero point of a symmetric Q or DQ.
+
+    uint8 can be changed to int8 only if the Q and its DQ are replaced together (`paired`).
+    """
     model, stored = steps.model, steps.model.dtype(steps.x)
     scale = model.weights[node.inputs[1]].array()
     zero = model.weights[node.inputs[2]].array() if any(node.inputs[2:]) else np.zeros(())
     shifted = paired and stored == TensorProto.UINT8
-    require(shifted or stored == TensorProto.INT8, "int8 does not hold its values")
+    require(shifted or stored == TensorProto.INT8, "int8 cannot represent its values")
     require((zero == (128 if shifted else 0)).all(), "its range is not symmetric")
-    require((scale > 0).all() and not node.attribute("block_size"), "its scales do not fit")
+    require(
+        (scale > 0).all() and not node.attribute("block_size"),
+        "its scales are not positive, or are per block",
+    )
     return node.inputs[1], np.zeros(scale.shape, np.int8)
 
 
 def _of_weights(steps: Steps, *nodes: Node) -> list[Node]:
-    """Quantize the constant's true values anew if int8 holds them exactly, or else keep them.
+    """Dequantize a constant, and quantize it again if symmetric int8 represents it exactly.
 
-    A channel whose scale is 0 holds only zeros, which any other scale gives too.
+    Otherwise it stays in floating point. A channel whose scale is 0 contains only zeros, so it can
+    be given any scale.
     """
     session = CpuSession(fragment(steps.model, nodes, {}), threads=1, lean=True)
     values, scale = session.run({})[steps.node.outputs[0]], np.abs(steps.input_array(1))

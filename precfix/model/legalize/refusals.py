@@ -1,4 +1,4 @@
-"""What TensorRT's ONNX parsers refuse or misread, and until which release.
+"""What TensorRT's ONNX parsers reject or misread, and the release that fixes each case.
 
 The facts are from the sources of onnx-tensorrt 8.2 to 10.1, and from its changelog after that.
 """
@@ -42,7 +42,7 @@ _ARRIVALS = {
 }
 _FIRST = {op: release for release, names in _ARRIVALS.items() for op in names.split()}
 _NOOP = "noop_with_empty_axes"
-# Attributes of later opsets that matter only to 8-bit and 4-bit floats, or that rules take care of.
+# Attributes of later opsets that matter only to 8-bit and 4-bit floats, or that a rule handles.
 _HARMLESS = frozenset({"saturate", "round_mode", "stash_type", _NOOP})
 _NO_BF16 = frozenset({"InstanceNormalization", "DeformConv", "Shrink"})
 _REDUCTIONS = (b"add", b"mul", b"max", b"min")
@@ -64,9 +64,10 @@ _UNREAD_VALUES: dict[tuple[str, str], dict[Any, Release]] = {
 
 @dataclass(frozen=True)
 class Refusal:
-    """A fault of TensorRT's parser at one node.
+    """A node that TensorRT's parser rejects or misreads.
 
-    Releases before `until` do not read the node rightly. A rule is found by the `reason`.
+    `until` is the first release that reads the node correctly, and `reason` selects the rule that
+    fixes it. `what` and `remedy` go into the error message.
     """
 
     node: Node
@@ -81,7 +82,7 @@ def has_operator(op: str, release: Release) -> bool:
 
 
 def operator_refusals(model: Model, node: Node) -> Iterator[Refusal]:
-    """Yield what any release would refuse or misread in a node's operator and attributes."""
+    """Yield what some release rejects or misreads in a node's operator and attributes."""
     yield from _of_operator(model, node)
     yield from _of_form(model, node)
     yield from _of_opset(model, node)
@@ -92,42 +93,44 @@ def _of_operator(model: Model, node: Node) -> Iterator[Refusal]:
         remedy = "Export the model without this operator, or give a plugin for it with --plugin"
         yield Refusal(node, "missing", _FIRST[node.op], "its parser lacks the operator", remedy)
     if node.op == "GroupNormalization" and model.opset >= 21:
-        yield Refusal(node, "missing", (10, 9), "it takes the scale by group, not by channel")
+        yield Refusal(node, "missing", (10, 9), "it applies the scale per group, not per channel")
     if node.op == "Trilu" and len(model.value(node.inputs[0]).shape or ()) > 3:
-        yield Refusal(node, "missing", (8, 6), "it takes at most three axes")
+        yield Refusal(node, "missing", (8, 6), "it supports at most three axes")
     if node.op == "GridSample" and len(model.value(node.inputs[0]).shape or ()) > 4:
         yield Refusal(node, "rank", NEWEST, "it samples only in two dimensions", "Use 4-D inputs")
     if node.op == "Mod" and model.is_float(node.inputs[0]) and not node.attribute("fmod"):
-        yield Refusal(node, "unparsed form", NEVER, "it takes floats only with fmod=1")
+        yield Refusal(node, "unparsed form", NEVER, "it supports floats only with fmod=1")
     if node.op == "Attention":
         yield from _of_attention(model, node)
     if node.op == "NonMaxSuppression":
-        what, remedy = "it pads the result to a fixed size", "Suppress the boxes in your program"
+        what, remedy = "it pads the result to a fixed size", "Run NMS in your application"
         yield Refusal(node, "padded result", (8, 5), what, remedy)
     for name in node.attributes:
         unread = _UNREAD_VALUES.get((node.op, name), {})
         if unread and (value := node.attribute(name)) in unread:
             text = value.decode() if isinstance(value, bytes) else value
             remedy = f"Export the model without {name}={text}"
-            yield Refusal(node, "attribute", unread[value], f"it has no {name}={text}", remedy)
+            yield Refusal(
+                node, "attribute", unread[value], f"it does not support {name}={text}", remedy
+            )
 
 
 def _of_attention(model: Model, node: Node) -> Iterator[Refusal]:
     query, _, value = (model.value(name).shape or () for name in node.inputs[:3])
     if len(query) == 3:
-        yield Refusal(node, "unparsed form", NEWEST, "it takes only 4-D operands")
+        yield Refusal(node, "unparsed form", NEWEST, "it supports only 4-D operands")
     heads = {size for size in (*query[3:], *value[3:]) if isinstance(size, int)}
     two_masks = node.attribute("is_causal") and any(node.inputs[3:4])
     cached = any((*node.inputs[4:], *node.outputs[1:]))
     if cached or two_masks or len(heads) > 1 or node.attribute("softcap"):
-        what = "it has no cache and no softcap, and takes one mask and heads of one size"
+        what = "it does not support a KV cache, a softcap, two masks or unequal head sizes"
         yield Refusal(node, "unparsed form", NEVER, what)
 
 
 def _of_form(model: Model, node: Node) -> Iterator[Refusal]:
-    """Yield the refusals that concern only a node's form.
+    """Yield the refusals that concern only how a node is written.
 
-    Other ways to write these nodes are read rightly.
+    The parser reads other forms of the same operator correctly.
     """
     op, given = node.op, node.attributes
     if op == "GridSample" and node.attribute("mode") == b"linear":
@@ -136,19 +139,19 @@ def _of_form(model: Model, node: Node) -> Iterator[Refusal]:
         remedy = "Export the model with an opset from 16 to 19"
         yield Refusal(node, "spelling", NEVER, "it runs mode=cubic as nearest", remedy)
     if op == "ScatterND" and node.attribute("reduction") == b"none":
-        yield Refusal(node, "default attribute", NEWEST, "it refuses reduction=none")
+        yield Refusal(node, "default attribute", NEWEST, "it rejects reduction=none")
     if op == "Trilu" and "upper" not in given:
-        yield Refusal(node, "implied attribute", NEWEST, "it takes the lower triangle by default")
+        yield Refusal(node, "implied attribute", NEWEST, "it defaults to the lower triangle")
     if op == "Reshape" and model.opset >= 14 and "allowzero" not in given:
-        yield Refusal(node, "implied attribute", (8, 4), "it needs allowzero")
+        yield Refusal(node, "implied attribute", (8, 4), "it needs the attribute allowzero")
     if op == "Shape" and given:
         yield Refusal(node, "part of shape", (10, 0), "it ignores start and end")
     if op == "Split" and "num_outputs" in given:
         yield Refusal(node, "implied sizes", (10, 0), "it rounds the sizes of the parts down")
     if op == "Resize" and "axes" in given:
-        yield Refusal(node, "some axes", NEWEST, "it ignores axes, or takes them only in part")
+        yield Refusal(node, "some axes", NEWEST, "it ignores axes, or supports them only in part")
     if op == "Pad" and any(node.inputs[3:]):
-        yield Refusal(node, "some axes", (10, 0), "it ignores or refuses axes")
+        yield Refusal(node, "some axes", (10, 0), "it ignores or rejects axes")
     if op == "Clip" and FP16.onnx_type in map(model.dtype, node.inputs[1:]):
         remedy = "Build from the model.fp32.onnx that `precfix repair` writes"
         yield Refusal(node, "type", (8, 5), "it reads FP16 bounds as FP32", remedy)
@@ -160,7 +163,7 @@ def _of_axes(model: Model, node: Node) -> Iterator[Refusal]:
     axes, reduces = next(filter(None, node.inputs[1:]), None), node.op.startswith("Reduce")
     if axes and axes not in model.weights:
         until, remedy = NEVER if reduces else (10, 7), "Export the model with constant axes"
-        yield Refusal(node, "computed axes", until, "it takes only constant axes", remedy)
+        yield Refusal(node, "computed axes", until, "it supports only constant axes", remedy)
     elif reduces and (not model.weights[axes].size if axes else node.attribute(_NOOP)):
         yield Refusal(node, "no axes", (10, 0), "it misreads an empty list of axes")
     elif reduces and axes and node.op != "ReduceSum":
@@ -169,7 +172,7 @@ def _of_axes(model: Model, node: Node) -> Iterator[Refusal]:
 
 
 def _of_opset(model: Model, node: Node) -> Iterator[Refusal]:
-    """What opset 17 cannot say."""
+    """Yield a refusal for each feature of the node that opset 17 cannot express."""
     if model.opset <= LAST_OPSET_OF_8 or not (schema := schema_of(node.op, model.opset)):
         return
     remedy = f"Export the model with opset {LAST_OPSET_OF_8}"
@@ -185,16 +188,19 @@ def _of_opset(model: Model, node: Node) -> Iterator[Refusal]:
     for formal, tensor in zip(old.inputs, node.inputs, strict=False):
         dtype = model.dtype(tensor)
         if dtype and f"tensor({TensorProto.DataType.Name(dtype).lower()})" not in formal.types:
-            yield Refusal(node, "type", (10, 0), f"it takes no {type_name(dtype)} here", remedy)
+            yield Refusal(node, "type", (10, 0), f"it supports no {type_name(dtype)} here", remedy)
 
 
 def strong_typing_refusal(model: Model, node: Node) -> Refusal | None:
-    """Nodes that the parsers of TensorRT 10 import with FP32 parts among those in FP16."""
+    """Return a refusal if TensorRT 10's parser adds FP32 layers to this FP16 or BF16 node.
+
+    Such a node cannot be built in a strongly typed network.
+    """
     if (dtype := model.dtype(node.inputs[0]) if node.inputs else 0) not in REDUCED:
         return None
     stateless = node.kind == "LSTM" and sum(map(bool, node.inputs[5:7])) < 2
     mixed = stateless or node.kind in ("GRU", "Mean", "IsInf")
     if mixed or (dtype == BF16.onnx_type and node.kind in _NO_BF16):
-        what = "its parser mixes FP32 into this node under strong typing"
+        what = "its parser mixes FP32 into this layer under strong typing"
         return Refusal(node, "typing", NEWEST, what, "Leave --typing out")
     return None

@@ -1,8 +1,8 @@
-"""Keep a Conv that is not in INT8 from being fused with its SiLU, where INT8 is allowed.
+"""Prevent a non-INT8 Conv from being fused with its SiLU in a build that allows INT8.
 
-TensorRT 8.5 makes one layer of them even where their tensors have no ranges. For some shapes it
-then finds no kernel, and fails the build. So the gate passes through a Relu, which changes no value
-of a Sigmoid. Other activations, and a SiLU after Gemm or ConvTranspose, build as they are.
+TensorRT 8.5 fuses the two even if their tensors have no dynamic ranges. For some shapes it then
+finds no kernel, and the build fails. A Relu after the Sigmoid prevents the fusion and changes no
+value. Other activations, and a SiLU after Gemm or ConvTranspose, are not affected.
 """
 
 from collections.abc import Collection, Iterator
@@ -15,6 +15,8 @@ _FOLDED = ("BatchNormalization", "Add", "Mul")
 
 
 def with_silus_unfused(model: Model, int8: Collection[str]) -> Legalized:
+    """Add a Relu to the gate of each SiLU that follows a Conv whose name is not in `int8`."""
+
     def rules(model: Model) -> Iterator[tuple[Node, LegalizationRule]]:
         for node in model.nodes.values():
             conv = _conv_before(model, node.inputs[0]) if _is_silu_gate(model, node) else None

@@ -1,4 +1,4 @@
-"""The element types that TensorRT's parsers refuse, and rules that compute in another type."""
+"""The element types that TensorRT's parsers reject, and rules that compute in another type."""
 
 from collections.abc import Iterator, Mapping
 
@@ -21,14 +21,14 @@ _BOOL, _INT8, _INT32, _INT64 = (
     TensorProto.INT64,
 )
 _INTEGERS = frozenset({_INT8, _INT32, _INT64})
-# The first release with each type. No release has the others. 0 is a type that is not known.
+# The first release that supports each type. No release supports the others. 0 means unknown.
 _TYPES: Mapping[int, Release] = {
     **dict.fromkeys((0, _BOOL, *_INTEGERS, *FLOATS), OLDEST),
     TensorProto.UINT8: (8, 5),
     **dict.fromkeys((TensorProto.BFLOAT16, TensorProto.FLOAT8E4M3FN, TensorProto.INT4), (10, 0)),
     TensorProto.FLOAT4E2M1: (10, 8),
 }
-# The first release in which each operator takes booleans, or integers, as its data.
+# The first release in which each operator accepts booleans, or integers, as its data.
 _WITH_BOOLEANS: Mapping[str, Release] = {
     **dict.fromkeys(("Equal", "Where", "Gather", "GatherElements", "GatherND"), (8, 5)),
     **dict.fromkeys(("ReduceMax", "ReduceMin", "DepthToSpace", "SpaceToDepth", "Resize"), NEVER),
@@ -48,24 +48,27 @@ def type_refusals(model: Model, node: Node) -> Iterator[Refusal]:
         return
     for dtype in dict.fromkeys(map(model.dtype, (*node.inputs, *node.outputs))):
         if (since := _TYPES.get(dtype, NEVER)) > OLDEST:
-            remedy = "Export the model with float32 or int32 in its place"
-            yield Refusal(node, "type", since, f"it has no {type_name(dtype)}", remedy)
+            remedy = "Export the model with float32 or int32 instead"
+            yield Refusal(node, "type", since, f"it supports no {type_name(dtype)}", remedy)
     ends = (name for name in (*node.inputs, *node.outputs) if name in model.interface)
     if any(model.interface[name].container for name in ends):
-        what, remedy = "it binds only tensors", "Export the model with a tensor for each item"
+        what, remedy = (
+            "inputs and outputs must be tensors",
+            "Export the model with a tensor for each item",
+        )
         yield Refusal(node, "type", NEVER, what, remedy)
     data = model.dtype(node.inputs[-1 if node.op == "Where" else 0]) if node.inputs else 0
-    what, remedy = f"it takes no {type_name(data)} here", "Cast the operands to float32 first"
+    what, remedy = f"it supports no {type_name(data)} here", "Cast the operands to float32 first"
     if data == _BOOL and node.op in _WITH_BOOLEANS:
         yield Refusal(node, "booleans", _WITH_BOOLEANS[node.op], what, remedy)
     if data == _INT8 and node.op not in MOVEMENT | SHAPE_READERS:
         until = NEVER if node.op in ("Clip", "Mod") else (10, 0)
-        yield Refusal(node, "type", until, what, "Export the model with int32 in its place")
+        yield Refusal(node, "type", until, what, "Export the model with int32 instead")
     if data in _INTEGERS and node.op in _WITH_INTEGERS:
         reason = f"integer {node.op}"
         yield Refusal(node, reason, _WITH_INTEGERS[node.op], what, remedy)
     elif node.op == "Pow" and not model.is_float(node.inputs[1]) and model.dtype(node.inputs[1]):
-        yield Refusal(node, "integer exponent", (10, 8), "it takes no integer exponent", remedy)
+        yield Refusal(node, "integer exponent", (10, 8), "it supports no integer exponent", remedy)
     for name in node.inputs if node.op in _ARITHMETIC and data == _INT64 else ():
         if name in model.weights and exceeds_int32(model.weights[name].array()):
             what = f"it computes in int32, which cannot hold the constant '{name}'"
@@ -77,9 +80,9 @@ def exceeds_int32(values: Array) -> bool:
 
 
 def _on_floats(steps: Steps) -> list[Node]:
-    """Run the node on 0.0 and 1.0.
+    """Run a node with boolean inputs on the floats 0.0 and 1.0.
 
-    A reduction of no elements gives an infinity, whose sign is right for the comparison.
+    Reducing no elements gives an infinity, whose sign makes the final comparison correct.
     """
     node = steps.node
     operands = [

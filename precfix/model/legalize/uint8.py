@@ -1,7 +1,8 @@
-"""Keep uint8 at a model's ends, the only place where TensorRT has it.
+"""Confine uint8 to a model's inputs and outputs, the only place where TensorRT supports it.
 
-There it can only be cast from or to a float. So each uint8 tensor between the ends gets a float
-twin with the same whole numbers, which FP16 holds exactly too, and the nodes work on the twins.
+Even there it can only be cast from or to a float. Each uint8 tensor inside the model therefore gets
+a float twin with the same integer values, which are exact in FP16 too, and the nodes are rewritten
+to work on the twins.
 """
 
 from collections.abc import Iterator
@@ -29,8 +30,8 @@ _WRAPPING = frozenset({"Add", "Sub", "Mul", "Div", "Mod"})
 
 def uint8_refusals(model: Model, node: Node) -> Iterator[Refusal]:
     if _misplaces_uint8(model, node) and node.op not in QUANTIZERS:
-        what = "it has uint8 only as an input or an output that is cast from or to a float"
-        remedy = "Cast to float32 first of all, and to uint8 last"
+        what = "it supports uint8 only as an input or an output that is cast from or to a float"
+        remedy = "Cast the input to float32 first, and the output to uint8 last"
         yield Refusal(node, "uint8", NEVER, what, remedy)
 
 
@@ -46,7 +47,7 @@ def _misplaces_uint8(model: Model, node: Node) -> bool:
 
 
 def with_uint8_at_the_ends(model: Model) -> Legalized:
-    """Rewrite each node that has an exact form in floats. The refusals of the others stand."""
+    """Rewrite each uint8 node that has an exact equivalent in floats. Other nodes stay refused."""
     twins, origins = _Twins(model), dict[str, Node]()
 
     def replacement(node: Node) -> list[Node] | None:
@@ -65,7 +66,7 @@ def with_uint8_at_the_ends(model: Model) -> Legalized:
 
 
 class _Twins:
-    """Writes nodes on float twins. A Cast gives each uint8 result back, in case it is read."""
+    """Rewrites nodes to use float twins. A Cast restores each uint8 output, in case it is read."""
 
     def __init__(self, model: Model) -> None:
         self.edit, self._model, self._twins = Edit(model), model, dict[str, str]()
@@ -109,7 +110,7 @@ class _Twins:
         return result
 
     def _wrapped(self, steps: Steps, whole: str, dtype: int = _INT32) -> list[Node]:
-        """End with the low byte of an integer."""
+        """End with the low byte of an integer, which is how uint8 arithmetic wraps around."""
         require(self._model.opset >= 10, "this opset has no Mod")
         byte = steps.add("Mod", whole, steps.constant("byte", np.array(256, numpy_type(dtype))))
         return self._write(steps, steps.node.outputs[0], steps.add("Cast", byte, to=FLOAT))
@@ -126,7 +127,7 @@ class _Twins:
         return self._wrapped(steps, self._in_place(steps, "Cast", source, to=whole), whole)
 
     def _quantizer(self, steps: Steps) -> list[Node]:
-        """Write out the arithmetic of a Q or DQ that is not one of a pair, as at a model's end."""
+        """Write out the arithmetic of an unpaired Q or DQ, such as one on an input or output."""
         model, node = self._model, steps.node
         scale, zero = (model.scalar(name) if name else 0 for name in (*node.inputs, "")[1:3])
         if not scale or zero is None or node.inputs[0] in model.weights:

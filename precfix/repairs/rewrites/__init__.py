@@ -1,7 +1,7 @@
-"""Other ways to compute the same function, which may be faster or safer in reduced precision.
+"""Graph rewrites that compute the same function faster, or more accurately in reduced precision.
 
-A rewrite is a function of the model alone, so a plan needs to record only which were made, and in
-which order. A tensor keeps its name if, and only if, it keeps its values.
+A rewrite depends only on the model, so a plan records just the names of its rewrites and their
+order. A tensor keeps its name if, and only if, it keeps its values.
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -47,7 +47,7 @@ REWRITES: Mapping[str, Callable[[Editor], Model]] = {
     "fuse-layer-norms": fuse_layer_norms,
     "fuse-rms-norms": fuse_rms_norms,
 }
-# These save time, which only an engine can show.
+# These can reduce latency, which only timing an engine can confirm.
 FASTER = (
     "fold-batch-norms",
     "pack-positions",
@@ -60,7 +60,7 @@ FASTER = (
     "transpose-deep-convs",
     "divide-sums",
 )
-# These spare reduced precision a value that it would hold badly.
+# These avoid intermediate values that overflow or lose accuracy in reduced precision.
 SAFER = (
     "fold-batch-norms",
     "fuse-hard-swish",
@@ -81,10 +81,10 @@ def applicable(
     kept: Collection[str] = (),
     progress: Progress = silent,
 ) -> tuple[tuple[str, ...], Model]:
-    """Make those rewrites that find something, and tell `progress` why any match is refused.
+    """Apply the rewrites that match, and return their names and the rewritten model.
 
-    A rewrite is left out if the platform may lack its operator, or if it would take away a node in
-    `kept` or change its operator.
+    A rewrite is skipped if the platform may lack its operator, or if it would remove a node in
+    `kept` or change that node's operator. `progress` is told why any match is refused.
     """
     made = []
     for name in names:
@@ -93,12 +93,13 @@ def applicable(
             continue
         changed = REWRITES[name](editor := Editor(model))
         for node, reason in editor.refusals.items():
-            progress(Reason(f"{name} leaves '{node}' alone: {reason}"))
+            progress(Reason(f"The rewrite {name} skips the layer '{node}': {reason}"))
         lost = [
             n for n in kept if n not in changed.nodes or changed.nodes[n].op != model.nodes[n].op
         ]
         if lost:
-            progress(Reason(f"{name} is left out: it would replace '{min(lost)}', which you named"))
+            why = f"it would replace the layer '{min(lost)}', whose precision you set"
+            progress(Reason(f"The rewrite {name} is skipped: {why}"))
         elif changed is not model:
             made.append(name)
             model = changed
@@ -106,9 +107,10 @@ def applicable(
 
 
 def rewritten(model: Model, name: str) -> Model:
-    """Make one rewrite. Where it finds nothing, the result is the very same model."""
+    """Apply one rewrite. If it matches nothing, the same model object is returned."""
     if name not in REWRITES:
         raise InputError(
-            f"The plan asks for the rewrite '{name}'. Use one of: {', '.join(REWRITES)}."
+            f"The plan asks for the rewrite '{name}', which does not exist. "
+            f"Use one of: {', '.join(REWRITES)}."
         )
     return REWRITES[name](Editor(model))

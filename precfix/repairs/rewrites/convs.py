@@ -1,4 +1,4 @@
-"""Write a Conv as a ConvTranspose, whose FP16 kernels in TensorRT-RTX add up in FP32.
+"""Write a Conv as a ConvTranspose, whose FP16 kernels in TensorRT-RTX accumulate in FP32.
 
 At stride 1, conv(x, w) = conv_transpose(x, w mirrored, with its two channel axes swapped).
 """
@@ -10,13 +10,13 @@ from precfix.model.graph.weights import Array, Weight
 
 
 def is_plain(model: Model, node: Node) -> bool:
-    """Whether a Conv or ConvTranspose has one group, constant weights and pads that it states."""
+    """Whether a Conv or ConvTranspose has one group, constant weights and explicit padding."""
     stated = b"SAME" not in node.attribute("auto_pad", b"")
     return model.has_constant_weights(node) and stated and node.attribute("group", 1) == 1
 
 
 def as_transposed(model: Model, node: Node) -> dict[str, list[int]] | None:
-    """The attributes of the ConvTranspose that computes a Conv at stride 1, if there is one."""
+    """Return the attributes of the equivalent ConvTranspose at stride 1, if there is one."""
     if node.kind != "Conv" or not is_plain(model, node):
         return None
     kernel_size = model.weights[node.inputs[1]].shape[2:]
@@ -28,7 +28,7 @@ def as_transposed(model: Model, node: Node) -> dict[str, list[int]] | None:
 
 
 def mirrored(kernel: Weight) -> Weight:
-    """A Conv's weights, as that ConvTranspose takes them."""
+    """Convert a Conv's weights to those of the equivalent ConvTranspose."""
     results, terms, *kernel_size = kernel.shape
 
     def mirror(values: Array) -> Array:

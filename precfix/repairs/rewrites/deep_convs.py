@@ -1,7 +1,7 @@
-"""Write the Convs with the longest sums as ConvTransposes, which TensorRT-RTX runs faster.
+"""Write Convs with many terms per output as ConvTransposes, which TensorRT-RTX runs faster.
 
-One whose result is added to another tensor stays, since a ConvTranspose that is fused with a
-shortcut's Add can race.
+A Conv whose output is added to another tensor is left unchanged, since a ConvTranspose that is
+fused with a shortcut's Add can have a race condition.
 """
 
 import math

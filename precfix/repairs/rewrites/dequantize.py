@@ -1,4 +1,4 @@
-"""Take the Q/DQ out of a quantized model. Unlike other rewrites, this changes its results."""
+"""Remove the Q/DQ nodes from a quantized model. Unlike other rewrites, this changes its outputs."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -17,7 +17,7 @@ def is_quantized(model: Model) -> bool:
 
 
 def quantizer_before(model: Model, node: Node) -> Node | None:
-    """The Q before a DQ, if both have constant scales."""
+    """Return the Q before a DQ, if both have constant scales."""
     source = model.producers.get(node.inputs[0]) if node.kind == "DequantizeLinear" else None
     if not source or source.kind != "QuantizeLinear":
         return None
@@ -26,7 +26,7 @@ def quantizer_before(model: Model, node: Node) -> Node | None:
 
 
 def quantizer_limits(model: Model, quantizer: Node) -> tuple[float, float] | None:
-    """The least and the largest value that one of a single scale can give."""
+    """Return the smallest and largest value that a per-tensor quantizer can represent."""
     step, given = model.scalar(quantizer.inputs[1]), any(quantizer.inputs[2:])
     zero = model.weights[quantizer.inputs[2]].array() if given else np.zeros((), np.uint8)
     if step is None or zero.dtype.kind not in "iu":
@@ -36,19 +36,19 @@ def quantizer_limits(model: Model, quantizer: Node) -> tuple[float, float] | Non
 
 
 def ranges_from_zero(model: Model) -> dict[str, Bounds]:
-    """Give each activation's range, where its quantizer's starts at 0 and so acts as a Relu."""
+    """Return the range of each activation whose quantizer starts at 0, and so acts as a Relu."""
     quantizers = filter(None, (quantizer_before(model, node) for node in model.nodes.values()))
     limits = {each.inputs[0]: quantizer_limits(model, each) for each in quantizers}
     return {k: Bounds(*v) for k, v in limits.items() if v and not v[0] and k not in model.weights}
 
 
 def clipping_quantizers(editor: Editor) -> Model:
-    """Leave Clips at the calibrated ranges, as the plans of release 0.2.0 ask for."""
+    """Remove each Q/DQ, and clip where its range starts at 0, as plans of release 0.2.0 expect."""
     return without_quantizers(editor, ranges_from_zero(editor.model))
 
 
 def without_quantizers(editor: Editor, activations: Mapping[str, Bounds]) -> Model:
-    """Remove each Q/DQ, and put back the `activations` that the quantizer had merged into them."""
+    """Remove each Q/DQ, and restore the `activations` that the quantizer had merged into them."""
     model, sources = editor.model, dict[str, str]()
 
     def replacement(node: Node) -> list[Node] | None:
@@ -73,6 +73,6 @@ def without_quantizers(editor: Editor, activations: Mapping[str, Bounds]) -> Mod
         else:
             return [replace(node, inputs=tuple(sources.get(name, name) for name in node.inputs))]
         sources[node.outputs[0]] = source
-        return steps.end("Identity", source)  # for an output, or a body that reads it
+        return steps.end("Identity", source)  # in case it is an output or a subgraph reads it
 
     return editor.finish(replacement)

@@ -1,4 +1,4 @@
-"""Replace a hard-swish that is spelled out in arithmetic, and rounds three times, by two nodes.
+"""Replace a decomposed hard-swish, which rounds three times, by two nodes.
 
 x * clip(x + 3, 0, 6) / 6 = x * HardSigmoid(x), with alpha = 1/6 and beta = 1/2
 """
@@ -21,7 +21,10 @@ def fuse_hard_swish(editor: Editor, node: Node) -> Changes:
 
 
 def _match(editor: Editor, node: Node) -> str | None:
-    """x, if the node ends its hard-swish. The sixth may be taken before the product or after."""
+    """Return x if the node ends a hard-swish of x.
+
+    The division by 6 may precede or follow the Mul.
+    """
     whole = _times_six(editor, node)
     product = editor.made_by(whole, "Mul") if whole else node if node.kind == "Mul" else None
     for x, gate in either_way(product):
@@ -37,7 +40,7 @@ def _match(editor: Editor, node: Node) -> str | None:
 def _with_scalar(editor: Editor, node: Node | None) -> tuple[str, float] | None:
     """Split a node into its tensor and its scalar.
 
-    A constant of more axes than the tensor would add some to the result.
+    A constant of higher rank than the tensor does not count, since it would add axes.
     """
     found = editor.with_constant(node)
     if not found or found[1].size != 1 or found[1].ndim > (editor.rank(found[0]) or 0):
@@ -46,7 +49,7 @@ def _with_scalar(editor: Editor, node: Node | None) -> tuple[str, float] | None:
 
 
 def _times_six(editor: Editor, node: Node | None) -> str | None:
-    """The tensor that the node takes a sixth of."""
+    """Return the tensor that the node divides by 6, if it does."""
     if not node or not (found := _with_scalar(editor, node)):
         return None
     divides = node.kind == "Div" and found == (node.inputs[0], 6)

@@ -2,8 +2,8 @@
 
     heads(x Wq), heads(x Wk), heads(x Wv) = split(heads(x [Wq Wk Wv]))
 
-`heads` reshapes [batch, tokens, heads * depth] and swaps the middle axes. TensorRT joins the
-products by itself, but gives each `heads` a kernel of its own, which this saves.
+`heads` reshapes [batch, tokens, heads * depth] and swaps the middle axes. TensorRT fuses the
+three MatMuls by itself, but runs a separate kernel for each `heads`, which this rewrite avoids.
 
 Where queries and keys are made from x + p, with constant positions p, and values from x alone, p
 moves into the bias: (x + p) W = x W + p W.
@@ -22,7 +22,7 @@ from precfix.repairs.rewrites.sizes import Size, SizeOf, sizes_of, with_ranks
 
 _HEADS_FIRST, _KEYS = [0, 2, 1, 3], [0, 2, 3, 1]
 _FIRST_OPSET_WITH_SPLIT_INPUT = 13
-# A bias with a row for each token is read in every run, so it must not dwarf its kernel.
+# A bias with a row for each token is read in every run, so it must not far exceed the weights.
 _MOST_TOKENS_A_CHANNEL = 8
 
 
@@ -45,6 +45,7 @@ class _Projection:
 
 
 def pack_heads(editor: Editor) -> Model:
+    """Merge the projections of each attention, so that the heads are split off only once."""
     model = editor.model
     editor = editor.on(with_ranks(model), overlooked=SHAPE_READERS)
     changes = _packed(editor, _groups(_projections(editor)))
@@ -55,6 +56,7 @@ def pack_heads(editor: Editor) -> Model:
 
 
 def pack_positions(editor: Editor) -> Model:
+    """Pack the projections whose inputs differ only by constant position embeddings."""
     model = editor.model
     editor = editor.on(with_ranks(model), overlooked=SHAPE_READERS)
     groups = _groups(_before_positions(editor, found) for found in _projections(editor))
@@ -84,7 +86,7 @@ def _projections(editor: Editor) -> Iterator[_Projection]:
 
 
 def _before_positions(editor: Editor, found: _Projection) -> _Projection:
-    """The same projection, from the tensor to which a constant was added, if there is one."""
+    """If a constant was added to the projection's input, move it into the bias."""
     if (added := editor.with_constant(editor.made_by(found.source, "Add"))) is None:
         return found
     (source, positions), kernel = added, editor.array(found.product.inputs[1])
@@ -112,7 +114,7 @@ def _projection(editor: Editor, product: Node) -> _Projection | None:
 
 
 def _parts(editor: Editor, split: Node) -> list[_Heads]:
-    """The heads of each part, where one product was made for all and split along its width."""
+    """Return the heads of each part, where one MatMul's output is split along its last axis."""
     if split.attribute("axis", 0) not in (-1, 2) or not editor.is_fp32(split):
         return []
     parts = []
@@ -135,16 +137,16 @@ def _heads(editor: Editor, chain: Sequence[str], width: int) -> _Heads | None:
         return None
     sizes = sizes_of(editor.model, reshape.inputs[1])
     if sizes is None or len(sizes) != 4 or editor.rank(chain[-1]) != 3:
-        editor.refusals[reshape.name] = "the shape that it asks for cannot be traced"
+        editor.refusals[reshape.name] = "its target shape cannot be determined"
         return None
     kept = [_is_kept(editor, chain, reshape, axis, sizes[axis]) for axis in (0, 1)]
     count, depth = (size if isinstance(size, int) else 0 for size in sizes[2:])
     if all(kept) and min(count, depth) == -1 and max(count, depth) > 0:
         count, depth = (width // depth, depth) if count == -1 else (count, width // count)
-    # The number of elements is the same, so where three axes fit, the fourth does.
+    # The number of elements is the same, so if three axes match, the fourth does too.
     if any(kept) and count > 0 and count * depth == width:
         return _Heads(count, depth, transpose)
-    editor.refusals[reshape.name] = "it may change the axes of batch and tokens"
+    editor.refusals[reshape.name] = "it may change the batch or token axis"
     return None
 
 
@@ -177,7 +179,7 @@ def _joined(steps: Steps, group: Sequence[_Projection]) -> str:
 def _divide(steps: Steps, flat: str, parts: Sequence[_Heads]) -> dict[str, list[Node]]:
     """Split the packed tensor into its heads.
 
-    The node of `steps` stays for whatever reads only its shape, and is dropped if none does.
+    The replaced node is kept for nodes that read only its shape, and dropped if there are none.
     """
     counts, names = [part.count for part in parts], steps.editor.names
     packed = steps.reshape(flat, 0, 0, sum(counts), parts[0].depth)

@@ -1,9 +1,9 @@
-"""Drop an attention mask that hides nothing, and compute others by arithmetic instead of choice.
+"""Drop an attention mask that hides nothing, and compute other masks with Mul instead of Where.
 
     Where(keep, 0, m) = (1 - keep) * m        Where(hide, m, 0) = hide * m
 
 For a Where, TensorRT-RTX first works out which blocks of the attention it may skip. That takes six
-kernels, which short sequences do not repay.
+kernels, which cost more than they save on short sequences.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Match patterns, and apply a rule to each node of a model."""
+"""Find patterns in an FP32 model, for the rewrites."""
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -12,7 +12,7 @@ RewriteRule = Callable[["Editor", Node], Changes]
 
 
 class Editor(Edit):
-    """Finds patterns in an FP32 model, and replaces them. `refusals` has the reasons, by node."""
+    """An `Edit` with methods for pattern matching, which infers shapes again after each change."""
 
     def __init__(self, model: Model, overlooked: Collection[str] = ()) -> None:
         """Prepare to edit a model.
@@ -23,13 +23,13 @@ class Editor(Edit):
         self._overlooked = overlooked
 
     def on(self, model: Model, overlooked: Collection[str] = ()) -> "Editor":
-        """Make an editor for another form of the model, which adds to the same refusals."""
+        """Make an editor for another version of the model, which shares this one's refusals."""
         other = Editor(model, overlooked)
         other.refusals = self.refusals
         return other
 
     def origin(self, tensor: str) -> str:
-        """Look through nodes that change nothing."""
+        """Return the tensor's source, looking through FP32 Identity and Cast nodes."""
         while (node := self.model.producers.get(tensor)) and self._is_transparent(node):
             tensor = node.inputs[0]
         return tensor
@@ -42,10 +42,12 @@ class Editor(Edit):
         return self.model.dtype(node.outputs[0]) == FLOAT
 
     def made_by(self, tensor: str, *kinds: str) -> Node | None:
+        """Return the node that produces the tensor, if its operator is one of `kinds`."""
         node = self.model.producers.get(self.origin(tensor))
         return node if node and node.kind in kinds else None
 
     def sole_reader(self, tensor: str, *kinds: str) -> Node | None:
+        """Return the only node that reads the tensor, if its operator is one of `kinds`."""
         uses = [use for use in self.model.uses(tensor) if use[0].kind not in self._overlooked]
         if len(uses) != 1 or tensor in self.model.interface:
             return None
@@ -66,13 +68,14 @@ class Editor(Edit):
         return None if shape is None else len(shape)
 
     def axes(self, reduction: Node) -> list[int] | None:
+        """Return a reduction's axes, or None if they are not given or not constant."""
         if len(reduction.inputs) > 1 and reduction.inputs[1]:
             given = self.model.weights.get(reduction.inputs[1])
             return None if given is None else [int(axis) for axis in given.array().reshape(-1)]
         return list(reduction.attribute("axes", [])) or None
 
     def finish(self, replacement: Replacement) -> Model:
-        """Put in the replacements. Types and shapes are inferred anew."""
+        """Apply the replacements, and infer types and shapes again."""
         changed = super().finish(replacement)
         return (
             changed if changed is self.model else infer(replace(changed, values=self.model.values))
@@ -85,7 +88,7 @@ def for_each_node(rule: RewriteRule) -> Callable[[Editor], Model]:
 
 
 def either_way(node: Node | None) -> list[tuple[str, str]]:
-    """A commutative node's two inputs, in both orders."""
+    """Return a commutative node's two inputs in both orders."""
     if node is None or len(node.inputs) != 2:
         return []
     return [(node.inputs[0], node.inputs[1]), (node.inputs[1], node.inputs[0])]

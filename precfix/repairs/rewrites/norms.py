@@ -1,9 +1,9 @@
-"""Replace a norm that is spelled out in arithmetic by its operator.
+"""Replace a decomposed normalization by its ONNX operator.
 
     RMSNormalization(x)   = x / sqrt(mean(x^2) + epsilon) * gain
     LayerNormalization(x) = RMSNormalization(x - mean(x)) + bias
 
-The operator sums in FP32 inside its kernel, so the squares no longer need to fit.
+The operator's kernel accumulates in FP32, so the squares no longer need to fit in FP16.
 """
 
 from dataclasses import dataclass
@@ -65,7 +65,7 @@ def _norms(editor: Editor, op: str) -> dict[str, _Norm]:
 
 
 def _match(editor: Editor, node: Node) -> _Norm | None:
-    """Match a norm. `node` would be the division by the deviation."""
+    """Match a normalization in which `node` is the division by the standard deviation."""
     if node.kind not in ("Div", "Mul") or not editor.is_fp32(node):
         return None
     for value, other in either_way(node)[: 1 if node.kind == "Div" else 2]:
@@ -81,7 +81,7 @@ def _match(editor: Editor, node: Node) -> _Norm | None:
 
 
 def _under_root(editor: Editor, tensor: str, power: float) -> str | None:
-    """t, if `tensor` is t raised to `power` in one or two steps."""
+    """Return t if `tensor` is t raised to `power` in one or two steps."""
     node = editor.made_by(tensor, "Sqrt", "Pow", "Reciprocal", "Div")
     if node is None:
         return None
@@ -96,7 +96,7 @@ def _under_root(editor: Editor, tensor: str, power: float) -> str | None:
 
 
 def _averaged(editor: Editor, tensor: str) -> str | None:
-    """t, if `tensor` is its mean over the last axis."""
+    """Return t if `tensor` is its mean over the last axis."""
     mean = editor.made_by(tensor, "ReduceMean")
     if mean is None or not mean.attribute("keepdims", 1):
         return None
@@ -127,7 +127,7 @@ def _with_affine(editor: Editor, node: Node, value: str, epsilon: float) -> _Nor
 def _per_channel(
     editor: Editor, node: Node, kind: str, width: int | None
 ) -> tuple[Node, Array] | None:
-    """The next node and its constant, if that has one value for each index of the last axis."""
+    """Return the next node and its constant, if that has one value per index of the last axis."""
     reader = editor.sole_reader(node.outputs[0], kind)
     if reader is None or (found := editor.with_constant(reader)) is None:
         return None

@@ -3,7 +3,7 @@
     conv(x, w) = patches(x) @ w, where each row of patches(x) is one patch
 
 That is how vision transformers begin. With three channels and a large kernel, the Conv is slow,
-and TensorRT-RTX adds its hundreds of terms up in FP16.
+and TensorRT-RTX accumulates its hundreds of terms in FP16.
 """
 
 import math
@@ -24,17 +24,17 @@ def multiply_patches(editor: Editor, node: Node) -> Changes:
     patch = editor.model.weights[node.inputs[1]].shape[2:]
     if len(patch) != 2 or tuple(node.attribute("strides", ())) != patch:
         return None
-    require(math.prod(patch) >= _SMALLEST_PATCH, "its patches are too small to gain")
+    require(math.prod(patch) >= _SMALLEST_PATCH, "its patches are too small for a speed-up")
     require(not any(node.attribute("pads", [])), "it pads the image")
     plain = node.attribute("group", 1) == max(node.attribute("dilations", [1])) == 1
     require(plain, "it has groups or dilation")
     image = (editor.model.value(node.inputs[0]).shape or (None,) * 4)[2:]
     tiled = all(isinstance(a, int) and a % b == 0 for a, b in zip(image, patch, strict=True))
     require(tiled, "the image's size is not a fixed multiple of the patch's")
-    return _as_product(Steps(editor, node))
+    return _as_matmul(Steps(editor, node))
 
 
-def _as_product(steps: Steps) -> list[Node]:
+def _as_matmul(steps: Steps) -> list[Node]:
     model, (image, kernel, *bias) = steps.model, filter(None, steps.node.inputs)
     width, channels, patch_height, patch_width = model.weights[kernel].shape
     size = [int(size or 0) for size in (model.value(image).shape or ())[2:]]

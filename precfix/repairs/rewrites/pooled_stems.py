@@ -28,7 +28,7 @@ def pool_stems(editor: Editor, pool: Node) -> Changes:
     if not (relu and conv and is_stem(editor, conv)):
         return None
     alone = all(editor.sole_reader(node.outputs[0], "Relu", "MaxPool") for node in (conv, relu))
-    require(alone, "other nodes read the outputs of the Conv or the Relu")
+    require(alone, "other layers read the outputs of the Conv or the Relu")
     usual = all(pool.attribute(name) == value for name, value in _POOLING.items())
     require(usual, "it is not 3 x 3 with a stride of 2 and a padding of 1")
     tensors = conv.inputs[0], conv.outputs[0], pool.outputs[0]
@@ -63,9 +63,10 @@ def _pooled(steps: Steps, conv: Node) -> list[Node]:
 
 
 def _window(steps: Steps, sets: str, axis: int, channels: int) -> list[str]:
-    """Along one axis: the second result of the block before, and both of a block's own.
+    """Return the three tensors that a pooling window covers along one axis.
 
-    The mask comes after the Slice. Fused into the Conv, it gives NaN in a batch.
+    They are the second result of the previous block, and both results of the block itself. The mask
+    is applied after the Slice, because it gives NaN in a batch if it is fused into the Conv.
     """
     size = (steps.model.value(steps.node.outputs[0]).shape or ())[axis]
     assert isinstance(size, int)
@@ -77,7 +78,7 @@ def _window(steps: Steps, sets: str, axis: int, channels: int) -> list[str]:
 
 
 def _for_blocks(kernel: Array, pads: list[int]) -> tuple[Array, list[int]]:
-    """The weights of a Conv over blocks, and how many blocks it reaches beyond its own."""
+    """Return the weights of a Conv over blocks, and how many blocks it reaches beyond its own."""
     results, channels, *kernel_size = kernel.shape
     after = [
         max((count + 1 - pad) // _BLOCK, 1) for count, pad in zip(kernel_size, pads, strict=True)

@@ -1,4 +1,4 @@
-"""Read the shape that a Reshape asks for, also where it is put together from other shapes."""
+"""Work out a Reshape's target shape, even where it is assembled from other tensors' shapes."""
 
 from dataclasses import dataclass, replace
 
@@ -47,7 +47,7 @@ def with_ranks(model: Model) -> Model:
 
 
 def sizes_of(model: Model, tensor: str) -> list[Size] | None:
-    """The elements of an integer tensor, or None unless all are constants or lengths of axes."""
+    """Return an integer tensor's elements, or None unless all are constants or axis lengths."""
     if weight := model.weights.get(tensor):
         return [int(size) for size in weight.array().reshape(-1)]
     if (node := model.producers.get(tensor)) is None:

@@ -92,5 +92,5 @@ def _softmax(editor: Editor, steps: Steps) -> list[Node] | None:
         return None
     is_last = axes[0] in (-1, (editor.rank(exp.inputs[0]) or 0) - 1)
     any_axis = editor.model.opset >= _FIRST_OPSET_WITH_ONE_SOFTMAX_AXIS
-    require(len(axes) == 1 and (is_last or any_axis), "Softmax cannot take its axes")
+    require(len(axes) == 1 and (is_last or any_axis), "a Softmax cannot normalize over its axes")
     return steps.end("Softmax", exp.inputs[0], axis=axes[0])

@@ -1,8 +1,9 @@
-"""Give the Conv with which a network halves an image many channels, and no stride.
+"""Rewrite a network's stem, its first Conv with stride 2, to have more channels and no stride.
 
-Three channels fill a kernel badly. So the padded image is split into phases, by even and odd rows
-and by four neighbouring columns, which become channels, and the weights likewise. The product is
-then written as a ConvTranspose, which is faster and adds up in FP32.
+Three input channels use a GPU kernel poorly. The padded image is therefore split into phases, by
+even and odd rows and by four neighbouring columns, and the phases become channels. The weights are
+split likewise. The Conv is then written as a ConvTranspose, which is faster and accumulates in
+FP32.
 """
 
 import itertools
@@ -27,6 +28,10 @@ def transpose_stems(editor: Editor, node: Node) -> Changes:
 
 
 def is_stem(editor: Editor, node: Node) -> bool:
+    """Whether the node is a Conv with stride 2 and few input channels.
+
+    Raises `NotApplicable` for a stem that cannot be rewritten.
+    """
     if node.kind != "Conv" or not (is_plain(editor.model, node) and editor.is_fp32(node)):
         return False
     _, channels, *kernel_size = editor.model.weights[node.inputs[1]].shape

@@ -1,10 +1,10 @@
-"""Cut a product's long sum into parts that run side by side.
+"""Split a GEMM layer's long reduction into parts that run in parallel (split-K).
 
     x W = x1 W1 + x2 W2 + x3 W3 + x4 W4
 
-A product with few results and many terms, such as the second of a transformer's feed-forward pair
-at a small batch, leaves most of a GPU idle. The parts become one batched MatMul, and TensorRT adds
-them up in the kernel of the norm that follows.
+A GEMM with a small output and a long reduction, such as the second of a transformer's feed-forward
+pair at a small batch size, leaves most of a GPU idle. The parts become one batched MatMul, and
+TensorRT sums them in the kernel of the normalization that follows.
 """
 
 import math
@@ -31,13 +31,13 @@ def divide_sums(editor: Editor, node: Node) -> Changes:
         return None
     if not (shape := editor.model.value(node.outputs[0]).static_shape):
         raise NotApplicable("its shape is not fixed")
-    require(not terms % _PARTS, f"its reduction size is no multiple of {_PARTS}")
+    require(not terms % _PARTS, f"its reduction size is not a multiple of {_PARTS}")
     require(0 < math.prod(shape) <= _MOST_RESULTS, "its output is large enough to fill a GPU")
     return _divided(Steps(editor, node), shape)
 
 
 def _is_by_matrix(editor: Editor, node: Node) -> bool:
-    """Whether it is a MatMul by a constant matrix, or a Gemm which is one but for its bias."""
+    """Whether the node is a MatMul by a constant matrix, or a Gemm that only adds a bias to one."""
     if node.kind not in ("MatMul", "Gemm") or not editor.is_fp32(node):
         return False
     weight = editor.model.weights.get(node.inputs[1])

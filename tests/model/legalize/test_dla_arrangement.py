@@ -1,4 +1,4 @@
-"""Channels that come last, in groups or padded are arranged so that DLA takes the model."""
+"""NHWC, grouped and padded channels are rearranged so that DLA supports the model."""
 
 import numpy as np
 import onnx

@@ -1,4 +1,4 @@
-"""What no parser takes is rewritten where that is exact, and otherwise refused with a way out."""
+"""What no parser supports is rewritten where that is exact, and otherwise refused with a remedy."""
 
 import itertools
 
@@ -42,7 +42,7 @@ def conv_of(dequantized, **weights):
 
 POOL = "kernel_shape=[2, 3], dilations=[3, 2]"
 REWRITTEN = {
-    "uint8 picture": case(
+    "uint8 image": case(
         "t = Transpose<perm=[0,3,1,2]>(x)  s = Slice(t, a, b)  y = Cast<to=1>(s)",
         x=BYTES,
         a=[1],
@@ -222,8 +222,8 @@ REFUSED = {
     "a K of 3840 or less": (refused("y, i = TopK(x, k)", x=WIDE, k=[3841]), (11, 4)),
     "MaxPool's indices": (refused("v, y = MaxPool<kernel_shape=[2,2]>(x)", "int64 y"), (11, 4)),
     "without dilations": (refused(f'y = MaxPool<{POOL}, auto_pad="SAME_UPPER">(x)'), (10, 3)),
-    "zero point of 0. Let precfix quantize it anew": (pair(np.int8(5)), (11, 4)),
-    "uint8. Let precfix quantize it anew": (pair(np.uint8(0)), (10, 3)),
+    "zero point of 0. Let precfix quantize it again": (pair(np.int8(5)), (11, 4)),
+    "uint8. Let precfix quantize it again": (pair(np.uint8(0)), (10, 3)),
     "positive scales": (pair(np.int8(0), 0.0), (8, 5)),
     "no uint16": (refused("y = Cast<to=1>(x)", x=BYTES.astype("u2")), (11, 4)),
     "no uint8": (refused("y = Cast<to=1>(x)", x=BYTES), (8, 4)),
@@ -254,7 +254,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("words", REFUSED)
-def test_what_has_no_exact_form_is_refused_with_a_way_out(words):
+def test_what_has_no_exact_form_is_refused_with_a_remedy(words):
     (proto, _), release = REFUSED[words]
     message = explained(worst_refusal(legalized(proto, release), release))
     assert "'culprit'" in message and words in message

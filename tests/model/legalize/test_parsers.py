@@ -1,4 +1,4 @@
-"""Each rule keeps the function, and leaves only what that release's parser reads rightly."""
+"""Each rule keeps the function, and leaves only what that release's parser reads correctly."""
 
 import numpy as np
 import onnx
@@ -178,7 +178,7 @@ def test_a_release_keeps_the_operators_that_it_has():
         ('y = Pad<mode="wrap">(x, p)', (8, 5), "without mode=wrap"),
     ],
 )
-def test_what_no_rule_mends_is_refused_with_its_node_and_a_remedy(body, release, words):
+def test_what_no_rule_fixes_is_refused_with_its_node_and_a_remedy(body, release, words):
     weights = {"s": [1, 1, 0.5, 0.5], "grid": GRID, "p": [0, 0, 1, 1] * 2, "axes": [1]}
     text = f"m = ReduceMean(x, axes)  [culprit] {body.replace('(x', '(m')}"
     model = legalized(model_of(*case(text, 20, **weights))[0], release)

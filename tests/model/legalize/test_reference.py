@@ -1,4 +1,4 @@
-"""Every command judges against the user's own model, and passes only what the board can parse."""
+"""Every command compares with the user's own model, and passes only what the board can parse."""
 
 import numpy as np
 import onnx
@@ -44,7 +44,7 @@ def test_an_operator_that_the_runtime_lacks_is_judged_by_its_definition(repair):
 @pytest.mark.builds
 @pytest.mark.parametrize(
     "name",
-    ["uint8 picture", "uint8 result", "uint8 classes", "dilated maximum", "statistics", "any"],
+    ["uint8 image", "uint8 result", "uint8 classes", "dilated maximum", "statistics", "any"],
 )
 @pytest.mark.parametrize("jetpack", ["5.1", "6.2"])
 def test_what_passes_for_a_jetpack_parses(name, jetpack, tmp_path):
@@ -57,7 +57,7 @@ def test_what_passes_for_a_jetpack_parses(name, jetpack, tmp_path):
     assert name == "uint8 classes" or emulated_error(proto, written, samples) < 1e-2
 
 
-def test_an_asymmetric_model_is_refused_and_its_way_out_works(tmp_path):
+def test_an_asymmetric_model_is_refused_and_its_remedy_works(tmp_path):
     body = "(float[1,16,8,8] x) => (float[1,16,8,8] y) {{ {} [conv] y = Conv(d, k) }}"
     weights, draw = {"k": matrix(16, 16, 1, 1)}, zoo.normal(1, 16, 8, 8)
     original = Example(body.format("d = Identity(x)"), draw, weights)

@@ -1,4 +1,4 @@
-"""A scaled skip connection is subtracted from a product, since TensorRT 8.5 misreads the sum."""
+"""A scaled skip connection is subtracted from a GEMM, since TensorRT 8.5 misreads the sum."""
 
 import numpy as np
 import onnx
@@ -16,7 +16,7 @@ WEIGHTS = {"w": matrix(4, 4), "c": 0.3, "bias": np.arange(4.0), "flat": [12, 4],
 
 
 def rewritten(body, outputs="float[3,4,4] y"):
-    """The operators after the rule, which must keep every bit of the outputs."""
+    """Return the operators after the rule, and check that the outputs are bit-identical."""
     given = parse(f"(float[3,4,4] x) => ({outputs}) {{ {body} }}", **WEIGHTS)
     changed = to_proto(with_skips_subtracted(normalized(read_model(given).model)))
     onnx.checker.check_model(changed, full_check=True)
@@ -46,7 +46,7 @@ def test_the_sum_becomes_a_difference(body):
         "p = MatMul(x, w)  q = Mul(p, p)  s = Mul(q, c)  y = Add(p, s)",
         "m = ReduceMax<axes=[1]>(x)  s = Mul(m, c)  p = MatMul(x, w)  y = Add(p, s)",
     ],
-    ids=["read twice", "no product", "as in a Gelu", "a mask"],
+    ids=["read twice", "no GEMM", "as in a Gelu", "a mask"],
 )
 def test_other_sums_stay(body):
     assert "Sub" not in rewritten(body)

@@ -18,7 +18,7 @@ from tests.oracle import error_of, run
 SCALARS = {"zero": 0.0, "one": 1.0, "three": 3.0, "six": 6.0, "half": 0.5, "low": -2.0}
 SCALARS |= {"root": 2**0.5, "cubic": 0.044715, "slope": 0.7978846}
 WHOLE = {"i0": [0], "i1": [1], "i2": [2], "i3": [3], "i4": [4], "last": [-1], "sizes": [1, 3]}
-# Each layout has the shape of x, the product, the axis of the channels and the weights' shape.
+# Each layout has the shape of x, the operator, the channel axis and the weights' shape.
 LAYOUTS = {
     "NCHW": ((2, 4, 4, 4), "Conv", 1, lambda read, made: (made, read, 1, 1)),
     "tokens": ((2, 4, 4), "MatMul", -1, lambda read, made: (read, made)),
@@ -53,7 +53,7 @@ ACTIVATIONS = {
     "Clip from above": ('b = Clip(a, "", one)', 0),
     "SwiGLU": ("g = Sigmoid(a)  s = Mul(a, g)  o = {product}(x, other)  b = Mul(s, o)", 0),
 }
-# Each makes y from a and o, which two products have made.
+# Each makes y from a and o, the outputs of two Conv or GEMM layers.
 JOINS = {
     "Concat": "c = Concat<axis={axis}>(a, o)  y = {product}(c, wide)",
     "Concat of one tensor": "r = Relu(a)  c = Concat<axis={axis}>(a, r)  y = {product}(c, wide)",
@@ -94,7 +94,7 @@ def with_any_exponents(proto, seed=0):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", ACTIVATIONS)
-def test_factors_pass_an_activation_with_few_nodes_more(name, layout):
+def test_factors_pass_an_activation_with_few_extra_nodes(name, layout):
     body, added = ACTIVATIONS[name]
     proto = build(layout, f"{body}  y = {{product}}(b, second)")
     found, moved = with_any_exponents(proto)
@@ -106,7 +106,7 @@ def test_factors_pass_an_activation_with_few_nodes_more(name, layout):
 @pytest.mark.parametrize(
     ("name", "channels"), [*zip(JOINS, (8, 4, 4, 4, 8, 8, 4), strict=True)], ids=list(JOINS)
 )
-def test_factors_follow_channels_that_are_joined_and_parted(name, channels, layout):
+def test_factors_follow_channels_that_are_concatenated_and_split(name, channels, layout):
     proto = build(layout, f"o = {{product}}(x, other)  {JOINS[name]}")
     assert with_any_exponents(proto)[1] == channels
 

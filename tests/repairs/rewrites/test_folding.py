@@ -1,4 +1,4 @@
-"""The rewrites that take roundings away: `fold-affine` and `fuse-hard-swish`."""
+"""The rewrites that remove roundings: `fold-affine` and `fuse-hard-swish`."""
 
 import numpy as np
 import pytest

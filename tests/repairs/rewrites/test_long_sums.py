@@ -1,4 +1,4 @@
-"""The rewrites that make long sums faster: `divide-sums` and `transpose-deep-convs`."""
+"""The rewrites that make long reductions faster: `divide-sums` and `transpose-deep-convs`."""
 
 import numpy as np
 import onnx

@@ -1,4 +1,4 @@
-"""Make a model into one of which DLA takes more. Its function and its bindings are kept."""
+"""Rewrite a model so that more of it runs on DLA. Its function and bindings stay the same."""
 
 from collections.abc import Collection, Iterator
 from functools import partial
@@ -13,14 +13,15 @@ from precfix.model.legalize.rounds import LegalizationRule, Legalized, with_rule
 from precfix.targets.platforms import Platform
 
 _RULES = {**ARITHMETIC, **WINDOWS}
-# Nothing exact cures the other refusals.
-_CURABLE = frozenset({"missing", "release", "window", "bounds", "padding"})
+# The other refusals have no exact fix.
+_FIXABLE = frozenset({"missing", "release", "window", "bounds", "padding"})
 
 
 def legalize_for_dla(model: Model, platform: Platform) -> Legalized:
-    """Replace what DLA refuses.
+    """Replace the nodes that DLA does not support with equivalent ones that it does.
 
-    The model's shapes must be fixed. A node stays as it is if DLA refuses what it becomes.
+    The model's shapes must be static. A node is left unchanged if DLA would not support its
+    replacement either.
     """
     kept: set[str] = set()
     while True:
@@ -33,9 +34,10 @@ def legalize_for_dla(model: Model, platform: Platform) -> Legalized:
 
 
 def _is_futile(refused: Node, legal: Legalized) -> bool:
-    """Tell whether a rule would gain nothing.
+    """Whether a rule created this unsupported node, and so gained nothing.
 
-    A Reshape ends a flattened picture, and a refused operator may only have moved before one.
+    There are two exceptions: the Reshape that flattens the result, and an unsupported elementwise
+    operator that was only moved in front of such a Reshape.
     """
     if not (origin := legal.origins.get(refused.name)):
         return False
@@ -59,5 +61,5 @@ def _rules(
             continue
         if node.kind == "Conv":
             yield node, padded_conv
-        elif node.kind in _RULES and node.name in refused and refused[node.name].reason in _CURABLE:
+        elif node.kind in _RULES and node.name in refused and refused[node.name].reason in _FIXABLE:
             yield node, _RULES[node.kind]

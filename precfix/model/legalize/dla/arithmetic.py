@@ -1,4 +1,4 @@
-"""Rules that compute element-wise operators from Add, Mul, Relu and a Clip from 0."""
+"""Rules that compute elementwise operators for DLA from Add, Mul, Relu and a Clip from 0."""
 
 import math
 from collections.abc import Mapping
@@ -60,7 +60,7 @@ def _clip(steps: Steps) -> list[Node]:
 
 
 def _gate(steps: Steps, slope: float, offset: float) -> str:
-    """Clip(a x + b, 0, 1) = a Clip(x + b / a, 0, 1 / a), which is exact where it leaves 0."""
+    """Clip(a x + b, 0, 1) = a Clip(x + b / a, 0, 1 / a), which is exact where the gate leaves 0."""
     if slope <= 0:
         raise NotApplicable("its slope is not positive")
     shifted = steps.add("Add", steps.x, offset / slope) if offset else steps.x
@@ -75,7 +75,7 @@ def _hard_sigmoid(steps: Steps) -> list[Node]:
 def _hard_swish(steps: Steps) -> list[Node]:
     """Write HardSwish as a gate and a Mul.
 
-    The gate is at most 1 before x meets it, so that no product exceeds x.
+    The gate is scaled to at most 1 before it multiplies x, so that the result never exceeds x.
     """
     return steps.end("Mul", steps.x, _gate(steps, 1 / 6, 0.5))
 
@@ -94,7 +94,7 @@ def _quotient(steps: Steps) -> list[Node]:
 
 
 def _is_stepped(model: Model, tensor: str) -> bool:
-    """Whether a tensor reaches a step function before any product has mixed it with others."""
+    """Whether a tensor reaches a step function without passing through a Conv or GEMM layer."""
     reached, pending = {tensor}, [tensor]
     while pending:
         for node, _ in model.uses(pending.pop()):
@@ -111,7 +111,7 @@ def _negation(steps: Steps) -> list[Node]:
 
 def _square(steps: Steps) -> list[Node]:
     if steps.model.scalar(steps.inputs[1]) != 2:
-        raise NotApplicable("it is no square")
+        raise NotApplicable("its exponent is not 2")
     return steps.end("Mul", steps.x, steps.x)
 
 

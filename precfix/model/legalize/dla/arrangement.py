@@ -1,7 +1,8 @@
-"""Arrange a model's channels as DLA needs them: first among the axes, ungrouped and unpadded.
+"""Arrange a model's channels as DLA needs them: in NCHW, without groups and without padding.
 
-This runs before the other rules for DLA, which then remove the Transposes, shuffles and padding
-that it leaves. It is a rewrite of its own, since a stored plan names the nodes that those make.
+This runs before the other DLA rules, which then remove the Transposes, shuffles and padding that it
+leaves behind. It is a separate rewrite because stored plans refer to the nodes that those other
+rules create, which must not change.
 """
 
 from collections.abc import Iterator, Mapping
@@ -25,7 +26,7 @@ _MOST_WEIGHTS = 2**22
 
 
 def arrange_for_dla(model: Model) -> Legalized:
-    """Apply the rules of this file. The model's shapes must be fixed."""
+    """Rearrange the channels wherever a rule applies. The model's shapes must be static."""
     return with_rules(model, _rules)
 
 
@@ -46,7 +47,7 @@ def _rules(model: Model) -> Iterator[tuple[Node, LegalizationRule]]:
 
 
 def _has_channels_last(model: Model, tensor: str, route: Route | None) -> bool:
-    """Tell whether a tensor was transposed to NHWC, and has had only its channels moved since."""
+    """Whether a tensor was transposed to NHWC, and only its channels have moved since."""
     nodes = route.nodes if route else ()
     turns = [n for n in nodes if n.kind == "Transpose" and len(n.attribute("perm", ())) == 4]
     if not turns or list(turns[-1].attribute("perm")) != _TO_LAST:
@@ -56,7 +57,7 @@ def _has_channels_last(model: Model, tensor: str, route: Route | None) -> bool:
 
 
 def _in_nchw(steps: Steps, tensor: str) -> str:
-    """A tensor in NHWC, transposed back. The next round cancels a pair of Transposes."""
+    """Transpose an NHWC tensor back to NCHW. The next round cancels the pair of Transposes."""
     return steps.add("Transpose", tensor, perm=_TO_FIRST)
 
 
@@ -66,7 +67,7 @@ def _reduced_with_channels_first(steps: Steps, routes: Mapping[str, Route]) -> l
     axes = steps.input_integers(1) if steps.input(1) else node.attribute("axes", ())
     is_global = sorted(axis % 4 for axis in axes) == [1, 2]
     if not is_global or not _has_channels_last(steps.model, source, routes.get(source)):
-        raise NotApplicable("it does not reduce the height and width of a picture in NHWC")
+        raise NotApplicable("it does not reduce the height and width of an NHWC image")
     result = steps.reduce(node.op, _in_nchw(steps, source), [2, 3])
     if node.attribute("keepdims", 1):
         return steps.end("Transpose", result, perm=_TO_LAST)
@@ -74,7 +75,7 @@ def _reduced_with_channels_first(steps: Steps, routes: Mapping[str, Route]) -> l
 
 
 def _with_channels_first(steps: Steps, routes: Mapping[str, Route]) -> list[Node]:
-    """Compute a node in NCHW, and transpose its result to NHWC in place of its operands."""
+    """Compute a node in NCHW, and transpose its output to NHWC instead of its inputs."""
     model, node = steps.model, steps.node
     computed = [name for name in node.inputs if name and name not in model.weights]
     if not computed or not all(_has_channels_last(model, n, routes.get(n)) for n in computed):
@@ -110,7 +111,7 @@ def _padded(steps: Steps, x: Input, sizes: list[int]) -> str:
 
 
 def _transposed_back(steps: Steps) -> list[Node]:
-    """A Transpose that undoes the one before it gives that one's input."""
+    """Remove a Transpose that undoes the one before it."""
     before, after = steps.model.producers.get(steps.x), steps.node.attribute("perm", ())
     if not before or before.kind != "Transpose" or not after:
         raise NotApplicable("it follows no Transpose")
@@ -126,13 +127,13 @@ def _single_concat(steps: Steps) -> list[Node]:
 
 
 def _padded_channels(steps: Steps) -> list[Node]:
-    """Channels of zeros come from a 1 x 1 Conv whose kernel is a shifted identity matrix."""
+    """Add zero channels with a 1 x 1 Conv whose kernel is a shifted identity matrix."""
     sizes, depth = zeros_added(steps.model, steps.node), steps.shape[1]
     made = steps.shape_of(steps.node.outputs[0])[1]
     if sizes[:, 0].any() or not sizes[:, 1].any() or sizes[:, 2:].min() < 0:
-        raise NotApplicable("it pads no channels, pads the batch, or crops the picture")
+        raise NotApplicable("it pads no channels, pads the batch, or crops the image")
     if sizes[:, 2].any() and not sizes[:, 3].any():
-        raise NotApplicable("it pads the height and width of a picture in NHWC")
+        raise NotApplicable("it pads the height and width of an NHWC image")
     if made * depth > _MOST_WEIGHTS:
         raise NotApplicable("its kernel would be too large")
     result = conv(steps, steps.x, np.eye(made, depth, -sizes[0, 1])[..., None, None])
@@ -141,7 +142,7 @@ def _padded_channels(steps: Steps) -> list[Node]:
 
 
 def _without_groups(steps: Steps) -> list[Node]:
-    """A ConvTranspose with groups equals one whose kernel has them as blocks on its diagonal."""
+    """Replace a grouped ConvTranspose by an ungrouped one with a block-diagonal kernel."""
     node, kernel, groups = steps.node, steps.input_array(1), steps.node.attribute("group", 1)
     if groups == 1 or kernel.size * groups > _MOST_WEIGHTS:
         raise NotApplicable("it has no groups, or its kernel would be too large")
@@ -156,7 +157,10 @@ def _without_groups(steps: Steps) -> list[Node]:
 
 
 def _repeated_pixels(steps: Steps) -> list[Node]:
-    """For a whole factor s, TensorFlow's floor((x + 0.5) / s) equals floor(x / s)."""
+    """Replace TensorFlow's nearest Resize by the asymmetric one that DLA supports.
+
+    For an integer factor s, floor((x + 0.5) / s) equals floor(x / s).
+    """
     names = "mode", "coordinate_transformation_mode", "nearest_mode"
     settings = [steps.node.attribute(name, b"nearest") for name in names]
     if settings != [b"nearest", b"tf_half_pixel_for_nn", b"floor"]:
@@ -164,7 +168,7 @@ def _repeated_pixels(steps: Steps) -> list[Node]:
     given = steps.input_array(2) if steps.input(2) else ()
     factors = given if len(given) else np.divide(steps.shape_of(steps.node.outputs[0]), steps.shape)
     if np.mod(factors, 1).any():
-        raise NotApplicable("a factor is not whole")
+        raise NotApplicable("a factor is not an integer")
     return steps.end_alike(coordinate_transformation_mode="asymmetric")
 
 

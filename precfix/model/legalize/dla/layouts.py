@@ -1,7 +1,8 @@
-"""Rules for nodes that only move values, such as a channel shuffle, and for those that read them.
+"""DLA rules for nodes that only move data, such as a channel shuffle, and for their readers.
 
-Exporters spell one rearrangement in many ways. So no pattern is matched: the nodes are run on
-coordinates, which shows where each value comes from, and a Conv is made that reads it there.
+Exporters write the same rearrangement in many ways, so these rules do not match patterns. They run
+the nodes on a tensor of coordinates, which shows where each value comes from, and then build a Conv
+that reads the value from there.
 """
 
 import math
@@ -27,7 +28,7 @@ ELEMENTWISE = frozenset(
 
 @dataclass(frozen=True)
 class Route:
-    """The `nodes` that make a tensor by moving the values of `source` alone."""
+    """The `nodes` that compute a tensor only by moving the values of `source`."""
 
     source: str
     nodes: tuple[Node, ...] = ()
@@ -47,7 +48,7 @@ def all_routes(model: Model) -> dict[str, Route]:
 
 
 def refused_routes(model: Model, refused: Collection[str]) -> dict[str, Route]:
-    """Each tensor's route, where that starts at a 4-D tensor and DLA refuses a node of it."""
+    """Return the routes that start at a 4-D tensor and contain a node that DLA refuses."""
     return {
         name: route
         for name, route in all_routes(model).items()
@@ -58,14 +59,20 @@ def refused_routes(model: Model, refused: Collection[str]) -> dict[str, Route]:
 
 
 def _is_padded_with_infinity(model: Model, tensor: str) -> bool:
-    """A Conv multiplies the values that it does not move by 0, which makes NaN of an infinity."""
+    """Whether the tensor comes from a Pad with an infinite value.
+
+    A Conv multiplies the values that it does not select by 0, which turns an infinity into NaN.
+    """
     pad = model.producers.get(tensor)
     fill = model.scalar(pad.inputs[2]) if pad and pad.kind == "Pad" and pad.inputs[2:] else None
     return fill is not None and math.isinf(fill)
 
 
 def _coordinates(steps: Steps, tensor: str, route: Route) -> tuple[Array, Array, Array]:
-    """The channel, row and column that each value comes from, which all pictures must share."""
+    """Return the source channel, row and column of each value.
+
+    They must be the same for every image in the batch.
+    """
     source, shape = steps.shape_of(route.source), steps.shape_of(tensor)
     if not shape or shape[0] != source[0] or 0 in (*shape, *source):
         raise NotApplicable("it changes the batch axis")
@@ -74,7 +81,7 @@ def _coordinates(steps: Steps, tensor: str, route: Route) -> tuple[Array, Array,
     session = CpuSession(part, threads=1, lean=True)
     picture, *found = (session.run({route.source: grid})[tensor].astype(int) for grid in grids)
     if (np.arange(shape[0]) != picture.T).any() or any((each != each[0]).any() for each in found):
-        raise NotApplicable("it mixes the pictures of a batch")
+        raise NotApplicable("it mixes the images of a batch")
     return found[0][0], found[1][0], found[2][0]
 
 
@@ -129,12 +136,12 @@ def _spread(
 def _moved(steps: Steps, routes: Mapping[str, Route]) -> list[Node]:
     outputs = steps.node.outputs
     if not all(name in routes and len(steps.shape_of(name)) == 4 for name in outputs):
-        raise NotApplicable("its result is no picture")
+        raise NotApplicable("its output is not 4-D")
     return steps.end_with(*(_gathered(steps, name, routes[name]) for name in outputs))
 
 
 def _conv_of_channels(steps: Steps, route: Route) -> list[Node]:
-    """Conv(x[C], w) = Conv(x, v), where v[:, C(c)] = w[:, c]. It adds no work to speak of."""
+    """Conv(x[C], w) = Conv(x, v), where v[:, C(c)] = w[:, c]. This adds almost no work."""
     kernel, (_, depth, *sizes) = steps.input_array(1), steps.shape_of(route.source)
     cheap = kernel.shape[1] >= depth or kernel.shape[2:] == (1, 1)
     if steps.node.attribute("group", 1) > 1 or list(steps.shape[2:]) != sizes or not cheap:
@@ -148,14 +155,14 @@ def _conv_of_channels(steps: Steps, route: Route) -> list[Node]:
     return steps.end_alike(route.source, moved, *steps.inputs[2:])
 
 
-def _product_of_rows(steps: Steps, route: Route) -> list[Node]:
+def _gemm_as_conv(steps: Steps, route: Route) -> list[Node]:
     """Write a Gemm or MatMul as a Conv.
 
-    Flatten(x) B + C is a Conv whose kernel covers the picture, flattened.
+    Flatten(x) B + C is a Conv whose kernel covers the whole image, followed by a Flatten.
     """
     node, matrix = steps.node, steps.input_array(1)
     if len(steps.shape) != 2 or matrix.ndim != 2 or node.attribute("transA"):
-        raise NotApplicable("it does not multiply one row for each picture")
+        raise NotApplicable("it does not multiply one row for each image")
     rows = node.attribute("alpha", 1.0) * (matrix if node.attribute("transB") else matrix.T)
     bias = (
         [node.attribute("beta", 1.0) * _by_channel(steps, 2, len(rows))] if steps.input(2) else []
@@ -173,7 +180,7 @@ def _by_channel(steps: Steps, index: int, channels: int) -> Array:
         (channels,),
         (1, channels),
     ):
-        raise NotApplicable("a constant differs between the pictures of a batch")
+        raise NotApplicable("a constant differs between the images of a batch")
     return np.broadcast_to(values.ravel(), channels)
 
 
@@ -188,7 +195,7 @@ def _before_flattening(steps: Steps, routes: Mapping[str, Route]) -> list[Node]:
             values = _by_channel(steps, index, shape[1]).reshape(1, -1, 1, 1)
             return values.copy() if steps.input_array(index).size > 1 else values[0, 0, 0, 0, ...]
         if name not in routes or steps.shape_of(routes[name].source) != (*shape, 1, 1):
-            raise NotApplicable("an operand is not a flattened picture of 1 by 1")
+            raise NotApplicable("an operand is not a flattened 1 x 1 image")
         if not np.array_equal(_coordinates(steps, name, routes[name])[0], np.arange(shape[1])):
             raise NotApplicable("its channels are moved")
         return routes[name].source
@@ -200,7 +207,7 @@ def _before_flattening(steps: Steps, routes: Mapping[str, Route]) -> list[Node]:
 
 
 def without_route(steps: Steps, routes: Mapping[str, Route]) -> list[Node]:
-    """Compute a node from where its operands' values come from."""
+    """Compute a node directly from the source of its inputs' routes."""
     kind, route = steps.node.kind, routes.get(steps.x)
     if kind in _MOVES:
         return _moved(steps, routes)
@@ -209,5 +216,5 @@ def without_route(steps: Steps, routes: Mapping[str, Route]) -> list[Node]:
     if route and kind == "Conv":
         return _conv_of_channels(steps, route)
     if route and kind in ("Gemm", "MatMul"):
-        return _product_of_rows(steps, route)
+        return _gemm_as_conv(steps, route)
     raise NotApplicable("it needs its operands as they are")

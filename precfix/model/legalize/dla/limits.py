@@ -1,4 +1,4 @@
-"""Which nodes DLA takes, by chip and release. On real hardware the builder decides.
+"""Which layers DLA supports, by chip and release. On real hardware the builder decides.
 
 Sources:
     guide   "DLA Supported Layers and Restrictions" in NVIDIA's TensorRT Developer Guide
@@ -15,16 +15,16 @@ from precfix.model.graph.model import SHAPE_READERS, Model, Node
 from precfix.model.legalize.refusals import NEVER, Refusal
 from precfix.targets.platforms import OLDEST, Platform, Release, show_release
 
-DlaRefusal = tuple[str, str]  # the reason by which a rule is found, and the limit in words
+DlaRefusal = tuple[str, str]  # the reason, which selects a rule, and a description of the limit
 
 
 @dataclass(frozen=True)
 class Chip:
-    """One chip's limits. `loadables` is how many subgraphs one core holds."""
+    """The limits of one chip's DLA. `loadables` is the number of subgraphs that a core can load."""
 
     loadables: int
     most_batch: int
-    excludes_padding: bool  # whether an average can leave its padding out (api)
+    excludes_padding: bool  # whether an average can exclude its padding (api)
 
 
 CHIPS = {"xavier": Chip(8, 32, False), "orin": Chip(16, 4096, True)}
@@ -45,8 +45,8 @@ _OPERATORS: tuple[tuple[Release, tuple[str, ...], str], ...] = (
     ((10, 0), ("orin",), "Div ReduceMax GlobalMaxPool"),
 )  # fmt: skip
 _SUPPORT = {op: (since, chips) for since, chips, names in _OPERATORS for op in names.split()}
-_FREE = frozenset({"Cast", "Identity", "Dropout"})  # these become no layer
-# Each mode of Resize with its largest factor, and the coordinates and roundings that it has (api).
+_NO_LAYER = frozenset({"Cast", "Identity", "Dropout"})  # the parser creates no layer for these
+# Each mode of Resize with its largest factor, and the coordinate and rounding modes it has (api).
 _RESIZES: Mapping[bytes, tuple[int, set[tuple[bytes, bytes]]]] = {
     b"nearest": (32, {(b"asymmetric", b"floor"), (b"half_pixel", b"round")}),
     b"linear": (4, {(b"half_pixel", b"")}),
@@ -57,14 +57,14 @@ _REMEDIES = {
     "shape": "Keep tensors 4-D and small, and leave decoding to the model's end",
     "nested": "Export the model without control flow",
     "kernel": "Use a 2-D kernel with constant weights, within DLA's limits",
-    "buffer": "Use fewer input channels or a narrower picture for this layer",
+    "buffer": "Use fewer input channels or a narrower image for this layer",
     "padding": "Export the layer without padding",
     "window": "Use smaller windows",
     "bounds": "Use Relu, or a Clip from 0 to at most 127",
     "layout": "Keep tensors in NCHW, and rearrange them only at the model's end",
-    "single": "Leave it out of the model",
+    "single": "Remove it from the model",
     "broadcast": "Give both operands one shape, or one value for each channel",
-    "resize": "Enlarge by a whole factor, with nearest and without align_corners",
+    "resize": "Upsample by an integer factor, in nearest mode and without align_corners",
     "axis": "Take the Softmax over at most 1024 channels",
 }
 
@@ -72,11 +72,11 @@ _REMEDIES = {
 def computes(model: Model, node: Node) -> bool:
     """Whether a node becomes a layer that works on float data."""
     touches_floats = any(map(model.is_float, (*node.inputs, *node.outputs)))
-    return touches_floats and node.kind not in _FREE | SHAPE_READERS
+    return touches_floats and node.kind not in _NO_LAYER | SHAPE_READERS
 
 
 def dla_refusals(model: Model, platform: Platform) -> dict[str, Refusal]:
-    """The first limit that each node breaks. The model's shapes must be fixed."""
+    """Return the first DLA limit that each node violates. The model's shapes must be static."""
     inside = {n.name for top in model.graph.nodes for b in top.bodies.values() for n in b.walk()}
     nested, found = iter([("nested", "it lies in an If or a loop")] * len(inside)), {}
     for node in model.nodes.values():
@@ -150,7 +150,7 @@ def _conv(model: Model, node: Node) -> Iterator[DlaRefusal]:
 
 
 def _banks(source: tuple[int, ...], kernel: tuple[int, ...], dilation: int) -> int:
-    """One FP16 kernel and the rows that it spans must fit the buffer together (guide)."""
+    """Count the buffer banks for one FP16 kernel and the input rows that it spans (guide)."""
     _, channels, _, width = source
     for_kernel = math.ceil(2 * channels * math.prod(kernel) / 32768)
     entries_a_row = math.ceil(math.ceil(channels / 16) * width / 4)
@@ -171,7 +171,7 @@ def _constant_second(model: Model, node: Node) -> Iterator[DlaRefusal]:
 
 
 def clip_bounds(model: Model, node: Node) -> tuple[float, float] | None:
-    """Read a Clip's bounds, or None unless both are constant. One that is left out is infinite."""
+    """Return a Clip's bounds, or None unless both are constant. An omitted bound is infinite."""
     names = (*node.inputs[1:], "", "")[:2]
     defaults = node.attribute("min", -math.inf), node.attribute("max", math.inf)
     low, high = (model.scalar(n) if n else d for n, d in zip(names, defaults, strict=True))
@@ -188,7 +188,7 @@ def _clip(model: Model, node: Node) -> Iterator[DlaRefusal]:
 def _elementwise(model: Model, node: Node) -> Iterator[DlaRefusal]:
     """Check an elementwise node's operands.
 
-    An operand may have one value for each channel or for each picture. No source confirms it.
+    An operand may have one value for each channel or for each image. No source confirms this.
     """
     whole = _shape(model, node.outputs[0])
     for name in node.inputs if len(whole) == 4 else ():

@@ -1,4 +1,4 @@
-"""Rules for reductions, large pools and padding, from the pools and convolutions that DLA has."""
+"""Rules that compute reductions, large pools and padding with DLA's own pools and convolutions."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,6 +16,7 @@ _FIRST_WITH_SLICE_INPUTS = 10
 
 
 def conv(steps: Steps, x: str, kernel: Array, *bias: Array, **attributes: object) -> str:
+    """Add a Conv with these FP32 weights, and return its output."""
     weights = (each.astype(np.float32) for each in (kernel, *bias))
     return steps.add("Conv", x, *weights, kernel_shape=list(kernel.shape[2:]), **attributes)
 
@@ -30,7 +31,7 @@ def _divisor(size: int) -> int:
 
 
 def _tilings(size: int) -> Iterator[tuple[int, int]]:
-    """Windows that reduce an axis to 1, each with the padding on either side that makes it fit."""
+    """Yield the windows that reduce an axis to 1, each with the padding it needs on either side."""
     while size > 1:
         window = _divisor(size) if _divisor(size) > 1 else MOST_WINDOW
         yield window, (-size % window + 1) // 2
@@ -38,7 +39,10 @@ def _tilings(size: int) -> Iterator[tuple[int, int]]:
 
 
 def _pooled(steps: Steps, op: str, height: int, width: int) -> str:
-    """A chain of pools. Padding adds nothing to a sum, so one factor corrects the average."""
+    """Add a chain of pools that reduces this height and width to 1.
+
+    Zero padding adds nothing to a sum, so a single factor corrects the average.
+    """
     x, covered = steps.x, 1
     counts = {"count_include_pad": 1} if op == "AveragePool" else {}
     for (rows, top), (columns, left) in zip_longest(
@@ -68,11 +72,11 @@ def _reduction(steps: Steps) -> list[Node]:
 
 
 def _geometry(steps: Steps) -> tuple[list[int], list[int], list[int]]:
-    """A pool's window, strides and pads."""
+    """Return a pool's window, strides and pads."""
     node = steps.node
     dilated = max(node.attribute("dilations", [1])) > 1
     if dilated or node.attribute("ceil_mode") or b"SAME" in node.attribute("auto_pad", b""):
-        raise NotApplicable("its windows are not plain")
+        raise NotApplicable("it has dilation, ceil_mode or automatic padding")
     strides, pads = node.attribute("strides", [1, 1]), node.attribute("pads", [0] * 4)
     return node.attribute("kernel_shape"), strides, pads
 
@@ -95,7 +99,7 @@ def _is_global(steps: Steps) -> bool:
 
 
 def _average_pool(steps: Steps) -> list[Node]:
-    """What no smaller pools make is a depthwise Conv of equal weights."""
+    """Replace a large AveragePool by smaller ones, or else by a uniform depthwise Conv."""
     if _is_global(steps):
         return steps.end_with(_pooled(steps, "AveragePool", *steps.shape[2:]))
     x, window, strides, pads = _peeled(steps, "AveragePool")
@@ -108,7 +112,10 @@ def _average_pool(steps: Steps) -> list[Node]:
 
 
 def _max_pool(steps: Steps) -> list[Node]:
-    """A window of k after one of 5 spans k + 4. The last pool takes the stride."""
+    """Replace a large MaxPool by a chain of smaller ones, of which the last has the stride.
+
+    A window of k after a window of 5 spans k + 4.
+    """
     if _is_global(steps):
         return steps.end_with(_pooled(steps, "MaxPool", *steps.shape[2:]))
     x, window, strides, pads = _peeled(steps, "MaxPool")
@@ -137,7 +144,7 @@ def padding_of(model: Model, pad: Node) -> Array:
 def zeros_added(model: Model, pad: Node | None) -> Array:
     """Read a node's padding, provided that it is a Pad with zeros."""
     if not pad or pad.kind != "Pad" or pad.attribute("mode", b"constant") != b"constant":
-        raise NotApplicable("it is no constant padding")
+        raise NotApplicable("it is not a constant Pad")
     value = (*pad.inputs, "", "")[2]
     if (model.scalar(value) if value else pad.attribute("value", 0)) != 0:
         raise NotApplicable("it pads with other values than zeros")
@@ -145,7 +152,7 @@ def zeros_added(model: Model, pad: Node | None) -> Array:
 
 
 def _zeros_around(steps: Steps, name: str) -> Sequence[int]:
-    """What the Pad that makes this tensor adds at the top, left, bottom and right."""
+    """Return the top, left, bottom and right padding of the Pad that produces this tensor."""
     sizes = zeros_added(steps.model, steps.model.producers.get(name))
     if sizes[:, :2].any() or sizes.min() < 0:
         raise NotApplicable("it pads other axes than height and width, or crops")
@@ -153,7 +160,7 @@ def _zeros_around(steps: Steps, name: str) -> Sequence[int]:
 
 
 def _pad(steps: Steps) -> list[Node]:
-    """A depthwise Conv with a single 1, and with all the padding that its kernel allows."""
+    """Replace a Pad by a padded depthwise Conv whose kernel contains a single 1."""
     top, left, bottom, right = _zeros_around(steps, steps.node.outputs[0])
     kernel_size = np.zeros((top + bottom + 1, left + right + 1))
     kernel_size[bottom, right] = 1
@@ -173,7 +180,7 @@ def padded_conv(steps: Steps) -> list[Node]:
 
 
 def require_croppable(node: Node) -> None:
-    """Require that a ConvTranspose's result is a known part of the unpadded layer's."""
+    """Require that a ConvTranspose's output can be cropped from that of an unpadded one."""
     pads = node.attribute("pads", [0] * 4)
     implied = "output_shape" in node.attributes or b"SAME" in node.attribute("auto_pad", b"")
     if implied or np.greater(node.attribute("output_padding", 0), pads[2:]).any():
