@@ -1,13 +1,13 @@
-"""The Einsums that TensorRT's parsers refuse, and a rule that spells them in plain letters."""
+"""The Einsum equations that TensorRT's parsers reject, and a rule that simplifies them."""
 
 import re
 import string
 from collections.abc import Iterator, Mapping
 
-from precfix.model.graph.edit import require
+from precfix.model.graph.edit import Steps, require
 from precfix.model.graph.model import Model, Node
 from precfix.model.legalize.refusals import NEVER, Refusal
-from precfix.model.legalize.surgery import LegalizationRule, Surgery
+from precfix.model.legalize.rounds import LegalizationRule
 
 
 def einsum_refusals(_model: Model, node: Node) -> Iterator[Refusal]:
@@ -15,30 +15,32 @@ def einsum_refusals(_model: Model, node: Node) -> Iterator[Refusal]:
         return
     equation, remedy = _equation(node), "Write it with MatMul, Transpose and ReduceSum"
     if equation != equation.lower():
-        yield Refusal(node, "letters", NEVER, "it takes no capital letters", remedy)
+        yield Refusal(node, "letters", NEVER, "it does not support capital letters", remedy)
     if "..." in equation:
-        yield Refusal(node, "letters", (10, 0), "it takes no ellipsis", remedy)
+        yield Refusal(node, "letters", (10, 0), "it does not support an ellipsis", remedy)
     if len(node.inputs) > 2:
-        yield Refusal(node, "operands", (10, 0), "it takes at most two operands", remedy)
+        yield Refusal(node, "operands", (10, 0), "it supports at most two operands", remedy)
     terms = equation.replace(".", "").partition("->")[0].split(",")
     if any(len(set(term)) < len(term) for term in terms):
-        yield Refusal(node, "diagonal", (10, 12), "it takes no diagonal", remedy)
+        yield Refusal(
+            node, "diagonal", (10, 12), "it supports no diagonal (repeated index)", remedy
+        )
 
 
 def _equation(node: Node) -> str:
     return str(node.attribute("equation").decode().replace(" ", ""))
 
 
-def _in_plain_letters(cut: Surgery) -> Model:
-    """Write the result's axes out, and give each capital and each axis of `...` a free letter."""
-    equation = _equation(cut.node)
+def _in_plain_letters(steps: Steps) -> list[Node]:
+    """Make the output explicit, and replace capitals and `...` with unused lowercase letters."""
+    equation = _equation(steps.node)
     operands, arrow, result = equation.partition("->")
     if not arrow:
         once = sorted(c for c in operands if c.isalpha() and operands.count(c) == 1)
         result = "..." * ("..." in operands) + "".join(once)
     terms, hidden = operands.split(","), []
-    for term, name in zip(terms, cut.node.inputs, strict=True):
-        shape = cut.model.value(name).shape
+    for term, name in zip(terms, steps.inputs, strict=True):
+        shape = steps.model.value(name).shape
         require(shape is not None or "..." not in term, "the rank of an operand is unknown")
         start, count = term.find("..."), len(shape or ()) - len(term) + 3
         hidden.append((shape or ())[start : start + count] if start >= 0 else ())
@@ -56,7 +58,7 @@ def _in_plain_letters(cut: Surgery) -> Model:
         for term, axes in zip((*terms, result), (*hidden, widest), strict=True)
     )
     lower = str.maketrans(dict(zip(capitals, free, strict=False)))
-    return cut.end_alike(equation=f"{','.join(terms)}->{result}".translate(lower))
+    return steps.end_alike(equation=f"{','.join(terms)}->{result}".translate(lower))
 
 
 EINSUMS: Mapping[str, LegalizationRule] = {"letters": _in_plain_letters}

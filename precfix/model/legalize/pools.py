@@ -1,4 +1,4 @@
-"""The pools that TensorRT's parsers refuse, and a rule that computes them from strided Slices."""
+"""The pooling layers that TensorRT's parsers reject, and a rule that computes them with Slices."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -6,12 +6,12 @@ from functools import partial, reduce
 
 import numpy as np
 
-from precfix.model.graph.edit import NotApplicable, require
+from precfix.model.graph.edit import NotApplicable, Steps, require
 from precfix.model.graph.model import Model, Node
 from precfix.model.graph.operators import FIRST_WITH_PAD_INPUT
 from precfix.model.graph.weights import Array
 from precfix.model.legalize.refusals import NEVER, Refusal
-from precfix.model.legalize.surgery import LegalizationRule, Surgery
+from precfix.model.legalize.rounds import LegalizationRule
 
 _END = 2**31 - 1
 
@@ -21,20 +21,20 @@ def pool_refusals(_model: Model, node: Node) -> Iterator[Refusal]:
         return
     if any(step != 1 for step in node.attribute("dilations", ())):
         remedy = (
-            "Export it without dilations, or with fixed sizes, plain pads and opset 11 or later"
+            "Export it without dilations, or with fixed sizes, explicit pads and opset 11 or later"
         )
-        yield Refusal(node, "window", NEVER, "it has no dilated pooling", remedy)
+        yield Refusal(node, "window", NEVER, "it does not support dilated pooling", remedy)
     if node.attribute("p", 2) not in (1, 2):
-        yield Refusal(node, "window", NEVER, "it has only p=1 and p=2", "Use one of those")
+        yield Refusal(node, "window", NEVER, "it supports only p=1 and p=2", "Use one of those")
     before, after = np.reshape(node.attribute("pads", [0, 0]), (2, -1))
     if node.op == "AveragePool" and not np.isin(after - before, (0, 1)).all():
-        what = "it takes at most one row or column more of padding at the end"
-        yield Refusal(node, "window", (8, 5), what, "Pad with a node of its own")
+        what = "the padding at the end must equal that at the start, or exceed it by one"
+        yield Refusal(node, "window", (8, 5), what, "Use a separate Pad layer")
 
 
 @dataclass(frozen=True)
 class _Axis:
-    """How a pool moves along one axis. `overhang` is how far ceil_mode reaches past the padding."""
+    """A pool's geometry along one axis. `overhang` is how far ceil_mode reaches past the pads."""
 
     size: int | None
     window: int
@@ -55,7 +55,7 @@ class _Axis:
         return self.before + self.size + self.after
 
     def counts(self, *, with_padding: bool) -> Array:
-        """How many values each window averages."""
+        """Return the number of values that each window averages."""
         if not self.overhang and (with_padding or not (self.before or self.after)):
             return np.array([self.window])
         starts = np.arange(0, self.padded + self.overhang - self.span + 1, self.stride)
@@ -64,10 +64,10 @@ class _Axis:
         return np.array(((low <= taps) & (taps < high)).sum(1))
 
 
-def _axes(cut: Surgery) -> Iterator[_Axis]:
-    node, windows = cut.node, cut.node.attribute("kernel_shape")
+def _axes(steps: Steps) -> Iterator[_Axis]:
+    node, windows = steps.node, steps.node.attribute("kernel_shape")
     require(b"SAME" not in node.attribute("auto_pad", b""), "runtimes disagree on its padding")
-    count, shape = len(windows), cut.model.value(node.inputs[0]).shape
+    count, shape = len(windows), steps.model.value(node.inputs[0]).shape
     strides, dilations = (node.attribute(name, [1] * count) for name in ("strides", "dilations"))
     pads = node.attribute("pads", [0] * 2 * count)
     for index in range(count):
@@ -81,30 +81,33 @@ def _axes(cut: Surgery) -> Iterator[_Axis]:
         yield axis
 
 
-def _from_slices(cut: Surgery) -> Model:
-    """Pool one axis after the other. Each place in the window is a Slice with the pool's stride."""
-    node, x, axes = cut.node, cut.x, list(_axes(cut))
-    require(cut.model.opset >= FIRST_WITH_PAD_INPUT, "its opset is too old")
-    require(cut.model.is_float(node.inputs[0]) and not any(node.outputs[1:]), "it is no plain pool")
+def _from_slices(steps: Steps) -> list[Node]:
+    """Pool one axis at a time, with one strided Slice for each position in the window."""
+    node, x, axes = steps.node, steps.x, list(_axes(steps))
+    require(steps.model.opset >= FIRST_WITH_PAD_INPUT, "its opset is too old")
+    require(
+        steps.model.is_float(node.inputs[0]) and not any(node.outputs[1:]),
+        "it is not a float pool with one output",
+    )
     power, is_max = float(node.attribute("p", 2)), node.op == "MaxPool"
     if node.op == "LpPool":
-        x = cut.add("Pow", cut.add("Abs", x), power)
+        x = steps.add("Pow", steps.add("Abs", x), power)
     for index, axis in enumerate(axes, 2):
         pads = np.zeros((2, 2 + len(axes)), np.int64)
         pads[:, index] = axis.before, axis.after + axis.overhang
         if pads.any():
-            x = cut.add("Pad", x, pads.ravel(), -np.inf if is_max else 0.0)
+            x = steps.add("Pad", x, pads.ravel(), -np.inf if is_max else 0.0)
         taps = [
-            cut.add("Slice", x, [start], [start + 1 - axis.span or _END], [index], [axis.stride])
+            steps.add("Slice", x, [start], [start + 1 - axis.span or _END], [index], [axis.stride])
             for start in range(0, axis.span, axis.dilation)
         ]
-        x = reduce(partial(cut.add, "Max" if is_max else "Add"), taps)
+        x = reduce(partial(steps.add, "Max" if is_max else "Add"), taps)
         if node.op == "AveragePool":
             counts = axis.counts(with_padding=bool(node.attribute("count_include_pad")))
-            x = cut.add(
-                "Div", x, cut.like_input(counts.reshape(-1, *[1] * (len(axes) + 1 - index)))
+            x = steps.add(
+                "Div", x, steps.like_input(counts.reshape(-1, *[1] * (len(axes) + 1 - index)))
             )
-    return cut.end_with(cut.add("Pow", x, 1 / power) if node.op == "LpPool" else x)
+    return steps.end_with(steps.add("Pow", x, 1 / power) if node.op == "LpPool" else x)
 
 
 POOLS: Mapping[str, LegalizationRule] = {"window": _from_slices}

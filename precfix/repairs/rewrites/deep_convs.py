@@ -1,15 +1,15 @@
-"""Write the Convs with the longest sums as ConvTransposes, which TensorRT-RTX runs faster.
+"""Write Convs with many terms per output as ConvTransposes, which TensorRT-RTX runs faster.
 
-One whose result is added to another tensor stays, since a ConvTranspose that is fused with a
-shortcut's Add can race.
+A Conv whose output is added to another tensor is left unchanged, since a ConvTranspose that is
+fused with a shortcut's Add can have a race condition.
 """
 
 import math
 
-from precfix.model.graph.edit import Steps, require
+from precfix.model.graph.edit import Changes, Steps, require
 from precfix.model.graph.model import Node
 from precfix.repairs.rewrites.convs import as_transposed, mirrored
-from precfix.repairs.rewrites.matching import Changes, Editor, for_each_node
+from precfix.repairs.rewrites.matching import Editor, for_each_node
 
 _FEWEST_TERMS = 2048
 

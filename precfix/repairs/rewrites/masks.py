@@ -1,9 +1,9 @@
-"""Drop an attention mask that hides nothing, and compute others by arithmetic instead of choice.
+"""Drop an attention mask that hides nothing, and compute other masks with Mul instead of Where.
 
     Where(keep, 0, m) = (1 - keep) * m        Where(hide, m, 0) = hide * m
 
 For a Where, TensorRT-RTX first works out which blocks of the attention it may skip. That takes six
-kernels, which short sequences do not repay.
+kernels, which cost more than they save on short sequences.
 """
 
 import math
@@ -11,10 +11,10 @@ import math
 import numpy as np
 
 from precfix.calibration.special_constants import SMALLEST_MASK
-from precfix.model.graph.edit import Steps, require
+from precfix.model.graph.edit import Changes, Steps, require
 from precfix.model.graph.model import Model, Node
 from precfix.model.graph.weights import FLOAT
-from precfix.repairs.rewrites.matching import Changes, Editor, either_way, for_each_node
+from precfix.repairs.rewrites.matching import Editor, either_way, for_each_node
 
 _LONGEST = 512
 

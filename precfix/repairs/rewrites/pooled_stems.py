@@ -8,11 +8,11 @@ import itertools
 
 import numpy as np
 
-from precfix.model.graph.edit import Steps, require
+from precfix.model.graph.edit import Changes, Steps, require
 from precfix.model.graph.model import Node
 from precfix.model.graph.weights import Array, Weight
 from precfix.repairs.rewrites.convs import mirrored
-from precfix.repairs.rewrites.matching import Changes, Editor, for_each_node
+from precfix.repairs.rewrites.matching import Editor, for_each_node
 from precfix.repairs.rewrites.stems import is_stem
 
 _BLOCK, _SETS = 4, 2
@@ -28,7 +28,7 @@ def pool_stems(editor: Editor, pool: Node) -> Changes:
     if not (relu and conv and is_stem(editor, conv)):
         return None
     alone = all(editor.sole_reader(node.outputs[0], "Relu", "MaxPool") for node in (conv, relu))
-    require(alone, "other nodes read the outputs of the Conv or the Relu")
+    require(alone, "other layers read the outputs of the Conv or the Relu")
     usual = all(pool.attribute(name) == value for name, value in _POOLING.items())
     require(usual, "it is not 3 x 3 with a stride of 2 and a padding of 1")
     tensors = conv.inputs[0], conv.outputs[0], pool.outputs[0]
@@ -63,21 +63,22 @@ def _pooled(steps: Steps, conv: Node) -> list[Node]:
 
 
 def _window(steps: Steps, sets: str, axis: int, channels: int) -> list[str]:
-    """Along one axis: the second result of the block before, and both of a block's own.
+    """Return the three tensors that a pooling window covers along one axis.
 
-    The mask comes after the Slice. Fused into the Conv, it gives NaN in a batch.
+    They are the second result of the previous block, and both results of the block itself. The mask
+    is applied after the Slice, because it gives NaN in a batch if it is fused into the Conv.
     """
-    size = (steps.editor.model.value(steps.node.outputs[0]).shape or ())[axis]
+    size = (steps.model.value(steps.node.outputs[0]).shape or ())[axis]
     assert isinstance(size, int)
     inside = (np.arange(size) > 0).astype(np.float32).reshape(-1, *[1] * (3 - axis))
     first, second = slice(channels), slice(channels, None)
-    before = steps.cut(sets, {1: second, axis: slice(-1)})
-    own = (steps.cut(sets, {1: part, axis: slice(1, None)}) for part in (first, second))
+    before = steps.sliced(sets, {1: second, axis: slice(-1)})
+    own = (steps.sliced(sets, {1: part, axis: slice(1, None)}) for part in (first, second))
     return [steps.add("Mul", before, steps.constant("inside", inside)), *own]
 
 
 def _for_blocks(kernel: Array, pads: list[int]) -> tuple[Array, list[int]]:
-    """The weights of a Conv over blocks, and how many blocks it reaches beyond its own."""
+    """Return the weights of a Conv over blocks, and how many blocks it reaches beyond its own."""
     results, channels, *kernel_size = kernel.shape
     after = [
         max((count + 1 - pad) // _BLOCK, 1) for count, pad in zip(kernel_size, pads, strict=True)

@@ -1,20 +1,21 @@
-"""Give the Conv with which a network halves an image many channels, and no stride.
+"""Rewrite a network's stem, its first Conv with stride 2, to have more channels and no stride.
 
-Three channels fill a kernel badly. So the padded image is split into phases, by even and odd rows
-and by four neighbouring columns, which become channels, and the weights likewise. The product is
-then written as a ConvTranspose, which is faster and adds up in FP32.
+Three input channels use a GPU kernel poorly. The padded image is therefore split into phases, by
+even and odd rows and by four neighbouring columns, and the phases become channels. The weights are
+split likewise. The Conv is then written as a ConvTranspose, which is faster and accumulates in
+FP32.
 """
 
 import itertools
 
 import numpy as np
 
-from precfix.model.graph.edit import Steps, require
+from precfix.model.graph.edit import Changes, Steps, require
 from precfix.model.graph.model import Node
 from precfix.model.graph.operators import FIRST_WITH_PAD_INPUT
 from precfix.model.graph.weights import Weight
 from precfix.repairs.rewrites.convs import is_plain, mirrored
-from precfix.repairs.rewrites.matching import Changes, Editor, for_each_node
+from precfix.repairs.rewrites.matching import Editor, for_each_node
 
 _STRIDE = 2
 _ROWS, _COLUMNS = 2, 4
@@ -27,6 +28,10 @@ def transpose_stems(editor: Editor, node: Node) -> Changes:
 
 
 def is_stem(editor: Editor, node: Node) -> bool:
+    """Whether the node is a Conv with stride 2 and few input channels.
+
+    Raises `NotApplicable` for a stem that cannot be rewritten.
+    """
     if node.kind != "Conv" or not (is_plain(editor.model, node) and editor.is_fp32(node)):
         return False
     _, channels, *kernel_size = editor.model.weights[node.inputs[1]].shape
@@ -40,7 +45,7 @@ def is_stem(editor: Editor, node: Node) -> bool:
 
 def _transposed(steps: Steps) -> list[Node]:
     image, kernel, *bias = filter(None, steps.node.inputs)
-    height, width = steps.editor.model.weights[kernel].shape[2:]
+    height, width = steps.model.weights[kernel].shape[2:]
     top, left, bottom, right = steps.node.attribute("pads", [0] * 4)
     rows, columns = -height % _ROWS, -width % _COLUMNS  # of zeros, so that the kernel splits evenly
     pads = steps.integers("pads", 0, 0, top, left, 0, 0, bottom + rows, right + columns)
@@ -72,4 +77,4 @@ def _part(steps: Steps, image: str, row: int, column: int) -> str:
         slice(row, row + 1 - _ROWS, _STRIDE),
         slice(column, column + 1 - _COLUMNS, _STRIDE),
     )
-    return steps.cut(image, {2: rows, 3: columns})
+    return steps.sliced(image, {2: rows, 3: columns})
