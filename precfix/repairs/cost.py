@@ -11,6 +11,7 @@ from functools import cached_property
 from precfix.calibration.statistics import Statistics
 from precfix.model.graph.model import SHAPE_READERS, Node
 from precfix.model.graph.operators import COMPUTE_BOUND, CONVS, MOVEMENT
+from precfix.model.precision.fusion import nodes_among_convs, pointwise_fusions
 from precfix.plan import Plan
 from precfix.repairs.scaling import Reads
 from precfix.targets.precision import Precision
@@ -32,10 +33,6 @@ _FUSED_SHARE = 0.25  # of its traffic, since most elementwise nodes fuse into a 
 _WIDER_AMONG_CONVS, _WIDER_IN_CHAINS = 2.0, 1.2
 _CAST_AMONG_CONVS, _CAST_IN_CHAINS = 1.5, 0.02
 _FUSED_QUANTIZER = 0.3
-_POINTWISE = frozenset(
-    {"Add", "Sub", "Mul", "Div", "Min", "Max", "BatchNormalization", "Identity", "Erf", "Gelu"}
-    | {"Relu", "LeakyRelu", "Clip", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Mish", "Elu"}
-)
 
 
 @dataclass(frozen=True)
@@ -69,16 +66,7 @@ class Costs:
         self._work = {
             node.name: self._traffic_and_work(node) for node in self._model.nodes.values()
         }
-        self.among_convs: set[str] = set()
-        for node in self._model.nodes.values():
-            follows = node.kind not in COMPUTE_BOUND and any(
-                self._model.producers[name].name in self.among_convs
-                for name in node.inputs
-                if name in self._model.producers
-                and len(self._model.value(name).shape or "????") > 3
-            )
-            if node.kind in CONVS or follows:
-                self.among_convs.add(node.name)
+        self.among_convs = nodes_among_convs(self._model)
 
     @cached_property
     def in_fp16(self) -> Mapping[str, float]:
@@ -116,12 +104,7 @@ class Costs:
 
     @cached_property
     def _with_fused_activations(self) -> list[Change]:
-        model, heads = self._model, dict[str, str]()
-        for node in (n for n in model.nodes.values() if n.name in self.among_convs):
-            makers = (model.producers.get(name) for name in model.computed_inputs(node))
-            before = {heads.get(maker.name, maker.name) if maker else "" for maker in makers}
-            if node.kind in _POINTWISE and len(before) == 1 and before <= self._typed.keys():
-                heads[node.name] = before.pop()
+        heads = pointwise_fusions(self._model, self._typed)
         return list(self._changes(heads, self._int8.conversion, _FUSED_QUANTIZER))
 
     def _changes(

@@ -19,13 +19,14 @@ from precfix.model.graph.model import Model, Names, Node, Sample
 from precfix.model.graph.operators import COMPUTE_BOUND, CONVS, EXACT, WITH_TF32
 from precfix.model.graph.plugins import is_plugin
 from precfix.model.graph.weights import FLOAT, Array, Weight, fits_fp16
+from precfix.model.precision.fusion import boundary, fused_groups
 from precfix.model.precision.structure import Structure
 from precfix.model.precision.sums import Writer, in_tf32, may_sum_in_fp16, write_fp16_sum
 from precfix.model.runtime.session import RuntimeFailure, as_input, cpu_count
 from precfix.plan import Plan, RoundedWeight
 from precfix.progress import Progress, Step
 from precfix.repairs.convert import convert, convert_with_ranges
-from precfix.repairs.int8.groups import boundary, channel_steps, fused_groups, weight_axis
+from precfix.repairs.int8.groups import channel_steps, weight_axis
 from precfix.sensitivity.backward import Backward, Draws, Visit, effect, squares
 from precfix.sensitivity.loops import LoopProbes
 from precfix.sensitivity.shares import Rounding, Shares

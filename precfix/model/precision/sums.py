@@ -12,12 +12,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from precfix.model.graph.model import Model, Names, Node, make_node
-from precfix.model.graph.operators import COMPUTE_BOUND, CONVS, MATRIX_PRODUCTS
+from precfix.model.graph.operators import CONVS, MATRIX_PRODUCTS
 from precfix.model.graph.weights import FLOAT, Array, Weight
+from precfix.model.precision.fusion import in_attention as in_attention
 from precfix.targets.formats import FP16
 from precfix.targets.kernels import TERMS_A_STEP, Kernels, SumKind
-
-_MOST_NODES_TO_SOFTMAX = 8
 
 
 def sum_kind(model: Model, node: Node) -> SumKind | None:
@@ -36,23 +35,6 @@ def may_sum_in_fp16(model: Model, node: Node, kernels: Kernels) -> bool:
         return False
     found = _terms(model, node)
     return found.steps > 1 if found else node.kind in ("MatMul", "Gemm")
-
-
-def in_attention(model: Model, product: Node) -> bool:
-    """Whether a MatMul of two tensors feeds or reads a Softmax, and so is fused with it."""
-    if product.kind != "MatMul" or product.inputs[1] in model.weights:
-        return False
-    before, after = [product], [product]
-    for _ in range(_MOST_NODES_TO_SOFTMAX):
-        makers = (model.producers.get(node.inputs[0]) for node in before if node.inputs)
-        readers = (reader for node in after for reader, _ in model.uses(node.outputs[0]))
-        before, after = (
-            [node for node in nodes if node and node.kind not in COMPUTE_BOUND]
-            for nodes in (makers, readers)
-        )
-        if any(node.kind == "Softmax" for node in (*before, *after)):
-            return True
-    return False
 
 
 @dataclass(frozen=True)

@@ -9,19 +9,12 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 from precfix.model.graph.model import Model, Node
+from precfix.model.precision.fusion import least_bound
 from precfix.targets.formats import INT8_STEPS
 
 # A range has a margin over what the samples need. It gives up at most this factor to lose a Min.
 _MOST_NARROWED = 1.5
 _ROUNDING = 1.001  # of a range that was stored, and a small part of a step
-
-
-def least_bound(model: Model, node: Node | None) -> float | None:
-    """The least of the constant bounds in a Min's second operand."""
-    if not node or node.kind != "Min" or len(node.inputs) != 2:
-        return None
-    bounds = model.weights.get(node.inputs[1])
-    return float(bounds.array().min()) if bounds and bounds.size else None
 
 
 def within_bounds(model: Model, ranges: Mapping[str, float]) -> dict[str, float]:

@@ -14,8 +14,9 @@ from precfix.errors import InputError
 from precfix.model.graph.edit import Steps
 from precfix.model.graph.model import Model, Node, make_node
 from precfix.model.graph.weights import Array, numpy_type
-from precfix.repairs.int8.regions import Region, channel_regions
+from precfix.repairs.int8.regions import channel_regions
 from precfix.repairs.rewrites.activations import scaled_activation, scaled_excitation
+from precfix.repairs.rewrites.channel_walk import Region
 from precfix.repairs.rewrites.channels import Rescaling
 from precfix.repairs.rewrites.matching import Editor
 

@@ -17,8 +17,7 @@ import numpy as np
 
 from precfix.model.graph.model import Model, Node
 from precfix.model.graph.weights import Array
-from precfix.repairs.int8.regions import Region
-from precfix.repairs.rewrites.channels import Operand
+from precfix.repairs.rewrites.channel_walk import Operand, Region
 from precfix.targets.formats import INT8_STEPS
 
 # A channel that the samples leave quiet may wake on other inputs. So it is taken to reach one of

@@ -9,8 +9,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from precfix.model.graph.model import Model, Node
+from precfix.model.precision.fusion import fused_groups
 from precfix.plan import Layer, Plan
-from precfix.repairs.int8.groups import fused_groups, is_depthwise
+from precfix.repairs.int8.groups import is_depthwise
 
 NO_KERNEL = "no INT8 kernel"
 _BEFORE_THE_NAMES = "Could not find any implementation for node"

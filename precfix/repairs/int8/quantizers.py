@@ -13,9 +13,10 @@ from onnx import TensorProto
 
 from precfix.model.graph.model import Model, Names, Node, Value, make_node
 from precfix.model.graph.weights import FLOAT, Array, Weight
+from precfix.model.precision.fusion import boundary, fused_groups
 from precfix.plan import Plan
 from precfix.repairs.int8.bounds import without_needless_bounds
-from precfix.repairs.int8.groups import boundary, channel_steps, fused_groups, weight_axis
+from precfix.repairs.int8.groups import channel_steps, weight_axis
 from precfix.repairs.scaling import Reads
 from precfix.targets.formats import INT8_STEPS
 

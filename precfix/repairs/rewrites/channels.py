@@ -7,32 +7,23 @@ do. One scale for the whole tensor cannot serve a channel that is a million time
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from precfix.model.graph.edit import require
 from precfix.model.graph.model import Model, Node
 from precfix.model.graph.weights import Array
+from precfix.repairs.int8.groups import channel_peaks, output_channel_axis
+from precfix.repairs.rewrites.channel_walk import ChannelWalk, Operand
 from precfix.repairs.rewrites.matching import Editor
 
 _OUTLYING_BITS = 10
-_POINTWISE = ("Relu", "LeakyRelu")
-_POOLS = ("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool")
-
-
-@dataclass(frozen=True)
-class Operand:
-    """A constant input, and its axis that runs along the channels.
-
-    An axis that is counted from the end may be one to which the constant is broadcast. In a Conv's
-    weights, that of the inputs has only the channels of one of the `groups`.
-    """
-
-    node: Node
-    index: int
-    axis: int
-    groups: int = 1
+# The operators that may lie between the two layers. Stored plans use the names that this rewrite
+# generates, so it must not start to match more than it did when it was released.
+_RELUS = frozenset({"Relu", "LeakyRelu"})
+_BETWEEN_CONVS = _RELUS | {"MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"}
+_BETWEEN_GEMMS = _RELUS | {"Add"}
 
 
 class Rescaling:
@@ -83,11 +74,6 @@ def balance_channels(editor: Editor) -> Model:
     return editor.finish(rescaling.replacement)
 
 
-def channel_peaks(values: Array, axis: int) -> Array:
-    peaks: Array = np.abs(np.moveaxis(values, axis, 0)).reshape(values.shape[axis], -1).max(axis=1)
-    return peaks
-
-
 def _exponents(made: Array, read: Array) -> Array:
     """Where a channel stands out on either side, the two sides share the difference."""
     alive = (made > 0) & (read > 0) & np.isfinite(made) & np.isfinite(read)
@@ -99,40 +85,37 @@ def _exponents(made: Array, read: Array) -> Array:
     return exponents
 
 
-def _kernel(editor: Editor, node: Node, *, reads: bool) -> Operand | None:
-    """The weights of a product, along the channels that it reads or along those that it makes."""
+def _is_supported(editor: Editor, node: Node) -> bool:
+    """Whether the node is an FP32 Conv or GEMM layer whose weights this rewrite can rescale."""
     if node.kind not in ("Conv", "MatMul", "Gemm") or not editor.is_fp32(node):
-        return None
-    kernel = editor.model.weights.get(node.inputs[1])
-    if kernel is None or not kernel.size or node.attribute("transA", 0):
-        return None
-    if node.kind == "Conv":
-        return Operand(node, 1, int(reads)) if node.attribute("group", 1) == 1 else None
-    makes_rows = bool(node.attribute("transB", 0))
-    return Operand(node, 1, int(reads == makes_rows)) if len(kernel.shape) == 2 else None
+        return False
+    is_plain = node.attribute("group", 1) == 1 and not node.attribute("transA", 0)
+    return is_plain and output_channel_axis(editor.model, node) is not None
 
 
 def _chain(editor: Editor, first: Node) -> tuple[list[Operand], Operand, list[str]] | None:
-    """The constants that make the channels, the one that reads them, and the tensors between."""
-    if not (kernel := _kernel(editor, first, reads=False)):
+    """Match an unbranched chain from a Conv or GEMM layer to the next layer of the same kind.
+
+    Return the constants that produce the channels, the weights that read them, and the tensors
+    in between.
+    """
+    if not _is_supported(editor, first):
         return None
-    weights, is_conv = editor.model.weights, first.kind == "Conv"
-    channels = weights[first.inputs[1]].shape[kernel.axis]
-    makers, tensors = [kernel], [first.outputs[0]]
-    if any(first.inputs[2:]):
-        makers.append(Operand(first, 2, 0))
-    while len(uses := editor.model.uses(tensors[-1])) == 1:
-        node, index = uses[0]
-        if tensors[-1] in editor.model.interface:
+    model, is_conv = editor.model, first.kind == "Conv"
+    walk, tensors = ChannelWalk(editor, first, downstream_only=True), []
+    biases = [name for name in first.inputs[2:] if name]
+    for tensor in walk.follow(first.outputs[0]):
+        if len(model.uses(tensor)) != 1 or tensor in model.interface:
+            return None
+        tensors.append(tensor)
+        last, _ = model.uses(tensor)[0]
+        if last.kind not in (_BETWEEN_CONVS if is_conv else _BETWEEN_GEMMS):
             break
-        if (reader := _kernel(editor, node, reads=True)) and (node.kind == "Conv") == is_conv:
-            given = (weights.get(maker.node.inputs[maker.index]) for maker in makers[1:])
-            by_channel = all(bias and bias.shape == (channels,) for bias in given)
-            require(by_channel, "what is added to its output is not a constant for each channel")
-            return None if index else (makers, reader, tensors)
-        if node.kind == "Add" and not is_conv:
-            makers.append(Operand(node, 1 - index, 0))
-        elif node.kind not in _POINTWISE + _POOLS * is_conv or any(node.outputs[1:]):
-            break
-        tensors.append(node.outputs[0])
-    return None
+        biases += [name for name in last.inputs if name != tensor]
+    if not _is_supported(editor, last) or (last.kind == "Conv") != is_conv:
+        return None
+    shape = (walk.width(first.outputs[0]),)
+    by_channel = all(name in model.weights and model.value(name).shape == shape for name in biases)
+    require(by_channel, "what is added to its output is not a constant for each channel")
+    makers, readers = walk.region.makers, walk.region.readers
+    return ([maker for _, maker in makers], readers[0][1], tensors) if readers else None
