@@ -1,1 +1,1 @@
-"""Make a plan's parts (scales, constants, rounded weights, placement), and apply a plan."""
+"""Compute the parts of a plan (scales, constants, rounded weights, placement), and apply it."""

@@ -1,8 +1,9 @@
 """Round weights so that their errors cancel on inputs like the samples, as GPTQ does for integers.
 
-A product's error is e x, for rounding errors e and an input patch x, so its mean square is e H e'
-with H = E[x x']. The terms are rounded one at a time. After each, least squares under H moves its
-error into the terms that are still to come. That adds no node.
+The output error of a Conv or GEMM layer is e x, where e has the weights' rounding errors and x is
+an input patch. Its mean square is therefore e H e', with H = E[x x']. The terms are rounded one at
+a time. After each one, a least-squares step under H moves its error into the terms that are not yet
+rounded. This changes only weights, and adds no node.
 """
 
 import math
@@ -25,14 +26,16 @@ from precfix.storage.weights_file import rounded_weight
 from precfix.targets.formats import INT8_STEPS
 
 _PATCHES_A_SAMPLE = 1024
-# Terms make up for each other only within a block, so H takes memory linear in a layer's width.
+# Terms compensate for each other only within a block, so the memory for H grows linearly with a
+# layer's width.
 _BLOCK = 256
-# What is fitted to few patches cancels errors on the samples and nowhere else. So the mean takes
-# this many patches, and so does each term whose covariance with others is used.
+# A fit to too few patches cancels errors on the samples but not on new inputs. The first number is
+# the fewest patches for using the mean. The second is the number of patches needed for each term
+# whose covariance with others is used.
 _FEWEST_PATCHES, _PATCHES_A_TERM = 5, 8
 _DAMPING = 0.01
-_BIAS_STEP = 1 / 16  # of an INT8 weight's, so that a bias is rounded late and finely
-_BATCH = 32  # of terms whose errors are passed on together
+_BIAS_STEP = 1 / 16  # relative to the INT8 weights' step, so a bias is rounded last and finely
+_BATCH = 32  # the number of terms whose errors are propagated together
 
 
 def compensated_weights(
@@ -43,16 +46,17 @@ def compensated_weights(
     progress: Progress,
     int8: Collection[str] | None = None,
 ) -> tuple[RoundedWeight, ...]:
-    """Round the constant weights of each Conv, Gemm and MatMul, or to INT8 those of `int8`.
+    """Round the constant weights of each Conv, Gemm and MatMul with error compensation.
 
-    `count` is the number of samples.
+    If `int8` is given, round only those layers, and round them to INT8. `count` is the number of
+    samples.
     """
     model = structure.model
     nodes = [model.nodes[name] for name in structure.rules if int8 is None or name in int8]
     moments = _Moments(model, [node for node in nodes if _has_weights(model, node)])
     tracer = Tracer(without_plugins(model))
     for done, sample in enumerate(samples if moments.patches else ()):
-        progress(Step("Measuring the inputs of each product", done, count))
+        progress(Step("Measuring the inputs of each Conv and GEMM layer", done, count))
         tracer.run(sample, moments)
     dtype, found = numpy_type(structure.target.onnx_type), list[RoundedWeight]()
     for done, name in enumerate(moments.patches):
@@ -72,7 +76,7 @@ def _has_weights(model: Model, node: Node) -> bool:
 
 
 def _has_bias(model: Model, node: Node) -> bool:
-    """Whether the node adds a constant of its own to each result."""
+    """Whether the node has a constant bias with one value for each output channel."""
     bias = model.weights.get(node.inputs[2]) if len(node.inputs) > 2 else None
     shape = model.weights[node.inputs[1]].shape
     results = shape[0 if node.kind == "Conv" or node.attribute("transB", 0) else 1]
@@ -80,7 +84,10 @@ def _has_bias(model: Model, node: Node) -> bool:
 
 
 class _Moments:
-    """An observer for `Tracer`. Each block of H is indexed by group, term and term."""
+    """Accumulates H for each layer, as an observer for `Tracer`.
+
+    Each block of H is indexed by group, term and term.
+    """
 
     def __init__(self, model: Model, nodes: Iterable[Node]) -> None:
         self._model, self._rng = model, np.random.default_rng(0)
@@ -88,11 +95,11 @@ class _Moments:
         self._blocks: dict[str, list[Array]] = {}
 
     def means(self, name: str) -> Array:
-        """Indexed by group and term."""
+        """Return the mean of each input term, indexed by group and term."""
         return np.concatenate([sums[:, 0, 1:] / sums[:, 0, :1] for sums in self._blocks[name]], 1)
 
     def trusted(self, name: str) -> Iterator[Array]:
-        """H with only those covariances that the number of distinct patches supports."""
+        """Yield the blocks of H, without the covariances for which there are too few patches."""
         width = max(1, self.patches[name] // _PATCHES_A_TERM)
         for sums in self._blocks.pop(name):
             moments = sums / sums[:, :1, :1]
@@ -110,18 +117,17 @@ class _Moments:
         if _has_bias(self._model, node):
             patches = np.concatenate([ones, patches], axis=-1)
         parts = np.split(patches, range(_BLOCK, patches.shape[-1], _BLOCK), axis=-1)
-        parts = [
-            np.concatenate([ones, part], axis=-1) for part in parts
-        ]  # which sums the terms too
+        # With a leading column of ones, the same multiplication also gives each term's sum.
+        parts = [np.concatenate([ones, part], axis=-1) for part in parts]
         with np.errstate(all="ignore"):
             blocks = [(part.swapaxes(1, 2) @ part).astype(np.float64) for part in parts]
         earlier = self._blocks.get(node.name, [np.zeros(())] * len(blocks))
         self._blocks[node.name] = [a + b for a, b in zip(earlier, blocks, strict=True)]
-        # Padding repeats one patch many times, which is no more evidence than one.
+        # Padding repeats the same patch many times, so only distinct patches are counted.
         self.patches[node.name] += len(np.unique(patches.sum(axis=(0, 2))))
 
     def _patches(self, node: Node, values: Array) -> Array:
-        """Sample some of what the weights are multiplied with, indexed by group, patch and term."""
+        """Pick random input patches of a layer, indexed by group, patch and term."""
         if node.kind != "Conv":
             values = values.T if node.attribute("transA", 0) else values
             rows = values.reshape(-1, values.shape[-1])
@@ -150,7 +156,8 @@ def _rounded(
 ) -> Iterator[RoundedWeight]:
     """Round one layer's weights and bias.
 
-    The bias is the weight of a first term that is always 1. INT8's values are stored in FP16.
+    The bias is treated as the weight of an extra first term that is always 1. Weights that are
+    rounded to INT8 are stored in FP16.
     """
     kernel, groups = model.weights[node.inputs[1]].array(), len(blocks[0])
     by_result = node.kind == "Conv" or node.attribute("transB", 0)
@@ -185,7 +192,8 @@ def _parts(blocks: list[Array]) -> Iterator[tuple[slice, Array]]:
 def _in_int8(terms: Array, blocks: list[Array], means: Array, has_bias: bool) -> Array:
     """Round one layer's weights to INT8.
 
-    Each result's largest weight stays, since it sets the step. The bias takes the mean error.
+    The largest weight of each output channel is left unchanged, because it sets the quantization
+    step. The bias absorbs the mean error.
     """
     kernel = terms[:, int(has_bias) :]
     steps = np.empty(terms.shape)
@@ -213,10 +221,10 @@ def _in_int8(terms: Array, blocks: list[Array], means: Array, has_bias: bool) ->
 def _round_block(
     weights: Array, steps: Array, moments: Array, rounding: Callable[[Array, Array], Array]
 ) -> Array:
-    """Round one block of terms.
+    """Round one block of terms, starting with those that cause the most error.
 
-    `weights` are indexed by group, term and result. The costliest terms are rounded first. A
-    weight's rounding error is in proportion to its entry in `steps`, which `rounding` gets too.
+    `weights` are indexed by group, term and output channel. A weight's rounding error is
+    proportional to its entry in `steps`, which is also passed to `rounding`.
     """
     with np.errstate(all="ignore"):
         nearest = rounding(weights, steps)
@@ -226,8 +234,8 @@ def _round_block(
     cost = power * sizes
     order = np.argsort(-cost, axis=1, kind="stable")
     group = np.arange(len(weights))[:, None]
-    # A term that the samples leave near 0 may wake on other inputs. So it is damped as one of
-    # the usual cost, which keeps the change of its weights to the size of a rounding step.
+    # A term that is near 0 on the samples may be large on other inputs. So it is damped as if it
+    # had the average cost, which limits the change of its weights to about one rounding step.
     usual = np.divide(cost.mean(axis=1, keepdims=True), sizes, np.ones_like(cost), where=sizes > 0)
     damping = _DAMPING * (power + usual * _DAMPING)
     moments = moments + np.eye(power.shape[1]) * np.where(damping > 0, damping, 1)[:, None]
@@ -235,7 +243,7 @@ def _round_block(
     spread = np.sqrt(np.einsum("gii->gi", moments))
     inverse = np.linalg.inv(moments / spread[:, None] / spread[..., None])
     passed = np.linalg.cholesky(inverse) / spread[..., None]
-    passed /= np.einsum("gii->gi", passed)[:, None]  # column j: what each term takes of j's error
+    passed /= np.einsum("gii->gi", passed)[:, None]  # column j: each term's part of j's error
     values, errors, steps = weights[group, order], np.zeros_like(weights), steps[group, order]
     alive = values != 0  # zeros stay, since sparse kernels rely on them
     for start in range(0, values.shape[1], _BATCH):

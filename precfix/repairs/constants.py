@@ -13,13 +13,14 @@ from precfix.model.graph.operators import COMPARISONS
 from precfix.plan import ConstantEdit, Plan
 from precfix.repairs.scaling import Reads
 
-# Masks take at most this share of the range, so that adding a score cannot reach -Inf.
+# A mask uses at most this fraction of the range, so that adding a score cannot give -Inf.
 _MASK_SHARE = 0.75
-# The reciprocal of an epsilon takes at most this share.
+# The reciprocal of an epsilon uses at most this fraction of the range.
 _RECIPROCAL_SHARE = 0.25
 
 
 def constant_edits(stats: Statistics, plan: Plan, reads: Reads) -> tuple[ConstantEdit, ...]:
+    """List the changes that make a plan's masks, bounds and epsilons fit its format."""
     editor = _Editor(stats, plan, reads)
     edits = {(edit.node, edit.input): edit for edit in editor.edits()}
     return tuple(edits.values())
@@ -31,11 +32,13 @@ class _Editor:
         self._format = plan.format
 
     def edits(self) -> Iterator[ConstantEdit]:
-        """Later edits of one operand replace earlier ones."""
+        """Yield the edits. A later edit of the same operand replaces an earlier one."""
         for use in filter(self._is_reduced, self._stats.specials.bounds):
             limit = math.ldexp(self._format.largest, self._reads.get(use, 0))
             values = self._constant(use)
-            if self._model.nodes[use[0]].kind in COMPARISONS:  # a test for Inf must stay one
+            if (
+                self._model.nodes[use[0]].kind in COMPARISONS
+            ):  # keep comparisons with Inf as they are
                 values = values[np.isfinite(values)]
             if np.any(np.abs(values) > np.float64(limit)):
                 yield ConstantEdit(*use, "bound", limit)
@@ -52,7 +55,7 @@ class _Editor:
         return use[0] in self._stats.structure.rules and use[0] not in self._plan.pinned
 
     def _reduced_exponents(self, tensor: str) -> list[int]:
-        """The exponent of each copy of a tensor in reduced precision."""
+        """List the exponent of each copy of a tensor that is in reduced precision."""
         uses = [(node.name, index) for node, index in self._model.uses(tensor)]
         found = [self._reads.get(use, 0) for use in uses if self._is_reduced(use)]
         if self._is_reduced((self._model.producers[tensor].name, 0)):
@@ -60,7 +63,7 @@ class _Editor:
         return found
 
     def _floor(self, epsilon: Epsilon) -> float:
-        """The least value that leaves an all-zero row neither a zero divisor nor an overflow."""
+        """Return the smallest epsilon with which a row of zeros gives neither 1/0 nor overflow."""
         floor = 0.0
         for tensor, (factor, power) in epsilon.chain.items():
             edge = self._format.smallest if power > 0 else self._format.largest * _RECIPROCAL_SHARE
@@ -89,7 +92,7 @@ class _Editor:
                 yield ConstantEdit(*use, "mask", limit if node.kind == "Equal" else limit / 2)
 
     def _multiples(self, group: MaskGroup) -> dict[str, float]:
-        """How many times the mask's value each carrier can hold."""
+        """Find the largest multiple of the mask's value in each tensor that carries the mask."""
         counts: dict[str, float] = {}
         uses = set(group.uses)
         for node in self._model.nodes.values():

@@ -41,7 +41,7 @@ _TINY = 2.0**-60  # far below FP16's smallest number
 
 @dataclass(frozen=True)
 class _Form:
-    """One way in which a tensor is held. `limit` clips its true magnitude."""
+    """The type and scale in which a tensor is stored. `limit` clips its unscaled magnitude."""
 
     dtype: int
     exponent: int = 0
@@ -67,12 +67,13 @@ def convert(structure: Structure, plan: Plan) -> Model:
 
 
 def convert_with_ranges(structure: Structure, plan: Plan) -> tuple[Model, dict[str, float]]:
-    """The model with no Q/DQ, and in its place the ranges that a calibration cache would have."""
+    """Apply a plan without Q/DQ, and also return the INT8 ranges for a calibration cache."""
     typed = (converter := _Converter(structure, plan)).run()
     return typed, stored_ranges(structure.model, typed, plan, converter.reads)
 
 
 def edited(weight: Weight, edit: ConstantEdit | RoundedWeight) -> Weight:
+    """Return a weight with a plan's constant edit or rounded values applied."""
     if isinstance(edit, RoundedWeight):
         return Weight.upcast(edit.values, edit.sha256).scaled(-edit.exponent)
     values = weight.array()
@@ -83,17 +84,16 @@ def edited(weight: Weight, edit: ConstantEdit | RoundedWeight) -> Weight:
     return Weight.of(np.where(keep, values, np.clip(values, -limit, limit)))
 
 
-def _channels(product: Node, kernel: Weight) -> tuple[int, ...]:
-    """The shape of a bias for the product."""
-    is_matrix = product.kind in ("MatMul", "Gemm") and len(kernel.shape) > 1
-    return (kernel.shape[-1 - product.attribute("transB", 0)],) if is_matrix else ()
+def _bias_shape(node: Node, kernel: Weight) -> tuple[int, ...]:
+    is_matrix = node.kind in ("MatMul", "Gemm") and len(kernel.shape) > 1
+    return (kernel.shape[-1 - node.attribute("transB", 0)],) if is_matrix else ()
 
 
 class _Converter:
     def __init__(self, structure: Structure, plan: Plan) -> None:
         check_references(structure, plan)
         self._structure, self._model, self._plan = structure, structure.model, plan
-        self._for_dla = plan.device == "dla" or bool(plan.platform.dla)  # in FP32 form too
+        self._for_dla = plan.device == "dla" or bool(plan.platform.dla)  # also for its FP32 form
         self.reads = operand_exponents(structure, plan)
         self._edits = {(edit.node, edit.input): edit for edit in plan.constants}
         self._rounded = {(each.node, each.input): each for each in plan.weights_in_use}
@@ -151,9 +151,9 @@ class _Converter:
         return FLOAT if node.name in self._in_fp32 else self._plan.format.onnx_type
 
     def _takes_any_float(self, node: Node) -> bool:
-        """Tell whether a node's FP64 can become FP32.
+        """Whether a node's FP64 tensors can become FP32.
 
-        TensorRT has no FP64, so it goes wherever that changes no more than the rounding.
+        TensorRT has no FP64, so it is replaced wherever that changes only the rounding.
         """
         typed = all(self._model.dtype(name) for name in (*node.operands, *node.results) if name)
         return typed and not node.domain and is_standard(node.op, "") and node.op != "BitCast"
@@ -182,10 +182,11 @@ class _Converter:
             scope.nodes.append(self._with_attributes(made))
 
     def _with_fp32_sums(self, node: Node, scope: _Scope) -> None:
-        """Write a product in the form that TensorRT fuses into an FP16 kernel with FP32 sums.
+        """Write a GEMM so that TensorRT runs it as an FP16 kernel with an FP32 accumulator.
 
-        NVIDIA documents Casts to FP32 around it. Where the builder drops those, an FP32 addition
-        that is too small to change the result goes after it.
+        The form that NVIDIA documents has Casts to FP32 around the layer. If the builder drops
+        those, the layer is instead followed by an FP32 Add of a value too small to change the
+        result.
         """
         stored, total = self._values[node.outputs[0]], self._names.fresh(f"{node.outputs[0]}/sum")
         wide, kernel = replace(stored, dtype=FLOAT), self._weights.get(node.inputs[1])
@@ -193,7 +194,7 @@ class _Converter:
             self._values[total] = stored
             scope.nodes.append(self._with_attributes(replace(node, outputs=(total,))))
             tiny = self._names.fresh(f"{total}/tiny")
-            self._weights[tiny] = Weight.of(np.full(_channels(node, kernel), _TINY, np.float32))
+            self._weights[tiny] = Weight.of(np.full(_bias_shape(node, kernel), _TINY, np.float32))
             total = self._emit("Add", [self._cast(total, FLOAT, scope), tiny], "kept", wide, scope)
         else:
             self._values[total] = wide
@@ -204,7 +205,10 @@ class _Converter:
         scope.nodes.append(make_node("Cast", [total], node.outputs[0], name, to=stored.dtype))
 
     def _leaves_dla_if_scaled(self, node: Node) -> bool:
-        """A Clip whose scaled bound DLA refuses runs unscaled, and flattens any overflow."""
+        """Whether this is a Clip that must run unscaled, because DLA refuses its scaled bound.
+
+        Unscaling its input is safe, since the Clip cuts off any value that overflows.
+        """
         if not self._for_dla or node.kind != "Clip" or node.name in self._in_fp32:
             return False
         low, high = clip_bounds(self._model, node) or (math.nan, math.nan)
@@ -212,16 +216,16 @@ class _Converter:
         return low == 0 and 1 <= high <= MOST_BOUND and not 1 <= scaled <= MOST_BOUND
 
     def _unscaled(self, node: Node, dtype: int, scope: _Scope) -> None:
-        """Run a node whose other inputs are constant on true values."""
+        """Write a node that runs on unscaled values. Only its first input may be non-constant."""
         form = _Form(dtype)
         constants = (name and self._constant(name, form, None) for name in node.inputs[1:])
         inputs = (self._read(node.inputs[0], form, scope), *constants)
         scope.nodes.append(replace(node, inputs=inputs, outputs=(self._define(node, 0, 0),)))
 
     def _scaled_activation(self, node: Node, scope: _Scope) -> None:
-        """Write an activation whose result is scaled.
+        """Write an activation whose output is scaled.
 
-        In FP32 the operator runs unscaled. Otherwise it takes a form that passes the scale.
+        In FP32 it runs unscaled. Otherwise it is rewritten so that the scale passes through it.
         """
         result = node.outputs[0]
         if node.name in self._plan.pinned:
@@ -309,9 +313,9 @@ class _Converter:
         *,
         narrow: bool = False,
     ) -> str:
-        """Each way in which a shared weight is used gets a copy of its own.
+        """Return the name of a weight's copy in this form. Each distinct use gets its own copy.
 
-        A `narrow` one is rounded to FP16 if it fits, although it keeps its type.
+        A `narrow` weight keeps its type, but its values are rounded to FP16 if they fit.
         """
         how = (edit.reason, edit.value) if isinstance(edit, ConstantEdit) else edit
         key = name, form, how, narrow

@@ -1,6 +1,7 @@
 """Estimate a plan's time from its layers' precisions and the changes of type between them.
 
-Times are in units of moving one FP16 value. They are no latencies; only their ratios mean much.
+The unit of time is the memory traffic of one FP16 value. The estimates are not latencies, and only
+their ratios are meaningful.
 """
 
 import math
@@ -16,10 +17,10 @@ from precfix.plan import Plan
 from precfix.repairs.scaling import Reads
 from precfix.targets.precision import Precision
 
-Change = tuple[str, str, float]  # the node that makes a tensor, one that reads it, and a time
+Change = tuple[str, str, float]  # a tensor's producer, one of its readers, and a conversion's time
 _MULTIPLY_ADDS_PER_ELEMENT = 200.0
-# A product's time for its traffic and for its arithmetic, relative to FP16.
-_PRODUCT = {
+# A Conv or GEMM layer's time for memory traffic and for arithmetic, relative to FP16.
+_RELATIVE_TIMES = {
     Precision.BF16: (1.0, 1.0),
     Precision.FP16: (1.0, 1.0),
     Precision.FP16_FP32_SUM: (1.05, 1.05),
@@ -27,9 +28,9 @@ _PRODUCT = {
     Precision.FP32: (2.5, 6.0),
 }
 _SPLIT = 3.0
-_FUSED_SHARE = 0.25  # of its traffic, since most elementwise nodes fuse into a neighbour
-# Between Convs, a wider tensor is traffic, and a change of type is a kernel of its own. Elsewhere
-# TensorRT generates kernels that hold whole chains of nodes, and the Casts between them.
+_FUSED_SHARE = 0.25  # the part of an elementwise node's traffic that fusion usually leaves
+# The relative time of an FP32 node and of a Cast. Both are higher among Convs than in the chains of
+# nodes for which TensorRT generates kernels; see `nodes_among_convs`.
 _WIDER_AMONG_CONVS, _WIDER_IN_CHAINS = 2.0, 1.2
 _CAST_AMONG_CONVS, _CAST_IN_CHAINS = 1.5, 0.02
 _FUSED_QUANTIZER = 0.3
@@ -37,13 +38,13 @@ _FUSED_QUANTIZER = 0.3
 
 @dataclass(frozen=True)
 class Int8Costs:
-    """How a kind of builder runs INT8.
+    """The relative costs of INT8 with one kind of builder.
 
     Attributes:
         layer: An INT8 layer's time, relative to FP16.
         conversion: The time of a change to or from INT8 between Convs, for each value.
-        with_quantizers: How much longer a layer takes under Q/DQ, which binds the builder to
-            layouts that a calibration cache leaves open.
+        with_quantizers: How much longer a layer takes under Q/DQ, which forces tensor
+            layouts that the builder may choose freely with a calibration cache.
     """
 
     layer: float
@@ -57,7 +58,7 @@ WEAKLY_TYPED, FUSED = Int8Costs(0.72, 1.0, 1.12), Int8Costs(0.55, _FUSED_QUANTIZ
 
 
 class Costs:
-    """The times of one model's nodes."""
+    """The estimated times of one model's nodes, and of the type conversions between them."""
 
     def __init__(self, stats: Statistics, int8: Int8Costs = FUSED) -> None:
         self._model, self._typed, self._int8 = stats.model, stats.structure.rules, int8
@@ -73,17 +74,18 @@ class Costs:
         return {name: self.node(name, Precision.FP16) for name in self._work}
 
     def node(self, name: str, precision: Precision, *, split: bool = False) -> float:
+        """Estimate a node's time in a precision. With `split`, a Conv or GEMM layer uses 3xTF32."""
         traffic, work = self._work[name]
         if precision is Precision.INT8:
             return max(traffic, work) * self._int8.layer
         if self._model.nodes[name].kind in COMPUTE_BOUND:
-            factors = _PRODUCT[precision]
+            factors = _RELATIVE_TIMES[precision]
             if split:
-                factors = _SPLIT * factors[0], _SPLIT * _PRODUCT[Precision.TF32][1]
+                factors = _SPLIT * factors[0], _SPLIT * _RELATIVE_TIMES[Precision.TF32][1]
             return max(traffic * factors[0], work * factors[1])
         if precision.stores_fp32:
             return traffic * (_WIDER_AMONG_CONVS if name in self.among_convs else _WIDER_IN_CHAINS)
-        return traffic * _PRODUCT[precision][0]
+        return traffic * _RELATIVE_TIMES[precision][0]
 
     @cached_property
     def casts(self) -> list[Change]:
@@ -91,10 +93,10 @@ class Costs:
         return list(self._changes({}, _CAST_AMONG_CONVS, _CAST_IN_CHAINS))
 
     def conversions(self, *, stores_int8: bool) -> list[Change]:
-        """List the same for a conversion to or from INT8.
+        """List each node that reads another, with the time of an INT8 conversion between the two.
 
-        Unless INT8 layers store their results in INT8, a Conv's activation is part of its kernel
-        and ends in the next layer's type. So the change lies between the Conv and that layer.
+        Unless INT8 layers store their outputs in INT8, a Conv's activation is part of its kernel
+        and writes the next layer's type. The conversion then lies between the Conv and that layer.
         """
         return self._with_stored_results if stores_int8 else self._with_fused_activations
 
@@ -110,9 +112,10 @@ class Costs:
     def _changes(
         self, heads: Mapping[str, str], among_convs: float, in_chains: float
     ) -> Iterator[Change]:
-        """A tensor's readers share one conversion. The bindings are converted under any plan.
+        """Yield the time of a type conversion between each producer and each of its readers.
 
-        The nodes in `heads` are fused into another, which stands for them.
+        A tensor's readers share one conversion. The model's inputs and outputs are left out, since
+        every plan converts them. `heads` maps each fused node to the node whose kernel it joins.
         """
         for tensor, maker in self._model.producers.items():
             if maker.name not in self._typed or not self._model.is_float(tensor):
@@ -134,7 +137,10 @@ class Costs:
         *,
         stores_int8: bool = False,
     ) -> float:
-        """Estimate the time with these precisions and scales. `split` is for all FP32 products."""
+        """Estimate the model's time with these precisions and scales.
+
+        With `split`, all FP32 Conv and GEMM layers use 3xTF32.
+        """
         chosen = {name: precision(name) for name in self._work}
         times = {n: self.node(n, p, split=split and p is Precision.FP32) for n, p in chosen.items()}
         int8 = {name for name, each in chosen.items() if each is Precision.INT8}
@@ -154,7 +160,7 @@ class Costs:
         return total + sum(2 * _FUSED_SHARE * self._sizes.get(tensor, 1) for tensor, _ in shifted)
 
     def fp32_work(self, plan: Plan) -> float:
-        """The time of the plan's FP32 layers alone."""
+        """Estimate the time of the plan's FP32 layers alone."""
         return sum(max(1.0, self.node(layer.name, layer.dtype)) for layer in plan.fp32_nodes)
 
     def _traffic_and_work(self, node: Node) -> tuple[float, float]:

@@ -1,4 +1,4 @@
-"""Which nodes would hold values too near either end of the format's range under a plan."""
+"""Find the nodes whose values come too close to either end of the format's range under a plan."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -13,15 +13,17 @@ from precfix.model.precision.scaling_rules import OUT, tensor_at
 from precfix.plan import Plan
 from precfix.repairs.scaling import Reads
 
-# A tensor that grows less than the first does not follow the inputs. The second is for squares.
+# A tensor that grows by less than the first factor is treated as independent of the inputs' size.
+# The second factor is the most growth that is assumed, and is reached by squares.
 _GROWS, _MOST_GROWTH = 1.5, 16.0
 
 
 @dataclass(frozen=True)
 class HeldValue:
-    """A magnitude that a node holds. Stored, it is `peak / 2**(power * exponent of slot)`.
+    """A magnitude that must fit a node's format.
 
-    `bound` marks a partial sum's upper bound, which a kernel may or may not reach.
+    It is stored as `peak / 2**(power * exponent of slot)`. A `hidden` value exists only inside the
+    kernel. `bound` marks an upper bound on a partial sum, which a kernel may or may not reach.
     """
 
     slot: int
@@ -37,7 +39,7 @@ class HeldValue:
 
 
 def held_values(stats: Statistics, node: Node, headroom: float) -> Iterator[HeldValue]:
-    """Yield each magnitude that a node must hold.
+    """Yield each magnitude that must fit a node's format.
 
     A constant cannot grow on other inputs, so it needs no headroom.
     """
@@ -62,11 +64,12 @@ def held_values(stats: Statistics, node: Node, headroom: float) -> Iterator[Held
             yield HeldValue(OUT, result.accumulator, largest, hidden=True)
 
 
-def firm_ceilings(stats: Statistics, node: Node) -> Iterator[tuple[int, int]]:
-    """Each slot's greatest exponent at which the small values that no sample shows survive.
+def hard_ceilings(stats: Statistics, node: Node) -> Iterator[tuple[int, int]]:
+    """Yield each slot's largest exponent that keeps small values beyond the samples from underflow.
 
-    Those are the floors under a Log or a divisor, and what inputs give that are smaller by the
-    headroom. For the latter, a scale must only not do more harm than plain conversion.
+    These values are the lower bounds that guard a Log or a divisor, and the values that result from
+    inputs that are smaller by the headroom factor. For the latter, it is enough that a scale causes
+    no more underflow than plain conversion.
     """
     normal = stats.structure.target.smallest_normal
     for slot in stats.structure.typed_slots(node):
@@ -85,13 +88,13 @@ def firm_ceilings(stats: Statistics, node: Node) -> Iterator[tuple[int, int]]:
 
 
 def underflowing(stats: Statistics, exponents: Mapping[str, int], reads: Reads) -> list[str]:
-    """The nodes that would lose such values unless they are pinned."""
+    """List the nodes that exceed a hard ceiling, and so underflow unless they are kept in FP32."""
     nodes = map(stats.model.nodes.__getitem__, stats.structure.rules)
     return [
         node.name
         for node in nodes
         if any(
-            _exponent(node, s, exponents, reads) > most for s, most in firm_ceilings(stats, node)
+            _exponent(node, s, exponents, reads) > most for s, most in hard_ceilings(stats, node)
         )
     ]
 
@@ -103,9 +106,9 @@ def _exponent(node: Node, slot: int, exponents: Mapping[str, int], reads: Reads)
 def _is_clipped(
     stats: Statistics, node: Node, slot: int, exponents: Mapping[str, int], reads: Reads
 ) -> bool:
-    """Tell whether an operand cannot overflow.
+    """Whether an operand is clipped before it is scaled up, so that it cannot overflow.
 
-    A gate's operand is clipped before it is scaled up.
+    That is done for saturating functions such as Sigmoid.
     """
     is_gate = stats.structure.rules[node.name].flat_beyond is not None
     return is_gate and exponents.get(tensor_at(node, slot), 0) > _exponent(
@@ -116,7 +119,7 @@ def _is_clipped(
 def lacking_headroom(
     stats: Statistics, exponents: Mapping[str, int], reads: Reads, headroom: float
 ) -> dict[str, HeldValue]:
-    """The nodes that lack headroom unless they are pinned, each with its worst value."""
+    """Find the nodes that lack headroom unless they are kept in FP32, each with its worst value."""
     found = {}
     for name in stats.structure.rules:
         node, worst = stats.model.nodes[name], 0
@@ -130,7 +133,10 @@ def lacking_headroom(
 
 
 def overflow_factor(stats: Statistics, plan: Plan, reads: Reads, headroom: float) -> float | None:
-    """How many times larger the float inputs must be to overflow. None if nothing follows them."""
+    """Estimate how many times larger the float inputs must be to cause an overflow.
+
+    Return None if no tensor grows with the inputs.
+    """
     gains, exponents = [], plan.exponents
     for node in map(stats.model.nodes.__getitem__, stats.structure.rules.keys() - plan.pinned):
         for slot in stats.structure.typed_slots(node):
@@ -143,7 +149,7 @@ def overflow_factor(stats: Statistics, plan: Plan, reads: Reads, headroom: float
 
 
 def accumulator_excess(stats: Statistics, name: str, exponents: Mapping[str, int]) -> int:
-    """Count by how many bits the sums inside a node's kernel may exceed the range; at least -2."""
+    """Count the bits by which a node's accumulator may exceed the range. The minimum is -2."""
     node = stats.model.nodes[name]
     hidden = (held.least_exponent for held in held_values(stats, node, 1.0) if held.hidden)
     return max(max(hidden, default=-99) - exponents.get(node.outputs[0], 0), -2)

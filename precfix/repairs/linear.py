@@ -17,6 +17,7 @@ _NODE_LIMIT = 200
 
 
 def combine(terms: Iterable[tuple[float, Expression]]) -> dict[int, float]:
+    """Add up linear expressions, each multiplied by its factor."""
     total: dict[int, float] = {}
     for factor, expression in terms:
         for variable, coefficient in expression.items():
@@ -25,16 +26,19 @@ def combine(terms: Iterable[tuple[float, Expression]]) -> dict[int, float]:
 
 
 class Program:
+    """A minimisation problem with hard constraints, and soft ones that cost a penalty if broken."""
+
     def __init__(self) -> None:
         self.costs: list[float] = []
         self._bounds: list[tuple[float, float]] = []
         self._whole: list[bool] = []
         self._rows: list[Constraint] = []
-        self._wishes: list[tuple[Expression, float, float]] = []
+        self._soft_rows: list[tuple[Expression, float, float]] = []
 
     def variable(
         self, cost: float = 0.0, low: float = 0.0, high: float = math.inf, *, whole: bool = False
     ) -> int:
+        """Add a variable and return its index. A `whole` variable must be an integer."""
         self.costs.append(cost)
         self._bounds.append((low, high))
         self._whole.append(whole)
@@ -43,21 +47,23 @@ class Program:
     def require(
         self, expression: Expression, low: float = -math.inf, high: float = math.inf
     ) -> None:
+        """Add a hard constraint."""
         if expression:
             self._rows.append((expression, low, high))
 
     def at_least(self, expression: Expression, low: float, price: float) -> None:
-        """A wish: each unit by which the expression falls short costs `price`."""
-        self._wishes.append((expression, low, price))
+        """Add a soft constraint. Each unit by which the expression falls short costs `price`."""
+        self._soft_rows.append((expression, low, price))
 
     def at_most(self, expression: Expression, high: float, price: float) -> None:
         self.at_least(combine([(-1.0, expression)]), -high, price)
 
     def solve(self) -> Array | None:
-        """Minimise the cost. None means that no solution was found.
+        """Minimise the cost and return the variables' values, or None if no solution was found.
 
-        Most equations only say that two exponents are equal. Merging those variables, and then
-        the wishes that have become alike, keeps the time near linear in the model's size.
+        Most equations only say that two exponents are equal. Merging those variables, and then the
+        soft constraints that have become identical, keeps the time nearly linear in the model's
+        size.
         """
         column = self._merged_columns()
         count = int(column.max(initial=-1)) + 1
@@ -75,20 +81,20 @@ class Program:
         rows: list[Constraint] = [
             (row, least, most) for e, least, most in self._rows if (row := merged(e))
         ]
-        wishes: dict[tuple[tuple[tuple[int, float], ...], float], float] = {}
-        for expression, least, price in self._wishes:
+        penalties: dict[tuple[tuple[tuple[int, float], ...], float], float] = {}
+        for expression, least, price in self._soft_rows:
             key = tuple(sorted(merged(expression).items())), least
-            wishes[key] = wishes.get(key, 0.0) + price
-        for shortfall, (terms, least) in enumerate(wishes, count):
+            penalties[key] = penalties.get(key, 0.0) + price
+        for shortfall, (terms, least) in enumerate(penalties, count):
             rows.append(({**dict(terms), shortfall: 1.0}, least, math.inf))
         if not rows:
             return np.zeros(len(columns))
-        extra = (0, len(wishes))
+        extra = (0, len(penalties))
         result = optimize.milp(
-            [*np.bincount(column, self.costs, count), *wishes.values()],
+            [*np.bincount(column, self.costs, count), *penalties.values()],
             integrality=np.pad(whole, extra),
             bounds=optimize.Bounds(np.pad(low, extra), np.pad(high, extra, constant_values=np.inf)),
-            constraints=_constraint(rows, count + len(wishes)),
+            constraints=_constraint(rows, count + len(penalties)),
             options={"node_limit": _NODE_LIMIT, "mip_rel_gap": 1e-3},
         )
         return None if result.x is None else np.asarray(result.x)[column]
@@ -109,7 +115,7 @@ class Program:
 def _constraint(rows: Sequence[Constraint], width: int) -> object:
     """Build the sparse constraint matrix.
 
-    This makes no object for each entry, since so many would keep the garbage collector busy.
+    It avoids creating an object for each entry, which would keep the garbage collector busy.
     """
     values = [factor for row, _, _ in rows for factor in row.values()]
     columns = np.array([variable for row, _, _ in rows for variable in row], np.int32)

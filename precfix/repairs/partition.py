@@ -12,17 +12,21 @@ from precfix.model.graph.weights import Array
 from precfix.model.legalize.dla.limits import computes
 from precfix.results import Segment
 
-# Shares become whole capacities, whose sum must stay below that of an edge that is never cut.
+# Shares of the work are scaled to integer capacities by the first number. Their sum must stay below
+# the second, which is the capacity of an edge that must never be cut.
 _WHOLE, _UNCUT = 2**22, 2**29
 
 
 def total_share(shares: Iterable[float]) -> float:
-    """Add up shares of the work. Rounding never takes the sum above the whole."""
+    """Add up shares of the work, so that rounding errors cannot take the sum above 1."""
     return min(1.0, sum(shares))
 
 
 class Partition:
-    """Nodes that compute run in stages that take turns, the odd ones on DLA."""
+    """Assigns a model's computing nodes to stages that alternate between the GPU and DLA.
+
+    The stages with odd numbers run on DLA.
+    """
 
     def __init__(self, model: Model, work: Mapping[str, float]) -> None:
         self.sources: dict[str, set[str]] = {}  # the nodes whose results each one reads
@@ -39,7 +43,7 @@ class Partition:
 
     @cached_property
     def _edges(self) -> Array:
-        """Sources in the first row, and their readers in the second."""
+        """The graph's edges, with producers in the first row and their readers in the second."""
         index = {name: place for place, name in enumerate(self._names)}
         pairs = [(index[u], index[v]) for v, sources in self.sources.items() for u in sources]
         return np.array(sorted(pairs), int).reshape(-1, 2).T
@@ -47,7 +51,7 @@ class Partition:
     def segments(self, on_gpu: Collection[str]) -> list[Segment]:
         """List the segments in the order in which they run.
 
-        Parts of a DLA stage that no tensor joins are apart.
+        Parts of a DLA stage that no tensor connects are separate segments.
         """
         stages: dict[str, int] = {}
         for name, sources in self.sources.items():
@@ -55,7 +59,8 @@ class Partition:
             stages[name] = stage + (stage % 2 == (name in on_gpu))
         levels, (sources, readers) = np.array([*stages.values()], int), self._edges
         parts = self._joined(levels)
-        for part in dict.fromkeys(parts[levels % 2 == 1][::-1]):  # it may wait, and join a reader
+        # A part of a DLA stage is postponed if it can then join the segment that reads it.
+        for part in dict.fromkeys(parts[levels % 2 == 1][::-1]):
             later = levels[readers[(parts[sources] == part) & (parts[readers] != part)]]
             if later.size and later.min() % 2:
                 levels[parts == part] = later.min()
@@ -77,12 +82,12 @@ class Partition:
         return np.asarray(connected_components(links, directed=False)[1])
 
     def on_dla(self, on_gpu: Collection[str]) -> list[Segment]:
-        """The heaviest first."""
+        """List the DLA segments, starting with the one that has the most work."""
         found = (part for part in self.segments(on_gpu) if part.device == "dla")
         return sorted(found, key=lambda part: -part.share)
 
     def surplus(self, on_gpu: Collection[str], limit: int) -> set[str]:
-        """The least work that must leave DLA too, for at most `limit` segments."""
+        """Find the further nodes with the least work that must leave DLA to meet the `limit`."""
         barred = set(on_gpu)
         found = barred if len(self.on_dla(barred)) <= limit else self._best(barred, limit)
         while loose := self.on_dla(found)[limit:]:
@@ -91,10 +96,11 @@ class Partition:
         return found.difference(on_gpu)
 
     def _best(self, barred: Collection[str], limit: int) -> set[str]:
-        """The nodes on the GPU, where `limit` stages on DLA have all the work that they can.
+        """Find the nodes that run on the GPU when `limit` DLA stages get as much work as possible.
 
-        Vertex (k, v) says that node v runs after stage k. That implies the same of v's readers,
-        and of the stage before. The vertices that hold are a closure of most weight: a minimum cut.
+        Vertex (k, v) states that node v runs after stage k. That implies the same for v's readers,
+        and for the stage before. The true statements form a maximum-weight closure, which a minimum
+        cut finds.
         """
         count, off = len(self._names), np.array([name in barred for name in self._names])
         weights = 1 + np.rint(_WHOLE * np.array([*self.shares.values()]))[~off]

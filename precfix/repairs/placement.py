@@ -12,18 +12,19 @@ from precfix.results import Segment
 from precfix.targets.formats import DLA_TARGETS
 from precfix.targets.precision import Precision
 
-# Besides the copying of its tensors, a segment costs about this share of the model's time in waits.
+# Besides copying its tensors, each segment waits for about this fraction of the model's time.
 _WAIT = 0.002
 OVER_LIMIT, TOO_SMALL, BY_BUILDER = "segments", "speed", "the builder moved it"
 
 
 @dataclass(frozen=True)
 class Placer:
-    """Completes the plans for one model. `sizes` has the number of values that each node makes.
+    """Completes a model's plans with the nodes that must run on the GPU instead of DLA.
 
-    `refused` are the nodes that DLA does not take: the `documented` ones, or as the builder found.
-    With `lists_refused`, plans name those too, since no builder will move them. Where `prunes`,
-    a segment stays only if it does more work than its transitions cost.
+    `sizes` has the number of values in each node's output. `refused` has the nodes that DLA does
+    not support, according to either the `documented` limits or the builder. With `lists_refused`,
+    plans list those nodes too, because no builder will move them to the GPU. With `prunes`, a
+    segment stays on DLA only if its work outweighs the cost of its transitions.
     """
 
     partition: Partition
@@ -35,15 +36,16 @@ class Placer:
     prunes: bool = True
 
     def as_built(self, plan: Plan, on_gpu: Collection[str] | None) -> "Placer":
-        """Add the builder's refusals, given what the plan's engine runs on the GPU."""
+        """Return a placer whose refused nodes are those that the builder moved to the GPU."""
         if on_gpu is None:
             return self
         return replace(self, refused=frozenset(on_gpu) - (plan.listed_on_gpu - self.refused))
 
     def tightened(self, plan: Plan, built: Sequence[Sequence[str]]) -> "Placer":
-        """Make a placer for an engine that has too many segments.
+        """Return a stricter placer, after an engine was built with too many DLA segments.
 
-        Unexplained cuts cost the lightest segments.
+        If the known refusals do not explain the extra segments, those with the least work leave
+        DLA.
         """
         lost: list[Sequence[str]] = []
         if len(self.partition.on_dla(self._on_gpu(plan))) <= self.limit:
@@ -51,7 +53,10 @@ class Placer:
         return replace(self, refused=self.refused.union(*lost), lists_refused=True)
 
     def placed(self, plan: Plan) -> Plan:
-        """Move what the limit on segments asks for. A plan that empties DLA is one for the GPU."""
+        """Add the nodes that must move to the GPU to meet the limit on segments.
+
+        A plan that leaves nothing on DLA becomes a plan for the GPU.
+        """
         taken, on_gpu = plan.listed_on_gpu, self._on_gpu(plan)
         if plan.gpu_nodes and not self.partition.on_dla(on_gpu):
             return replace(plan, target=DLA_TARGETS[plan.target], layers=plan.fp32_nodes)
@@ -75,13 +80,16 @@ class Placer:
         return self.partition.segments(self._on_gpu(plan))
 
     def price(self, plan: Plan) -> float:
-        """The work that a placed plan leaves to the GPU, and its transitions, as `Costs` counts."""
+        """Estimate a placed plan's GPU work and transitions, in the units of `Costs`."""
         parts = self.segments(plan)
         shares = (part.share if part.device == "gpu" else self._transitions(part) for part in parts)
         return self.partition.total * sum(shares)
 
     def losses(self, plan: Plan) -> dict[str, float]:
-        """Give the work from each node to its segment's nearer end, which may leave DLA with it."""
+        """Estimate, for each node on DLA, the work that DLA loses if the node moves to the GPU.
+
+        That is the work from the node to the nearer end of its segment, which may have to move too.
+        """
         found: dict[str, float] = {}
         for part in self.partition.on_dla(self._on_gpu(plan)):
             shares = [self.partition.shares[name] for name in part.nodes]
@@ -90,9 +98,9 @@ class Placer:
         return found
 
     def fallbacks(self, plan: Plan, reason: str) -> list[Layer]:
-        """List a move to the GPU for each node on DLA. First come those that cut no segment in two.
+        """List a GPU fallback for each node on DLA, starting with those at the ends of segments.
 
-        The rest follow in order, so that moving any prefix of the list adds no transition.
+        The rest follow in graph order, so that applying any prefix of the list adds no transition.
         """
         parts = [part for part in self.segments(plan) if part.device == "dla"]
         edges = [name for p in parts for name in dict.fromkeys((p.nodes[0], p.nodes[-1]))]
@@ -103,7 +111,10 @@ class Placer:
         return sum(self.partition.shares.get(name, 0.0) for name in names)
 
     def _transitions(self, part: Segment) -> float:
-        """A tensor that enters or leaves is read and written once more, in another layout."""
+        """Estimate the cost of entering and leaving a segment, as a share of the model's time.
+
+        Each tensor that enters or leaves is read and written once more, to change its layout.
+        """
         inside, sources = set(part.nodes), self.partition.sources
         transition = {u for v in sources for u in sources[v] if (u in inside) != (v in inside)}
         return (
@@ -117,7 +128,11 @@ class Placer:
 
 
 def with_inserted(model: Model, own: Collection[str], on_gpu: Collection[str]) -> set[str]:
-    """Add to `on_gpu` the inserted nodes that touch none on DLA, and so would start a segment."""
+    """Extend `on_gpu` by the inserted nodes that would otherwise start a DLA segment.
+
+    `own` has the nodes of the original model. An inserted node stays on DLA only if it is connected
+    to one of those that runs there.
+    """
     sources = Partition(model, {}).sources
     on_dla = {name for name in sources if name in own and name not in on_gpu}
     for name in sources:

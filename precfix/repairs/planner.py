@@ -18,7 +18,10 @@ from precfix.targets.precision import Precision
 
 @dataclass(frozen=True)
 class Quantization:
-    """The fused `groups` that are INT8 unless a layer says otherwise, and what they need then."""
+    """The fused `groups` that run in INT8 unless a plan lists them otherwise, and their settings.
+
+    `outputs` says whether they also store their outputs in INT8.
+    """
 
     groups: tuple[tuple[str, ...], ...]
     ranges: Mapping[str, float]
@@ -39,7 +42,7 @@ class Planner:
 
     @cached_property
     def int8_groups(self) -> Mapping[str, tuple[str, ...]]:
-        """The group of each node that can be INT8."""
+        """The fused group of each node that can run in INT8."""
         return {name: names for names in (self.int8.groups if self.int8 else ()) for name in names}
 
     def plan(self, layers: Mapping[str, Layer]) -> Plan:
@@ -81,7 +84,7 @@ class Planner:
         return dict.fromkeys(small, "underflow") | large
 
     def covered_ranges(self, pinned: Collection[str]) -> dict[str, bool]:
-        """Tell, for each usual range of inputs that was run, whether no tensor overflows on it."""
+        """Tell, for each common input range that was tested, whether it causes no overflow."""
         stats, found = self.stats, {}
         bare = {name: replace(each, reach=0.0) for name, each in stats.ranges.items()}
         for label, peaks in stats.input_ranges.items():
@@ -125,7 +128,7 @@ class Planner:
         return "carries a scale that other tensors need"
 
     def _rescales(self) -> Iterator[Rescale]:
-        """Yield only the choices that the scales do not imply."""
+        """Yield the operand exponents that cannot be derived from the tensors' scales."""
         structure, solution = self.stats.structure, self.solution
         wanted: dict[str, dict[int, int]] = {}
         for (name, slot), exponent in solution.reads.items():

@@ -1,12 +1,12 @@
-"""Keep FP32's mantissa in a Conv or MatMul whose kernel rounds its operands to TF32.
+"""Keep FP32 accuracy in a Conv or GEMM layer whose kernel rounds its inputs to TF32 (3xTF32).
 
-TensorRT-RTX does so whatever it is told, and TF32 has no more mantissa bits than FP16. Each operand
-is cut into a short head and the rest, a = A + r and b = B + s, and the sum gets three times the
-terms:
+TensorRT-RTX uses TF32 regardless of the builder's flags, and TF32 has no more mantissa bits than
+FP16. Each input is split into a head with its leading bits and a remainder, a = A + r and b = B +
+s, and the layer accumulates three times as many terms:
 
     a b ≈ [A r A] [B B s] = AB + rB + As
 
-The heads pass the rounding unchanged, and what the rests lose is small.
+The heads are exact in TF32, and the rounding errors of the remainders are negligible.
 """
 
 from collections.abc import Collection, Mapping
@@ -25,14 +25,14 @@ _FIRST_OPSET_WITH_NEGATIVE_AXES = 11
 
 @dataclass(frozen=True)
 class Sum:
-    """How many terms a product adds up, and along which axis of each operand, from the end."""
+    """The number of terms that a layer accumulates, and their axis in each input, from the end."""
 
     terms: int
     axes: tuple[int, int]
 
 
 def sum_in(model: Model, node: Node) -> Sum | None:
-    """Describe the node's sum. None if the node is no product that can be split."""
+    """Describe what a node accumulates. Return None if the node cannot use 3xTF32."""
     is_conv = node.kind in CONVS and node.attribute("group", 1) == 1
     if not (is_conv or node.kind in ("Gemm", "MatMul")):
         return None
@@ -48,12 +48,12 @@ def sum_in(model: Model, node: Node) -> Sum | None:
 
 
 def _is_rest(operand: int, terms: int, axis: int) -> Array:
-    """Which of a tripled operand's terms are rests."""
+    """Return a mask of the terms in a tripled input that are remainders."""
     return np.repeat(np.arange(3) == operand + 1, terms).reshape(-1, *[1] * (-axis - 1))
 
 
 def _tripled(weight: Weight, operand: int, axis: int) -> Weight:
-    """Computed on demand, or each candidate would hold three times the model."""
+    """Split a weight lazily, so that each candidate does not store three copies of the model."""
 
     def split(values: Array) -> Array:
         whole = np.concatenate([values] * 3, axis)
@@ -67,17 +67,17 @@ def _tripled(weight: Weight, operand: int, axis: int) -> Weight:
 
 
 def _head_of(steps: Steps, tensor: str) -> str:
-    """Keep a tensor's leading bits.
+    """Write nodes that keep only a tensor's leading bits.
 
-    Adding and taking away 2**n times a number leaves 24 - n of its bits. Casts there and back would
-    be simpler, but TensorRT-RTX drops them.
+    Adding and then subtracting 2**n times a number leaves 24 - n of its bits. A Cast to a narrower
+    type and back would be simpler, but TensorRT-RTX drops such pairs.
     """
     large = steps.add("Mul", tensor, steps.constant("coarsener", _COARSENER))
     return steps.add("Sub", steps.add("Add", tensor, large), large)
 
 
 def with_split_products(original: Model, typed: Model, names: Collection[str]) -> Model:
-    """Split the named nodes of `typed`, which are in FP32."""
+    """Rewrite the named FP32 nodes of `typed` to use 3xTF32."""
     sums = {name: found for name in names if (found := sum_in(original, original.nodes[name]))}
     return _split(_with_sums_apart(typed, sums), sums) if sums else typed
 
@@ -107,7 +107,10 @@ def _split(model: Model, sums: Mapping[str, Sum]) -> Model:
 
 
 def _with_sums_apart(model: Model, changed: Collection[str]) -> Model:
-    """Fused into the later of two Convs, their Add races with the earlier in TensorRT-RTX 1.4."""
+    """Rewrite each Add of two Convs, of which one has changed, so that it cannot be fused.
+
+    TensorRT-RTX 1.4 fuses the Add into the later Conv, which then races with the earlier one.
+    """
     edit = Edit(model)
 
     def replacement(node: Node) -> list[Node] | None:

@@ -1,4 +1,4 @@
-"""Hold the names in a plan against the model that it is applied to."""
+"""Check that the names in a plan exist in the model that it is applied to."""
 
 from precfix.errors import InputError
 from precfix.model.graph.model import Model
@@ -10,27 +10,28 @@ from precfix.targets.precision import Precision
 
 
 def check_references(structure: Structure, plan: Plan) -> None:
-    """Refuse a plan that names what the model lacks, rather than silently skip a repair."""
+    """Refuse a plan that names something the model lacks, so that no fix is silently skipped."""
     model = structure.model
     named = [layer.name for layer in plan.layers] + [each.node for each in plan.rounded_weights]
     named += [rescale.node for rescale in plan.rescales] + [edit.node for edit in plan.constants]
     for name in named:
         if name not in model.nodes:
             raise InputError(
-                f"The plan names the node '{name}', which the model lacks or which is constant. "
+                f"The plan names the layer '{name}', which the model lacks or which is constant. "
                 "Correct the name, or remove the entry."
             )
     for name in plan.split_products:
         if name not in plan.pinned or not sum_in(model, model.nodes[name]):
             raise InputError(
-                f"The plan splits the product '{name}', which is not a Conv, Gemm or MatMul in "
-                "FP32 that can be split. Remove it from `split_products`."
+                f"The plan asks for 3xTF32 in the layer '{name}', but that needs an FP32 Gemm, "
+                "MatMul or ungrouped Conv with a static number of input channels, in opset 11 or "
+                "later. Remove it from `split_products`."
             )
     for name in sorted(plan.nodes_in(Precision.FP16_FP32_SUM)):
         if model.nodes[name].kind not in MATRIX_PRODUCTS:
             raise InputError(
                 f"The plan gives '{name}' the dtype {Precision.FP16_FP32_SUM}, which only a "
-                "MatMul, Gemm or Einsum can have. Give it fp32."
+                "MatMul, Gemm or Einsum can have. Change its dtype to fp32."
             )
     for node in (node for node in model.nodes.values() if node.name in plan.int8):
         computed = (name for name in node.inputs + node.outputs if name not in model.weights)
@@ -39,8 +40,9 @@ def check_references(structure: Structure, plan: Plan) -> None:
         ]
         if unknown or node.name not in structure.rules or node.bodies:
             raise InputError(
-                f"The plan has '{node.name}' in INT8, but it cannot be, or one of its tensors has "
-                "no range in `int8_ranges`. Take the node out of that list."
+                f"The plan runs the layer '{node.name}' in INT8, but the layer does not support "
+                "INT8, or one of its tensors has no range in `int8_ranges`. Remove it from the "
+                "plan's INT8 layers."
             )
     for rounded in plan.rounded_weights:
         weight = model.weights.get(_float_operand(model, rounded.node, rounded.input))

@@ -16,6 +16,7 @@ Reads = Mapping[tuple[str, int], int]  # (node, operand) -> exponent, where that
 
 
 def operand_exponents(structure: Structure, plan: Plan) -> Reads:
+    """Return the exponent at which each node reads each operand, where that is not 0."""
     model, stored = structure.model, plan.exponents
     chosen: dict[str, dict[int, int]] = {}
     for rescale in plan.rescales:
@@ -25,8 +26,8 @@ def operand_exponents(structure: Structure, plan: Plan) -> Reads:
         producer = model.producers.get(name)
         if producer is None or producer.name not in structure.rules or not model.is_float(name):
             raise InputError(
-                f"The plan scales '{name}', which is not a float tensor that a node of the model "
-                "can scale. Remove it from `scales`."
+                f"The plan scales '{name}', which is not a float tensor that a layer of the "
+                "model can scale. Remove it from `scales`."
             )
         touched.add(producer.name)
     reads: dict[tuple[str, int], int] = {}
@@ -34,8 +35,9 @@ def operand_exponents(structure: Structure, plan: Plan) -> Reads:
         found = node_exponents(structure, model.nodes[name], stored, chosen.get(name, {}))
         if found is None:
             raise InputError(
-                f"The plan's scales do not pass through node '{name}' ({model.nodes[name].op}). "
-                "Undo the change to its tensors' exponents, or run `precfix repair` again."
+                f"The plan's scales do not pass through the layer '{name}' "
+                f"({model.nodes[name].op}). Undo the change to its tensors' exponents, or run "
+                "`precfix repair` again."
             )
         reads |= {(name, slot): exponent for slot, exponent in found.items() if exponent}
     return reads
@@ -67,7 +69,7 @@ def node_exponents(
             slot = left.pop(0)
             known[slot] = stored.get(node.operands[slot], 0)
         open_slots = left
-    holds = all(not sum(c * known[s] for s, c in equation.items()) for equation in equations)
-    if not holds or not all(float(exponent).is_integer() for exponent in known.values()):
+    satisfied = all(not sum(c * known[s] for s, c in equation.items()) for equation in equations)
+    if not satisfied or not all(float(exponent).is_integer() for exponent in known.values()):
         return None
     return {slot: int(exponent) for slot, exponent in known.items() if slot >= 0}

@@ -1,9 +1,10 @@
-"""Choose every tensor's exponent, the Muls to insert and the nodes to pin, together.
+"""Choose together each tensor's exponent, the Muls to insert and the nodes to keep in FP32.
 
-The first stage is a linear program in which a pin, an inserted Mul and a bit lost to underflow
-each have a price. A pin or a Mul costs the same however far it shifts, which is not linear, so the
-program is solved a few times with each price divided by the last shift. That drives small shifts
-to zero. The second stage keeps those pins and Muls and finds the best whole exponents.
+The first stage is a linear program that puts a price on each FP32 node, each inserted Mul and each
+bit lost to underflow. An FP32 node or a Mul costs the same however many bits it shifts by, which is
+not linear. So the program is solved a few times, with each price divided by the previous shift,
+which drives small shifts to zero. The second stage keeps those FP32 nodes and Muls, and finds the
+best integer exponents.
 """
 
 import math
@@ -16,17 +17,18 @@ from precfix.model.graph.model import Node
 from precfix.model.graph.operators import COMPUTE_BOUND
 from precfix.model.graph.weights import Array
 from precfix.model.precision.scaling_rules import OUT, slots, tensor_at
-from precfix.repairs.headroom import firm_ceilings, held_values
+from precfix.repairs.headroom import hard_ceilings, held_values
 from precfix.repairs.linear import Expression, Program, combine
 
-# Prices, in inserted Muls.
+# The prices of keeping a node in FP32, in units of one inserted Mul: an ordinary node, a Conv or
+# GEMM layer, and a node that should stay in reduced precision.
 _PIN, _HEAVY_PIN, _FORBIDDEN_PIN = 40.0, 400.0, 1e5
 _PARTIAL_SUM_BIT = 1.0
 _ROUNDS = 4
 _FIRST_SHIFT = 4.0
-# Beyond this, FP32 itself would be short of range for a square.
+# With a larger exponent, a square would overflow even in FP32.
 _MAX_EXPONENT = 48
-# Where it costs no pin and no Mul, a tensor that needs scaling gets this many spare bits.
+# A tensor that needs scaling gets this many spare bits, if that adds no FP32 node and no Mul.
 _SPARE_BITS = 2
 _EPSILON = 1e-6
 
@@ -35,8 +37,8 @@ _EPSILON = 1e-6
 class UnderflowBudget:
     """How far below the normal range the values that matter may fall, in bits.
 
-    Past `free` each bit has a `price`. Past `most` the node is pinned. With `forgives`,
-    underflow that plain conversion has too is left alone.
+    Each bit beyond `free` costs `price`. Beyond `most`, the node is kept in FP32. With `forgives`,
+    underflow that also occurs under plain conversion is accepted.
     """
 
     name: str
@@ -57,8 +59,9 @@ UNDERFLOW_BUDGETS = (
 class Solution:
     """The solver's result.
 
-    `reads` has the exponent of every operand. `pins` are nodes that no scale makes fit. A solution
-    that has `failed` has no scales, since the program could not be solved.
+    `reads` has the exponent of every operand. `pins` has the nodes that no scale makes fit, and
+    that must be kept in FP32. If `failed` is set, the program could not be solved and there are no
+    scales.
     """
 
     exponents: Mapping[str, int] = field(default_factory=dict)
@@ -86,9 +89,9 @@ def solve(
 
 
 def underflows(stats: Statistics, solution: Solution) -> bool:
-    """Tell whether values that matter are subnormal.
+    """Whether any values that matter are subnormal under a solution.
 
-    If nothing that matters is subnormal, a smaller budget has nothing to improve.
+    If none are, a stricter underflow budget has nothing to improve.
     """
     for name in stats.structure.rules:
         node = stats.model.nodes[name]
@@ -100,7 +103,7 @@ def underflows(stats: Statistics, solution: Solution) -> bool:
 
 
 def _ceilings(stats: Statistics, node: Node) -> Iterator[tuple[int, int]]:
-    """Each slot's greatest exponent at which nothing that matters is subnormal."""
+    """Yield each slot's largest exponent at which no value that matters is subnormal."""
     normal = stats.structure.target.smallest_normal
     for slot in stats.structure.typed_slots(node):
         requirement = stats.requirements.get((node.name, slot))
@@ -109,7 +112,7 @@ def _ceilings(stats: Statistics, node: Node) -> Iterator[tuple[int, int]]:
 
 
 class _Stage:
-    """The exponents and the rules that tie them. Each stage adds its own limits and prices."""
+    """The exponent variables and their scaling rules. Each stage adds its own limits and prices."""
 
     def __init__(self, stats: Statistics, budget: UnderflowBudget, headroom: float) -> None:
         self.stats, self.budget, self.headroom = stats, budget, headroom
@@ -125,6 +128,7 @@ class _Stage:
         raise NotImplementedError
 
     def tie(self) -> None:
+        """Add a variable for each exponent, and the equations of each node's scaling rule."""
         model = self.stats.model
         for node in self.nodes:
             self.stored |= {name: self.exponent() for name in node.results if model.is_float(name)}
@@ -142,7 +146,11 @@ class _Stage:
                 self.program.require(combine(terms), 0, 0)
 
     def exits(self) -> Iterator[str]:
-        """Tensors whose scale adds nodes: at an output, or at a node that takes none as it is."""
+        """Yield the tensors for which a scale adds nodes.
+
+        These are the model's outputs, the inputs of nodes with a fixed precision, and the outputs
+        of activations that must be rewritten to pass a scale.
+        """
         rules = self.stats.structure.rules
         yield from (node.outputs[0] for node in self.nodes if rules[node.name].like_relu)
         model, fixed = self.stats.model, self.stats.structure.precisions.fixed
@@ -151,7 +159,7 @@ class _Stage:
                 yield name
 
     def floors(self, node: Node) -> Iterator[tuple[Expression, int, bool]]:
-        """Each exponent's least value, and whether that comes from a mere bound."""
+        """Yield each exponent's minimum, and whether it comes only from a bound on partial sums."""
         is_gate = self.stats.structure.rules[node.name].flat_beyond is not None
         if self.stats.structure.rules[node.name].like_relu:  # small values stay unscaled inside it
             yield self.at[node.name, OUT], 0, False
@@ -163,15 +171,15 @@ class _Stage:
     def ceilings(self, node: Node) -> Iterator[tuple[Expression, int]]:
         return ((self.at[node.name, slot], most) for slot, most in _ceilings(self.stats, node))
 
-    def firm_ceilings(self, node: Node) -> Iterator[tuple[Expression, int]]:
-        return ((self.at[node.name, slot], most) for slot, most in firm_ceilings(self.stats, node))
+    def hard_ceilings(self, node: Node) -> Iterator[tuple[Expression, int]]:
+        return ((self.at[node.name, slot], most) for slot, most in hard_ceilings(self.stats, node))
 
     def allowed(self, ceiling: int, bits: int) -> int:
         return max(ceiling + bits, 0) if self.budget.forgives else ceiling + bits
 
 
 class _Layout(_Stage):
-    """Decides where the pins and the Muls go."""
+    """The first stage, which decides which nodes stay in FP32 and where Muls are inserted."""
 
     def __init__(
         self,
@@ -185,7 +193,7 @@ class _Layout(_Stage):
         self._pinned = pinned
         self._shifts: dict[Use, tuple[int, int]] = {}
         self._pins: dict[str, tuple[int, float]] = {}
-        self.satisfied = True  # by exponents that are all 0
+        self.satisfied = True  # whether exponents of 0 meet every limit
         self.tie()
         for name in self.exits():
             for variable in self.stored[name]:
@@ -215,7 +223,7 @@ class _Layout(_Stage):
                 self.program.at_least({**expression, relief: 1.0}, least, _PARTIAL_SUM_BIT)
             else:
                 program.require({**expression, relief: 1.0}, low=least)
-        for expression, most in self.firm_ceilings(node):
+        for expression, most in self.hard_ceilings(node):
             self.satisfied &= most >= 0
             program.require({**expression, relief: -1.0}, high=most)
         for expression, ceiling in self.ceilings(node):
@@ -255,7 +263,7 @@ class _Layout(_Stage):
 
 
 class _Exponents(_Stage):
-    """Finds whole exponents for given pins and Muls, away from both ends of the range."""
+    """The second stage, which finds integer exponents that stay clear of both ends of the range."""
 
     def __init__(
         self,
@@ -278,7 +286,7 @@ class _Exponents(_Stage):
                 if not is_bound:
                     spare = least + _SPARE_BITS
                     self.program.at_least(expression, spare if least > 0 else min(spare, 0), 0.4)
-            for expression, most in self.firm_ceilings(node):
+            for expression, most in self.hard_ceilings(node):
                 self.program.at_most(expression, most, 1e4)
             for expression, ceiling in self.ceilings(node):
                 self.program.at_most(expression, self.allowed(ceiling, 0), 0.5)

@@ -1,7 +1,8 @@
-"""The backward pass: how much the outputs' relative error changes with each tensor.
+"""The backward pass, which finds how much the outputs' relative error changes with each tensor.
 
-Each output value gets a random sign, times its weight under the checks. Independent errors then add
-up in the signed sum as they do in the relative L2 error, so one gradient serves for all of them.
+Each output value gets a random sign, multiplied by its weight in the accuracy checks. Independent
+errors then add up in the signed sum as they do in the relative L2 error, so one gradient is enough
+for all of them.
 """
 
 import math
@@ -21,10 +22,11 @@ from precfix.sensitivity.call import Call, NoGradient
 from precfix.sensitivity.tape import Tape, Tensors
 
 RULES = elementwise.RULES | reductions.RULES | linear.RULES | movement.RULES
-# Their gradient is zero nearly everywhere, although rounding may change their results.
+# The gradient of these operators is zero almost everywhere, but rounding can still change their
+# results.
 _STEPS = frozenset({"Floor", "Ceil", "Round", "Sign", "Hardmax", "QuantizeLinear"})
 _NUDGE = 2.0**-10  # the relative noise with which a node that has no rule is measured
-# A tensor's gradient under each of the draws of signs.
+# A tensor's gradient for each random draw of the signs.
 Draws = Sequence[Array]
 
 
@@ -42,7 +44,7 @@ def is_float(values: Any) -> bool:
 
 
 def squares(values: Array) -> float:
-    """Sum the squares. What is not finite, such as a mask's -Inf times 0, counts as 0."""
+    """Sum the squares. Values that are not finite, such as a mask's -Inf times 0, count as 0."""
     flat = values.ravel(order="K")
     total = float(np.einsum("i,i->", flat, flat))
     if math.isfinite(total) and total > 1e-30:
@@ -51,12 +53,12 @@ def squares(values: Array) -> float:
 
 
 def effect(draws: Draws, change: Array) -> float:
-    """The squared error at the outputs from independent errors of these sizes."""
+    """Return the squared error at the outputs that independent errors of these sizes cause."""
     return sum(squares(g * change) for g in draws) / len(draws)
 
 
 class Backward:
-    """One sample's pass. An output with no `weights` is weighed by its norm."""
+    """The backward pass for one sample. An output without `weights` is weighted by its norm."""
 
     def __init__(
         self, tape: Tape, draws: int, seed: int, weights: Mapping[str, Array] | None = None
@@ -65,12 +67,13 @@ class Backward:
         self._rng = np.random.default_rng(seed)
 
     def visits(self, graph: Graph, inputs: Tensors) -> Iterator[Visit]:
+        """Yield each node with its gradients, from the last node to the first."""
         yield from self._graph(graph, inputs, {}, set(graph.outputs))
 
     def _graph(
         self, graph: Graph, given: Tensors, gradients: dict[str, Draws], outputs: set[str]
     ) -> Iterator[Visit]:
-        """Leave in `gradients` those of the tensors that come from outside the graph."""
+        """Visit a graph's nodes. The gradients of tensors from outside it remain in `gradients`."""
         for node, tensors in self._tape.backward(graph, given):
             for name in outputs.intersection(node.outputs):
                 if is_float(tensors[name]):
@@ -100,7 +103,10 @@ class Backward:
         yield from self._graph(node.bodies[taken], call.tensors, gradients, set())
 
     def _operands(self, call: Call, results: Mapping[str, Draws]) -> Iterator[tuple[int, Draws]]:
-        """Where a node makes a decision, the tensors before it count as outputs themselves."""
+        """Yield the gradient of each float operand.
+
+        If the node makes a discrete decision, as ArgMax does, its operands are treated as outputs.
+        """
         node, tensors = call.node, call.tensors
         made = [tensors[name] for name in node.outputs if name]
         decides = node.kind in _STEPS or not all(isinstance(v, np.ndarray) for v in made)
@@ -125,9 +131,9 @@ class Backward:
         return self._signs(call.tensors[name], self._gain(call, name, results))
 
     def _gain(self, call: Call, name: str, results: Mapping[str, Draws]) -> float:
-        """Measure the relative error at the outputs, for a unit of it in one of a node's operands.
+        """Measure the outputs' relative error for a unit of relative error in one operand.
 
-        A node that cannot be run on other values is taken to pass a relative error on as it is.
+        A node that cannot be run on other values is assumed to pass a relative error on unchanged.
         """
         node, x = call.node, call.tensors[name]
         nudged = x * (1 + _NUDGE * self._random_signs(x.shape)).astype(x.dtype)
@@ -151,7 +157,10 @@ class Backward:
 
 
 def measured(call: Call, results: Mapping[str, Draws], run: Callable[[], Tensors]) -> float | None:
-    """The effect of running a node in another way. None if that fails, or changes a shape."""
+    """Return the squared error at the outputs from computing a node with `run` instead.
+
+    Return None if `run` fails or changes a shape.
+    """
     try:
         found = run()
     except RuntimeFailure:
@@ -162,7 +171,7 @@ def measured(call: Call, results: Mapping[str, Draws], run: Callable[[], Tensors
 
 
 def _read(node: Node) -> tuple[str, ...]:
-    """The node's inputs, and then the outer tensors that its bodies read."""
+    """List the node's inputs, followed by the outer tensors that its bodies read."""
     return (*node.inputs, *(name for name in node.needs if name not in node.inputs))
 
 

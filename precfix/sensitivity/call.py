@@ -17,6 +17,8 @@ class NoGradient(Exception):
 
 @dataclass(frozen=True)
 class Call:
+    """A node with the tensors of one forward pass. `x` is its first input, `y` its first output."""
+
     tape: Tape
     node: Node
     tensors: Tensors
@@ -41,7 +43,7 @@ class Call:
         return [found[name] for name in helper.outputs]
 
 
-# From the gradient of a node's first output to that of the input in one slot.
+# A rule maps the gradient of a node's first output to the gradient of the input in one slot.
 Rule = Callable[[Call, int, Array], Array]
 
 

@@ -1,4 +1,4 @@
-"""Measure each channel that a product reads: how large it gets, and how much its errors count."""
+"""Measure each input channel of Conv and GEMM layers: its magnitude and its effect on the error."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
@@ -20,43 +20,43 @@ from precfix.sensitivity.tape import Tape
 
 def channel_uses(
     model: Model,
-    products: Collection[str],
+    layers: Collection[str],
     samples: Iterable[Sample],
     weighted: Iterable[WeightedSample],
     outputs: Collection[str],
 ) -> dict[str, ChannelUse]:
-    """Take sizes from all `samples`, and the gradients of the `outputs` from the `weighted` ones.
+    """Measure magnitudes on all `samples`, and gradients of the `outputs` on the `weighted` ones.
 
-    A product that these do not reach, or on whose input they are not finite, is left out.
+    A layer is left out if the samples do not reach it, or if its statistics are not finite.
     """
     with np.errstate(all="ignore"):
-        sizes = _sizes(model, products, samples)
-        gains = _gains(model, products, weighted, outputs)
+        sizes = _sizes(model, layers, samples)
+        gains = _gains(model, layers, weighted, outputs)
     found = {name: (*sizes[name], *gains[name]) for name in sizes if name in gains}
     return {k: ChannelUse(*v) for k, v in found.items() if np.isfinite(np.hstack(v)).all()}
 
 
-def _by_channel(product: Node, values: Array) -> Array:
-    """View a product's operand or result with three axes, of which the channels' is the second."""
-    if product.op.startswith("Conv"):
+def _by_channel(node: Node, values: Array) -> Array:
+    """Reshape a layer's input or output to three axes, with the channels on the second."""
+    if node.op.startswith("Conv"):
         return values.reshape(*values.shape[:2], -1)
     return values.reshape(-1, values.shape[-1], 1)
 
 
-def _squares(product: Node, values: Array) -> Array:
-    values = _by_channel(product, values)
+def _squares(node: Node, values: Array) -> Array:
+    values = _by_channel(node, values)
     sums: Array = np.einsum("ncp,ncp->c", values, values, dtype=float)
     return sums
 
 
 def _sizes(
-    model: Model, products: Collection[str], samples: Iterable[Sample]
+    model: Model, layers: Collection[str], samples: Iterable[Sample]
 ) -> dict[str, tuple[Array, Array, Array]]:
-    """Each channel's second largest and largest peak in a sample, and its largest mean square."""
+    """Measure each channel's two largest sample peaks, and its largest mean square."""
     found: dict[str, tuple[Array, Array, Array]] = {}
 
     def observe(node: Node | None, _names: tuple[str, ...], values: Mapping[str, Any]) -> None:
-        if node and node.name in products and (x := values[node.inputs[0]]).size:
+        if node and node.name in layers and (x := values[node.inputs[0]]).size:
             peaks = np.abs(_by_channel(node, x)).max(axis=(0, 2))
             powers = _squares(node, x) * (len(peaks) / x.size)
             second, first, most = found.get(node.name, (0 * peaks,) * 3)
@@ -71,13 +71,13 @@ def _sizes(
 
 def _gains(
     model: Model,
-    products: Collection[str],
+    layers: Collection[str],
     samples: Iterable[WeightedSample],
     outputs: Collection[str],
 ) -> dict[str, tuple[Array, Array]]:
-    """The mean squared gradient of each channel that is read, and of each that is made.
+    """Measure the mean squared gradient of each input channel and each output channel.
 
-    Zeros are not rounded, so their gradients do not count.
+    Zeros have no rounding error, so their gradients do not count.
     """
     tape, graph = Tape(model), replace(model.graph, outputs=tuple(outputs)).pruned()
     found = defaultdict[str, list[tuple[Array, Array]]](list)
@@ -85,7 +85,7 @@ def _gains(
         inputs = {name: as_input(model, name, sample[name]) for name in model.graph.inputs}
         for visit in Backward(tape, 1, seed, weights).visits(graph, {**sample, **inputs}):
             node = visit.call.node
-            if node.name in products and 0 in visit.operands and visit.results:
+            if node.name in layers and 0 in visit.operands and visit.results:
                 read, made = visit.operands[0][0], visit.results[node.outputs[0]][0]
                 squares = _squares(node, read * (visit.call.x != 0)), _squares(node, made)
                 found[node.name].append(squares)

@@ -1,9 +1,9 @@
-"""Take the share of every rounding that a plan can make, from the gradients on a few samples.
+"""Compute each rounding's share of the output error, from the gradients on a few samples.
 
-The model is differentiated in FP32, but with the plan's scales, so that its values are the stored
-ones. The errors of activations are taken to be independent. Those of weights and of INT8 are the
-same on every input, or clip, so each is computed, and added up within a channel before it is
-squared.
+The model is differentiated in FP32, but with the plan's scales, so that its values are those that
+the engine stores. Rounding errors of activations are assumed to be independent. Errors of weights
+are the same on every input, and INT8 errors include clipping, so neither kind is independent. These
+are computed exactly, and are summed within each channel before they are squared.
 """
 
 import math
@@ -35,13 +35,13 @@ from precfix.targets.formats import FP16, INT8_STEPS, Format
 from precfix.targets.kernels import kernels_of
 from precfix.targets.precision import Precision
 
-# A sample's inputs, and the weights of the outputs whose values do not all count alike.
+# A sample's inputs, and the weights of those outputs whose values are not all equally important.
 WeightedSample = tuple[Sample, Mapping[str, Array]]
 Found = Iterator[tuple[Rounding, float]]
 # A large model's gradients average out over its many values, so it takes fewer samples and draws.
 _MOST_SAMPLES, _FEWEST_SAMPLES, _MOST_DRAWS, _MOST_VALUES = 16, 2, 4, 4e8
 _MOST_THREADS = 4
-# No rounding counts for more than this, so that one overflow does not drown all other shares.
+# Each share is capped at this value, so that one overflow does not hide all the other shares.
 _LARGEST_SHARE = 1e4
 
 
@@ -56,8 +56,9 @@ def take_shares(
 ) -> Shares:
     """Model the errors of `outputs` under the plan's scales, weights and INT8 layers.
 
-    `true_weights` are those of the reference, where the model came with others.
-    `samples` load the samples, the most telling first. Running one computes so many `values`.
+    `true_weights` are the reference's weights, if they differ from the model's. `samples` are
+    functions that each load a sample, with the most informative first. `values` is the number of
+    values that one run of the model computes.
     """
     passes = int(_MOST_VALUES / max(1, values))
     samples = samples[: min(_MOST_SAMPLES, max(_FEWEST_SAMPLES, passes))]
@@ -79,12 +80,12 @@ def take_shares(
 
 
 def _relative_variance(stored: Format) -> float:
-    """The mean square of a rounding error over that of the value, averaged over the mantissas."""
+    """Return a format's mean squared relative rounding error, averaged over all mantissas."""
     return 3 / (8 * math.log(2)) / 12 / (stored.whole_numbers / 2) ** 2
 
 
 def _by_channel(draws: Draws, change: Array, node: Node) -> float:
-    """The effect of errors that are independent between channels, and may add up within each."""
+    """Return the effect of errors that are independent between channels but not within one."""
     axes = list(range(change.ndim))
     channel = [1] if node.kind in CONVS | {"BatchNormalization"} else axes[-1:]
     change = (
@@ -125,7 +126,11 @@ class _ErrorModel:
     def on(
         self, sample: Sample, weights: Mapping[str, Array], draws: int, seed: int
     ) -> Iterator[tuple[bool, Rounding, float]]:
-        """Yield the shares, each with whether it is one of those that compensation has replaced."""
+        """Yield the shares on one sample.
+
+        Each comes with a flag that is set if it is the share that weights with compensated rounding
+        would have if they were rounded to nearest.
+        """
         inputs = {k: as_input(self._exact, k, sample[k]) for k in self._exact.graph.inputs}
         backward = Backward(self._tape, draws, seed, weights)
         for visit in backward.visits(self._graph, {**sample, **inputs}):
@@ -148,7 +153,7 @@ class _ErrorModel:
             yield from self._loops.shares(visit)
 
     def _rounded(self, draws: Draws, values: Array) -> tuple[float, float]:
-        """The effect of rounding a tensor: that of its few digits, and that of underflow."""
+        """Return the errors from rounding a tensor: that of the mantissa, and of underflow."""
         stored = self._structure.target
         digits = _relative_variance(stored) * effect(draws, values)
         floor = stored.smallest / math.sqrt(12)
@@ -180,7 +185,7 @@ class _ErrorModel:
             yield Rounding(node.name, "underflow", ends_at, None if shifted else source), underflow
 
     def _kept_by_tf32(self, node: Node) -> float:
-        """The part of an operand's rounding variance that is still there in TF32."""
+        """Return the fraction of an operand's rounding variance that remains in TF32."""
         part = _relative_variance(FP16) / _relative_variance(self._structure.target)
         return part if node.kind in WITH_TF32 else 0.0
 
@@ -203,7 +208,7 @@ class _ErrorModel:
     def _is_like_tf32(
         self, node: Node, exact: Mapping[str, Weight], rounded: Mapping[str, Weight]
     ) -> bool:
-        """Whether a product keeps these weights in TF32, or ones that are rounded as finely."""
+        """Whether a Conv or GEMM layer's weights in TF32 are about as exact as the rounded ones."""
         if node.name in self._compensated:
             return True
         pairs = ((self._tape.array(exact[k]), self._tape.array(rounded[k])) for k in exact)
@@ -211,7 +216,7 @@ class _ErrorModel:
         return all(np.isfinite(b).all() and squares(b - a) <= close * squares(a) for a, b in pairs)
 
     def _constants(self, model: Model, node: Node) -> dict[str, Weight]:
-        """The float constants of the node in `model`, under the names that it reads them by."""
+        """Return the node's float constants in `model`, under their names in the FP32 model."""
         pairs = zip(node.inputs, model.nodes[node.name].inputs, strict=False)
         known = (
             (name, model.weights.get(other)) for name, other in pairs if self._exact.is_float(name)

@@ -1,4 +1,4 @@
-"""The gradients of products, pools and Resize."""
+"""The gradients of Conv and GEMM layers, pooling and Resize."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,7 +15,10 @@ _A, _B, _C, _Y = (f"precfix/gradient/{name}" for name in "abcy")
 
 
 def _product(c: Call, left: Array, right: Array) -> Array:
-    """ONNX Runtime keeps to one thread, where NumPy's BLAS would compete with the other samples."""
+    """Multiply two matrices in ONNX Runtime.
+
+    It uses one thread, whereas NumPy's BLAS would compete with the threads of the other samples.
+    """
     helper = make_node("MatMul", [_A, _B], _Y)
     return np.asarray(c.run(f"product {left.ndim} {right.ndim}", helper, left, right)[0])
 
@@ -43,7 +46,7 @@ def _gemm(c: Call, slot: int, g: Array) -> Array:
 
 
 def _conv(c: Call, slot: int, g: Array) -> Array:
-    """Each of Conv and ConvTranspose is the other's gradient, once the padding is undone."""
+    """Compute the gradient of a Conv with a ConvTranspose, or the reverse, and undo the padding."""
     node, x, kernel = c.node, c.x, np.asarray(c.input(1))
     if slot or node.attribute("output_shape"):
         raise NoGradient
@@ -60,7 +63,7 @@ def _conv(c: Call, slot: int, g: Array) -> Array:
         helper = make_node("Conv", [_A, _B], _Y, **form)
         return np.asarray(c.run("gradient", helper, _window(g, -before, whole), kernel)[0])
     helper = make_node("ConvTranspose", [_A, _B], _Y, **form)
-    if (strides == 1).all():  # the runtime's Conv is much the faster one
+    if (strides == 1).all():  # ONNX Runtime's Conv is much faster than its ConvTranspose
         by_group = kernel.reshape(groups, -1, *kernel.shape[1:]).swapaxes(1, 2)
         kernel = np.flip(by_group.reshape(-1, *by_group.shape[2:]), tuple(range(2, x.ndim)))
         helper = make_node("Conv", [_A, _B], _Y, pads=(spans - 1).tolist() * 2, **form)
@@ -68,7 +71,7 @@ def _conv(c: Call, slot: int, g: Array) -> Array:
 
 
 def _window(values: Array, starts: Array, sizes: Array) -> Array:
-    """Cut a window out of the axes after the first two. It holds zeros where it overhangs."""
+    """Cut a window out of the spatial axes, padded with zeros where it extends past the edges."""
     before, after = (-starts).clip(0), (starts + sizes - values.shape[2:]).clip(0)
     if before.any() or after.any():
         values = np.pad(values, [(0, 0), (0, 0), *zip(before, after, strict=True)])
@@ -83,7 +86,7 @@ def _max_pool(c: Call, slot: int, g: Array) -> Array:
 
 
 def _separable(g: Array, x: Array, axes: range, matrix: Callable[[int, Array], Array]) -> Array:
-    """Undo a linear map that works on each axis alone.
+    """Backpropagate through a linear map that works on each axis separately.
 
     `matrix` applies the map along one axis to a batch of unit vectors.
     """

@@ -1,4 +1,4 @@
-"""Measure the shares of the nodes inside a Loop or Scan, by running it with few of them rounded."""
+"""Measure the error shares of the nodes inside a Loop or Scan, by rounding a few at a time."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -20,7 +20,10 @@ class LoopProbes:
         self._tape, self._structure = tape, structure
 
     def shares(self, visit: Visit) -> Iterator[tuple[Rounding, float]]:
-        """The loop's own type is that of the state which it carries from trip to trip."""
+        """Yield the share of each node in the loop, and of the loop itself.
+
+        The loop's own share comes from rounding the state that it carries between iterations.
+        """
         loop, rules = visit.call.node, self._structure.rules
         inner = [node.name for body in loop.bodies.values() for node in body.walk()]
         inner = [name for name in inner if name in rules]
@@ -35,7 +38,7 @@ class LoopProbes:
                 yield rounding, (1.0 if share is None else share) / len(names)
 
     def _rounding(self, loop: Node, names: Collection[str]) -> Node:
-        """The loop, in which the named nodes round what they read and make."""
+        """Return a copy of the loop in which the named nodes round their inputs and outputs."""
         model, dtype = self._tape.model, self._structure.target.onnx_type
         writer = Writer(Names.beside(model))
         carried = loop.operands if loop.name in names else ()

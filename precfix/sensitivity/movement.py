@@ -15,7 +15,7 @@ _FIRST_TAG = 2**23
 
 
 def by_tags(c: Call, slot: int, gradients: Sequence[Array | None]) -> Array:
-    """Run the node on an input whose values are its own positions, and see where those end up."""
+    """Compute a gradient by running the node on an input whose values encode their positions."""
     name, x = c.node.inputs[slot], np.asarray(c.input(slot))
     if c.node.attribute("reduction", b"none") != b"none" or x.dtype != np.float32:
         raise NoGradient
@@ -45,7 +45,7 @@ def _part(c: Call, slot: int, g: Array) -> Array:
     return np.split(g, ends[:-1], axis)[slot]
 
 
-# Quicker ways for the most common ones.
+# Faster rules for the most common of these operators.
 RULES: dict[str, Rule] = {
     **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), _reshaped),
     "Concat": _part,

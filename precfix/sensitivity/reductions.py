@@ -46,7 +46,7 @@ def _softmax(c: Call, slot: int, g: Array) -> Array:
 
 
 def _norm(c: Call, slot: int, g: Array) -> Array:
-    """Each of these norms works on rows, once the tensor is reshaped."""
+    """Compute the gradient of a normalization, by reshaping the tensor so that it works on rows."""
     x, scale, kind = c.x, np.asarray(c.input(1)), c.node.kind
     if slot:
         raise NoGradient

@@ -12,10 +12,10 @@ from precfix.targets.precision import Precision
 
 
 class Rounding(NamedTuple):
-    """One source of error. It is there as long as the `node` is less precise than `ends_at`.
+    """One source of error, which exists as long as the `node` is less precise than `ends_at`.
 
-    An operand that another node has rounded already is not rounded again. So where there is a
-    `source`, the error is there only once that node has the precision `source_from`, or more.
+    An operand that its producer has already rounded is not rounded again. So if there is a
+    `source`, the error exists only when that node has at least the precision `source_from`.
     """
 
     node: str
@@ -27,7 +27,10 @@ class Rounding(NamedTuple):
 
 @dataclass(frozen=True)
 class Shares:
-    """Where weights were rounded to cancel, `nearest` has their shares if they had not been."""
+    """Each rounding's share of the outputs' squared relative error.
+
+    For weights with compensated rounding, `nearest` has their shares under round-to-nearest.
+    """
 
     values: Mapping[Rounding, float]
     nearest: Mapping[Rounding, float] = field(default_factory=dict)
@@ -38,7 +41,7 @@ class Shares:
 
     @cached_property
     def for_unquantized_results(self) -> "Shares":
-        """The shares if INT8 layers quantize what they read, and none of their results."""
+        """The shares if INT8 layers quantize their inputs but not their outputs."""
         values = defaultdict[Rounding, float](float)
         for each, value in self.values.items():
             if each.cause != "INT8 results":
@@ -47,7 +50,7 @@ class Shares:
         return Shares(dict(values), self.nearest)
 
     def under(self, precision: Callable[[str], Precision]) -> Iterator[tuple[Rounding, float]]:
-        """The shares that are left where each node has that precision."""
+        """Yield the shares that remain when each node has the given precision."""
         for each, value in self.values.items():
             fresh = each.source is None or precision(each.source).rank >= each.source_from.rank
             if fresh and precision(each.node).rank < each.ends_at.rank:

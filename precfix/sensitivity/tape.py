@@ -1,4 +1,4 @@
-"""Run a graph forward, and then show its nodes in reverse order with their tensors."""
+"""Run a graph forward, and then yield its nodes in reverse order with their tensors."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -42,7 +42,8 @@ class Tape:
     ) -> dict[str, Any]:
         """Compute the nodes' outputs, or `only` some. `weights` replace or add to the model's.
 
-        The nodes and weights that first came with a `key` are used for it from then on.
+        The session is cached by `key`, so later calls with that key reuse the first nodes and
+        weights.
         """
         if key not in self._sessions:
             model = self.model

@@ -20,12 +20,12 @@ from tests.models import Example, as_stored, emulated_error, matrix, parse
 
 
 def smooth(rng, shape):
-    """Neighbours along every axis are alike, as in pictures."""
+    """Neighbours along every axis are alike, as in images."""
     return as_stored(rng.normal() + 2 + 0.05 * rng.normal(size=shape))
 
 
 def centred(*shape):
-    """Weights that take away what their inputs share, so that their rounding is all the error."""
+    """Make weights with zero mean, so that their rounding dominates the error on smooth inputs."""
     values = matrix(*shape)
     return values - values.mean(axis=tuple(range(1, len(shape))), keepdims=True)
 
@@ -94,7 +94,7 @@ def test_memory_grows_with_a_layers_width_and_not_with_its_square():
 
 
 def test_rounded_weights_take_the_place_of_fp32(repair):
-    """DLA adds up in more than FP32, so there the weights make all of this error."""
+    """DLA's accumulator is wider than FP32, so there the weights cause all of this error."""
     assert repair(OFFSET, strategies="scale,pin", target="dla").plan.pinned == {"conv"}
     result = repair(OFFSET, target="dla")
     assert not result.plan.pinned and "rounding of weights" in dict(summary(result))["Cause"]
@@ -118,7 +118,7 @@ def test_apply_reproduces_them_without_the_samples(repair, apply, tmp_path):
         assert again.plan == result.plan and again.files[0].read_bytes() == model
 
 
-def test_new_weights_are_rounded_anew(repair, apply):
+def test_new_weights_are_rounded_again(repair, apply):
     repair(OFFSET)
     retrained = replace(OFFSET, weights={"w": OFFSET.weights["w"][::-1] * 1.1})
     result = apply(retrained, new_weights=True, inputs=OFFSET.samples())

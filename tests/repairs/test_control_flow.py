@@ -1,4 +1,4 @@
-"""Ranges, scales and pins reach inside If, Loop and Scan bodies and local functions."""
+"""Ranges, scales and precision constraints work inside If, Loop, Scan and local functions."""
 
 import numpy as np
 import pytest
@@ -76,7 +76,7 @@ def test_an_overflow_inside_is_named_and_scaled(holder, repair):
 
 
 @pytest.mark.parametrize("holder", HOLDERS)
-def test_only_the_nodes_at_fault_inside_are_pinned(holder, repair):
+def test_only_the_inner_nodes_that_cause_the_error_are_kept_in_fp32(holder, repair):
     example = holding(holder, STEEP)
     result = repair(example, tolerance=3e-2)
     assert stems(result.plan.pinned) == {"exp", "log"}
@@ -91,7 +91,7 @@ def test_tensorrt_parses_the_repaired_bodies(holder, body, repair):
     assert tensorrt_refusal(written(repair(holding(holder, body), tolerance=3e-2))) is None
 
 
-def test_a_value_that_grows_from_trip_to_trip_keeps_one_scale(repair):
+def test_a_value_that_grows_in_each_iteration_keeps_one_scale(repair):
     example = Example(
         """(float[4,8] x) => (float[4,8] y) { h = MatMul(x, w)
         last = Loop(trips, yes, h) <body = g (int64 i, bool c, float[4,8] a)
@@ -164,7 +164,7 @@ COUNTING = Example(
 )
 
 
-def test_a_counter_that_stalls_in_fp16_is_pinned_and_hangs_nothing(repair, monkeypatch):
+def test_a_counter_that_stalls_in_fp16_is_kept_in_fp32_without_a_hang(repair, monkeypatch):
     monkeypatch.setattr(loops, "MAX_TRIPS", 200)
     result = repair(COUNTING, inputs=COUNTING.samples(1))
     assert "passes the limit" in result.diagnosis.plain.failure

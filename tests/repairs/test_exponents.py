@@ -1,4 +1,4 @@
-"""The exponents that even out channels leave room for inputs that the samples did not show."""
+"""The exponents that equalize channels leave room for inputs that the samples did not show."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ TEXT = """(float[1,8,4,4] x) => (float[1,8,4,4] y) {
 
 
 def part_of_the_range(peaks, runners_up):
-    """Give the part of the range that a value of 1 takes in each channel, once they are even."""
+    """Return the part of the range that a value of 1 takes in each channel after equalization."""
     model, ones = loaded(TEXT, u=np.ones((8, 8, 1, 1)), v=np.ones((8, 1, 1, 1))), np.ones(8)
     peaks, runners_up = np.array(peaks, float), np.array(runners_up, float)
     use = ChannelUse(runners_up, peaks, peaks**2 / 9, np.where(peaks > 99, 1e-6, 1), 1e-9 * ones)
@@ -31,7 +31,7 @@ def test_where_one_sample_stands_out_every_channel_keeps_room_for_another():
     assert 1 / 16 <= found[2:].min() <= found[2:].max() <= 1 / 4
 
 
-def test_a_quiet_or_dead_channel_keeps_room_to_wake():
+def test_a_small_or_dead_channel_keeps_room_for_larger_values():
     peaks = [1024, 1e-4, 0] + [1] * 5
     quiet, dead, usual = part_of_the_range(peaks, peaks)[1:4]
     assert quiet <= 8 * usual and dead <= usual

@@ -40,7 +40,7 @@ def test_scaling_needs_no_fp32_node(name, repair):
 
 
 @pytest.mark.parametrize("name", SCALED)
-def test_pins_alone_repair_the_same_faults(name, repair):
+def test_precision_constraints_alone_repair_the_same_faults(name, repair):
     example = getattr(zoo, name)
     result = repair(example, strategies="pin")
     assert result.plan.scales == result.plan.constants == ()
@@ -109,7 +109,7 @@ def test_infinite_and_huge_bounds_are_clamped(repair):
         ("ANGLES", {"to_float", "angle", "sin"}, "exactness"),
     ],
 )
-def test_exactly_the_nodes_at_fault_are_pinned(name, pinned, reason, repair):
+def test_exactly_the_nodes_that_cause_the_error_are_kept_in_fp32(name, pinned, reason, repair):
     example = getattr(zoo, name)
     result = repair(example, strategies="scale,constants,pin")
     assert result.plan.pinned == pinned
@@ -117,7 +117,7 @@ def test_exactly_the_nodes_at_fault_are_pinned(name, pinned, reason, repair):
     assert unseen_error(example, result) < 1e-2
 
 
-def test_scales_constants_and_pins_combine(repair):
+def test_scales_constants_and_precision_constraints_combine(repair):
     example = Example(
         """(float[16,8] x, int64[16,1] at) => (float[16,8] y) {
         [to_float] p = Cast<to=1>(at)  [angle] a = Mul(p, rate)  [sin] s = Sin(a)
@@ -158,16 +158,16 @@ def test_headroom_that_the_options_rule_out_is_a_warning(repair):
 
 
 @pytest.mark.parametrize("name", ["CANCELLING_MATMUL", "REDUCE_L2"])
-def test_sums_inside_kernels_are_scaled_into_range(name, repair):
+def test_accumulators_are_scaled_into_range(name, repair):
     result = repair(getattr(zoo, name))
-    # No tensor shows the fault, but the emulator's running sums of products do.
+    # No tensor shows the fault, but the emulated FP16 accumulator of a MatMul does.
     assert result.diagnosis.plain.passed == (name == "REDUCE_L2")
     assert [fault.cause for fault in result.diagnosis.faults] == ["accumulator"]
     assert result.plan.exponents["y"] > 0
     assert result.plan.fp32_nodes == ()
 
 
-def test_a_sum_that_cancels_its_own_digits_needs_fp32_on_the_gpu_but_not_on_dla(repair):
+def test_an_accumulator_with_cancellation_needs_fp32_on_the_gpu_but_not_on_dla(repair):
     result = repair(zoo.CANCELLING_CONV)
     assert [fault.cause for fault in result.diagnosis.faults] == ["accumulator"]
     assert result.plan.pinned == {"sum"} and result.error_sources[0].cause == "running sum"
@@ -175,7 +175,7 @@ def test_a_sum_that_cancels_its_own_digits_needs_fp32_on_the_gpu_but_not_on_dla(
     assert on_dla.plan.exponents["y"] > 0 and not on_dla.plan.pinned
 
 
-def test_a_softmax_whose_sum_overflows_is_pinned(repair):
+def test_a_softmax_whose_sum_overflows_is_kept_in_fp32(repair):
     result = repair(zoo.WIDE_SOFTMAX)
     assert [(pin.name, pin.reason) for pin in result.plan.fp32_nodes] == [
         ("softmax", "accumulator")

@@ -1,4 +1,4 @@
-"""Scales hold for inputs beyond the samples, larger and smaller, and pass through activations."""
+"""Scales work for inputs larger and smaller than the samples, and pass through activations."""
 
 import numpy as np
 import pytest
@@ -43,7 +43,7 @@ def test_squares_have_room_at_both_ends(gain, size, repair):
     assert "up to 4 times" in dict(summary(result))["Covers"]
 
 
-def test_where_no_scale_gives_that_room_the_covered_gain_is_said(repair):
+def test_where_no_scale_gives_that_room_the_covered_gain_is_reported(repair):
     example = Example(
         "(float[4,64] x) => (float[4,64] y) { h = Mul(x, two)  y = Exp(h) }",
         zoo.normal(4, 64),
@@ -71,14 +71,14 @@ def test_a_row_of_a_table_that_no_sample_picks_fits(repair):
 
 @pytest.mark.parametrize("name", ["CONV_OVERFLOW", "CONV_SILU"])
 @pytest.mark.parametrize("gain", [1, 1 / 255])
-def test_with_no_samples_a_picture_model_takes_either_range_of_pixels(name, gain, repair):
+def test_with_no_samples_an_image_model_takes_either_range_of_pixels(name, gain, repair):
     result = repair(example := getattr(zoo, name), inputs=None)
     assert result.verification.verdict == "unproven" and not result.plan.pinned
     assert result.verification.input_ranges == {"normalised": True, "0..255": True}
     assert error_at(gain, example, result) < 1e-2
 
 
-def test_with_no_samples_a_sound_model_takes_16_bit_audio(repair):
+def test_with_no_samples_an_audio_model_takes_16_bit_audio(repair):
     example = Example(
         "(float[1,1,512] x) => (float[1,4,481] y) { c = Conv(x, w)  r = Relu(c)  y = Conv(r, v) }",
         lambda rng: {"x": 3e4 * np.sin(np.arange(512) * rng.uniform(0.01, 0.1))[None, None]},

@@ -1,4 +1,4 @@
-"""Products that keep FP32's digits although the kernel rounds its operands to TF32."""
+"""3xTF32 keeps FP32 accuracy although the kernel rounds its inputs to TF32."""
 
 import tracemalloc
 
@@ -40,7 +40,7 @@ def product(expression, shape):
         ("ConvTranspose(x, kernel)", (2, 4, 6, 6)),
     ],
 )
-def test_a_split_product_is_a_hundred_times_more_exact_under_tf32(expression, shape):
+def test_3xtf32_is_a_hundred_times_more_exact_than_tf32(expression, shape):
     proto, errors = product(expression, shape), []
     sample = {"x": np.random.default_rng(0).normal(size=shape).astype(np.float32)}
     (expected,) = run(proto, sample)
@@ -78,7 +78,7 @@ def test_split_transposed_convs_are_added_apart_too():
     assert adds_with(convert(structure_of(parse(text, **WEIGHTS)), plan)) == "ReduceSum"
 
 
-def test_a_product_that_is_not_pinned_cannot_be_split():
+def test_a_layer_that_is_not_in_fp32_cannot_be_split():
     with pytest.raises(precfix.InputError, match="Remove it from `split_products`"):
         convert(structure_of(product("MatMul(x, x)", (6, 6))), Plan(split_products=("product",)))
 
@@ -111,7 +111,7 @@ def test_splitting_is_tried_however_far_off_an_unsteady_fp32_engine_is(tmp_path,
     assert result.passed and result.plan.split_products
 
 
-def test_candidates_hold_no_copies_of_the_weights_that_they_split():
+def test_candidates_store_no_copies_of_the_weights_that_they_split():
     proto = parse("(float[1,1024] x) => (float[1,1024] y) { [p] y = MatMul(x, w) }", w=LARGE)
     structure, plan = structure_of(proto), Plan(layers=pins(["p"]), split_products=("p",))
     tracemalloc.start()

@@ -1,4 +1,4 @@
-"""Each gradient rule against central differences of the operator as ONNX Runtime computes it."""
+"""Compare each gradient rule with central differences of the operator in ONNX Runtime."""
 
 import numpy as np
 import pytest
@@ -121,7 +121,7 @@ def test_a_gradient_agrees_with_finite_differences(body):
     check(body)
 
 
-def test_every_rule_is_among_those():
+def test_every_rule_has_a_case():
     assert {
         op for op in RULES if not any(f"= {op}(" in b or f"= {op}<" in b for b in BODIES)
     } == set()

@@ -1,4 +1,4 @@
-"""The error model's predictions, against the errors of models that are run step by step."""
+"""Compare the error model's predictions with the errors of models that are run step by step."""
 
 import tracemalloc
 

@@ -57,7 +57,7 @@ def test_uneven_channels_behind_an_activation_reach_int8(name, repair, tmp_path)
     assert holds(example, tmp_path / "out")
 
 
-def test_the_q_behind_a_relu6_does_the_work_of_its_bounds(repair, tmp_path):
+def test_the_quantizer_after_a_relu6_replaces_its_bounds(repair, tmp_path):
     assert repair(uneven("ReLU6"), target="int8").plan.channel_exponents
     assert not {"Min", "Clip"}.intersection(operators(written(tmp_path / "out")))
 
@@ -73,9 +73,9 @@ def test_the_plan_gives_the_same_model_with_no_samples(name, repair, tmp_path):
 @pytest.mark.parametrize(
     ("sizes", "tolerance", "share"),
     [(OUTLIERS**0.25, 0.1, 1), (OUTLIERS, 2e-3, 0)],
-    ids=["all holds without it", "nothing holds with it"],
+    ids=["every layer passes without it", "no layer passes with it"],
 )
-def test_no_node_is_added_where_it_wins_no_layer(sizes, tolerance, share, repair):
+def test_no_node_is_added_unless_more_layers_reach_int8(sizes, tolerance, share, repair):
     result = repair(two_layers(ACTIVATIONS["SiLU"], sizes), target="int8", tolerance=tolerance)
     assert result.passed and result.int8.share == share and not result.plan.channel_exponents
 

@@ -1,1 +1,1 @@
-"""Which tensors take a node's precision, and how scales pass through it."""
+"""Which tensors take a node's precision, how scales pass through it, and how it is fused."""

@@ -1,8 +1,8 @@
 """Predict which nodes TensorRT fuses into one kernel.
 
-There are two rules for what joins a layer's kernel, because a mistake costs differently in each
-use. `fused_groups` decides where Q/DQ goes, so it accepts only the patterns that TensorRT is known
-to fuse in INT8. `pointwise_fusions` only feeds the time estimate, and accepts any pointwise chain.
+Two rules say what joins a layer's kernel. `fused_groups` decides where Q/DQ goes, so it accepts
+only the patterns that TensorRT is known to fuse in INT8. `pointwise_fusions` only serves the time
+estimate, and accepts any chain of pointwise nodes.
 """
 
 from collections.abc import Collection, Iterator
@@ -21,9 +21,10 @@ _MOST_NODES_TO_SOFTMAX = 8
 
 
 def fused_groups(model: Model, names: Collection[str], *, on_dla: bool) -> list[list[Node]]:
-    """Each of these nodes in one group, in order. No tensor within a group is quantized.
+    """Divide the named nodes into the groups that run as one INT8 kernel, in graph order.
 
-    Of two Convs that meet in an Add the later one takes it, and the other's result is its shortcut.
+    No tensor inside a group is quantized. If two Convs feed one Add, the later Conv is fused with
+    the Add, and reads the other's output as its residual input.
     """
     nodes = [node for node in model.nodes.values() if node.name in names]
     ungrouped, tails = set(names), dict[str, list[Node]]()
@@ -36,7 +37,10 @@ def fused_groups(model: Model, names: Collection[str], *, on_dla: bool) -> list[
 
 
 def _epilogue(model: Model, last: Node, ungrouped: Collection[str], on_dla: bool) -> Iterator[Node]:
-    """A mul's bias, then a Conv's shortcut, then an activation. DLA fuses fewer."""
+    """Yield the nodes that are fused after a layer: its bias, a residual Add and an activation.
+
+    Only a Conv on the GPU is fused with a residual Add, and DLA fuses fewer activations.
+    """
 
     def readers(*ops: str) -> list[Node]:
         found = [node for node, _ in model.uses(last.outputs[0])]
@@ -54,7 +58,7 @@ def _epilogue(model: Model, last: Node, ungrouped: Collection[str], on_dla: bool
         yield (last := found[0])
     if len(found := readers(*FUSED_ACTIVATIONS)) == 1:
         yield (last := found[0])
-        # The Q behind such a Min does its work.
+        # The QuantizeLinear after such a Min saturates, which makes the Min redundant.
         if not on_dla and len(found := readers("Min")) == 1 and least_bound(model, found[0]):
             yield found[0]
     elif not on_dla and [node.op for node in readers("Sigmoid", "Mul")] == ["Sigmoid", "Mul"]:
@@ -64,7 +68,7 @@ def _epilogue(model: Model, last: Node, ungrouped: Collection[str], on_dla: bool
 
 
 def least_bound(model: Model, node: Node | None) -> float | None:
-    """The least of the constant bounds in a Min's second operand."""
+    """Return the smallest value in a Min's constant second input, or None for any other node."""
     if not node or node.kind != "Min" or len(node.inputs) != 2:
         return None
     bounds = model.weights.get(node.inputs[1])
@@ -72,7 +76,7 @@ def least_bound(model: Model, node: Node | None) -> float | None:
 
 
 def boundary(model: Model, group: list[Node]) -> Iterator[tuple[Node, int]]:
-    """Where a group reads a float tensor that is computed outside it."""
+    """Yield each node and input index at which a group reads a float activation from outside."""
     inner = {name for node in group for name in node.outputs}
     for node in group:
         for slot, name in enumerate(node.inputs):
@@ -114,7 +118,7 @@ def pointwise_fusions(model: Model, heads: Collection[str]) -> dict[str, str]:
 
 
 def in_attention(model: Model, matmul: Node) -> bool:
-    """Whether a MatMul of two tensors feeds or reads a Softmax, and so is fused with it."""
+    """Whether a MatMul of two activations feeds or reads a Softmax, and so is fused with it."""
     if matmul.kind != "MatMul" or matmul.inputs[1] in model.weights:
         return False
     before, after = [matmul], [matmul]

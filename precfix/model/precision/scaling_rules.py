@@ -1,8 +1,8 @@
-"""How a power-of-two scale passes through each operator.
+"""The rules by which a power-of-two scale passes through each operator.
 
 A tensor with exponent `e` is stored as `true / 2**e`. A rule is a set of linear equations over the
-exponents of a node's operands and results. While they hold, the node computes the same function.
-An operand or result that no equation names, and that is not declared free, has exponent 0.
+exponents of a node's inputs and outputs. As long as they are satisfied, the node computes the same
+function. An input or output that appears in no equation, and that is not in `free`, has exponent 0.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -30,6 +30,8 @@ class Attribute:
 
 @dataclass(frozen=True)
 class ScalingRule:
+    """The equations that one node's exponents must satisfy. The `free` slots take any exponent."""
+
     equations: tuple[Equation, ...] = ()
     free: frozenset[int] = field(default_factory=frozenset)
     attributes: tuple[Attribute, ...] = ()
@@ -40,7 +42,7 @@ class ScalingRule:
 
 
 def rule_for(model: Model, node: Node, *, scalable: bool = True) -> ScalingRule:
-    """The node's rule, over the float slots that it has, with the implied zeros spelled out."""
+    """Return a node's rule, with an equation that sets each unmentioned float slot to 0."""
     present = {slot for slot in slots(node) if model.is_float(tensor_at(node, slot))}
     build = _RULES.get(node.kind)
     rule = build(model, node) if build and scalable else ScalingRule()
@@ -55,6 +57,7 @@ def rule_for(model: Model, node: Node, *, scalable: bool = True) -> ScalingRule:
 
 
 def slots(node: Node) -> list[int]:
+    """List a node's slots: `i` for operand i, and `~j` for result j."""
     return [*range(len(node.operands)), *(~index for index in range(len(node.results)))]
 
 
@@ -75,12 +78,12 @@ def _all_equal(model: Model, node: Node) -> ScalingRule:
 
 
 def _first_equal(model: Model, node: Node) -> ScalingRule:
-    """As `_all_equal`, in the first operand. The others are settings or slopes."""
+    """Like `_all_equal`, but only for the first input. The others are settings or slopes."""
     return ScalingRule(_same(OUT, [0]))
 
 
 def _with_limits(*limits: tuple[str, float]) -> Callable[[Model, Node], ScalingRule]:
-    """As `_all_equal`, where attributes may be in the units of the data."""
+    """Like `_all_equal`, but also scale the attributes that have the same units as the data."""
 
     def build(model: Model, node: Node) -> ScalingRule:
         given = (
@@ -127,9 +130,10 @@ def _power(model: Model, node: Node) -> ScalingRule:
 
 
 def _norm(model: Model, node: Node) -> ScalingRule:
-    """Tie a norm's exponents.
+    """Return the rule of a normalization layer.
 
-    cx / sqrt(c^2 variance + c^2 epsilon) does not depend on c; gain and bias set the result.
+    cx / sqrt(c^2 variance + c^2 epsilon) does not depend on c, so the input may have any exponent.
+    The output has the exponent of the gain and the bias.
     """
     if len([name for name in node.outputs if name]) > 1:
         return ScalingRule()
@@ -161,9 +165,10 @@ def _like_relu(model: Model, node: Node) -> ScalingRule:
 
 
 def _control_flow(model: Model, node: Node) -> ScalingRule:
-    """Tie the exponents of If, Loop or Scan.
+    """Return the rule of If, Loop or Scan.
 
-    A value keeps its exponent as it enters a body, goes round, and leaves.
+    A value keeps its exponent when it enters a body, from one iteration to the next, and when it
+    leaves the body.
     """
     returned, given = len(node.inputs), len(node.outputs)  # where the bodies' slots begin
     pairs: list[tuple[int, int]] = []

@@ -1,4 +1,4 @@
-"""Which tensors take their node's precision, and which nodes cannot leave FP32 at all."""
+"""Find which tensors take their node's precision, and which nodes must stay in FP32."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -42,9 +42,10 @@ class Slots:
 
 @dataclass(frozen=True)
 class Precisions:
-    """Which nodes a plan can type.
+    """The nodes whose precision a plan can set, and those whose precision it cannot.
 
-    `free` has each node that a plan can type. `fixed` says why others stay as they are.
+    `free` has the slots of each node of the first kind. `fixed` has the reason for each of the
+    rest.
     """
 
     free: Mapping[str, Slots]
@@ -52,6 +53,7 @@ class Precisions:
 
 
 def precisions(model: Model, target: Format) -> Precisions:
+    """Find the nodes whose precision a plan for this format can set."""
     free, fixed = {}, {}
     for node in model.nodes.values():
         floats = any(map(model.is_float, (*node.operands, *node.results)))
@@ -65,7 +67,7 @@ def precisions(model: Model, target: Format) -> Precisions:
             fixed[node.name] = "operator"
     fixed |= dict.fromkeys(_shape_arithmetic(model, free), "shape arithmetic")
     region = quantized_region(model)
-    # A region that came in the target's format is intact if it stays so, but it can be pinned.
+    # A quantized region that is already in the target format may stay so, or be kept in FP32.
     kept = {name for name in region if model.reduced_nodes.get(name) == target.onnx_type}
     for node in model.nodes.values() if region else ():
         if node.name in kept and node.name in free:
@@ -124,7 +126,7 @@ def _slots(model: Model, node: Node, target: Format) -> Slots | None:
 def _following(
     model: Model, node: Node, schema: onnx.defs.OpSchema, operands: set[int], target: Format
 ) -> set[int]:
-    """The results that follow these operands' type, although no type variable says so."""
+    """Find the outputs that take these inputs' type, although the schema does not say so."""
     values = {name: model.value(name) for name in node.inputs if name}
     values |= {
         node.inputs[i]: replace(values[node.inputs[i]], dtype=target.onnx_type) for i in operands
@@ -141,7 +143,7 @@ def _following(
 
 
 def _shape_arithmetic(model: Model, free: Mapping[str, Slots]) -> set[str]:
-    """Nodes that compute integers or settings, in floats, from shapes and constants alone."""
+    """Find the float nodes that compute integers or settings from shapes and constants alone."""
     data = model.downstream(model.graph.inputs)
     outputs = set(model.graph.outputs)
     found: set[str] = set()
@@ -161,9 +163,9 @@ def _shape_arithmetic(model: Model, free: Mapping[str, Slots]) -> set[str]:
 
 
 def quantized_region(model: Model) -> set[str]:
-    """Q and DQ nodes, their direct consumers, and all on a path from a DQ to the next Q.
+    """Find the Q and DQ nodes, the nodes that read a DQ, and all between a DQ and the next Q.
 
-    A Cast anywhere in there would keep TensorRT from fusing the region into integer kernels.
+    A Cast anywhere among them would keep TensorRT from fusing the region into integer kernels.
     """
     nodes = list(model.nodes.values())
     after: set[str] = set()
@@ -186,7 +188,7 @@ def quantized_region(model: Model) -> set[str]:
 
 
 def _consumers(model: Model, tensor: str) -> set[str]:
-    """The nodes that read a tensor, and those that read it once it has been moved about."""
+    """Find the nodes that read a tensor, directly or through nodes that only move data."""
     found, pending = set(), [tensor]
     while pending:
         for node, index in model.uses(pending.pop()):

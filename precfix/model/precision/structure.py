@@ -1,4 +1,4 @@
-"""What can be known of a model without samples or a plan."""
+"""The facts about a model's precisions that need neither samples nor a plan."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -10,7 +10,7 @@ from precfix.targets.formats import Format
 
 
 class Structure:
-    """A normalised model, seen for one target format."""
+    """A normalised model, with the precisions and scaling rules of its nodes for one format."""
 
     def __init__(self, model: Model, target: Format) -> None:
         self.model = model
@@ -22,7 +22,10 @@ class Structure:
 
     @cached_property
     def rules(self) -> Mapping[str, ScalingRule]:
-        """The rule of each node that a plan can type. No scale enters others, or quantized ones."""
+        """The scaling rule of each node whose precision a plan can set.
+
+        No scale passes through any other node, nor through a quantized one.
+        """
         model = self.model
         quantized = quantized_region(model) if model.reduced_nodes else set()
         return {
@@ -31,6 +34,6 @@ class Structure:
         }
 
     def typed_slots(self, node: Node) -> list[int]:
-        """The slots that are in reduced precision unless the node is pinned."""
+        """List the slots that are in reduced precision unless the node is kept in FP32."""
         free = self.precisions.free.get(node.name)
         return [*sorted(free.operands), *(~i for i in sorted(free.results))] if free else []

@@ -1,9 +1,10 @@
-"""Imitate a product whose running sum is FP16, at the cost of one more product.
+"""Emulate a Conv or GEMM layer that accumulates in FP16, at the cost of running it twice.
 
-A kernel rounds its sum n times, and each rounding error is in proportion to the partial sum so far.
-The mean square of a partial sum is about quadratic in the number of its terms, and Radau's rule
-integrates a quadratic exactly from two points: a third of the way, with weight 3/4, and the end,
-with weight 1/4. So the errors of rounding those two sums are enlarged to stand for all n.
+A kernel rounds its accumulator n times, and each rounding error is proportional to the partial sum
+at that point. The mean square of a partial sum is roughly quadratic in its number of terms. Radau's
+rule integrates a quadratic exactly from two points: one third of the way, with weight 3/4, and the
+end, with weight 1/4. So only those two sums are rounded, and their errors are scaled up to
+represent all n roundings.
 """
 
 import math
@@ -20,6 +21,7 @@ from precfix.targets.kernels import TERMS_A_STEP, Kernels, SumKind
 
 
 def sum_kind(model: Model, node: Node) -> SumKind | None:
+    """Classify a Conv or GEMM layer by the kind of kernel that runs it. Others give None."""
     if node.kind in MATRIX_PRODUCTS:
         return "MatMul" if len(node.inputs) > 1 else None
     if node.kind != "Conv":
@@ -30,7 +32,7 @@ def sum_kind(model: Model, node: Node) -> SumKind | None:
 
 
 def may_sum_in_fp16(model: Model, node: Node, kernels: Kernels) -> bool:
-    """Whether the node, in FP16, may round its running sum more than once."""
+    """Whether the node's FP16 kernel may round its accumulator to FP16 more than once."""
     if sum_kind(model, node) not in kernels.fp16_sums:
         return False
     found = _terms(model, node)
@@ -39,7 +41,10 @@ def may_sum_in_fp16(model: Model, node: Node, kernels: Kernels) -> bool:
 
 @dataclass(frozen=True)
 class _Terms:
-    """How often a sum is rounded. Times `mask`, the `operand` keeps a third of the terms."""
+    """The number of `steps` after which a kernel rounds its accumulator.
+
+    Multiplying the input with index `operand` by `mask` keeps the first third of the terms.
+    """
 
     steps: float
     operand: int = 0
@@ -47,7 +52,7 @@ class _Terms:
 
 
 def _terms(model: Model, node: Node) -> _Terms | None:
-    """None where the sum's length is not fixed."""
+    """Describe how a node accumulates. Return None if the number of terms is not static."""
     left, right = (model.value(name).shape or () for name in node.inputs[:2])
     if node.kind in CONVS:
         kernel = model.value(node.inputs[1]).static_shape
@@ -66,7 +71,7 @@ def _terms(model: Model, node: Node) -> _Terms | None:
 
 
 def _conv_terms(node: Node, kernel: tuple[int, ...]) -> _Terms:
-    """Kernels go through the positions one after another, and through all channels at each."""
+    """Describe how a Conv accumulates: position by position, over all channels at each one."""
     positions, groups = math.prod(kernel[2:]), node.attribute("group", 1)
     if node.kind == "Conv":
         mask = _first_third(positions * kernel[1]).reshape(*kernel[2:], kernel[1])
@@ -83,6 +88,8 @@ def _first_third(length: int) -> Array:
 
 
 def in_tf32(weight: Weight) -> Weight:
+    """Round a weight to the 11 significant bits of TF32."""
+
     def to_11_bits(values: Array) -> Array:
         fraction, exponent = np.frexp(values)
         return np.asarray(np.ldexp(np.rint(fraction * 2048), exponent - 11))
@@ -92,7 +99,7 @@ def in_tf32(weight: Weight) -> Weight:
 
 @dataclass
 class Writer:
-    """Collects the FP32 nodes and the constants that an imitation takes."""
+    """Collects the FP32 nodes and the constants that emulate reduced precision."""
 
     names: Names
     weights: dict[str, Weight] = field(default_factory=dict)
@@ -127,7 +134,10 @@ class Writer:
 
 
 def write_fp16_sum(model: Model, node: Node, writer: Writer, result: str) -> None:
-    """Compute the product as `result`, before its last rounding. The bias comes after the sum."""
+    """Write nodes that compute the layer with an FP16 accumulator, into the tensor `result`.
+
+    The bias is added after the accumulation, and `result` itself is not rounded.
+    """
     operands, bias = node.inputs[:2], node.inputs[2] if node.inputs[2:] else ""
     rest: tuple[str, ...] = (writer.constant(0.0),) if node.kind == "Gemm" else ()
     if node.kind == "Einsum":

@@ -1,1 +1,1 @@
-"""Quantization to INT8: which layers, at which ranges, and in which form."""
+"""INT8 quantization: the layers to quantize, their ranges, and the Q/DQ nodes to write."""

@@ -1,8 +1,8 @@
-"""Let a Q do the work of the Min before it, which equalization leaves of a Clip.
+"""Remove the Min that equalization leaves of a Clip, where the next QuantizeLinear saturates.
 
     Q(Min(x, b)) = Q(x), if Q saturates at or below each channel's bound b
 
-Then a Conv with its Relu and its Q is one kernel, as it was with the Clip.
+TensorRT can then fuse the Conv, its Relu and the Q into one kernel, as it did with the Clip.
 """
 
 from collections.abc import Collection, Iterator, Mapping
@@ -12,20 +12,21 @@ from precfix.model.graph.model import Model, Node
 from precfix.model.precision.fusion import least_bound
 from precfix.targets.formats import INT8_STEPS
 
-# A range has a margin over what the samples need. It gives up at most this factor to lose a Min.
+# A range has a margin over what the samples need. It is narrowed by at most this factor to make a
+# Min redundant.
 _MOST_NARROWED = 1.5
-_ROUNDING = 1.001  # of a range that was stored, and a small part of a step
+_ROUNDING = 1.001  # allows for the rounding of a stored range, and is much less than one step
 
 
 def within_bounds(model: Model, ranges: Mapping[str, float]) -> dict[str, float]:
-    """Narrow each range that only just exceeds the least bound of the Min that makes its tensor."""
+    """Narrow each range that is slightly above the bound of the Min that produces its tensor."""
     bounds = {name: least_bound(model, model.producers.get(name)) for name in ranges}
     near = {k: b for k, b in bounds.items() if b and b < ranges[k] <= _MOST_NARROWED * b}
     return {**ranges, **near}
 
 
 def without_needless_bounds(model: Model, names: Collection[str]) -> Model:
-    """Drop each of these nodes that is a Min, and is read only by Qs within its bounds."""
+    """Drop each named Min whose readers are all Q nodes that saturate within its bounds."""
 
     def is_needless(node: Node) -> bool:
         if not (bound := least_bound(model, node)) or node.outputs[0] in model.interface:

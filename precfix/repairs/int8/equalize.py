@@ -1,8 +1,8 @@
-"""Even out a tensor's channels, which in INT8 share one range, through the weights around it.
+"""Equalize a tensor's channels, which share one INT8 range, by rescaling the weights around it.
 
     g(x W / s) (s V) = g(x W) V, where s has a power of two for each channel
 
-Where g is an activation that does not let s pass, it takes another form, with a node more.
+If g is an activation that does not commute with s, it is rewritten, which adds a node.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,21 +24,24 @@ _ROLE = "equalized"
 
 
 def equalized(model: Model, exponents: Mapping[str, Sequence[int]]) -> Model:
-    """Divide the channels of each region by 2 to these powers, under its first product's name."""
+    """Divide each region's channels by 2 to the given powers.
+
+    `exponents` identifies each region by the first Conv or GEMM layer that reads it.
+    """
     regions, writer = channel_regions(editor := Editor(model)), _Equalizing(editor)
     for name, given in exponents.items():
         region, shifts = regions.get(name), np.array(given, np.int32)
         if region is None or len(shifts) != len(region.fixed) or shifts[region.fixed].any():
             raise InputError(
-                f"The plan's `channel_exponents` do not fit the node '{name}'. Undo the change to "
-                "them or to `rewrites`, or run `precfix repair` again."
+                f"The plan's `channel_exponents` do not fit the layer '{name}'. Undo the change "
+                "to them or to `rewrites`, or run `precfix repair` again."
             )
         writer.add(region, shifts)
     return editor.finish(writer.replacement)
 
 
 class _Equalizing:
-    """Rescales regions. A tensor that a gate needs is computed again, under its own name."""
+    """Rescales regions. If a gate needs a tensor unscaled, it is restored under its old name."""
 
     def __init__(self, editor: Editor) -> None:
         self._editor, self._rescaling = editor, Rescaling(editor, _ROLE)
@@ -78,7 +81,7 @@ class _Equalizing:
         return [*nodes, *self._restoring(node, scaled)]
 
     def _restoring(self, node: Node, scaled: Node) -> Iterator[Node]:
-        """Give a node's results their true values again. Those that nothing reads are dropped."""
+        """Yield Muls that unscale a node's outputs. Any that nothing reads is pruned later."""
         for true, held in zip(node.outputs, scaled.outputs, strict=True):
             if true in self._factors:
                 name = self._editor.names.fresh(f"{true}/restored")

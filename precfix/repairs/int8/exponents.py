@@ -1,13 +1,14 @@
-"""Choose the exponents that even out a region's channels.
+"""Choose the exponents that equalize a region's channels.
 
-Evening out an activation moves its unevenness into the weights that read it, whose input channels
-share a range too. So the two split it, as in SmoothQuant, in the way that gives the least error.
+Equalizing an activation moves its imbalance into the weights that read it, whose input channels
+also share a range. So, as in SmoothQuant, the imbalance is split between the two in the way that
+gives the least error.
 
-A channel that is raised to the top of the range is clipped on the first input that excites it more
-than the samples did. So it stops short of the top. The margin comes from the largest factor by
-which one sample exceeds all others in a channel. That is small in a model's first layers, and large
-in its last, where each picture has channels of its own. Its square root is taken, since to clip a
-rare peak a little costs less than the steps that every channel would lose.
+A channel that is scaled up to the top of the range would clip on the first input that excites it
+more than the samples did, so each channel keeps a margin. The margin comes from the largest factor
+by which one sample exceeds all the others in any channel. That factor is small in a model's first
+layers, and large in its last ones, where each image excites different channels. The margin is its
+square root, because slightly clipping a rare peak costs less than coarser steps in every channel.
 """
 
 from collections.abc import Iterator, Mapping
@@ -20,19 +21,21 @@ from precfix.model.graph.weights import Array
 from precfix.repairs.rewrites.channel_walk import Operand, Region
 from precfix.targets.formats import INT8_STEPS
 
-# A channel that the samples leave quiet may wake on other inputs. So it is taken to reach one of
-# these multiples of what its layer's usual channel does.
+# A channel that is small on the samples may be large on other inputs. So it is assumed to reach at
+# least some multiple of its layer's median channel. Each of these multiples is tried.
 _FLOORS = (0.125, 0.25, 0.5, 1, 2, 4)
-_SHARES = (0.25, 0.5, 0.75, 1)  # of the unevenness that the weights take
-_MOST_BITS = 12  # so that FP16 holds each factor and its inverse
-_CLEARLY = 1.5  # a lesser gain in the error's power does not carry over to other inputs
+_SHARES = (0.25, 0.5, 0.75, 1)  # the fractions of the imbalance that may move into the weights
+_MOST_BITS = 12  # so that each factor and its inverse fit FP16
+_CLEARLY = 1.5  # a smaller reduction of the squared error does not carry over to other inputs
 
 
 @dataclass(frozen=True)
 class ChannelUse:
-    """For each channel that a product reads: the two largest of the samples' peaks, and its power.
+    """Statistics of the channels of one Conv or GEMM layer.
 
-    The gains turn a variance in a channel that is `read` or `made` into the outputs' squared error.
+    For each input channel, `peaks` and `runners_up` are the largest and second largest of the
+    samples' peaks, and `powers` is the mean square. `read_gains` and `made_gains` convert a
+    variance in an input or output channel into the squared error of the model's outputs.
     """
 
     runners_up: Array
@@ -44,9 +47,9 @@ class ChannelUse:
 
 @dataclass(frozen=True, eq=False)
 class Evening:
-    """One way to even out a region, with the squared error that it leaves in each product.
+    """One way to equalize a region, with the squared error that it leaves in each layer.
 
-    It adds a node beside each of `beside`.
+    It adds a node next to each of the nodes in `beside`.
     """
 
     exponents: Array
@@ -61,32 +64,33 @@ class Evening:
 def evenings(
     model: Model, region: Region, uses: Mapping[str, ChannelUse], named: set[str]
 ) -> list[Evening]:
-    """List the ways to even out a region for the products in `uses`.
+    """List the ways to equalize a region for the layers in `uses`.
 
-    The first costs no time, and changes the region only if that is clearly better. The others add
-    nodes, beside none of those that are `named`, and are clearly better than the first.
+    The first way costs no latency, and changes the region only if that is clearly better. The
+    others add nodes, and are listed only if they are clearly better than the first. They add none
+    next to a node in `named`.
     """
-    products = [
-        _Product(model, reader, region.channels[tensor], uses[reader.node.name])
+    layers = [
+        _LayerError(model, reader, region.channels[tensor], uses[reader.node.name])
         for tensor, reader in region.readers
         if reader.node.name in uses
     ]
 
-    def evening(exponents: Array) -> Evening:
+    def option(exponents: Array) -> Evening:
         moved = (n for t, n in region.growing.items() if exponents[region.channels[t]].any())
-        return Evening(exponents, {p.name: p.error(exponents) for p in products}, tuple(moved))
+        return Evening(exponents, {p.name: p.error(exponents) for p in layers}, tuple(moved))
 
-    found, reaches = [evening(np.zeros(len(region.fixed), int))], _reaches(region, products)
+    found, reaches = [option(np.zeros(len(region.fixed), int))], _reaches(region, layers)
     for movable in _movable(region, reaches[0] > 0, named):
         tried = (exponents for each in reaches for exponents in _candidates(each, movable))
-        best = min(map(evening, tried), key=lambda each: each.error)
+        best = min(map(option, tried), key=lambda each: each.error)
         if best.error * _CLEARLY < found[0].error:
             found = [*found, best] if best.beside else [best]
     return found
 
 
-class _Product:
-    """Predicts the squared error from rounding one product's two operands to INT8."""
+class _LayerError:
+    """Predicts the squared error from quantizing one layer's input and weights to INT8."""
 
     def __init__(self, model: Model, reader: Operand, channels: Array, use: ChannelUse) -> None:
         self.name, self.channels, self.use = reader.node.name, channels, use
@@ -104,14 +108,14 @@ class _Product:
         return float(of_input + of_weights) / (12 * INT8_STEPS**2)
 
 
-def _reaches(region: Region, products: list[_Product]) -> list[Array]:
-    """Estimate, for each floor, how large each channel may get. It is 0 if no product reads it."""
+def _reaches(region: Region, layers: list[_LayerError]) -> list[Array]:
+    """Estimate how large each channel may get, for each of `_FLOORS`. Unread channels get 0."""
     runners_up, peaks, usual, is_read = np.zeros((4, len(region.fixed)))
-    for product in products:
-        np.maximum.at(runners_up, product.channels, product.use.runners_up)
-        np.maximum.at(peaks, product.channels, product.use.peaks)
-        is_read[product.channels] = 1
-    # The narrowest tensor comes last, since a whole branch of a Concat may rightly be small.
+    for layer in layers:
+        np.maximum.at(runners_up, layer.channels, layer.use.runners_up)
+        np.maximum.at(peaks, layer.channels, layer.use.peaks)
+        is_read[layer.channels] = 1
+    # The narrowest tensor comes last, since a whole branch of a Concat may really be small.
     for channels in sorted(region.channels.values(), key=len, reverse=True):
         if (alive := peaks[channels][peaks[channels] > 0]).size:
             usual[channels] = np.median(alive)
@@ -126,7 +130,10 @@ def _reaches(region: Region, products: list[_Product]) -> list[Array]:
 
 
 def _movable(region: Region, is_read: Array, named: set[str]) -> Iterator[Array]:
-    """The channels that can move with no added node, with each one alone, and with all of them."""
+    """Yield masks of the channels that can be rescaled, for each choice of nodes to add.
+
+    The choices are to add no node, to add each possible node alone, and to add all of them.
+    """
     growing = region.growing
     free = [tensor for tensor, node in growing.items() if node.name not in named]
     for allowed in dict.fromkeys(((), *((tensor,) for tensor in free), tuple(free))):
@@ -138,14 +145,15 @@ def _movable(region: Region, is_read: Array, named: set[str]) -> Iterator[Array]
 
 
 def _candidates(peaks: Array, movable: Array) -> Iterator[Array]:
-    """Bring the movable channels up or down to the largest of the others, or to their own largest.
+    """Yield exponents that move the movable channels towards the largest fixed channel.
 
-    None ends above that level. So the range stays within the bound of a Clip that is not moved.
+    If no channel is fixed, they move towards the largest of all. No channel ends above that level,
+    so the range stays within the bound of a Clip that is not rescaled.
     """
     others = peaks[~movable].max(initial=0)
     bits = np.log2(np.where(movable, peaks / (others or peaks.max()), 1))
     for share in _SHARES:
         exponents = np.ceil(bits * share).astype(int)
-        if not others:  # a common factor changes no error, so the usual channel keeps its size
+        if not others:  # a common factor changes no error, so the median channel keeps its size
             exponents[movable] -= int(np.median(exponents[movable]))
         yield exponents.clip(-_MOST_BITS, _MOST_BITS)

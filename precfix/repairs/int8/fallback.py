@@ -1,7 +1,7 @@
 """Return INT8 layers to FP16 where TensorRT has no kernel for them.
 
 The builder fuses a Conv with its activation before it looks for a kernel, and fails if it finds
-none. That is reported above all of depthwise Convs with an activation other than Relu.
+none. That is reported mostly for depthwise Convs with an activation other than Relu.
 """
 
 import re
@@ -25,11 +25,11 @@ def depthwise_layers(model: Model, plan: Plan) -> list[Layer]:
 
 
 def unbuildable_layers(model: Model, plan: Plan, failure: str) -> list[Layer]:
-    """List the INT8 layers to blame for a failed build, as FP16 layers.
+    """List the INT8 layers that probably caused a failed build, as FP16 layers.
 
-    The builder names only the first layer that has no kernel, and each build takes minutes. So a
-    depthwise Conv takes those along that are fused with the same operators. Where no INT8 layer is
-    named, all depthwise Convs are blamed.
+    The builder names only the first layer that has no kernel, and each build takes minutes. So if
+    it names a depthwise Conv, all depthwise Convs that are fused with the same operators are listed
+    too. If it names no INT8 layer, all depthwise Convs are listed.
     """
     groups, names = _groups(model, plan), failure.partition(_BEFORE_THE_NAMES)[2]
     named = [group for group in groups if any(_is_named(node, names) for node in group)]

@@ -1,4 +1,4 @@
-"""What a model that came with Q/DQ says of its layers and ranges."""
+"""Read the INT8 layers and ranges of a model that already has Q/DQ nodes."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from precfix.targets.formats import INT8_STEPS
 
 @dataclass(frozen=True)
 class Quantized:
-    """The products that a model had in INT8, and the symmetric ranges that it gave."""
+    """The Conv and GEMM layers that a model ran in INT8, and its symmetric ranges."""
 
     products: frozenset[str]
     ranges: Mapping[str, float]
@@ -37,10 +37,10 @@ def quantization_of(model: Model) -> Quantized:
 
 
 def merged_activations(model: Model, original: Model | None) -> dict[str, Bounds]:
-    """Find the Relus and Clips that a quantizer has left out, because its range does their work.
+    """Find the Relus and Clips that a quantization tool removed because a Q saturates anyway.
 
-    The original tells their true bounds. Where it has no tensor of that name, a range that starts
-    at 0 is taken for a Relu.
+    Their bounds are taken from the original FP32 model. If that has no tensor of the same name, a
+    range that starts at 0 is assumed to be a Relu.
     """
     found, one_sided = dict[str, Bounds](), ranges_from_zero(model)
     for node in model.nodes.values():
@@ -63,7 +63,7 @@ def merged_activations(model: Model, original: Model | None) -> dict[str, Bounds
 
 
 def unrounded_weights(model: Model, original: Model) -> Iterator[RoundedWeight]:
-    """The original's weights, for each product that has them to within INT8's rounding."""
+    """Yield the original's weights for each layer where they differ only by INT8 rounding."""
 
     def kernel(owner: Model, node: Node | None) -> Array | None:
         weight = owner.weights.get(node.inputs[1]) if node and node.kind in QUANTIZABLE else None

@@ -1,4 +1,4 @@
-"""Which nodes TensorRT runs as one INT8 kernel, and for which that is no faster than FP16."""
+"""Describe the layers that can run in INT8: their weights, their work, and whether they gain."""
 
 import math
 
@@ -11,7 +11,7 @@ from precfix.model.precision.fusion import fused_groups as fused_groups
 from precfix.targets.formats import INT8_STEPS
 
 QUANTIZABLE = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
-# DLA converts between its formats in layers of their own, so there these are INT8 too.
+# DLA needs a separate layer for each change of format, so there these run in INT8 too.
 ALSO_ON_DLA = frozenset(
     {"Add", "Sub", "Mul", "Max", "Min", "BatchNormalization", "Sigmoid", "Tanh"}
     | {"MaxPool", "AveragePool", "Concat", "Resize", *FUSED_ACTIVATIONS}
@@ -44,9 +44,9 @@ def channel_peaks(values: Array, axis: int) -> Array:
 
 
 def channel_steps(weights: Array, axis: int) -> Array:
-    """Give each output channel's INT8 step.
+    """Return each output channel's INT8 step.
 
-    Each result's largest weight is 127 steps, as TensorRT itself has it without Q/DQ.
+    A channel's largest weight is 127 steps, which is what TensorRT chooses without Q/DQ.
     """
     peaks = channel_peaks(weights, axis)
     steps: Array = np.where(peaks > 0, np.maximum(peaks / INT8_STEPS, 1e-30), 1)
@@ -54,7 +54,10 @@ def channel_steps(weights: Array, axis: int) -> Array:
 
 
 def gains_on_gpu(model: Model, node: Node, results: int) -> bool:
-    """Whether INT8 kernels suit a product that makes so many values. The limits are ModelOpt's."""
+    """Whether a Conv or GEMM layer with `results` output values is faster in INT8 on the GPU.
+
+    The limits are the same as ModelOpt's.
+    """
     shape, axis = model.weights[node.inputs[1]].shape, weight_axis(model, node) or 0
     groups, kernel = node.attribute("group", 1), shape[2:]
     made, read = shape[axis], shape[1 - axis] * groups
@@ -68,7 +71,7 @@ def gains_on_gpu(model: Model, node: Node, results: int) -> bool:
 
 
 def multiply_adds(model: Model, node: Node, read: int, made: int) -> float:
-    """Count the work of a layer with constant weights that reads and makes so many values."""
+    """Count a layer's multiply-adds, given the sizes of its input (`read`) and output (`made`)."""
     shape = model.weights[node.inputs[1]].shape
     if node.op == "ConvTranspose":
         return read * math.prod(shape[1:])

@@ -1,7 +1,7 @@
 """Write a plan's INT8 layers into a converted model, as Q/DQ or as the ranges of its tensors.
 
-The Q/DQ is of the form that every release reads: FP32 scales, a zero point of 0 that is given,
-float weights through both nodes, a float bias, and each Conv's `kernel_shape`.
+The Q/DQ has the form that every TensorRT release can parse: FP32 scales, an explicit zero point of
+0, float weights that pass through both Q and DQ, a float bias, and `kernel_shape` on each Conv.
 """
 
 import math
@@ -22,7 +22,7 @@ from precfix.targets.formats import INT8_STEPS
 
 
 def stored_ranges(original: Model, typed: Model, plan: Plan, reads: Reads) -> dict[str, float]:
-    """The range of each tensor that an INT8 layer reads or makes, as `typed` holds it."""
+    """Return the range of each INT8 layer's tensors, under their names and scales in `typed`."""
     found = {}
     for name in (name for name in original.nodes if name in plan.int8):
         before, after = original.nodes[name], typed.nodes[name]
@@ -75,7 +75,7 @@ def with_quantizers(original: Model, typed: Model, plan: Plan, reads: Reads) -> 
 class _Writer:
     """Writes Q/DQ pairs.
 
-    `quantized` has the DQ's result for each tensor that has one, which all its readers share.
+    `quantized` maps each tensor that has a pair to the DQ's output, which all its readers share.
     """
 
     def __init__(self, model: Model, ranges: dict[str, float]) -> None:

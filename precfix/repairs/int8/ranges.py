@@ -1,4 +1,4 @@
-"""Choose each tensor's INT8 range by the error that it gives, from streamed histograms."""
+"""Choose each tensor's INT8 range to minimise its quantization error, from streamed histograms."""
 
 import math
 from collections.abc import Collection, Iterable, Mapping
@@ -15,19 +15,22 @@ from precfix.model.runtime.trace import Tracer
 from precfix.repairs.int8.bounds import within_bounds
 from precfix.targets.formats import INT8_STEPS
 
-# A magnitude's bin is the start of its FP32 bits: 16 bins to a power of two, with no range to know.
+# A magnitude's bin is given by its leading FP32 bits. That makes 16 bins for each power of two, and
+# the tensor's range need not be known in advance.
 _SHIFT = 19
 _BINS = 0x7F800000 >> _SHIFT
 _EDGES = (np.arange(_BINS, dtype=np.uint32) << _SHIFT).view(np.float32).astype(np.float64)
 _MOST_CLIPPED = 6 * 16  # bins below the peak that are tried as the range
-# A range that is best for the samples clips the next input that is larger, and no sample shows it.
-# So it lies this many standard deviations above the mean of those that each sample would choose.
-# A score goes by the average picture and not by the worst, and gains more from finer steps.
+# The range that is best for the samples would clip a larger input, and no sample would reveal that.
+# So the range lies this many standard deviations above the mean of the samples' best ranges. A task
+# metric depends on the average image, not the worst, so it gains more from finer steps.
 _DEVIATIONS, _DEVIATIONS_FOR_A_SCORE = 3, 2
-# These hand values on as they are. With one range on both sides they need no conversion.
+# These operators pass values on unchanged. With the same range on both sides they need no
+# conversion.
 _PASSING = frozenset({"Concat", "MaxPool", "Resize", "Slice", "Split", "Reshape", "Transpose"})
 _PASSING_ON_DLA = _PASSING | {"AveragePool"}
-# A tensor whose peak is this many times smaller would be left with 4 steps of a shared range.
+# A tensor whose peak is this many times smaller than another's would get only 4 steps of a range
+# that they share.
 _UNLIKE = 32
 
 
@@ -53,7 +56,7 @@ def _data_inputs(node: Node) -> tuple[str, ...]:
 def activation_ranges(
     model: Model, layers: Iterable[str], samples: Iterable[Sample], *, on_dla: bool, for_score: bool
 ) -> dict[str, float]:
-    """The magnitude that 127 stands for in each tensor of the `layers`.
+    """Return the magnitude that 127 represents in each activation of the `layers`.
 
     Memory does not grow with the number of samples.
     """
@@ -84,7 +87,7 @@ def activation_ranges(
 
 
 def _ties(model: Model, tensors: Collection[str], ops: Collection[str]) -> Iterable[set[str]]:
-    """Group the tensors that share a range, because `ops` hand them on to an INT8 layer."""
+    """Group the tensors that share a range, because `ops` pass them on to an INT8 layer."""
     joined = DisjointSet(tensors)
     for node in reversed([node for node in model.nodes.values() if node.kind in ops]):
         if any(name in joined for name in node.outputs):
@@ -95,7 +98,7 @@ def _ties(model: Model, tensors: Collection[str], ops: Collection[str]) -> Itera
 
 
 def _best_range(counts: Array) -> float:
-    """The range with the least squared error, from rounding and clipping. 0 for all zeros."""
+    """Return the range with the least squared rounding and clipping error, or 0 for all zeros."""
     if not (filled := np.flatnonzero(counts[1:-1]) + 1).size:
         return 0.0
     sizes = (_EDGES[filled] + _EDGES[filled + 1]) / 2

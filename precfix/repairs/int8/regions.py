@@ -5,7 +5,10 @@ from precfix.repairs.rewrites.matching import Editor
 
 
 def channel_regions(editor: Editor) -> dict[str, Region]:
-    """Find the region around each product's input, by the first product that reads it."""
+    """Find the region around each Conv or GEMM layer's input, if any channel can be rescaled.
+
+    Each region is listed under the name of the first layer that reads it.
+    """
     model, found, done = editor.model, {}, set[str]()
     for node in model.graph.nodes:
         walk = ChannelWalk(editor, node)

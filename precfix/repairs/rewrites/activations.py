@@ -1,13 +1,13 @@
-"""Let a factor for each channel pass through an activation that is not homogeneous.
+"""Rewrite activations that do not commute with a factor, so that per-channel factors pass through.
 
-With z = x / s, each of these gives f(x) / s in nodes that TensorRT can join in one kernel:
+With z = x / s, each of these forms computes f(x) / s in nodes that TensorRT can fuse:
 
-    x g(x)         z g(z s)                     SiLU, and hard-swish or GELU spelled out
-    Clip(x, a, b)  Min(Max(z, a / s), b / s)    with a Relu, which the Conv takes, for a = 0
+    x g(x)         z g(z s)                     SiLU, and decomposed hard-swish or GELU
+    Clip(x, a, b)  Min(Max(z, a / s), b / s)    for a = 0 with a Relu, which fuses into the Conv
     any other      f(z s) / s                   HardSwish, Gelu and the like, as one node
 
-Where a squeeze-and-excitation gate e follows the activation, the factor joins that instead, and the
-added Mul works on one value for each channel: f(x) e / s = f(x) (e / s).
+If a squeeze-and-excitation gate e follows the activation, the factor is applied to the gate
+instead, so that the added Mul works on only one value for each channel: f(x) e / s = f(x) (e / s).
 """
 
 from precfix.model.graph.edit import Steps
@@ -27,14 +27,15 @@ def is_activation(model: Model, node: Node) -> bool:
     return node.kind in _CURVED or (node.kind == "Clip" and clip_bounds(model, node) is not None)
 
 
-def passing_operand(model: Model, product: Node) -> int | None:
-    """Tell which of a Mul's two computed operands carries the channels, while the other gates it.
+def passing_operand(model: Model, mul: Node) -> int | None:
+    """Return the index of the input of a Mul that carries the channels, which the other gates.
 
-    Where neither is bounded, as in SwiGLU, it is the one that comes straight from a product.
+    If neither input is bounded, as in SwiGLU, it is the one that comes straight from a Conv or GEMM
+    layer.
     """
-    if len(set(model.computed_inputs(product))) != 2:
+    if len(set(model.computed_inputs(mul))) != 2:
         return None
-    makers = [model.producers.get(name) for name in product.inputs]
+    makers = [model.producers.get(name) for name in mul.inputs]
     origins = [_behind_constants(model, maker) for maker in makers]
     for gates in (
         [bool(node and node.kind in _SIGMOIDS) for node in makers],
@@ -46,11 +47,11 @@ def passing_operand(model: Model, product: Node) -> int | None:
     return None
 
 
-def excitation_slot(model: Model, product: Node) -> int | None:
-    """Tell which operand of a Mul has one value for each channel, and gates an activation."""
-    if product.kind != "Mul" or (slot := passing_operand(model, product)) is None:
+def excitation_slot(model: Model, mul: Node) -> int | None:
+    """Return the index of a Mul's input that gates an activation with one value per channel."""
+    if mul.kind != "Mul" or (slot := passing_operand(model, mul)) is None:
         return None
-    maker, gate = model.producers.get(product.inputs[slot]), product.inputs[1 - slot]
+    maker, gate = model.producers.get(mul.inputs[slot]), mul.inputs[1 - slot]
     if not maker or {*(model.value(gate).shape or ())[2:]} != {1}:
         return None
     is_self_gated = maker.kind == "Mul" and any(
@@ -62,7 +63,7 @@ def excitation_slot(model: Model, product: Node) -> int | None:
 
 
 def scaled_excitation(steps: Steps, slot: int, factors: Array) -> list[Node]:
-    """Write a Mul whose result is divided by `factors`, through its operand in that slot."""
+    """Write a Mul whose output is divided by `factors`, by scaling its input with index `slot`."""
     inputs = list(steps.node.inputs)
     inputs[slot] = steps.add("Mul", inputs[slot], steps.constant("inverse", 1 / factors))
     return steps.end("Mul", *inputs)
@@ -75,9 +76,9 @@ def _behind_constants(model: Model, node: Node | None) -> Node | None:
 
 
 def scaled_activation(steps: Steps, true: str, factors: Array) -> list[Node]:
-    """Write an activation whose operand and result are divided by `factors`.
+    """Write an activation whose input and output are divided by `factors`.
 
-    `true` names the operand with its true values.
+    `true` is the name of the unscaled input.
     """
     node, scaled = steps.node, steps.node.inputs[0]
     bounds = clip_bounds(steps.editor.model, node) if node.op == "Clip" else None

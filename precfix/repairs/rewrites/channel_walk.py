@@ -1,8 +1,8 @@
-"""Find the tensors that share their channels, and what a factor for each channel must change.
+"""Find the tensors that share their channels, and the constants that rescale those channels.
 
-A region ends at the constants that make its channels and at those that read them. In between lie
-nodes through which a positive factor passes, g(x / s) = g(x) / s, and activations, which can be
-made to let it pass.
+Both `balance-channels` and INT8 equalization use this walk. A region starts at the constants that
+produce its channels, and ends at the constants that read them. In between lie nodes that commute
+with a positive factor, g(x / s) = g(x) / s, and activations, which can be rewritten to do so.
 """
 
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ from precfix.repairs.rewrites.matching import Editor
 
 _POINTWISE = frozenset({"Relu", "LeakyRelu", "PRelu", "Identity"})
 _SPATIAL = frozenset({"MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "Resize"})
-_ALL_ALIKE = frozenset({"Add", "Sub", "Sum", "Max", "Min"})  # a factor on every operand passes
+_ALL_ALIKE = frozenset({"Add", "Sub", "Sum", "Max", "Min"})  # these need one factor on all inputs
 _NORMS = {
     1: ("BatchNormalization", "InstanceNormalization"),
     -1: ("LayerNormalization", "RMSNormalization"),
@@ -47,12 +47,18 @@ class Operand:
 
 @dataclass
 class Region:
-    """Tensors whose channels run along `axis`, which is 1 or -1, and are tied to each other.
+    """A set of tensors whose channels must be rescaled together.
 
-    `channels` tells which of the region's exponents each channel of a tensor takes. Those that are
-    `fixed` must be 0. The constants that make or read a tensor are listed with its name. The
-    `gates` read a tensor's true values in a slot, and the `excitations` take their result's factors
-    in one. A factor on a tensor that is `growing` adds a node of its size, beside the one given.
+    Attributes:
+        axis: The axis of the channels, which is 1 or -1.
+        channels: For each tensor, the index of each channel's exponent among those of the region.
+        fixed: Whether each exponent must be 0.
+        makers: The constants that produce a tensor's channels, each with the tensor's name.
+        readers: The constants that read a tensor's channels, each with the tensor's name.
+        activations: The activations that must be rewritten to pass a factor.
+        gates: The nodes that need an input unscaled, each with the index of that input.
+        excitations: The squeeze-and-excitation Muls, each with the input that takes the factors.
+        growing: The tensors whose rescaling adds a node of their size, next to the given node.
     """
 
     axis: int
@@ -100,10 +106,10 @@ class ChannelWalk:
             self._fixed += [] if is_scalable else [tensor]
             self._joined += links
             yield tensor
-            ends = ((source, link.result) for source, link in links)
-            beside = (
-                name for pair in ends for name in (pair[1:] if self._downstream_only else pair)
-            )
+            if self._downstream_only:
+                beside = [link.result for _, link in links]
+            else:
+                beside = [name for source, link in links for name in (source, link.result)]
             tensors += [name for name in dict.fromkeys(beside) if name not in tensors]
 
     def whole_region(self, first: str) -> Region:
@@ -162,7 +168,7 @@ class ChannelWalk:
         return axis == self._axis or bool(rank and axis % rank == self._axis % rank)
 
     def kernel(self, node: Node, *, reads: bool) -> Operand | None:
-        """A product's weights, along the channels that it reads or along those that it makes."""
+        """Return a Conv or GEMM layer's weights, along its input or its output channels."""
         model, is_conv = self._model, node.op.startswith("Conv")
         made = (output_channel_axis if self._downstream_only else weight_axis)(model, node)
         if made is None:
@@ -183,7 +189,7 @@ class ChannelWalk:
         return Operand(node, slot, -1 if self._axis == -1 else 1 - rank)
 
     def _factor(self, node: Node, *, reads: bool) -> Operand | None:
-        """The constant by which a node multiplies or divides a tensor of the result's shape."""
+        """Return the constant by which a Mul or Div scales a tensor, if it has one."""
         given = self._model.computed_inputs(node)
         if node.kind not in ("Mul", "Div") or len(given) != 1:
             return None
@@ -192,7 +198,7 @@ class ChannelWalk:
         return self._broadcast(node, slot) if fits else None
 
     def _constants(self, node: Node, *, passes: bool) -> list[Operand]:
-        """The constants that set the size of a node's channels."""
+        """List the constants that must be rescaled to rescale a node's output channels."""
         model, slots = self._model, [slot for slot, name in enumerate(node.inputs) if name]
         if passes:
             shifts = (slot for slot in slots if node.inputs[slot] in model.weights)
@@ -204,13 +210,13 @@ class ChannelWalk:
         return [factor] if (factor := self._factor(node, reads=False)) else []
 
     def _are_alike(self, node: Node, operands: list[str]) -> bool:
-        """Whether broadcasting puts the operands' channels on those of the result."""
+        """Whether broadcasting aligns the inputs' channels with those of the output."""
         tensors = [node.outputs[0], *operands]
         ranks = {self._editor.rank(name) for name in tensors}
         return len(set(map(self.width, tensors))) == 1 and (self._axis == -1 or len(ranks) == 1)
 
     def _links(self, node: Node) -> list[_Link]:
-        """How the factors of a node's operands come out of it."""
+        """List how the channels of a node's inputs map to the channels of its outputs."""
         links = list(self._all_links(node)) if node.inputs and node.outputs else []
         for link in links:
             source, width = node.inputs[link.slot], self.width(link.result)
@@ -269,7 +275,7 @@ class ChannelWalk:
 
 
 def _tied(widths: dict[str, int], links: list[tuple[str, _Link]]) -> dict[str, Array]:
-    """Number the channels of these tensors in order, with one number for all that are linked."""
+    """Number the channels of these tensors in order, giving linked channels the same number."""
     count, ends = sum(widths.values()), zip(widths, accumulate(widths.values()), strict=True)
     own = {name: np.arange(end - widths[name], end) for name, end in ends}
     pairs = [(own[source][link.taken], own[link.result][link.given]) for source, link in links]

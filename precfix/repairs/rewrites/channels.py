@@ -1,9 +1,10 @@
-"""Give outlying channels a scale of their own, between the weights that make and that read them.
+"""Give outlier channels their own scale, between the weights that produce and that read them.
 
     g(x W / s) (s V) = g(x W) V, where s has a power of two for each channel
 
-That holds where g keeps channels apart and commutes with a positive factor, as Relu and pooling
-do. One scale for the whole tensor cannot serve a channel that is a million times the others.
+This is exact if g treats each channel separately and commutes with a positive factor, as Relu and
+pooling do. A single scale for the whole tensor cannot fit a channel that is a million times larger
+than the others.
 """
 
 from collections.abc import Iterable
@@ -27,7 +28,7 @@ _BETWEEN_GEMMS = _RELUS | {"Add"}
 
 
 class Rescaling:
-    """Divides channels by powers of two. The tensors that change are renamed with the `role`."""
+    """Rescales channels by powers of two, and adds `role` to each changed tensor's name."""
 
     def __init__(self, editor: Editor, role: str) -> None:
         self._editor, self._role = editor, role
@@ -39,7 +40,7 @@ class Rescaling:
         return self._editor.array(node.inputs[operand.index])
 
     def multiply(self, operand: Operand, exponents: Array) -> None:
-        """Multiply each channel by 2 to its exponent, through a constant that it meets."""
+        """Multiply each channel by 2 to its exponent, by changing one constant."""
         node, values = self._changed.get(operand.node.name, operand.node), self.array(operand)
         after = -1 - operand.axis + (values.ndim if operand.axis >= 0 else 0)
         shifts = exponents.reshape(-1, *[1] * after) * (-1 if node.op == "Div" else 1)
@@ -54,6 +55,7 @@ class Rescaling:
             self._renamed[name] = self._editor.names.fresh(f"{name}/{self._role}")
 
     def replacement(self, node: Node) -> list[Node] | None:
+        """Return the node with its new constants and tensor names, or None if it is unchanged."""
         if (renamed := self._renamed).keys().isdisjoint((*node.inputs, *node.outputs)):
             return None
         node = self._changed.get(node.name, node)
@@ -62,6 +64,7 @@ class Rescaling:
 
 
 def balance_channels(editor: Editor) -> Model:
+    """Rescale the outlier channels between each pair of consecutive Conv or GEMM layers."""
     rescaling = Rescaling(editor, "balanced")
     for _, (makers, reader, tensors) in editor.matches(_chain):
         made = np.max([channel_peaks(rescaling.array(each), each.axis) for each in makers], axis=0)
@@ -75,7 +78,7 @@ def balance_channels(editor: Editor) -> Model:
 
 
 def _exponents(made: Array, read: Array) -> Array:
-    """Where a channel stands out on either side, the two sides share the difference."""
+    """Choose exponents that split each outlier channel's imbalance evenly between two layers."""
     alive = (made > 0) & (read > 0) & np.isfinite(made) & np.isfinite(read)
     exponents = np.zeros(len(made), np.int32)
     if alive.any():

@@ -133,7 +133,7 @@ CASES = [
     """y, y2 = Scan(gain, m) <num_scan_inputs = 1, body = b (float[4] h, float[4] r)
     => (float[4] g, float[4] s) { g = Add(h, r)  s = Sin(g) }>""",
 ]
-# No scale can pass through these, although it does through others of their operator.
+# No scale can pass through these nodes, although it can through other nodes of the same operator.
 UNSCALABLE = [
     "y = Pow(positive, high)",
     "y = Pow(positive, z)",
