@@ -1,7 +1,7 @@
-"""Read a job file, and multiply its jobs by its matrix.
+"""Read a job file, and expand it into one job for each combination in its matrix.
 
-From weakest to strongest, a job's settings are `defaults`, the file's matrix, the job's own keys
-and the job's own matrix.
+From lowest to highest priority, a job's settings come from `defaults`, the file's matrix, the
+job's own keys and the job's own matrix.
 """
 
 import itertools
@@ -15,133 +15,103 @@ from pathlib import Path
 from typing import Any
 
 from precfix.batch.job import Job
-from precfix.batch.settings import (
-    JOB_KEYS,
-    NAME,
-    OPTIONS,
-    Checker,
-    JobSettings,
-    Setting,
-    setting,
-    with_config,
-)
+from precfix.batch.job_schema import NAME, JobFileError, Matrix, Setting, validate_job_file
+from precfix.errors import InputError
 from precfix.options import SPECS, Options
-from precfix.options.validation import nearest
 from precfix.options.yaml_file import Section, read_yaml
 from precfix.storage.cache import digest
 from precfix.storage.output_folder import NAMES
 from precfix.storage.plan_file import read_plan
 
-FILE_KEYS = ("output", "defaults", "matrix", "jobs")
-# The batch's own files, which lie beside the jobs' folders.
+# The batch's own files, which are written next to the jobs' folders.
 JSON, JUNIT, INDEX = "batch.json", "junit.xml", "index.html"
 _MOST_JOBS = 10_000
 _LONGEST_LABEL = 40
 
+JobSettings = dict[str, Setting]
+
 
 @dataclass(frozen=True)
 class JobFile:
+    """The jobs that a file defines, and the folder for their results."""
+
     path: Path
     folder: Path
     jobs: tuple[Job, ...]
 
 
 @dataclass(frozen=True)
-class _Matrix:
-    axes: Mapping[str, list[Setting]]
-    excluded: list[JobSettings]
-
-
-@dataclass(frozen=True)
 class _Entry:
-    """An item of `jobs`. Its matrix is complete, and `own` are the axes that it set itself."""
+    """An item of `jobs`, combined with the file's matrix.
+
+    `own_axes` are the names of the axes that come from the item's own matrix.
+    """
 
     section: Section
     settings: JobSettings
-    matrix: _Matrix
-    own: frozenset[str]
+    axes: Mapping[str, list[Setting]]
+    own_axes: frozenset[str]
+    excluded: list[JobSettings]
 
 
 def read_jobs(path: Path, output: Path | None = None) -> JobFile:
-    """Read a job file. Raises JobFileError with every mistake. `output` replaces the file's own."""
-    path = path.absolute()  # and so is every path in it: a worker has another working directory
-    root, checker = read_yaml(path, "a job file"), Checker()
-    for key in (key for key in root if key not in FILE_KEYS):
-        misplaced = key.replace("-", "_") in (*OPTIONS, *JOB_KEYS)
-        hint = "Move it under `defaults`." if misplaced else nearest(key, FILE_KEYS)
-        checker.note(root, key, f"There is no key '{key}' at the top of a job file. {hint}")
-    folder = path.parent / Options().output
-    with checker.noting():
-        if root.get("output") is not None:
-            folder = setting(root, "output", root["output"]).value
-    defaults = checker.settings(checker.mapping(root, "defaults"))
-    shared = _matrix(checker, root, _Matrix({}, []))
-    sections = checker.mappings(root, "jobs", "model: detector.onnx")
-    entries = [_entry(checker, s, shared) for s in sections or [Section(path, root.line)]]
-    if sum(math.prod(map(len, entry.matrix.axes.values())) for entry in entries) > _MOST_JOBS:
-        checker.note(root, "matrix", f"The file makes over {_MOST_JOBS:,} jobs. Split it.")
-    checker.finish()
+    """Read a job file, or raise a JobFileError that lists every mistake in it.
 
-    folder = (output or folder).resolve()
-    found = [(e.section, job) for e in entries for job in _jobs(checker, e, defaults, folder)]
-    _check_apart(checker, found, folder)
-    checker.finish()
+    `output` overrides the file's own `output`.
+    """
+    path = path.absolute()  # a worker has another working directory, so all paths are absolute
+    top = read_yaml(path, "a job file")
+    file = validate_job_file(top)
+    entries = [_entry(job.section, job.given, file.matrix, job.matrix) for job in file.jobs or ()]
+    entries = entries or [_entry(Section(path, top.line), {}, file.matrix, None)]
+    if sum(math.prod(map(len, entry.axes.values())) for entry in entries) > _MOST_JOBS:
+        too_many = top.error(f"The file defines over {_MOST_JOBS:,} jobs. Split it.", "matrix")
+        raise JobFileError([too_many])
+
+    folder = (output or file.output.value or path.parent / Options().output).resolve()
+    defaults = _with_config(file.defaults.given if file.defaults else {})
+    made = [(entry.section, job) for entry in entries for job in _jobs(entry, defaults, folder)]
+    found = [(section, job) for section, job in made if isinstance(job, Job)]
+    mistakes = [error for _, error in made if isinstance(error, InputError)]
+    if mistakes := [*mistakes, *_collisions(found, folder)]:
+        raise JobFileError(mistakes)
     if not found:
-        raise root.error("`exclude` leaves no job. Exclude less.", "matrix")
+        raise top.error("`exclude` leaves no job. Remove some of its entries.", "matrix")
     return JobFile(path, folder, tuple(job for _, job in found))
 
 
-def _entry(checker: Checker, section: Section, shared: _Matrix) -> _Entry:
-    name = section.get("name")
-    if name is not None and not (isinstance(name, str) and NAME.fullmatch(name)):
-        checker.note(
-            section,
-            "name",
-            f"The name {name!r:.80} cannot name a folder. Begin with a letter or digit, "
-            "and go on with those and _ . @ + -",
-        )
-    settings = checker.settings(section, own=("name", "matrix"))
-    matrix = _matrix(checker, section, shared)
-    own = frozenset(name for name, axis in matrix.axes.items() if axis is not shared.axes.get(name))
-    axes = {name: axis for name, axis in matrix.axes.items() if name in own or name not in settings}
-    return _Entry(section, settings, _Matrix(axes, matrix.excluded), own)
+def _entry(
+    section: Section, given: JobSettings, shared: Matrix | None, own: Matrix | None
+) -> _Entry:
+    settings, own_axes = _with_config(given), own.given if own else {}
+    axes = (shared.given if shared else {}) | own_axes
+    # A job's own key replaces the file's axis of that name.
+    axes = {name: axis for name, axis in axes.items() if name in own_axes or name not in settings}
+    rules = [rule.given for matrix in (shared, own) if matrix for rule in matrix.exclude or ()]
+    return _Entry(section, settings, axes, frozenset(own_axes), rules)
 
 
-def _matrix(checker: Checker, parent: Section, inherited: _Matrix) -> _Matrix:
-    section, axes = checker.mapping(parent, "matrix"), dict(inherited.axes)
-    for key, name in checker.keys(section, own=("exclude",)):
-        axes[name] = []
-        if not isinstance(section[key], list) or not section[key]:
-            checker.note(section, key, f"In a matrix, `{key}` takes a list, such as [a, b].")
-            continue
-        for written in section[key]:
-            with checker.noting():
-                axes[name].append(setting(section, key, written))
-    excluded = list(inherited.excluded)
-    for rule in checker.mappings(section, "exclude", "{target: dla, host: null}"):
-        unwanted: JobSettings = {}
-        for key, name in checker.keys(rule, own=()):
-            with checker.noting():
-                unwanted[name] = setting(rule, key, rule[key])
-        excluded.append(unwanted)
-    return _Matrix(axes, excluded)
+def _with_config(found: JobSettings) -> JobSettings:
+    """Replace `config` with the options in its file. The keys next to it override those."""
+    stored = found["config"].value or {} if "config" in found else {}
+    given = {name: one for name, one in found.items() if name != "config"}
+    return {name: Setting(value, value) for name, value in stored.items()} | given
 
 
-def _jobs(checker: Checker, entry: _Entry, defaults: JobSettings, folder: Path) -> Iterator[Job]:
-    axes = entry.matrix.axes
+def _jobs(entry: _Entry, defaults: JobSettings, folder: Path) -> Iterator[Job | InputError]:
+    """Yield the job for each combination of an entry's axes, or the error that prevents it."""
+    axes = entry.axes
     labels = {name: _labels(name, axis) for name, axis in axes.items()}
     for indices in itertools.product(*(range(len(axis)) for axis in axes.values())):
         picks = dict(zip(axes, indices, strict=True))
         cell = {name: axes[name][index] for name, index in picks.items()}
-        own = with_config({name: one for name, one in cell.items() if name in entry.own})
-        merged = defaults | with_config(cell) | entry.settings | own
-        if any(_matches(rule, cell | merged) for rule in entry.matrix.excluded):
+        own = _with_config({name: one for name, one in cell.items() if name in entry.own_axes})
+        merged = defaults | _with_config(cell) | entry.settings | own
+        if any(_matches(rule, cell | merged) for rule in entry.excluded):
             continue
         options = {name: one.value for name, one in merged.items() if one.value is not None}
         if "model" not in options:
-            checker.note(
-                entry.section, None, "A job needs a model. Under `jobs`, write `- model: PATH`."
-            )
+            yield entry.section.error("A job needs a model. Under `jobs`, write `- model: PATH`.")
             return
         model, timeout = options.pop("model"), options.pop("timeout", None)
         stem = entry.section.get("name") or ("" if "model" in axes else _word(_model_name(model)))
@@ -149,19 +119,25 @@ def _jobs(checker: Checker, entry: _Entry, defaults: JobSettings, folder: Path) 
         name = "-".join(filter(None, (stem, *parts)))
         output = options.pop("output", folder / name).resolve()
         plan = options.pop("plan", None)
-        with checker.noting():
-            options = _beside_plan(entry, plan, options, {*entry.settings, *cell})
+        try:
+            options = _applicable(entry, plan, options, {*entry.settings, *cell})
+        except InputError as error:
+            yield error
+        else:
             yield Job(name, model, output, options, timeout, plan)
 
 
-def _beside_plan(
+def _applicable(
     entry: _Entry, plan: Path | None, options: dict[str, Any], own: set[str]
 ) -> dict[str, Any]:
-    """Keep the options that apply with this plan or with none. Defaults may serve other jobs."""
+    """Return the options that `apply` takes if the job has a plan, or else those of `repair`.
+
+    Any other option is an error if it is the job's `own`. A default may be meant for other jobs.
+    """
     command = "apply" if plan else "repair"
     kept = {name: value for name, value in options.items() if command in SPECS[name].commands}
     if unused := sorted(own & (options.keys() - kept.keys())):
-        which = "with a `plan`, which settles it" if plan else "without a `plan`"
+        which = "with a `plan`, because the plan decides it" if plan else "without a `plan`"
         raise entry.section.error(f"`{unused[0]}` does not apply to a job {which}. Leave it out.")
     return kept | {"target": read_plan(plan, with_weights=False).plan.target} if plan else kept
 
@@ -174,7 +150,7 @@ def _matches(rule: JobSettings, settings: JobSettings) -> bool:
 
 
 def _model_name(model: Path) -> str:
-    """Exporters call every file model.onnx, and name the folder instead."""
+    """Return the model's file name, or its folder's name if the file is just model.onnx."""
     return Path(os.path.abspath(model)).parent.name if model.stem == "model" else model.stem
 
 
@@ -184,7 +160,7 @@ def _word(text: str) -> str:
 
 
 def _labels(name: str, axis: list[Setting]) -> list[str]:
-    """What each value adds to a job's name. It does not depend on the values' order."""
+    """Return the text that each value adds to a job's name, regardless of the values' order."""
 
     def short(one: Setting) -> str:
         if one.value is None:
@@ -203,10 +179,10 @@ def _labels(name: str, axis: list[Setting]) -> list[str]:
     ]
 
 
-def _check_apart(checker: Checker, found: list[tuple[Section, Job]], folder: Path) -> None:
-    """Note the jobs that share a name or a folder.
+def _collisions(found: list[tuple[Section, Job]], folder: Path) -> Iterator[InputError]:
+    """Yield an error for each job whose name or folder is already in use.
 
-    Case is ignored, as some file systems ignore it.
+    Case is ignored, because some file systems ignore it.
     """
     reserved = {str(folder / name).lower() for name in (JSON, JUNIT, INDEX)}
     names: dict[str, int] = {}
@@ -217,16 +193,16 @@ def _check_apart(checker: Checker, found: list[tuple[Section, Job]], folder: Pat
         replaced = (models.get(os.path.join(where, file)) for file in NAMES)
         if owner := next(filter(None, replaced), None):
             problem = f"The job '{job.name}' would replace the model of '{owner}' in {job.folder}."
-            checker.note(section, "name", f"{problem} Choose another `name` or `output`.")
+            yield section.error(f"{problem} Choose another `name` or `output`.", "name")
         if name in names:
             problem = f"A job on line {names[name]} is called '{job.name}' too."
-            checker.note(section, "name", f"{problem} Give each a `name`, and repeat no value.")
+            yield section.error(f"{problem} Give each a `name`, and repeat no value.", "name")
         elif where in folders:
             problem = f"The job '{folders[where]}' writes to {job.folder} too."
-            checker.note(section, "output", f"{problem} Set `output` only at the top of the file.")
+            yield section.error(f"{problem} Set `output` only at the top of the file.", "output")
         elif where in reserved:
-            checker.note(section, "name", f"The batch writes {job.folder}. Choose another `name`.")
+            yield section.error(f"The batch writes {job.folder}. Choose another `name`.", "name")
         elif not NAME.fullmatch(job.name):
-            checker.note(section, "name", "A job's name is too long. Use fewer axes.")
+            yield section.error("A job's name is too long. Use fewer axes.", "name")
         names.setdefault(name, section.line)
         folders.setdefault(where, job.name)

@@ -17,7 +17,7 @@ _MOST_MISTAKES = 20
 
 def _print_schema(asked: bool) -> None:
     if asked:
-        from precfix.batch.schema import schema_text
+        from precfix.batch.job_schema import schema_text
 
         sys.stdout.write(schema_text())
         raise typer.Exit
@@ -102,7 +102,7 @@ def batch(
 
 def _read(file: Path, output: Path | None) -> "JobFile":
     from precfix.batch.job_file import read_jobs
-    from precfix.batch.settings import JobFileError
+    from precfix.batch.job_schema import JobFileError
     from precfix.output.report.terminal import print_notice
 
     try:

@@ -8,7 +8,7 @@ from typing import Any
 
 from precfix.errors import InputError
 from precfix.options import SPECS, Options, flag, parse_option
-from precfix.options.yaml_file import Section, read_yaml
+from precfix.options.yaml_file import read_yaml
 
 
 def gather_options(
@@ -35,34 +35,37 @@ def given_options(
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    return parse_section(read_yaml(path, "a config file"))
-
-
-def parse_section(section: Section, skip: tuple[str, ...] = ()) -> dict[str, Any]:
-    """Parse the options in one YAML mapping.
-
-    An empty key keeps its default, and paths are relative to the file.
-    """
-    found = {}
+    """Read the options in a config file. An empty key keeps its default."""
+    section, found = read_yaml(path, "a config file"), {}
     for key, given in section.items():
-        if isinstance(given, list) and given:
-            given = [item for item in given if item is not None] or None
-        if key in skip or given is None:
-            continue
         try:
-            name, value = parse_option(key, given)
+            value = parse_file_option(key, given, path.parent)
         except InputError as error:
             raise section.error(str(error), key) from error
-        if name in found:
+        if value is None:
+            continue
+        if (name := key.replace("-", "_")) in found:
             raise section.error(f"'{key}' is given twice, in two spellings. Keep one.", key)
-        if name == "inputs" and not isinstance(value, Path | tuple):
-            raise section.error(
-                "`inputs` takes a path or a list of paths. For a file for each input, "
-                "use `load-inputs`.",
-                key,
-            )
-        found[name] = _anchored(value, section.path.parent)
+        found[name] = value
     return found
+
+
+def parse_file_option(key: str, given: Any, folder: Path) -> Any:
+    """Parse one option of a config or job file. Return None if it was left empty.
+
+    Paths are relative to `folder`, and empty list entries are ignored.
+    """
+    if isinstance(given, list) and given:
+        given = [item for item in given if item is not None] or None
+    if given is None:
+        return None
+    name, value = parse_option(key, given)
+    if name == "inputs" and not isinstance(value, Path | tuple):
+        raise InputError(
+            "`inputs` takes a path or a list of paths. To give one file for each input, "
+            "use `load-inputs`."
+        )
+    return _anchored(value, folder)
 
 
 def _anchored(value: Any, folder: Path) -> Any:

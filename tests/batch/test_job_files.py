@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import permutations
 from pathlib import Path
 
 import jsonschema
@@ -10,9 +11,8 @@ import yaml
 
 from precfix import InputError
 from precfix.batch.job_file import read_jobs
+from precfix.batch.job_schema import OPTIONS, JobFileError, schema_text
 from precfix.batch.run import select
-from precfix.batch.schema import schema_text
-from precfix.batch.settings import OPTIONS, JobFileError
 from precfix.options import Options
 from precfix.options.config import read_config
 from tests import zoo
@@ -120,6 +120,31 @@ def test_an_option_means_what_it_means_in_a_config_file(read, tmp_path):
     assert not schema_errors(f"defaults: {text}")
 
 
+@pytest.mark.parametrize("empty", ["keep-fp32: [null]", "keep-fp32:\n    -", "keep-fp32:"])
+def test_an_option_with_only_empty_entries_restores_the_default(read, empty):
+    (job,) = read(f"defaults: {{keep-fp32: head}}\njobs:\n  - model: a.onnx\n    {empty}").jobs
+    assert job.options == {}
+
+
+def test_hyphens_and_underscores_are_alike(read):
+    for key in ("max_dla_segments", "max-dla-segments", "max-dla_segments"):
+        assert read(f"jobs: [{{model: a.onnx, {key}: 3}}]").jobs[0].options == {
+            "max_dla_segments": 3
+        }
+    assert not schema_errors("matrix: {max-builds: [1], max_samples: [2]}")
+    for first, second in permutations(("max-builds", "max_builds")):
+        with pytest.raises(JobFileError, match="line 3: 'max_builds' is given twice"):
+            read(f"defaults:\n  {first}: 1\n  {second}: 2")
+
+
+def test_a_mistake_in_a_config_file_is_reported_with_the_lines_of_both_files(read, tmp_path):
+    (tmp_path / "options.yaml").write_text("seed: 1\n\nheadroom: lots")
+    with pytest.raises(
+        JobFileError, match=r"jobs.yaml, line 2: .*options.yaml, line 3: --headroom"
+    ):
+        read("jobs:\n  - {model: a.onnx, config: options.yaml}")
+
+
 def test_every_mistake_is_reported_with_its_line(read):
     text = """defaults:
       tolerence: 1e-3
@@ -166,6 +191,11 @@ def test_every_mistake_is_reported_with_its_line(read):
         ("jobs: [{model: a.onnx, check: 'y=mine.py'}]", "mine.py: No such file"),
         ("jobs: [model: [a.onnx]]", "give a path"),
         ("jobs: [{model: a.onnx, name: [x]}]", "cannot name a folder"),
+        ("jobs: [{model: a.onnx, name: größe}]", "only ASCII letters"),
+        ("jobs: [{model: a.onnx, observed: inputs}]", "--observed does not apply"),
+        ("jobs: [{model: a.onnx, matrix: [seed]}]", "key: value"),
+        ("matrix: {model: [a.onnx], seed: null}", "takes a list"),
+        ("matrix: {model: [a.onnx], exclude: [fp16]}", "list of entries"),
         ("jobs: [{model: a.onnx}, {model: b.onnx, name: A}]", "is called 'A' too"),
         ("jobs: [{model: a.onnx, name: junit.xml}]", "Choose another `name`"),
         ("jobs: [{model: a.onnx, max-builds: 1, max_builds: 2}]", "given twice"),
