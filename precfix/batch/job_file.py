@@ -143,8 +143,13 @@ def _applicable(
 
 
 def _matches(rule: JobSettings, settings: JobSettings) -> bool:
+    """Whether a job has all the values of an `exclude` entry. precfix's defaults count too."""
+    target = settings["target"].value if "target" in settings else None
+    usual = Options(target=target) if target else Options()
+    defaults = vars(usual) | {"tolerance": usual.effective_tolerance}
+
     def value(name: str, one: Setting | None) -> Any:
-        return getattr(Options(), name, None) if one is None or one.value is None else one.value
+        return defaults.get(name) if one is None or one.value is None else one.value
 
     return all(value(name, one) == value(name, settings.get(name)) for name, one in rule.items())
 

@@ -99,6 +99,11 @@ def test_exclude_matches_parsed_values_and_defaults(read):
     assert names(file) == ["a-fp16-seed_default", "a-fp16-seed_1", "a-bf16-seed_1", "b-bf16-seed_1"]
 
 
+def test_exclude_matches_the_default_tolerance_of_each_target(read):
+    file = read("matrix: {model: [a.onnx], target: [null, bf16, int8], exclude: [tolerance: 0.01]}")
+    assert names(file) == ["a-int8"]
+
+
 def test_paths_are_relative_to_the_file_that_holds_them(read, tmp_path, monkeypatch):
     (tmp_path / "net/options.yaml").write_text("inputs: ../inputs\nseed: 3\nheadroom: 2")
     read("output: out\njobs: [{model: a.onnx, config: net/options.yaml, seed: 4, cache: c}]")
