@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=jobs.schema.json
 #
-# Each model for the GPU and for DLA, on two boards. Put your own boards under `host`.
+# Repair each model for the GPU and for DLA, on two boards. Put your own boards under `host`.
 #
 #   precfix batch configs/boards.yaml --dry-run
 #   precfix batch configs/boards.yaml --jobs 2

@@ -1,7 +1,7 @@
 """The functions that users call. They print nothing, and raise only `PrecfixError`.
 
 Keyword options are the command line's flags, with underscores for hyphens. Each takes the text
-that its flag takes, or a value of the natural type.
+that its flag takes, or the equivalent Python value.
 """
 
 import os
@@ -45,7 +45,7 @@ def repair(
     """Find the fastest plan that passes, and write it with its model, engine and report.
 
     If nothing passes, the result's `passed` is False. The best candidate is still written, but
-    never in place of a result that passed.
+    it never replaces a result that passed.
     """
     given = given_options("repair", config, {**options, "inputs": inputs})
     with open_session(_source(model), Options(**given), progress) as session:
@@ -61,7 +61,7 @@ def diagnose(
     progress: Progress = silent,
     **options: Any,
 ) -> Diagnosis:
-    """Name the nodes at which the model breaks in the target precision, and why."""
+    """Find the layers at which the model fails in the target precision, and the causes."""
     given = given_options("diagnose", config, {**options, "inputs": inputs})
     chosen = Options(**given)
     named = None if chosen.host else named_platform(chosen.jetpack, chosen.tensorrt)
@@ -81,9 +81,8 @@ def verify(
 ) -> Check:
     """Check any ONNX model or engine file against the FP32 model.
 
-    The check, the preprocessing and the state are those of a plan beside the candidate, unless
-    options give others. With `observed`, also check and explain the outputs that your own program
-    got.
+    If there is a plan next to the candidate, its check, preprocessing and state are the defaults.
+    With `observed`, also check and explain the outputs that your own program got.
     """
     given = given_options("verify", config, {**options, "inputs": inputs})
     with open_session(_source(model), Options(**given), progress, Platform()) as session:
@@ -101,7 +100,7 @@ def apply(
 ) -> Result:
     """Rebuild the model and the engine from a plan file. With `inputs`, check them again.
 
-    The check, the preprocessing and the state are the plan's, unless options give others.
+    The plan's check, preprocessing and state are used, unless options override them.
     """
     stored = read_plan(Path(plan))
     given = given_options("apply", config, options | {"inputs": inputs})
@@ -117,8 +116,8 @@ def compare(
 ) -> Comparison:
     """Compare the results in two output folders.
 
-    It is a regression if the verdict is worse, if the score on labelled pictures falls by more than
-    `max_drop` points, or if the time grows by more than `max_slowdown` percent.
+    It is a regression if the verdict is worse, if the score on labelled images falls by more than
+    `max_drop` points, or if the latency grows by more than `max_slowdown` percent.
     """
     return comparing.compare(Path(old), Path(new), max_drop, max_slowdown)
 

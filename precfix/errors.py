@@ -16,19 +16,19 @@ class InputError(PrecfixError):
 
 
 class BackendError(PrecfixError):
-    """The environment or a back end failed."""
+    """The environment or a backend failed."""
 
 
 class CandidateError(BackendError):
-    """One candidate could not be built or run. The search goes on with the others."""
+    """One candidate could not be built or run. The search continues with the others."""
 
 
 class KilledError(CandidateError):
-    """A build or a run lacked memory or time, or was ended from outside. The plan may be sound."""
+    """A build or run ran out of memory or time, or was killed. The plan may still be correct."""
 
 
 def ending(status: int, memory_remedy: str) -> str:
-    """How a process ended, from its exit status."""
+    """Describe how a process ended, given its exit status."""
     try:
         name = signal.Signals(-status).name
     except ValueError:
@@ -39,8 +39,9 @@ def ending(status: int, memory_remedy: str) -> str:
 
 
 def bug_report(error: Exception, evidence: object) -> str:
+    """Return the message for an unexpected exception. `evidence` is what to attach."""
     return (
-        f"precfix failed inside ({type(error).__name__}: {first_line(error)}). "
+        f"precfix hit an internal error ({type(error).__name__}: {first_line(error)}). "
         f"This is a bug; please report it with {evidence}."
     )
 

@@ -1,4 +1,4 @@
-"""A plan: frozen data that says how to type a model. Applying one needs no samples."""
+"""The plan: immutable data that sets precisions and scales. Applying one needs no samples."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ Input = Annotated[int, Field(ge=0)]
 
 @dataclass(frozen=True)
 class Layer:
-    """A node whose type or device is not the target's default."""
+    """A node whose precision or device is not the target's default."""
 
     name: str
     reason: str
@@ -74,7 +74,7 @@ class Bounds:
 class RoundedWeight:
     """A constant input of one node after compensated rounding. It is `values * 2**exponent`.
 
-    One that is rounded `for_int8` serves only an INT8 node, and the others only the rest.
+    With `for_int8` it is used only while the node is INT8, and otherwise only while it is not.
     """
 
     node: str
@@ -87,11 +87,11 @@ class RoundedWeight:
 
 @dataclass(frozen=True)
 class Plan:
-    """A repair, as data.
+    """Everything that is needed to rebuild a repaired model from the original.
 
-    Every float node has the target's type and device, unless it is among the `layers`. Whatever DLA
-    refuses runs on the GPU too. Names are those of the model once it is legalized for the
-    `platform`, and rewritten. The INT8 targets' type is FP16: their INT8 nodes are listed.
+    Every float node has the target's precision and device, unless it is in `layers`. Nodes that DLA
+    does not support also run on the GPU. Names refer to the model after it is legalized for the
+    `platform` and rewritten. INT8 targets default to FP16, and list their INT8 nodes in `layers`.
     """
 
     target: str = "fp16"
@@ -108,9 +108,9 @@ class Plan:
     int8_ranges: Mapping[str, float] = field(default_factory=dict)  # the true value of 127 steps
     int8_outputs: bool = False  # whether INT8 layers store INT8 too, as with a calibration cache
     channel_exponents: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    # For a model that came quantized: the Relus and Clips that its Q/DQ stood for, by tensor.
+    # For an already quantized model: the Relus and Clips that its Q/DQ implied, by tensor.
     activations: Mapping[str, Bounds] = field(default_factory=dict)
-    # The marks of the samples that gave the ranges and weights in use. They are no evidence.
+    # Hashes of the samples that the ranges and weights were fitted to. These cannot validate it.
     fitted_to: tuple[str, ...] = ()
 
     @property
@@ -130,7 +130,7 @@ class Plan:
         return self._precisions.get(node) or self.default
 
     def nodes_in(self, precision: Precision) -> frozenset[str]:
-        """The listed layers of one precision."""
+        """Return the names of the listed layers that have this precision."""
         return frozenset(layer.name for layer in self.layers if layer.dtype is precision)
 
     @property
@@ -144,12 +144,13 @@ class Plan:
 
     @cached_property
     def gpu_nodes(self) -> tuple[Layer, ...]:
-        """The layers that leave DLA but stay in reduced precision."""
+        """The layers that run on the GPU instead of DLA, but stay in reduced precision."""
         moved = (layer for layer in self.layers if layer.device != self.device)
         return tuple(layer for layer in moved if not layer.dtype.stores_fp32)
 
     @cached_property
     def pinned(self) -> frozenset[str]:
+        """The names of the layers that are kept in FP32 or TF32."""
         return frozenset(layer.name for layer in self.fp32_nodes)
 
     @cached_property
@@ -158,7 +159,7 @@ class Plan:
 
     @cached_property
     def weights_in_use(self) -> tuple[RoundedWeight, ...]:
-        """The rounded weights that suit their layers' types."""
+        """The rounded weights that match their layers' precisions."""
         exact = self.nodes_in(Precision.FP32)
         reduced = (each for each in self.rounded_weights if each.node not in exact)
         return tuple(each for each in reduced if each.for_int8 == (each.node in self.int8))
@@ -173,7 +174,7 @@ class Plan:
 
 
 def grouped(layers: Iterable[Layer]) -> dict[tuple[Precision, str, str], list[Layer]]:
-    """The layers by type, device and reason, as a plan's file lists them."""
+    """Group the layers by precision, device and reason, as a plan file lists them."""
     groups: dict[tuple[Precision, str, str], list[Layer]] = {}
     for layer in layers:
         groups.setdefault((layer.dtype, layer.device, layer.reason), []).append(layer)

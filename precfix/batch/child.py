@@ -1,4 +1,4 @@
-"""The process in which jobs run: it reads them from standard input, and answers each in turn."""
+"""The child process that runs jobs. It reads them from stdin and writes outcomes to stdout."""
 
 import os
 import pickle
@@ -15,8 +15,9 @@ GRACE_SECONDS = 5.0
 
 
 def serve() -> None:
+    """Run the jobs that the parent sends, one at a time, until it closes the pipe."""
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    # Whatever a job reads or prints must not touch the messages.
+    # A job's own input and output must not interfere with the messages.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -34,7 +35,7 @@ def serve() -> None:
 def _listen(requests: BinaryIO, waiting: queue.SimpleQueue[tuple[Job, bool]]) -> None:
     """Queue each job that arrives.
 
-    The input ends when the parent says stop, or dies. Either way the job must not go on.
+    The input ends when the parent stops this process or dies. In both cases the job must end.
     """
     try:
         with suppress(EOFError):

@@ -1,4 +1,4 @@
-"""A job, and what became of it. Both are frozen data that travels between processes."""
+"""Jobs and their outcomes, as immutable data that is sent between processes."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass
@@ -16,7 +16,7 @@ LOG, RECORD, LOCK = "job.log", "job.json", ".job.lock"
 class Job:
     """One repair, or the application of a `plan`.
 
-    `options` are parsed and lack `output`, which is `folder`. Paths are absolute.
+    `options` are already parsed, and `folder` replaces their `output`. Paths are absolute.
     """
 
     name: str
@@ -36,7 +36,7 @@ class Job:
 
 
 def paths_in(value: object) -> Iterator[Path]:
-    """Every path in an option's parsed value."""
+    """Yield every path in an option's parsed value."""
     if isinstance(value, Path):
         yield value
     elif isinstance(value, tuple):
@@ -47,11 +47,11 @@ def paths_in(value: object) -> Iterator[Path]:
 
 @dataclass(frozen=True)
 class Outcome:
-    """What became of one job.
+    """The outcome of one job.
 
-    `exit_status` is that of the same `precfix repair`. "error" means that there is no verdict.
-    `error` is None where it is infinite or was not measured. `estimated_cost` is given only where
-    `latency_ms` is not.
+    `exit_status` is what `precfix repair` would exit with. The status "error" means that there is
+    no verdict. `error` is None if it is infinite or was not measured. `estimated_cost` is set only
+    if `latency_ms` is not.
     """
 
     status: Status
@@ -85,9 +85,9 @@ class JobResult:
 
 @dataclass(frozen=True)
 class BatchResult:
-    """What became of all jobs.
+    """The outcomes of all jobs.
 
-    `jobs` are in the file's order. `exit_status` is the highest of theirs.
+    `jobs` are in the file's order. `exit_status` is the highest of any job.
     """
 
     source: Path

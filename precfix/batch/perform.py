@@ -1,4 +1,4 @@
-"""Carry out one job in this process, unless it is finished and unchanged."""
+"""Run one job in this process, unless it has already finished and nothing has changed."""
 
 import fcntl
 import math
@@ -22,7 +22,7 @@ from precfix.results import Result
 def perform(job: Job, force: bool) -> Outcome:
     """Run a job, or return its recorded outcome.
 
-    A verdict is recorded, whether good or bad. An error is not, so the next run tries again.
+    A pass or a failure is recorded. An error is not, so the next run tries the job again.
     """
     if not job.model.exists():
         return Outcome.of_error(
@@ -32,12 +32,12 @@ def perform(job: Job, force: bool) -> Outcome:
     own = [name for name in (LOG, RECORD) if os.path.lexists(job.folder / name)]
     if own and not os.path.exists(job.folder / LOCK):
         return Outcome.of_error(
-            f"{job.folder} holds {', '.join(own)}, which no batch wrote and this one would "
+            f"{job.folder} contains {', '.join(own)}, which precfix did not write and would "
             "replace. Choose another --output, or another name for the job.",
             InputError.exit_status,
         )
     try:
-        with _held(job):
+        with _folder_locked(job):
             key = record.fingerprint(job)
             if not force and (earlier := record.finished(job, key)):
                 return earlier
@@ -50,13 +50,13 @@ def perform(job: Job, force: bool) -> Outcome:
     except OSError as error:
         return Outcome.of_error(
             f"{error.filename or job.folder} could not be read or written: {error.strerror}. "
-            "Check the space and rights there."
+            "Check the free space and the permissions there."
         )
 
 
 @contextmanager
-def _held(job: Job) -> Iterator[None]:
-    """Wait for another batch with this job, or for what is left of an earlier try at it."""
+def _folder_locked(job: Job) -> Iterator[None]:
+    """Lock the job's folder, waiting for any other batch or earlier attempt that uses it."""
     job.folder.mkdir(parents=True, exist_ok=True)
     with (job.folder / LOCK).open("a") as lock:
         with suppress(OSError):  # some network file systems have no locks
@@ -66,7 +66,7 @@ def _held(job: Job) -> Iterator[None]:
 
 @contextmanager
 def _logged(path: Path) -> Iterator[None]:
-    """Send both standard streams to a file, also what native libraries write as they crash."""
+    """Redirect stdout and stderr to a file, including what native libraries print in a crash."""
     original = os.dup(2)
     try:
         with path.open("wb") as log:
@@ -87,7 +87,7 @@ def _repair(job: Job) -> Outcome:
 
     log(f"Process {os.getpid()} on {platform.node()}")
     try:
-        from precfix.api import apply, repair  # slow to import, and a skipped job does without
+        from precfix.api import apply, repair  # slow to import, and a skipped job does not need it
 
         if job.plan:
             options = {name: value for name, value in job.options.items() if name != "target"}

@@ -25,26 +25,27 @@ class Pool:
     alive: Callable[[], bool] = lambda: True
 
 
-# On a Dask worker, these last from task to task. They end when the worker does.
-_workers_children = Children()
+# On a Dask worker, these processes are reused across tasks. They end when the worker does.
+_children_of_worker = Children()
 
 
 @contextmanager
 def local_pool(size: int) -> Iterator[Pool]:
+    """Run up to `size` jobs at once in child processes on this machine."""
     with ThreadPoolExecutor(size) as threads, closing(Children()) as children:
         yield Pool(lambda job, force: threads.submit(children.run, job, force))
 
 
 @contextmanager
 def dask_pool(address: str, progress: Progress) -> Iterator[Pool]:
-    """When a worker dies, Dask gives its jobs to another."""
+    """Connect to a Dask cluster. If a worker dies, Dask gives its jobs to another worker."""
     try:
         from distributed import Client
     except ImportError as error:
         raise BackendError(
             "--scheduler needs Dask. Install precfix with its extra: pip install 'precfix[dask]'."
         ) from error
-    # Dask logs a trace for each failure that it also raises, and that is reported here.
+    # Dask logs a traceback for each error that it raises, which would report it twice.
     logging.getLogger("distributed").setLevel(logging.CRITICAL)
     try:
         client: Any = Client(address, set_as_default=False)  # type: ignore[no-untyped-call]
@@ -62,7 +63,7 @@ def dask_pool(address: str, progress: Progress) -> Iterator[Pool]:
         if not client.nthreads():
             progress(f"Waiting for a worker; start one with `dask worker {address}`")
         executor = client.get_executor(pure=False)
-        stream = client.scheduler_comm  # a client that connects anew has forgotten its tasks
+        stream = client.scheduler_comm  # a client that reconnects has lost its tasks
         yield Pool(
             submit=lambda job, force: executor.submit(_on_worker, job, force, __version__),
             alive=lambda: client.status == "running" and not stream.closed(),
@@ -72,6 +73,7 @@ def dask_pool(address: str, progress: Progress) -> Iterator[Pool]:
 def _on_worker(job: Job, force: bool, version: str) -> Outcome:
     if version != __version__:
         return Outcome.of_error(
-            f"The worker has precfix {__version__}, not {version}. Install one version everywhere."
+            f"The worker has precfix {__version__}, not {version}. "
+            "Install the same version on every machine."
         )
-    return _workers_children.run(job, force)
+    return _children_of_worker.run(job, force)

@@ -1,8 +1,8 @@
-"""Run a job in a child process, so that a crash costs that job alone.
+"""Run a job in a child process, so that a crash affects only that job.
 
 Local threads and Dask workers both use `Children`. Starting Python and importing ONNX takes longer
-than a small job, so a child is kept for the next one. `multiprocessing` cannot serve here: a Dask
-worker is a daemon, which it allows no children, and its pools break when one member dies.
+than a small job, so a child is kept for the next one. `multiprocessing` does not work here: it does
+not let a daemon such as a Dask worker have children, and its pools break when one process dies.
 """
 
 import os
@@ -19,7 +19,7 @@ from precfix.batch.job import LOG, Job, Outcome
 from precfix.errors import ending
 
 _START = "import sys; sys.path[:] = sys.argv[1:]; from precfix.batch.child import serve; serve()"
-# After a longer job a new start costs little, and gives back the memory that the job took.
+# After a longer job, a restart costs comparatively little and frees the job's memory.
 _REUSE_SECONDS = 30.0
 
 
@@ -101,7 +101,7 @@ class Children:
             child = self._idle.pop() if self._idle else _Child()
             self._busy.add(child)
         outcome = child.run(job, force)
-        # A user's script may leave modules behind that the next job's would take for its own.
+        # A user's script may leave imported modules behind, which the next script would get.
         fresh = outcome.reused or (outcome.seconds < _REUSE_SECONDS and not job.runs_scripts)
         with self._lock:
             self._busy.remove(child)
@@ -112,7 +112,7 @@ class Children:
         return outcome
 
     def close(self) -> None:
-        """End running jobs too."""
+        """Stop all child processes, including those that are running a job."""
         with self._lock:
             self._closed = True
             idle, busy, self._idle = self._idle, list(self._busy), []

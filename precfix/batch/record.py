@@ -1,4 +1,4 @@
-"""job.json: what a finished job was given, and what it wrote. It lets a second run skip the job."""
+"""Read and write job.json, the record of a finished job that lets a later run skip it."""
 
 import glob
 import json
@@ -22,25 +22,25 @@ from precfix.options import Options
 from precfix.storage.cache import digest
 from precfix.storage.files import content_hash, write_atomically
 
-# These change how long a job takes, but not what it gives.
+# These change how long a job takes, but not its result.
 _INCIDENTAL = ("cache", "host_cache", "parallel_builds", "output")
 _LIBRARIES = ("onnxruntime", "tensorrt", "tensorrt-rtx")
 
 
 def fingerprint(job: Job) -> str:
-    """Hash all that a job's result depends on.
+    """Hash everything that a job's result depends on.
 
-    Files count by their content, so that a fresh checkout or a moved folder changes nothing.
+    Files are hashed by content, so a fresh checkout or a moved folder gives the same hash.
     """
     options = Options(**job.options)
     given = {f.name: getattr(options, f.name) for f in fields(options) if f.name not in _INCIDENTAL}
     model = _content((job.model, *_weight_files(job.model)))
-    plan = [content_hash(job.plan)] if job.plan else []  # which holds the hash of its weights
+    plan = [content_hash(job.plan)] if job.plan else []  # it includes its weights' hash
     return digest(_software(), model, _content(given), *plan)
 
 
 def finished(job: Job, key: str) -> Outcome | None:
-    """The recorded outcome, if it is for this fingerprint and its files are as it left them."""
+    """Return the recorded outcome, if the fingerprint matches and its files are unchanged."""
     if job.options.get("data_loader_script"):
         return None  # only running it would show whether its samples have changed
     if (labels := job.options.get("labels")) and labels.is_file():
@@ -59,6 +59,7 @@ def finished(job: Job, key: str) -> Outcome | None:
 
 
 def remember(job: Job, key: str, outcome: Outcome) -> None:
+    """Record a job's outcome, with its fingerprint and the hashes of the files that it wrote."""
     record = {"fingerprint": key, "hashes": _hashes(job, outcome), "outcome": asdict(outcome)}
     write_atomically(job.folder / RECORD, json.dumps(record, indent=2).encode())
 
@@ -85,7 +86,7 @@ def _path_content(path: Path) -> object:
         return [_path_content(match) for match in matches if match != path]
     found = []
     for folder, inner, names in os.walk(path, followlinks=True):
-        # Results may lie among the inputs, and must not count as a change to them.
+        # Results may be inside an input folder, and must not count as changed inputs.
         inner[:] = [name for name in inner if not Path(folder, name, LOCK).exists()]
         files = (Path(folder, name) for name in names)
         found += [
@@ -98,7 +99,7 @@ def _weight_files(model: Path) -> list[Path]:
     try:
         return external_files(onnx.ModelProto.FromString(model.read_bytes()), model)
     except (OSError, DecodeError, InputError):
-        return []  # the repair says what is wrong with the model
+        return []  # the repair will report what is wrong with the model
 
 
 def _software() -> list[str]:

@@ -1,4 +1,4 @@
-"""A batch's results as table cells, as JUnit XML and as an index page."""
+"""Format a batch's results as table cells, as JUnit XML and as an index page."""
 
 import os
 from collections import Counter
@@ -10,11 +10,12 @@ from precfix.batch.job import LOG, BatchResult, JobResult
 from precfix.output.report.html.page import fill, printable
 from precfix.output.report.words import count
 
-HEADINGS = ("Job", "Status", "Checked on", "Error", "Latency or cost", "FP32 nodes", "Time")
+HEADINGS = ("Job", "Status", "Checked on", "Error", "Latency or cost", "FP32 layers", "Time")
 _LINKED = ("report.html", "plan.yaml")
 
 
 def cells(job: JobResult) -> tuple[str, ...]:
+    """Return a job's row of the table, in the order of `HEADINGS`."""
     done = job.outcome
     took = "unchanged" if done.reused else f"{done.seconds:.1f} s"
     if done.status == "error":
@@ -32,6 +33,7 @@ def cells(job: JobResult) -> tuple[str, ...]:
 
 
 def tally(result: BatchResult) -> str:
+    """Return a line that counts the jobs by status."""
     found = Counter(job.outcome.status for job in result.jobs)
     parts = [
         f"{found[state]} {state}" for state in ("passed", "unproven", "failed") if found[state]
@@ -44,7 +46,7 @@ def tally(result: BatchResult) -> str:
 
 
 def junit(result: BatchResult) -> str:
-    """Write the JUnit report.
+    """Return the JUnit report.
 
     An unchanged job keeps its verdict, so that a failure does not turn into a skipped test.
     """
@@ -77,6 +79,7 @@ def junit(result: BatchResult) -> str:
 
 
 def index(result: BatchResult) -> str:
+    """Return the HTML page that lists all jobs."""
     states = {job.outcome.status for job in result.jobs}
     return fill(
         "index.html",
@@ -91,7 +94,7 @@ def index(result: BatchResult) -> str:
 def _links(job: JobResult, folder: Path) -> dict[str, str]:
     """List the links to a job's files.
 
-    After an error the folder may hold an earlier run's report, which gets no link.
+    After an error the folder may contain an earlier run's report, which gets no link.
     """
     names = [name for name in sorted(job.outcome.files, reverse=True) if name.endswith(_LINKED)]
     if os.path.exists(job.folder / LOG):

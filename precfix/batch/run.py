@@ -1,4 +1,4 @@
-"""Run a file's jobs, and write what became of them."""
+"""Run the jobs of a job file, and write the summaries of their outcomes."""
 
 import fnmatch
 import time
@@ -19,8 +19,8 @@ from precfix.output.report.json_report import to_json
 from precfix.progress import Progress, silent
 from precfix.storage.output_folder import clear_summaries, write_summaries
 
-_PATIENCE_SECONDS = 0.5
-_LOST = Outcome.of_error("The scheduler went away, or dropped the job. Run the batch again.")
+_POLL_SECONDS = 0.5
+_LOST = Outcome.of_error("The scheduler disconnected or dropped the job. Run the batch again.")
 _WRITERS: dict[str, Callable[[BatchResult], str]] = {
     JSON: to_json,
     JUNIT: reports.junit,
@@ -49,12 +49,12 @@ def run_batch(
 ) -> BatchResult:
     """Run every job, and write the summaries.
 
-    At most `jobs` run at once: by default one here, or all that the cluster takes.
+    At most `jobs` run at once: by default one on this machine, or no limit on a cluster.
     """
     started, total = time.monotonic(), len(file.jobs)
     with _writing(file.folder):
         file.folder.mkdir(parents=True, exist_ok=True)
-        # If this run is cut short, the last one's must not speak for it.
+        # If this run is interrupted, the previous run's summaries must not be mistaken for its own.
         clear_summaries(file.folder, list(_WRITERS))
     most = jobs or (total if scheduler else 1)
     outcomes: dict[str, Outcome] = {}
@@ -87,7 +87,7 @@ def _as_finished(
         while waiting and len(running) < most and pool.alive():
             job = waiting.popleft()
             running[pool.submit(job, force)] = job
-        for future in wait(running, _PATIENCE_SECONDS, FIRST_COMPLETED).done:
+        for future in wait(running, _POLL_SECONDS, FIRST_COMPLETED).done:
             yield running.pop(future), _outcome(future)
     yield from ((job, _outcome(future)) for future, job in running.items())
     yield from ((job, _LOST) for job in waiting)

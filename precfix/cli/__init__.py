@@ -7,8 +7,8 @@ from typing import Any
 from precfix.cli.interrupts import exit_on_interrupt
 
 
-class _Unread(io.FileIO):
-    """A reader that has left, as `head` does, changes neither the work nor the exit status."""
+class _PipeTolerantFile(io.FileIO):
+    """Ignores a closed pipe, so that `| head` changes neither the work nor the exit status."""
 
     def write(self, data: Any, /) -> int:
         try:
@@ -23,7 +23,7 @@ def main() -> None:
 
     for name in ("stdout", "stderr"):
         if stream := getattr(sys, name):
-            raw = io.BufferedWriter(_Unread(stream.fileno(), "w", closefd=False))
+            raw = io.BufferedWriter(_PipeTolerantFile(stream.fileno(), "w", closefd=False))
             text = io.TextIOWrapper(raw, stream.encoding, "backslashreplace", line_buffering=True)
             setattr(sys, name, text)
     app(prog_name="precfix")

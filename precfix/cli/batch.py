@@ -31,7 +31,7 @@ def batch(
             "--output",
             "-o",
             metavar="DIR",
-            help="The folder for all results, instead of the file's `output`.",
+            help="The folder for all results. It overrides `output` in the job file.",
         ),
     ] = None,
     jobs: Annotated[
@@ -39,48 +39,64 @@ def batch(
         typer.Option(
             metavar="N",
             min=1,
-            help="How many jobs run at once: 1 here, or all that a cluster takes.",
+            help="How many jobs to run at once. Default: 1, or no limit with --scheduler.",
         ),
     ] = None,
     scheduler: Annotated[
         str | None,
         typer.Option(
-            metavar="ADDRESS", help="Run the jobs on the Dask cluster with this scheduler."
+            metavar="ADDRESS", help="Run the jobs on a Dask cluster, through this scheduler."
         ),
     ] = None,
     only: Annotated[
         list[str] | None,
-        typer.Option(metavar="PATTERN", help="Run only the jobs with this name or glob."),
+        typer.Option(metavar="PATTERN", help="Run only the jobs that match this name or glob."),
     ] = None,
     force: Annotated[
-        bool, typer.Option("--force", help="Also run the jobs that are finished and unchanged.")
+        bool,
+        typer.Option(
+            "--force", metavar="", help="Rerun finished jobs even if nothing has changed."
+        ),
     ] = False,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Check the file and list its jobs, but run none.")
+        bool,
+        typer.Option(
+            "--dry-run",
+            metavar="",
+            help="Validate the file and list its jobs without running them.",
+        ),
     ] = False,
     schema: Annotated[
         bool,
         typer.Option(
             "--schema",
+            metavar="",
             help="Print the JSON Schema of job files.",
             callback=_print_schema,
             is_eager=True,
         ),
     ] = False,
     json: Annotated[
-        bool, typer.Option("--json", help="Print the results as JSON instead of the table.")
+        bool,
+        typer.Option("--json", metavar="", help="Print the results as JSON instead of the table."),
     ] = False,
     quiet: Annotated[
-        bool, typer.Option("--quiet", help="Print only warnings, errors and failed jobs.")
+        bool,
+        typer.Option("--quiet", metavar="", help="Print only warnings, errors and failed jobs."),
     ] = False,
     verbose: Annotated[
         bool,
         typer.Option(
-            "--verbose", help="Print each job's summary, and the trace of an internal error."
+            "--verbose",
+            metavar="",
+            help="Print each job's summary, and the traceback of an internal error.",
         ),
     ] = False,
 ) -> None:
-    """Repair every model in a job file. Exits with the highest status of any job."""
+    """Run all the repairs that a YAML job file lists.
+
+    Exits with the highest exit status of any job.
+    """
     from precfix.batch.run import run_batch, select
     from precfix.output.report.json_report import to_json
     from precfix.progress import silent
@@ -126,7 +142,7 @@ def _log(message: str) -> None:
 
 
 def _print_problems(result: "BatchResult") -> None:
-    """A warning that many jobs share is printed once."""
+    """Print the warnings and errors. A warning that several jobs share is printed once."""
     from precfix.output.report.terminal import print_notice
 
     warned: dict[str, list[str]] = {}

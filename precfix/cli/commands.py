@@ -16,8 +16,10 @@ if TYPE_CHECKING:
     from precfix.results import Check, Diagnosis, Result
 
 app = typer.Typer(
-    help="Repair ONNX models that are right in FP32 and wrong as FP16 TensorRT engines.",
-    epilog="Exit status: 0 within tolerance, 1 not, 2 bad usage or input, 3 environment failed.",
+    help="Repair ONNX models that are correct in FP32 but wrong as FP16, INT8 or DLA TensorRT "
+    "engines.\n\nStart with: precfix repair model.onnx --inputs samples/",
+    epilog="Exit status: 0 if the check passed, 1 if it failed, 2 for bad usage or input, "
+    "3 for a problem with the environment.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -37,7 +39,11 @@ def _root(
     version: Annotated[
         bool,
         typer.Option(
-            "--version", help="Print the version.", callback=_print_version, is_eager=True
+            "--version",
+            metavar="",
+            help="Print the version.",
+            callback=_print_version,
+            is_eager=True,
         ),
     ] = False,
 ) -> None:
@@ -54,7 +60,10 @@ def _show_result(result: "Result") -> None:
 @app.command()
 @with_options("repair")
 def repair(model: ModelPath, **options: Any) -> None:
-    """Find the fastest correct plan, and write it with its model and engine."""
+    """Fix a model's accuracy in reduced precision, at the lowest cost in latency.
+
+    Writes the repaired ONNX model, its engine, a report, and a plan that records the fix.
+    """
     result = execute(precfix.repair, model, show=_show_result, **options)
     raise typer.Exit(0 if result.passed else 1)
 
@@ -62,7 +71,10 @@ def repair(model: ModelPath, **options: Any) -> None:
 @app.command()
 @with_options("diagnose")
 def diagnose(model: ModelPath, **options: Any) -> None:
-    """Say where and why the model breaks. Exits 1 if it finds faults."""
+    """Show which layers fail in reduced precision, and why.
+
+    Exits with status 1 if it finds a problem.
+    """
 
     def show(diagnosis: "Diagnosis") -> None:
         from precfix.output.report.terminal import print_diagnosis
@@ -78,11 +90,14 @@ def diagnose(model: ModelPath, **options: Any) -> None:
 def verify(
     model: ModelPath,
     candidate: Annotated[
-        Path, typer.Argument(metavar="CANDIDATE", help="An ONNX file or an engine.")
+        Path, typer.Argument(metavar="CANDIDATE", help="The ONNX model or engine to check.")
     ],
     **options: Any,
 ) -> None:
-    """Check any ONNX file or engine, or your program's outputs, against the FP32 model."""
+    """Compare an ONNX model, an engine or your program's outputs with the FP32 model.
+
+    Exits with status 1 if the accuracy check fails.
+    """
 
     def show(check: "Check") -> None:
         from precfix.output.report.summary import check_summary
@@ -98,10 +113,15 @@ def verify(
 @with_options("apply")
 def apply(
     model: ModelPath,
-    plan: Annotated[Path, typer.Argument(metavar="PLAN", help="The plan.yaml of a repair.")],
+    plan: Annotated[
+        Path, typer.Argument(metavar="PLAN", help="The plan.yaml that `repair` wrote.")
+    ],
     **options: Any,
 ) -> None:
-    """Rebuild the model and the engine from a plan, with no search."""
+    """Rebuild the repaired model and its engine from a saved plan, without searching.
+
+    With --inputs, also checks the accuracy again.
+    """
     result = execute(precfix.apply, model, plan, show=_show_result, **options)
     raise typer.Exit(0 if result.passed else 1)
 

@@ -10,17 +10,25 @@ from precfix.cli.running import reported_errors
 
 
 def compare(
-    old: Annotated[Path, typer.Argument(metavar="OLD", help="The earlier output folder.")],
-    new: Annotated[Path, typer.Argument(metavar="NEW", help="The later output folder.")],
+    old: Annotated[
+        Path, typer.Argument(metavar="OLD", help="The output folder of the earlier run.")
+    ],
+    new: Annotated[Path, typer.Argument(metavar="NEW", help="The output folder of the later run.")],
     max_drop: Annotated[
-        float, typer.Option(metavar="POINTS", help="How far the score on labels may fall.")
+        float,
+        typer.Option(metavar="POINTS", help="How many points of top-1, mAP or mIoU may be lost."),
     ] = 1.0,
     max_slowdown: Annotated[
-        float, typer.Option(metavar="PERCENT", help="How much the time may grow.")
+        float, typer.Option(metavar="PERCENT", help="By how many percent the latency may increase.")
     ] = 10.0,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", metavar="", help="Print the result as JSON.")
+    ] = False,
 ) -> None:
-    """Show what changed between two output folders. Exits 1 on a regression."""
+    """Compare the accuracy and latency of two runs.
+
+    Exits with status 1 if the later run is a regression.
+    """
     from precfix.output.report.comparison import comparison_lines
     from precfix.output.report.json_report import to_json
     from precfix.output.report.terminal import print_lines

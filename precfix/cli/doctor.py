@@ -18,9 +18,11 @@ _COLOURS = {"as assumed": "green", "NOT as assumed": "bold red", "failed": "bold
 
 @with_options("doctor")
 def doctor(**options: Any) -> None:
-    """Report TensorRT, the GPU, DLA and JetPack, and probe how FP16 behaves there.
+    """Show the TensorRT, GPU, DLA and JetPack setup, and test its FP16 behavior.
 
-    Exits 1 if a probe contradicts what precfix assumes, and 3 if no engine can run.
+    Exits with status 1 if a probe fails or contradicts precfix's assumptions.
+
+    Exits with status 3 if no engine can run.
     """
     from precfix.options.config import gather_options
     from precfix.output.report.terminal import print_notice

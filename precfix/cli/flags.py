@@ -1,7 +1,7 @@
 """Give a command the flags that `precfix.options` defines for it."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
 import typer
@@ -11,7 +11,7 @@ from precfix.options.spec import Spec
 
 Command = Callable[..., None]
 
-# As trtexec and Polygraphy spell them.
+# Other spellings, mostly those of trtexec and Polygraphy.
 _ALIASES = {
     "load_inputs": ("--loadInputs",),
     "output": ("-o",),
@@ -20,12 +20,17 @@ _ALIASES = {
 _DISPLAY = {
     "json": "Print the result as JSON instead of the summary.",
     "quiet": "Print only warnings and errors.",
-    "verbose": "Print every step, and the trace of an internal error.",
 }
+# What --verbose prints, for the commands that have no summary of a plan.
+_DETAILS = {"diagnose": "every layer with a problem, and each step", "doctor": "each step"}
+_FULL_SUMMARY = "the full summary (all rungs, evidence and bindings) and the reasons for each step"
 
 
 def with_options(command: str) -> Callable[[Command], Command]:
-    """The decorated function receives the flags through `**options`, as text or None."""
+    """Return a decorator that adds a command's flags to its function.
+
+    The function receives the flags through `**options`, as text or None.
+    """
 
     def decorate(function: Command) -> Command:
         signature = inspect.signature(function)
@@ -33,10 +38,10 @@ def with_options(command: str) -> Callable[[Command], Command]:
         parameters += [
             _flag(name, spec) for name, spec in SPECS.items() if command in spec.commands
         ]
-        help = "A YAML file of these options. Flags win over it."
+        help = "A YAML file with any of these options. Flags override it."
         config = typer.Option("--config", help=help, metavar="FILE", rich_help_panel="Main")
         parameters.append(_parameter("config", str | None, config))
-        parameters += _display_flags()
+        parameters += _display_flags(command)
         function.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
         function.__annotations__ = {
             parameter.name: parameter.annotation for parameter in parameters
@@ -46,23 +51,22 @@ def with_options(command: str) -> Callable[[Command], Command]:
     return decorate
 
 
-def _display_flags() -> list[inspect.Parameter]:
-    return [
-        _parameter(
-            name, bool, typer.Option(flag(name), help=help, rich_help_panel="Display"), False
-        )
-        for name, help in _DISPLAY.items()
-    ]
+def _display_flags(command: str) -> Iterator[inspect.Parameter]:
+    details = _DETAILS.get(command, _FULL_SUMMARY)
+    verbose = f"Print {details}. Also print the traceback of an internal error."
+    for name, help in (_DISPLAY | {"verbose": verbose}).items():
+        option = typer.Option(flag(name), help=help, metavar="", rich_help_panel="Display")
+        yield _parameter(name, bool, option, False)
 
 
 def _flag(name: str, spec: Spec) -> inspect.Parameter:
     default = getattr(Options(), name)
-    shown = ",".join(default) if isinstance(default, tuple) else str(default or "")
+    shown = ", ".join(default) if isinstance(default, tuple) else str(default or "")
     option = typer.Option(
         flag(name),
         *_ALIASES.get(name, ()),
-        help=spec.help + (f" Default: {shown}." if shown else ""),
-        metavar=spec.metavar or None,
+        help=spec.help + (f" Default: {shown.removesuffix('.0')}." if shown else ""),
+        metavar=spec.metavar,
         show_default=False,
         rich_help_panel=spec.group,
     )

@@ -10,9 +10,9 @@ INTERRUPTED = 130
 
 
 def exit_on_interrupt() -> None:
-    """Make Ctrl-C end the process at once, which suits the time in which it holds no files.
+    """Make Ctrl-C end the process immediately. This is safe while it has no files to clean up.
 
-    A KeyboardInterrupt inside an import may be swallowed, or come out as another error.
+    A KeyboardInterrupt during an import may be swallowed, or be raised as another error.
     """
     _handle_with(lambda *_: os._exit(INTERRUPTED))
 
@@ -29,6 +29,6 @@ def raising_on_interrupt() -> Iterator[None]:
 
 
 def _handle_with(handler: Callable[..., object]) -> Any:
-    """Set the handler, and return the earlier one. A shell's background job stays deaf to it."""
+    """Set the SIGINT handler, and return the previous one. A background job still ignores it."""
     ignored = signal.getsignal(signal.SIGINT) is signal.SIG_IGN
     return signal.signal(signal.SIGINT, signal.SIG_IGN if ignored else handler)

@@ -18,11 +18,11 @@ from precfix.targets.formats import INT8_TARGETS
 
 @dataclass(frozen=True)
 class Options(EngineOptions, SearchOptions, CheckOptions, InputOptions, MainOptions):
-    """Fields follow the bases from last to first, which is their order in --help."""
+    """All options. --help lists the fields of the base classes from last to first."""
 
     @property
     def input_files(self) -> tuple[Path, ...]:
-        """The single files that the options name, which no result may replace."""
+        """The input files that the options name. No result may overwrite them."""
         named = (self.reference, self.inputs, self.labels, *self.plugin)
         return tuple(path for path in named if isinstance(path, Path))
 
@@ -40,6 +40,7 @@ TYPES: Mapping[str, Any] = {item.name: item.type for item in fields(Options)}
 
 
 def flag(name: str) -> str:
+    """Return the command-line flag for an option."""
     return f"--{name.replace('_', '-')}"
 
 

@@ -1,4 +1,4 @@
-"""The names of a detector's columns, as `--box-layout` spells them."""
+"""Parse `--box-layout`, which names the columns of a detector's output."""
 
 import re
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ _FIELD = re.compile(r"([a-z]+)(?::([1-9]\d{0,5}))?", re.ASCII)
 
 
 class Field(NamedTuple):
-    """A run of columns. With no `repeats`, it takes all the columns that the others leave."""
+    """A group of adjacent columns. If `repeats` is None, it takes all the remaining columns."""
 
     word: str
     repeats: int | None
@@ -48,7 +48,7 @@ def fields_of(layout: str) -> tuple[Field, ...]:
 
 
 def checked_layout(value: Any) -> str:
-    """Check a layout that is given as text or as a list, and spell it in the usual way."""
+    """Validate a layout that is given as text or as a list, and return its canonical form."""
     text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
     return ",".join(map(str, fields_of(text)))
 

@@ -1,4 +1,4 @@
-"""Options that say what counts as correct."""
+"""Options that define the accuracy check."""
 
 import os
 import re
@@ -24,15 +24,15 @@ _RULES = (
     "a rule such as l2:0.02, abs:0.5, cosine:0.999, top5, iou, ctc, boxes, equal:0.95, finite, "
     "ignore or mine.py:check, after OUTPUT= if it is for one output"
 )
-_Share = Annotated[Positive, Field(le=1)]
+_Fraction = Annotated[Positive, Field(le=1)]
 _LIMITS: dict[str, Any] = {"l2": Positive, "abs": Annotated[Number, Field(ge=0)]}
-_LIMITS |= dict.fromkeys(("cosine", "equal", "top", "iou", "ctc", "boxes"), _Share)
-# What a task check takes after an @.
+_LIMITS |= dict.fromkeys(("cosine", "equal", "top", "iou", "ctc", "boxes"), _Fraction)
+# The setting that each task check takes after an @.
 _SETTINGS: dict[str, tuple[str, Any]] = {
     "top": ("axis", Annotated[Whole, Field(ge=-32)]),
     "iou": ("threshold", Number),
     "ctc": ("blank", Annotated[Whole, Field(ge=-1)]),
-    "boxes": ("least score", _Share),
+    "boxes": ("minimum score", _Fraction),
 }
 _NEED_A_LIMIT = ("abs", "cosine")
 _RULE = re.compile(
@@ -43,7 +43,7 @@ _RULE = re.compile(
 
 @dataclass(frozen=True)
 class RequestedCheck:
-    """A rule for the outputs that `output` names: a name, a glob, or nothing for all of them."""
+    """One rule of --check. `output` is an output's name, a glob, or empty for all outputs."""
 
     kind: str
     output: str = ""
@@ -59,7 +59,7 @@ class RequestedCheck:
 
 
 def checks(value: Any) -> tuple[RequestedCheck, ...]:
-    """Parse `[OUTPUT=]RULE` with commas between, a list of those, or a mapping by output."""
+    """Parse comma-separated `[OUTPUT=]RULE` items, a list of them, or a mapping by output."""
     return tuple(_checks(value))
 
 
@@ -111,28 +111,29 @@ def _part(text: str, kind: str, role: str, number: Any) -> Any:
 @dataclass(frozen=True)
 class CheckOptions:
     tolerance: Positive | None = option(
-        None, "The largest relative L2 error of any output on any sample: 0.01, or 0.05 for INT8.",
-        "ERROR", "Check")
+        None, "The largest relative L2 error allowed for any output on any sample. Default: 0.01, "
+        "or 0.05 for INT8.", "ERROR", "Check")
     check: Annotated[tuple[RequestedCheck, ...], parsed_by(checks)] = option(
-        (), "Another rule for some outputs. For a task: top1, top5, iou, ctc or boxes. "
-        "Or l2:ERROR, abs:ERROR, cosine:LEAST, equal:SHARE, finite, ignore, or FILE.py:NAME.",
-        "[OUTPUT=]RULE", "Check", repeatable=True)
+        (), "Check all outputs, or the one named, with another rule. Task checks: top1, top5, iou, "
+        "ctc, boxes. Other rules: l2:MAX, abs:MAX, cosine:MIN, equal:FRACTION, finite, ignore, or "
+        "your own function as FILE.py:NAME.", "[OUTPUT=]RULE", "Check", repeatable=True)
     box_layout: Annotated[str, parsed_by(checked_layout, str | list[str])] | None = option(
-        None, "A detector's columns in order, where its outputs do not show them: xywh,scores "
-        "or xyxy,score,class,keypoints:17, for example.", "COLUMNS", "Check")
+        None, "The columns of a detector's output, in order, if precfix cannot detect them. For "
+        "example: xywh,scores or xyxy,score,class,keypoints:17.", "COLUMNS", "Check")
     labels: FilePath | None = option(
-        None, "The pictures' labels, for a budget in top-1, mAP or mIoU in place of the tolerance: "
-        "a table, a folder for each class, YOLO text files, COCO JSON, a dataset YAML, or masks.",
-        "PATH", "Check", BUILDING)
+        None, "Ground truth for the images. The check is then the drop in top-1, mAP or mIoU "
+        "instead of the tolerance. Give a table, one folder per class, YOLO text files, COCO JSON, "
+        "a dataset YAML, or masks.", "PATH", "Check", BUILDING)
     max_drop: Annotated[Positive, Field(lt=100)] | None = option(
-        None, "How many points may be lost on the labelled pictures. The default is 1.",
+        None, "With --labels, how many points of top-1, mAP or mIoU may be lost. Default: 1.",
         "POINTS", "Check", BUILDING)
     metric: Annotated[sources.Function, sources.parsed_as("metric")] | None = option(
-        None, "A function that scores all samples at once, such as mAP. Higher is better.",
-        "FILE.py[:NAME]", "Check")
+        None, "Your own function that scores all samples at once, such as mAP. Higher must be "
+        "better.", "FILE.py[:NAME]", "Check")
     metric_drop: Annotated[Number, Field(ge=0, le=1)] = option(
-        1e-2, "The share of the FP32 model's score that may be lost.", "SHARE", "Check")
+        1e-2, "With --metric, the fraction of the FP32 model's score that may be lost.",
+        "FRACTION", "Check")
     headroom: Annotated[Number, Field(ge=1, le=4096)] = option(
-        4.0, "How many times its observed peak each FP16 tensor must be able to hold.",
-        "FACTOR", "Check", SEARCHING)
+        4.0, "The safety factor against overflow. Each FP16 tensor must have room for this many "
+        "times its largest value on the samples.", "FACTOR", "Check", SEARCHING)
 # fmt: on

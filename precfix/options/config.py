@@ -14,7 +14,7 @@ from precfix.options.yaml_file import read_yaml
 def gather_options(
     command: str, config: str | os.PathLike[str] | None, given: Mapping[str, Any]
 ) -> Options:
-    """Make a command's options from the config file and the keywords."""
+    """Create a command's options from the config file and the keywords."""
     return Options(**given_options(command, config, given))
 
 
@@ -23,7 +23,8 @@ def given_options(
 ) -> dict[str, Any]:
     """Merge a command's options from the config file and the keywords.
 
-    Keywords win over the file. One file serves all commands, so its other keys are ignored.
+    Keywords override the file. One file serves all commands, so the options of other commands are
+    ignored.
     """
     stored = read_config(Path(config)) if config is not None else {}
     chosen = {name: value for name, value in stored.items() if command in SPECS[name].commands}
@@ -69,7 +70,7 @@ def parse_file_option(key: str, given: Any, folder: Path) -> Any:
 
 
 def _anchored(value: Any, folder: Path) -> Any:
-    """The value with every path in it taken from `folder`."""
+    """Return the value with each relative path in it joined to `folder`."""
     if isinstance(value, Path):
         return folder / value
     if isinstance(value, tuple):

@@ -30,7 +30,7 @@ def _destination(value: Any) -> str:
 
 
 def _remote_path(value: Any) -> str:
-    """Text, since a Path would be taken for one on this machine."""
+    """Return the path as text, because a Path would be treated as one on this machine."""
     if isinstance(value, str) and value.strip() and value.isprintable():
         return value
     raise ValueError("a path on the board")
@@ -47,38 +47,42 @@ def _libraries(value: Any) -> tuple[Path, ...]:
 @dataclass(frozen=True)
 class EngineOptions:
     jetpack: JetPack | None = option(
-        None, "The board's JetPack, such as 5.1. It sets the TensorRT that the plan is made for.",
-        "VERSION", "Board")
+        None, "The board's JetPack version, such as 5.1. It determines the TensorRT version that "
+        "the plan is made for.", "VERSION", "Board")
     tensorrt: Release | None = option(
-        None, "The TensorRT to make the plan for, such as 8.6, where no JetPack says it.",
-        "VERSION", "Board")
+        None, "The TensorRT version to make the plan for, such as 8.6, or rtx for TensorRT-RTX. It "
+        "overrides the version that --jetpack implies.", "VERSION", "Board")
     host: Annotated[str, parsed_by(_destination, str)] | None = option(
-        None, "Build, run and time engines on this machine, through ssh.",
+        None, "Build, run and time engines on this remote board or machine, over SSH.",
         "USER@BOARD", "Board", _REMOTE)
     host_python: _RemotePath = option(
-        "python3", "The Python on the board that has TensorRT.", "PATH", "Board", _REMOTE)
+        "python3", "The Python interpreter on the board that can import TensorRT.",
+        "PATH", "Board", _REMOTE)
     host_cache: _RemotePath = option(
         "~/.cache/precfix", "The folder on the board for weights, samples and engines.",
         "DIR", "Board", _REMOTE)
     dla_core: Index = option(
-        0, "The DLA core to build for and run on, counted from 0.", "N", "Board", _PROBING)
+        0, "The DLA core to build for and run on. Default: 0.", "N", "Board", _PROBING)
     typing: Annotated[str, one_of("auto", "strong", "weak")] = option(
-        "auto", "strong builds the typed model; weak sets layer precisions, on TensorRT 8.2 to 10.",
-        "auto|strong|weak", "Engine", _PROBING)
+        "auto", "How TensorRT gets the precisions: strong builds a strongly typed network, weak "
+        "sets layer precision constraints (TensorRT 8.2 to 10), and auto chooses one.",
+        "MODE", "Engine", _PROBING)
     plugin: Annotated[tuple[Path, ...], parsed_by(_libraries, str | list[str])] = option(
-        (), "A library of TensorRT plugins to load.", "LIB", "Engine", _REMOTE, repeatable=True)
+        (), "A shared library of TensorRT plugins to load.",
+        "LIB", "Engine", _REMOTE, repeatable=True)
     workspace: Annotated[int, parsed_by(values.memory, float | str)] | None = option(
-        None, "Limit the builder's memory, in MiB or with a unit, such as 2G.",
+        None, "The builder's workspace limit, in MiB or with a unit, such as 2G.",
         "SIZE", "Engine", _PROBING)
     no_engine: bool = option(
-        False, "Write no engine. With --backend emulator, TensorRT is then not used at all.",
-        "", "Engine", WRITING)
+        False, "Do not write an engine file. With --backend emulator, TensorRT is then not used at "
+        "all.", "", "Engine", WRITING)
     parallel_builds: Count | None = option(
-        None, "How many engines to build at once. By default, what cores and memory allow.",
-        "N", "Engine", ("repair",))
+        None, "How many engines to build at once. By default, as many as the CPU cores and the "
+        "memory allow.", "N", "Engine", ("repair",))
     build_timeout: Duration = option(
-        3600.0, "Give up on one build or run after this long.", "TIME", "Engine", _PROBING)
+        3600.0, "The time limit for one engine build or run, in seconds or with a unit, such as "
+        "30m.", "TIME", "Engine", _PROBING)
     cache: FilePath | None = option(
-        None, "The folder for engines and measurements, ~/.cache/precfix unless given.",
+        None, "The folder for cached engines and measurements. Default: ~/.cache/precfix.",
         "DIR", "Engine", (*ALL, "doctor"))
 # fmt: on

@@ -1,4 +1,4 @@
-"""Options that say where samples come from and what shapes they have."""
+"""Options for input samples, their shapes and image preprocessing."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ _FITS = ("stretch", "crop", "letterbox", "letterbox-top-left")
 
 
 def _shapes(help: str) -> Any:
-    return option({}, help, "NAME:1x3x8x8", "Inputs", repeatable=True)
+    return option({}, help, "NAME:1x3x8x8", "Dynamic shapes", repeatable=True)
 
 
 def _image_size(value: Any) -> tuple[int, int]:
@@ -48,46 +48,54 @@ def _state(value: Any) -> tuple[str, ...]:
 @dataclass(frozen=True)
 class InputOptions:
     inputs: Annotated[Path | Iterable[Any], parsed_by(sources.samples)] | None = option(
-        None, "Real samples: .npz, .npy, Polygraphy's .json, ONNX test data or images, as a file, "
-        "a folder or a glob. Without samples, inputs are made up.",
+        None, "Real input samples, as a file, a folder or a glob: .npz, .npy, images, Polygraphy's "
+        ".json or ONNX test data. Without samples, precfix uses synthetic inputs.",
         "PATH", "Inputs", repeatable=True)
     load_inputs: Annotated[tuple[sources.InputFile, ...], parsed_by(sources.input_files)] = option(
-        (), "Raw or .npy values for each input, as trtexec takes them.",
+        (), "A raw or .npy file for each input, in trtexec's syntax.",
         "NAME:FILE", "Inputs", repeatable=True)
     data_loader_script: Annotated[sources.Function, sources.parsed_as("load_data")] | None = option(
-        None, "A function that yields samples, as Polygraphy takes it: load_data unless named.",
-        "FILE.py[:NAME]", "Inputs")
+        None, "A Python function that yields samples, as in Polygraphy. NAME defaults to "
+        "load_data.", "FILE.py[:NAME]", "Inputs")
     state: Annotated[tuple[str, ...], parsed_by(_state)] = option(
-        (), "Feed an output back as an input. Each folder's samples then form a sequence.",
-        "OUTPUT:INPUT", "Inputs", repeatable=True)
+        (), "For a streaming model, feed this output back into this input. The samples in each "
+        "folder then form one sequence.", "OUTPUT:INPUT", "Inputs", repeatable=True)
     max_samples: Count | None = option(
         None, "Read only the first N samples.", "N", "Inputs")
     input_range: Annotated[tuple[float, float], parsed_by(values.interval)] | None = option(
-        None, "The range of made-up float inputs. Unless given, the usual ranges are covered.",
+        None, "The range of synthetic float inputs. By default, several common ranges are used.",
         "LOW:HIGH", "Inputs")
     seed: Index = option(
-        0, "The seed of made-up inputs.", "N", "Inputs")
+        0, "The random seed for synthetic inputs.", "N", "Inputs")
     shapes: Shapes = _shapes("The shape of each dynamic input.")
-    min_shapes: Shapes = _shapes("The least shapes that the engine must take.")
-    opt_shapes: Shapes = _shapes("The shapes to optimise and time the engine for.")
-    max_shapes: Shapes = _shapes("The largest shapes that the engine must take.")
+    min_shapes: Shapes = _shapes(
+        "The smallest shapes that the engine must accept.")
+    opt_shapes: Shapes = _shapes(
+        "The shapes to optimize and time the engine for.")
+    max_shapes: Shapes = _shapes(
+        "The largest shapes that the engine must accept.")
     image_mean: Annotated[tuple[float, ...], parsed_by(values.numbers)] | None = option(
-        None, "Subtracted from each pixel: one number, or one for each channel.", "MEAN", "Images")
+        None, "The mean to subtract from each pixel: one number, or one for each channel.",
+        "MEAN", "Images")
     image_std: Annotated[tuple[float, ...], parsed_by(_deviations)] | None = option(
-        None, "Divides each pixel: 255 gives 0..1, and 1 keeps 0..255. Below 1, this and the mean "
-        "apply to pixels in 0..1, as in torchvision.", "STD", "Images")
+        None, "The number to divide each pixel by, or one for each channel: 255 gives 0..1, and 1 "
+        "keeps 0..255. If it is below 1, pixels are first scaled to 0..1, as in torchvision.",
+        "STD", "Images")
     image_size: Annotated[tuple[int, int], parsed_by(_image_size)] | None = option(
-        None, "The size to bring images to, where the model leaves it open.", "HxW", "Images")
+        None, "The size to resize images to, if the model's height and width are dynamic.",
+        "HxW", "Images")
     image_layout: Annotated[str, one_of("nchw", "nhwc")] | None = option(
-        None, "Where the channels are, if the model's shape does not tell.", "nchw|nhwc", "Images")
+        None, "The input's layout, if precfix cannot tell it from the shape.",
+        "nchw|nhwc", "Images")
     image_order: Annotated[str, one_of("rgb", "bgr")] = option(
-        "rgb", "The order of the colours.", "rgb|bgr", "Images")
+        "rgb", "The channel order that the model expects.", "rgb|bgr", "Images")
     image_fit: Annotated[str, one_of(*_FITS)] = option(
-        "stretch", "How to bring an image to the size: stretch, crop, letterbox, which is centred, "
-        "or letterbox-top-left.", "FIT", "Images")
+        "stretch", "How to fit an image to the input size: stretch, crop, letterbox (centered) or "
+        "letterbox-top-left.", "FIT", "Images")
     image_pad: Annotated[Index, Field(le=255)] = option(
-        114, "The pixel value around a letterbox, in 0..255. DeepStream's is 0.", "VALUE", "Images")
+        114, "The pixel value of letterbox padding, in 0..255. DeepStream uses 0.",
+        "VALUE", "Images")
     image_resize: Annotated[str, one_of("smooth", "bilinear", "nearest")] = option(
-        "smooth", "How to resize: smooth as Pillow does, bilinear as OpenCV does, or nearest as "
-        "DeepStream does by default.", "METHOD", "Images")
+        "smooth", "The interpolation for resizing: smooth (as in Pillow), bilinear (as in OpenCV) "
+        "or nearest (DeepStream's default).", "METHOD", "Images")
 # fmt: on

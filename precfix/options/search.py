@@ -1,4 +1,4 @@
-"""Options that steer and limit the search."""
+"""Options that control and limit the search."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -18,11 +18,11 @@ STRATEGIES = ("scale", "constants", "round", "pin", "rewrite", "fallback")
 def _strategies(names: tuple[str, ...]) -> tuple[str, ...]:
     given = {name.lower() for name in names}
     if not given.issubset(STRATEGIES):
-        raise ValueError(f"some of {','.join(STRATEGIES)}")
+        raise ValueError(f"one or more of {','.join(STRATEGIES)}")
     return tuple(name for name in STRATEGIES if name in given)
 
 
-def _nodes(help: str) -> Any:
+def _layers(help: str) -> Any:
     return option((), help, "PATTERN", "Search", ("repair",), repeatable=True)
 
 
@@ -30,16 +30,21 @@ def _nodes(help: str) -> Any:
 @dataclass(frozen=True)
 class SearchOptions:
     strategies: Annotated[Names, AfterValidator(_strategies)] = option(
-        STRATEGIES, "The repairs that may be used.", "LIST", "Search", ("repair",), repeatable=True)
-    keep_fp32: Names = _nodes("Nodes to keep in FP32: names, globs or operator types.")
-    keep_fp16: Names = _nodes("Nodes to keep out of FP32 and INT8, given likewise.")
+        STRATEGIES, "The kinds of fix that may be used: scale (rescale tensors), constants (clamp "
+        "masks and bounds, raise epsilons), round (compensate for weight rounding), pin (keep "
+        "layers in FP32), rewrite (change the graph), fallback (move layers from DLA to the GPU).",
+        "LIST", "Search", ("repair",), repeatable=True)
+    keep_fp32: Names = _layers(
+        "Layers to keep in FP32, given as names, globs or operator types.")
+    keep_fp16: Names = _layers(
+        "Layers that must use neither FP32 nor INT8, given as names, globs or operator types.")
     explore: bool = option(
-        False, "Build more plans and rewrites, in case one is faster. TensorRT-RTX always does.",
-        "", "Search", ("repair",))
+        False, "Build more candidate plans and graph rewrites, in case one is faster. This is "
+        "always on with TensorRT-RTX.", "", "Search", ("repair",))
     max_builds: Count | None = option(
-        None, "Build at most this many engines, and return the best verified plan.",
+        None, "Build at most this many engines, and return the best plan that was verified.",
         "N", "Search", ("repair",))
     time_budget: Duration | None = option(
-        None, "Start no new candidate after this long, such as 90, 90s, 5m or 1h.",
+        None, "Stop looking for a better plan after this long, such as 90s, 5m or 1h.",
         "TIME", "Search", SEARCHING)
 # fmt: on

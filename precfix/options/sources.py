@@ -22,7 +22,7 @@ class Script:
 
 @dataclass(frozen=True)
 class InputFile:
-    """A file, folder or glob with values of one input. With no `name`, it holds whole samples."""
+    """A file, folder or glob with values of one input. With no `name`, it has whole samples."""
 
     name: str
     path: Path
@@ -44,11 +44,12 @@ def function(default_name: str, value: Any) -> Function:
 
 
 def parsed_as(default_name: str) -> object:
+    """Return the validator for an option that names a Python function."""
     return values.parsed_by(lambda value: function(default_name, value), str)
 
 
 def samples(value: Any) -> Path | Iterable[Any]:
-    """A path, several paths as a tuple, or else samples that are in memory."""
+    """Parse --inputs as a path, a tuple of paths, or samples that are in memory."""
     if isinstance(value, list | tuple):
         given = [item for item in value if item is not None]
         if given and all(isinstance(item, str | os.PathLike) for item in given):
@@ -60,7 +61,7 @@ def samples(value: Any) -> Path | Iterable[Any]:
 
 
 def input_files(value: Any) -> tuple[InputFile, ...]:
-    """trtexec's `a:a.bin,b:b.bin`, Polygraphy's `inputs.json`, a list of either, or a mapping."""
+    """Parse trtexec's `a:a.bin,b:b.bin`, Polygraphy's `inputs.json`, a list, or a mapping."""
     return tuple(_input_files(value))
 
 

@@ -1,4 +1,4 @@
-"""Validate a value with pydantic, and word its errors as advice."""
+"""Validate a value with pydantic, and convert its errors to advice for the user."""
 
 import difflib
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ _WANTED = {
     "less_than_equal": "a number of at most {le:g}",
     "finite_number": "a number",
 }
-# For any other error, by the type that its name begins with.
+# For any other error, the phrase is chosen by the first word of the error's type.
 _TYPES = {"float": "a number", "int": "a whole number", "bool": "true or false", "string": "text"}
 _TYPES |= dict.fromkeys(("dict", "dataclass"), "`key: value` pairs") | {"tuple": "a list"}
 
@@ -26,7 +26,7 @@ def adapter(kind: Any) -> TypeAdapter[Any]:
 
 
 def validated(kind: Any, value: Any) -> Any:
-    """Return the value as that type, or raise a ValueError that says what is wanted."""
+    """Return the value as that type, or raise a ValueError that says what was expected."""
     try:
         return adapter(kind).validate_python(value)
     except ValidationError as error:
@@ -34,7 +34,7 @@ def validated(kind: Any, value: Any) -> Any:
 
 
 def wanted(error: ValidationError) -> str:
-    """What the first wrong value should have been, such as "a number above 0"."""
+    """Return what the first invalid value should have been, such as "a number above 0"."""
     first = error.errors()[0]
     if phrase := _WANTED.get(first["type"]):
         return phrase.format_map(first.get("ctx", {}))
@@ -42,7 +42,7 @@ def wanted(error: ValidationError) -> str:
 
 
 def nearest(word: object, known: Iterable[str]) -> str:
-    """The end of a message about an unknown key."""
+    """Return a hint for an unknown key: the closest known key, or else a list of them all."""
     choices = list(known)
     close = difflib.get_close_matches(str(word), choices, n=1, cutoff=0.5)
     return f"Did you mean '{close[0]}'?" if close else f"Use one of: {', '.join(choices)}."

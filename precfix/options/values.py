@@ -1,6 +1,6 @@
-"""The types of option values. Each takes text, as a flag gives it, or a ready value.
+"""The types of option values. Each accepts the text of a flag, or a Python value.
 
-A parser's ValueError holds a phrase that says what it wants.
+The message of a parser's ValueError is a phrase that says what was expected.
 """
 
 import math
@@ -19,7 +19,7 @@ from precfix.targets.platforms import parse_dla, parse_jetpack, parse_tensorrt
 AnyForm = str | float | list[Any] | dict[str, Any]
 _SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 _BYTES = {"": 2**20, "k": 2**10, "m": 2**20, "g": 2**30}
-# The colon that ends a name, and the sizes after it. Names may hold colons, as in `input:0`.
+# The colon that ends a name, and the sizes after it. Names may contain colons, as in `input:0`.
 _SIZES = re.compile(
     r""": [ ]? (?: \[ (?P<listed>[\d\s,]*) \] | \( (?P<tupled>[\d\s,]*) \)
                 | (?P<crossed>\d+(?:[xX]\d+)*) | scalar ) (?=[\s,]|$)""",
@@ -30,7 +30,7 @@ _MOST_AXES = 32
 
 
 def _float(value: Any) -> float:
-    """NaN for anything that is no number, so that every comparison with it fails."""
+    """Convert to float. Anything but a number becomes NaN, so every comparison with it fails."""
     try:
         return math.nan if isinstance(value, bool) else float(value)
     except (TypeError, ValueError, OverflowError):
@@ -38,11 +38,12 @@ def _float(value: Any) -> float:
 
 
 def _listed(value: Any) -> Any:
-    """A NumPy array as a list, without importing NumPy."""
+    """Convert a NumPy array to a list, without importing NumPy."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
 def parsed_by(parse: Callable[[Any], Any], forms: Any = AnyForm) -> PlainValidator:
+    """Return a validator that calls `parse`. `forms` is the type that the JSON Schema shows."""
     return PlainValidator(parse, json_schema_input_type=forms)
 
 
@@ -54,7 +55,7 @@ def one_of(*choices: str) -> GetPydanticSchema:
 
 
 def names(value: Any) -> tuple[str, ...]:
-    """A list, or text with commas."""
+    """Parse a list of names, or comma-separated text."""
     items = [value] if isinstance(value, str) else value
     if not isinstance(items, list | tuple | set | frozenset) or not all(
         isinstance(i, str) for i in items
@@ -70,6 +71,7 @@ def path(value: Any) -> Path:
 
 
 def interval(value: Any) -> tuple[float, float]:
+    """Parse LOW:HIGH, or a pair of numbers."""
     parts = value.split(":") if isinstance(value, str) else value
     if isinstance(parts, list | tuple) and len(parts) == 2:
         low, high = map(_float, parts)
@@ -84,6 +86,7 @@ def _with_unit(value: Any, units: Mapping[str, int], suffix: str = "") -> float:
 
 
 def duration(value: Any) -> float:
+    """Parse a time with an optional unit, and return it in seconds."""
     if 0 < (seconds := _with_unit(value, _SECONDS)) < 2e6:
         return seconds
     raise ValueError("a time such as 90, 90s, 5m or 1h")
@@ -97,7 +100,7 @@ def memory(value: Any) -> int:
 
 
 def numbers(value: Any) -> tuple[float, ...]:
-    """One number or several, as a list or separated by commas."""
+    """Parse one or more numbers, as a list or separated by commas."""
     parts = value.strip("[]() ").split(",") if isinstance(value, str) else _listed(value)
     found = tuple(map(_float, parts if isinstance(parts, list | tuple) else [parts]))
     if not found or not all(abs(item) < 3e38 for item in found):
@@ -106,13 +109,13 @@ def numbers(value: Any) -> tuple[float, ...]:
 
 
 def unquoted(name: str) -> str:
-    """trtexec wraps a name in single quotes when it holds a colon."""
+    """Remove the quotes around a name. trtexec needs them if the name contains a colon."""
     name = name.strip()
     return name[1:-1] if len(name) > 2 and name[0] == name[-1] and name[0] in "'\"" else name
 
 
 def shapes(value: Any) -> dict[str, tuple[int, ...]]:
-    """trtexec's `a:1x3,b:2`, Polygraphy's `a:[1,3] b:[2]`, a list of either, or a mapping."""
+    """Parse trtexec's `a:1x3,b:2`, Polygraphy's `a:[1,3] b:[2]`, a list, or a mapping."""
     found: dict[str, tuple[int, ...]] = {}
     for name, shape in _named_sizes(value):
         if found.setdefault(name, shape) != shape:
@@ -140,6 +143,7 @@ def _named_sizes(value: Any) -> Iterator[tuple[str, tuple[int, ...]]]:
 
 
 def sizes(value: Any) -> tuple[int, ...]:
+    """Parse one shape, such as 1x3x8x8 or [1, 3, 8, 8]."""
     if not isinstance(value := _listed(value), list | tuple):
         text = str(value).strip("[]() ").lower().removesuffix(",")
         value = [] if text in ("", "scalar") else re.split(r"[x,]", text)
@@ -151,7 +155,7 @@ def sizes(value: Any) -> tuple[int, ...]:
     return tuple(map(int, found))
 
 
-# YAML 1.1 takes 1e-2 for text, so a job file's numbers may be text.
+# YAML 1.1 reads 1e-2 as text, so a job file's numbers may be text.
 Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_float, float | str)]
 Whole = Annotated[int, BeforeValidator(_float)]
 Positive = Annotated[Number, Field(gt=0)]

@@ -9,13 +9,13 @@ import yaml
 from precfix.errors import InputError
 from precfix.options.validation import validated
 
-# All are counted with aliases expanded.
+# Limits on a file. All are counted with aliases expanded.
 MAX_BYTES = 8 * 2**20
 MAX_DEPTH = 32
 MAX_ITEMS = 10**6
 MAX_TEXT = 2**16  # characters in one key or value
 _NULLS = ("", "~", "null", "Null", "NULL")
-# What pasted text brings along, and YAML's own messages do not name.
+# Remedies for common mistakes in pasted text, which YAML's own messages do not name.
 _PASTED = {
     b"```": "remove the lines of backticks",
     "\N{NO-BREAK SPACE}".encode(): "replace its no-break spaces with plain ones",
@@ -24,7 +24,7 @@ _PASTED = {
 
 
 class Section(dict[str, Any]):
-    """A mapping that knows where in the file each key stands."""
+    """A mapping that knows its file and the line of each key."""
 
     def __init__(self, path: Path, line: int) -> None:
         super().__init__()
@@ -32,10 +32,11 @@ class Section(dict[str, Any]):
         self.lines: dict[str, int] = {}
 
     def error(self, message: str, key: str | None = None) -> InputError:
+        """Return an error that points to the line of `key`, or else to this mapping."""
         return InputError(f"{self.path}, line {self.lines.get(key or '', self.line)}: {message}")
 
     def parsed(self, key: str, kind: Any, written: Any) -> Any:
-        """Validate a value that stands under a key, or name its line and what is wanted."""
+        """Validate a key's value, or raise an error with its line and what was expected."""
         try:
             return validated(kind, written)
         except ValueError as error:
@@ -45,8 +46,8 @@ class Section(dict[str, Any]):
 def read_yaml(path: Path, what: str) -> Section:
     """Read a YAML mapping. Scalars stay text, and an empty one is None.
 
-    Whoever reads a key knows its type. YAML's own guesses would turn the node `1e3` into a number,
-    the range `0:59` into 59, and leave `1e-2` as text.
+    The caller converts each value, because it knows the type. YAML's own guesses would turn the
+    node name `1e3` into a number and the range `0:59` into 59, and would leave `1e-2` as text.
     """
     try:
         with path.open("rb") as stream:
@@ -63,7 +64,7 @@ def read_yaml(path: Path, what: str) -> Section:
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not text. Save {what} as YAML in UTF-8.") from error
     if len(documents) > 1:
-        raise InputError(f"{path} holds several YAML documents. Keep one.")
+        raise InputError(f"{path} contains several YAML documents. Keep one.")
     content = documents[0] if documents else Section(path, 1)
     if not isinstance(content, Section):
         raise InputError(f"{path} is not {what}: it must consist of `key: value` lines.")
@@ -71,7 +72,7 @@ def read_yaml(path: Path, what: str) -> Section:
 
 
 class _Loader(yaml.composer.Composer, yaml.CBaseLoader):
-    """Composes in Python, where the limits can hold before the memory or the stack is spent."""
+    """A loader that composes in Python, to enforce the limits before memory or stack run out."""
 
     def __init__(self, path: Path, data: bytes) -> None:
         yaml.CBaseLoader.__init__(self, data)

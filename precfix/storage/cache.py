@@ -1,4 +1,4 @@
-"""Measurements and engines kept between runs. Entries are named by content, so runs can share."""
+"""The cache of measurements and engines. Entries are named by content, so runs can share it."""
 
 import hashlib
 import json
@@ -17,6 +17,7 @@ _IN_USE_SECONDS = 6 * 3600
 
 
 def digest(*parts: object) -> str:
+    """Return a hash of the values' `repr`, for use as a key."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
 
 
@@ -43,20 +44,20 @@ class Cache:
     def get(self, key: str) -> Any:
         """Read a record.
 
-        None for a record that is absent or damaged, which is then simply measured again.
+        Return None if it is missing or damaged, so that the caller measures it again.
         """
         try:
-            seal, _, text = (self._records / key).read_text().partition("\n")
+            checksum, _, text = (self._records / key).read_text().partition("\n")
         except (OSError, ValueError):
             return None
-        return json.loads(text) if seal == digest(key, text) else None
+        return json.loads(text) if checksum == digest(key, text) else None
 
     def put(self, key: str, record: Any) -> None:
         text = json.dumps(record)
         write_atomically(self._records / key, f"{digest(key, text)}\n{text}".encode())
 
     def trim(self) -> None:
-        """Drop the engines that have gone unused longest, and files that killed runs left."""
+        """Delete the least recently used engines of a full cache, and files of killed runs."""
         entries = []
         for path in self.engines.iterdir():
             with suppress(OSError):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from precfix.errors import BackendError
 
-# No write takes this long, so an older part of a file belongs to a process that was killed.
+# No write takes this long, so an older partial file was left by a process that was killed.
 ABANDONED_SECONDS = 3600
 # A folder is locked within moments of being made.
 _UNLOCKED_SECONDS = 60
@@ -34,14 +34,15 @@ def content_hash(path: Path) -> str:
 
 @contextmanager
 def reported_file_errors() -> Iterator[None]:
+    """Convert an OSError to a BackendError that tells the user what to check."""
     try:
         yield
     except OSError as error:
         where = f" ({error.filename})" if error.filename else ""
         raise BackendError(
             f"A file could not be read or written{where}: {error.strerror or error}. Check the "
-            "space and rights in the output folder, the cache and TMPDIR. "
-            "Earlier results are whole."
+            "free space and the permissions in the output folder, the cache and TMPDIR. "
+            "Earlier results are intact."
         ) from error
 
 
@@ -56,7 +57,7 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 @contextmanager
 def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
-    """A temporary folder. Those that killed runs have left in `parent` are removed first."""
+    """Yield a temporary folder. First remove any that killed runs have left in `parent`."""
     prefix = ".precfix-scratch-"
     for leftover in Path(parent or tempfile.gettempdir()).glob(f"{prefix}*"):
         with suppress(OSError), locked(leftover, wait=False):
@@ -71,7 +72,8 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
 def locked(folder: Path, *, wait: bool) -> Iterator[None]:
     """Lock a folder.
 
-    The system drops the lock however the process ends. Without `wait`, failure is an OSError.
+    The system releases the lock however the process ends. Without `wait`, an OSError is raised if
+    the folder cannot be locked.
     """
     descriptor = os.open(folder, os.O_RDONLY)
     try:

@@ -1,4 +1,4 @@
-"""The folder of a result. Only files that precfix wrote, and that are unchanged, are replaced."""
+"""Manage the output folder. Only unmodified files that precfix wrote are ever replaced."""
 
 import hashlib
 import json
@@ -16,7 +16,7 @@ from precfix.storage.files import content_hash, locked, scratch_folder, write_at
 from precfix.storage.weights_file import stored_hash
 
 MODEL, ENGINE, SCALED = "model.onnx", "model.engine", "model.fp32.onnx"
-# Only the script reads these, so they do not end in .onnx, as the models to deploy do.
+# Only the build script reads these. Unlike the models to deploy, they do not end in .onnx.
 FALLBACK, SCALED_FALLBACK = f"{MODEL}.fallback", f"{SCALED}.fallback"
 PLAN, WEIGHTS, REPORT, PAGE = "plan.yaml", "plan.weights.npz", "report.json", "report.html"
 SCRIPT, TRTEXEC, DEEPSTREAM = "build_engine.py", "trtexec.sh", "deepstream.txt"
@@ -30,37 +30,41 @@ NAMES = (
     *(FALLBACK, f"{FALLBACK}.data", SCALED_FALLBACK, f"{SCALED_FALLBACK}.data"),
     *(PLAN, WEIGHTS, REPORT, PAGE, SCRIPT, TRTEXEC, DEEPSTREAM, POLYGRAPHY, TIMINGS, CALIBRATION),
 )
-# Beside a result that passed, one that failed goes here.
+# A failed result goes in this subfolder if the folder has a result that passed.
 FAILED = "failed"
-# The hashes of the files as they were written, and the start of the folders for changed ones.
+# The file that lists the hashes of the written files, and the prefix of the backup folders.
 _MANIFEST, _KEPT = ".precfix.json", "kept-"
 _BATCH_MANIFEST = ".precfix-batch.json"
 
 
 def holds_result(folder: Path) -> bool:
+    """Whether a folder contains a result that precfix wrote."""
     return (
         os.path.exists(folder / _MANIFEST) or {"precfix", "plan"} <= _json(folder / REPORT).keys()
     )
 
 
 def is_result_file(path: Path) -> bool:
-    """Tell whether a file is part of a result, or was set aside from one."""
+    """Whether a file is part of a result, or a backup of one."""
     return path.name in NAMES and holds_result(_result_folder(path.parent))
 
 
 def _result_folder(folder: Path) -> Path:
-    """For a folder of files that were set aside, give the one that they came from."""
+    """Return the output folder that a backup folder belongs to, or else the folder itself."""
     return folder.parent if folder.name.startswith(_KEPT) else folder
 
 
 def check_output(folder: Path, inputs: Iterable[Path], plan: Path | None = None) -> None:
-    """Refuse, before any work, a folder that cannot take the results. `plan` is being applied."""
+    """Raise an error, before any work is done, if the results cannot be written to a folder.
+
+    `plan` is the plan file that is being applied, if there is one.
+    """
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     try:
         tempfile.TemporaryFile(dir=nearest).close()  # it has no name, so a kill leaves nothing
         for part in folder.parts:
             with suppress(FileNotFoundError):
-                (nearest / part).lstat()  # refuses a name that is too long
+                (nearest / part).lstat()  # fails if the name is too long
     except OSError as error:
         cause = f"{nearest} is a file" if nearest.is_file() else error.strerror
         raise InputError(
@@ -80,17 +84,21 @@ def check_output(folder: Path, inputs: Iterable[Path], plan: Path | None = None)
 
 def _foreign(folder: Path, names: Iterable[str]) -> InputError:
     return InputError(
-        f"{folder} holds {', '.join(names)}, which precfix did not write and would replace. "
+        f"{folder} contains {', '.join(names)}, which precfix did not write and would replace. "
         "Choose another --output."
     )
 
 
 def is_same(path: Path, other: Path) -> bool:
+    """Whether both paths exist and refer to the same file."""
     return os.path.exists(path) and os.path.exists(other) and path.samefile(other)
 
 
 def spared(folder: Path, plan: Path | None) -> tuple[str, ...]:
-    """A plan that is applied in its own folder stays as it is, and so does the ladder."""
+    """Return the names of the files that `apply` must leave as they are.
+
+    When a plan is applied in its own folder, these are the plan and the rungs of the ladder.
+    """
     if plan and is_same(folder / PLAN, plan):
         return PLAN, WEIGHTS, *RUNGS, RUNG_WEIGHTS
     is_rung = plan and any(is_same(folder / name, plan) for name in RUNGS)
@@ -98,15 +106,16 @@ def spared(folder: Path, plan: Path | None) -> tuple[str, ...]:
 
 
 def destination(folder: Path, passed: bool) -> Path:
+    """Return where to write a result, so that a failure never replaces a result that passed."""
     earlier = holds_result(folder) and _json(folder / REPORT).get("passed") is not False
     return folder / FAILED if earlier and not passed else folder
 
 
 def files_to_keep(folder: Path, keep: Collection[str] = ()) -> list[str]:
-    """List the files that must outlive the result in a folder, apart from those in `keep`.
+    """List the files to back up before a folder's result is replaced.
 
-    They are those that are not known to be as precfix wrote them, and the weights that these or
-    the user's copies of a plan need.
+    These are the files that the user may have modified, apart from those in `keep`. They also
+    include the weights that such files, or the user's copies of a plan, refer to.
     """
     present = [name for name in NAMES if os.path.lexists(folder / name)]
     changed = _changed(folder, (n for n in present if n not in keep), _json(folder / _MANIFEST))
@@ -122,7 +131,7 @@ def files_to_keep(folder: Path, keep: Collection[str] = ()) -> list[str]:
 
 
 def kept_weights(folder: Path, name: str, sha256: str) -> Path | None:
-    """Find rounded weights that a later run has set aside."""
+    """Find rounded weights that a later run has moved to a backup folder."""
     kept = (place / name for place in sorted(_result_folder(folder).glob(f"{_KEPT}*")))
     return next((path for path in kept if stored_hash(path) == sha256), None)
 
@@ -136,11 +145,12 @@ def _changed(folder: Path, present: Iterable[str], written: Mapping[str, str]) -
 
 
 def place_for_changed(folder: Path) -> Path:
+    """Return the path of the next unused backup folder."""
     return next(p for n in count(1) if not os.path.lexists(p := folder / f"{_KEPT}{n}"))
 
 
 def _set_aside(folder: Path, names: Iterable[str], keep: Collection[str] = ()) -> None:
-    """Move files to a new folder. Those in `keep` are copied."""
+    """Move files to a new backup folder. Those in `keep` are copied instead."""
     aside = place_for_changed(folder)
     for name in names:
         aside.mkdir(exist_ok=True)
@@ -149,9 +159,9 @@ def _set_aside(folder: Path, names: Iterable[str], keep: Collection[str] = ()) -
 
 @contextmanager
 def replacing(folder: Path, keep: Collection[str] = ()) -> Iterator[Path]:
-    """Yield a folder to write in. Its files replace the earlier result only once all are whole.
+    """Yield a folder to write in. Its files replace the earlier result once all are complete.
 
-    Nothing of the earlier one stays, apart from the names in `keep`. Changed files are moved aside.
+    Only the files in `keep` remain from the earlier result. Modified files are backed up.
     """
     folder.mkdir(parents=True, exist_ok=True)
     with scratch_folder(folder) as stage:
@@ -173,7 +183,7 @@ def replacing(folder: Path, keep: Collection[str] = ()) -> Iterator[Path]:
 
 
 def clear_summaries(folder: Path, names: Sequence[str]) -> None:
-    """Make room for a batch's own files, of which the first is its JSON."""
+    """Remove or back up the summaries of an earlier batch. The first name is the JSON file."""
     written = _json(folder / _BATCH_MANIFEST)
     present = [name for name in names if os.path.lexists(folder / name)]
     if present and not written and "jobs" not in _json(folder / names[0]):
@@ -194,7 +204,7 @@ def _remove_result(folder: Path) -> None:
     if os.path.exists(folder / _MANIFEST) and not files_to_keep(folder):
         for name in (*NAMES, _MANIFEST):
             (folder / name).unlink(missing_ok=True)
-        with suppress(OSError):  # it holds other files too
+        with suppress(OSError):  # it contains other files too
             folder.rmdir()
 
 

@@ -27,8 +27,8 @@ FORMAT = 2
 _HEADER = """\
 # A precfix plan. To rebuild from it, edited or not: precfix apply MODEL plan.yaml
 # A scaled tensor is stored as its true value / 2**exponent. Inputs are counted from 0.
-# Nodes have the target's type and device, unless `layers` gives others. For short, a name
-# in `fp32_nodes` gets FP32, and one in `gpu_nodes` leaves DLA.
+# Layers use the target's precision and device, unless `layers` says otherwise. As a shorthand,
+# a layer in `fp32_nodes` runs in FP32, and one in `gpu_nodes` runs on the GPU instead of DLA.
 """
 # The other keys are written with their innermost lists and mappings on one line.
 _IN_BLOCK_STYLE = (
@@ -38,7 +38,7 @@ _IN_BLOCK_STYLE = (
 
 
 class _Dumper(yaml.SafeDumper):
-    """Escapes what is not printable. In single quotes, a Unicode line break would be folded."""
+    """Escapes unprintable characters. In single quotes, a Unicode line break would be folded."""
 
     def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
         return super().represent_scalar(tag, value, style if value.isprintable() else '"')
@@ -46,10 +46,10 @@ class _Dumper(yaml.SafeDumper):
 
 @dataclass(frozen=True)
 class StoredPlan:
-    """A plan, with what its file says beside it.
+    """A plan, together with the other information in its file.
 
-    `shapes` maps min, opt and max to the shapes of the dynamic inputs. `options` are those that it
-    was checked with, apart from the user's `functions`.
+    `shapes` maps min, opt and max to the shapes of the dynamic inputs. `options` are the options
+    that the plan was checked with. Those that name a user's function are in `functions` instead.
     """
 
     plan: Plan
@@ -62,6 +62,7 @@ class StoredPlan:
 
 
 def dump_plan(result: Result, options: Options, weights_file: str = WEIGHTS) -> str:
+    """Return the text of a result's plan file."""
     plan, checked = result.plan, result.verification
     verified = {
         "verdict": checked.verdict,
@@ -121,7 +122,7 @@ def dump_plan(result: Result, options: Options, weights_file: str = WEIGHTS) -> 
         "environment": _given({"precfix": __version__, **asdict(result.environment)}),
         "verified": _given(verified),
     }
-    # A shorthand is offered only where its empty list is also the truth.
+    # An empty shorthand list is written only if the plan really has no such layers.
     always = ["layers", "scales"]
     always += [key for key in ("fp32_nodes", "gpu_nodes") if not getattr(plan, key)]
     text = _HEADER
@@ -205,7 +206,8 @@ def read_plan(path: Path, *, with_weights: bool = True) -> StoredPlan:
 def _without_empty(value: Any, *, in_lists: bool = True) -> Any:
     """Drop the keys and the list entries that were left empty.
 
-    A gap in a shape or in an option's list is a mistake, so it stays for its parser to refuse.
+    An empty entry in a shape or in an option's list is a mistake, so it is left for the parser
+    to reject.
     """
     if isinstance(value, list) and in_lists:
         return [_without_empty(item) for item in value if item is not None]
@@ -221,7 +223,7 @@ def _without_empty(value: Any, *, in_lists: bool = True) -> Any:
 
 
 def _migrate_format_1(top: Section, record: Section) -> None:
-    """Make narrow products FP32 layers, and take the options from the record."""
+    """Convert `narrow_products` to FP32 layers, and take the options from `verified`."""
     narrow, listed = top.pop("narrow_products", []), top.get("fp32_nodes", [])
     if not isinstance(narrow, list):
         raise top.error("`narrow_products` takes a list.", "narrow_products")
@@ -234,7 +236,7 @@ def _plan(stored: PlanFile, top: Section) -> Plan:
     board, default, weights = stored.platform, Plan(stored.target), stored.rounded_weights
     if board.jetpack and not board.tensorrt:
         top["platform"].parsed("jetpack", JetPack, board.jetpack)
-    # The other keys are the plan's fields as they stand.
+    # The other keys map directly to the plan's fields.
     alike = {name: value for name, value in vars(stored).items() if name in vars(default)}
     plan = replace(
         Plan(**alike),
@@ -252,7 +254,7 @@ def _plan(stored: PlanFile, top: Section) -> Plan:
 
 
 def _layers(stored: PlanFile, top: Section, default: Plan) -> tuple[Layer, ...]:
-    """Gather the layers. A shorthand wins over `layers`, and FP32 over a mere move to the GPU."""
+    """Collect the layers. `fp32_nodes` overrides `gpu_nodes`, which overrides `layers`."""
     found: dict[str, Layer] = {}
     offered = [default.default, Precision.FP32, Precision.TF32]
     offered += [Precision.FP16_FP32_SUM] * (default.default is Precision.FP16)
@@ -263,7 +265,7 @@ def _layers(stored: PlanFile, top: Section, default: Plan) -> tuple[Layer, ...]:
         device = _choice(entry, "device", [default.device, "gpu"] if on_dla else ["gpu"])
         for name in group.nodes:
             if name in found:
-                raise entry.error(f"the node '{name}' is listed twice. Keep one entry.", "nodes")
+                raise entry.error(f"the layer '{name}' is listed twice. Keep one entry.", "nodes")
             found[name] = Layer(name, group.reason, dtype, device)
     for node in stored.gpu_nodes:
         dtype = found[node.name].dtype if node.name in found else default.default
@@ -273,5 +275,5 @@ def _layers(stored: PlanFile, top: Section, default: Plan) -> tuple[Layer, ...]:
 
 
 def _choice(entry: Section, key: str, choices: list[str]) -> Any:
-    """Read one of the choices, by default the first."""
+    """Read a key that must be one of the choices. The first choice is the default."""
     return entry.parsed(key, Annotated[str, one_of(*choices)], entry.get(key, choices[0]))

@@ -1,4 +1,4 @@
-"""The options that a plan remembers: its check, its preprocessing and its state."""
+"""The options that are stored in a plan: the accuracy check, preprocessing and state."""
 
 import shlex
 from collections.abc import Collection, Iterator, Mapping
@@ -22,14 +22,14 @@ REMEMBERED = (
     "state",
     *IMAGE_OPTIONS,
 )
-# A plan names a user's function so, and is never a reason to run it.
+# The prefix of a user's function in a plan. precfix never runs code that only a plan names.
 _CODE = "function "
 
 
 def written_options(options: Options) -> dict[str, Any]:
-    """Give the options as a config file would have them.
+    """Return the options to store, in the form that a config file uses.
 
-    Defaults are left out, apart from the tolerance, or under --labels the budget.
+    Defaults are left out, except for the tolerance or, with --labels, the accuracy budget.
     """
     rules: dict[str, list[str]] = {}
     for check in options.check:
@@ -45,9 +45,9 @@ def written_options(options: Options) -> dict[str, Any]:
 
 
 def defaults_from(stored: Mapping[str, Any], given: Collection[str]) -> dict[str, Any]:
-    """Pick the options of a plan that apply beside those that the user has `given`.
+    """Return the options of a plan that still apply, next to those that the user has `given`.
 
-    A budget needs labels, and with labels it takes the place of the plan's tolerance.
+    An accuracy budget applies only with labels, and then replaces the plan's tolerance.
     """
     unwanted = set(given) if "labels" in given else {*given, "max_drop"}
     unwanted |= {"tolerance"} if "labels" in given and "max_drop" not in stored else set()
@@ -55,7 +55,7 @@ def defaults_from(stored: Mapping[str, Any], given: Collection[str]) -> dict[str
 
 
 def has_preprocessing(stored: Collection[str]) -> bool:
-    """Whether a plan records any preprocessing. What it then leaves out has precfix's default."""
+    """Whether a plan records any preprocessing. If so, the other image options are defaults."""
     return not set(IMAGE_OPTIONS).isdisjoint(stored)
 
 
@@ -65,7 +65,7 @@ def lacks_labels(stored: Mapping[str, Any], given: Collection[str]) -> bool:
 
 
 def read_options(section: Section) -> tuple[dict[str, Any], dict[str, str]]:
-    """The parsed options, and apart from them the functions that others name, by option."""
+    """Return a plan's parsed options and, separately, those that name a user's function."""
     parsed, code = {}, {}
     for key, given in section.items():
         if (name := key.replace("-", "_")) not in REMEMBERED:
@@ -83,7 +83,7 @@ def read_options(section: Section) -> tuple[dict[str, Any], dict[str, str]]:
 
 
 def as_flags(options: Mapping[str, Any]) -> Iterator[str]:
-    """Write each of a plan's parsed options as the flag that would give it."""
+    """Convert each of a plan's parsed options to the equivalent command-line flag."""
     for name, value in options.items():
         items = value if isinstance(value, tuple) else (value,)
         if name == "check":
@@ -95,7 +95,7 @@ def as_flags(options: Mapping[str, Any]) -> Iterator[str]:
 def format_1_options(verified: Section) -> Section:
     """Rebuild the options of an old plan.
 
-    Format 1 has the tolerance and each output's rules only in its record.
+    Format 1 stores the tolerance and each output's rules only under `verified`.
     """
 
     def marked(rule: str) -> str:
@@ -121,6 +121,7 @@ def _function_in(rules: object) -> str | None:
 
 
 def require_functions(code: Mapping[str, str], options: Options) -> None:
+    """Raise an error unless the user has again given each function that the plan names."""
     for name, function in code.items():
         if not getattr(options, name):
             raise InputError(

@@ -30,7 +30,7 @@ class Board:
 
 @dataclass
 class Layers:
-    """The types and devices that are allowed, and their defaults, depend on the target."""
+    """An entry of `layers`. The allowed and default types and devices depend on the target."""
 
     nodes: tuple[str, ...]
     dtype: str | None = None
@@ -87,7 +87,7 @@ class PlanFile:
     fitted_to: tuple[str, ...] = ()
     shapes: ProfileShapes = field(default_factory=ProfileShapes)
     options: dict[str, Any] = field(default_factory=dict)
-    # The rest is a record. `apply` reads only whether it has failed.
+    # The other keys are for information. `apply` reads only whether the check failed.
     fixed_nodes: Any = None
     dla: Any = None
     inputs: Any = None
@@ -105,7 +105,7 @@ def validate_plan(top: Section) -> PlanFile:
 
 
 def _explained(top: Section, error: ValidationError) -> InputError:
-    """Word the first mistake. An unknown key comes first, since it may be a missing one."""
+    """Explain the first mistake. An unknown key comes first: it may be a misspelled missing one."""
     unknown = [each for each in error.errors() if each["type"] == "unexpected_keyword_argument"]
     mistake = (unknown or error.errors())[0]
     *_, (section, key, kind) = _keys_along(top, mistake["loc"])

@@ -1,4 +1,4 @@
-"""Read and write the file of rounded weights that lies beside a plan."""
+"""Read and write the file of rounded weights that is stored next to a plan."""
 
 import hashlib
 import zipfile
@@ -55,12 +55,14 @@ def read_weights(path: Path, sha256: str, dtype: str) -> tuple[RoundedWeight, ..
     except _DAMAGE as error:
         raise InputError(f"{path} is damaged: {first_line(error)}. {remedy}") from error
     if weights_hash(weights) != sha256:
-        raise InputError(f"{path} holds other weights than the plan was made with. {remedy}")
+        raise InputError(
+            f"{path} contains other weights than those that the plan was made with. {remedy}"
+        )
     return weights
 
 
 def stored_hash(path: Path) -> str | None:
-    """Give the hash by which plans name the weights in a file, or None if it is unreadable."""
+    """Return the hash by which plans refer to a weights file, or None if it is unreadable."""
     try:
         return weights_hash(_read(path, np.uint16))
     except _DAMAGE:

@@ -1,1 +1,1 @@
-"""What a plan is made for: number formats, TensorRT releases, and the machine at hand."""
+"""What a plan is made for: number formats, TensorRT releases and the build machine."""

@@ -1,4 +1,4 @@
-"""What is known of the machine that builds and runs engines."""
+"""A description of the machine that builds and runs engines."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from precfix.targets.platforms import RTX, Platform
 
 @dataclass(frozen=True)
 class Environment:
-    """The machine that builds engines. `obstacle` says why it runs none."""
+    """The machine that builds engines. If it cannot run them, `obstacle` says why."""
 
     machine: str | None = None
     module: str | None = None
@@ -23,7 +23,7 @@ class Environment:
     jetpack: str | None = None
     l4t: str | None = None
     power_mode: str | None = None  # nvpmodel's on a Jetson, or else the GPU's power limit
-    clocks: str | None = None  # the limits in force
+    clocks: str | None = None  # the current clock limits
     host: str | None = None  # as given to ssh; None for this machine
     builds: bool = False
     runs: bool = False
@@ -31,7 +31,7 @@ class Environment:
 
     @property
     def release(self) -> str:
-        """Such as "TensorRT 10.3.0"."""
+        """The name and version of TensorRT, such as "TensorRT 10.3.0"."""
         product = "TensorRT-RTX" if self.module == "tensorrt_rtx" else "TensorRT"
         return f"{product} {self.version}" if self.version else product
 
@@ -48,6 +48,6 @@ class Environment:
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """All that an engine's contents or results may depend on."""
+        """Everything that an engine's contents or results may depend on."""
         software = self.module, self.version, self.cuda_driver, self.runs
         return self.host, self.machine, self.gpu, self.power_mode, self.clocks, *software

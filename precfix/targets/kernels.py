@@ -1,7 +1,7 @@
-"""How a TensorRT's FP16 kernels err beyond rounding their results.
+"""The error that TensorRT's FP16 kernels add beyond rounding their results, by release.
 
-`python -m benchmarks.kernels` measures this, one operator at a time. Pools and reductions add up
-in FP32 on every TensorRT that was measured.
+`python -m benchmarks.kernels` measures this, one operator at a time. Pools and reductions
+accumulate in FP32 on every release that was measured.
 """
 
 from collections.abc import Mapping
@@ -10,20 +10,21 @@ from typing import Literal
 
 from precfix.targets.platforms import RTX, Platform
 
-# A tensor core adds so many products exactly, and then rounds its running sum.
+# A tensor core adds this many terms exactly, and then rounds its accumulator.
 TERMS_A_STEP = 16
 SumKind = Literal["dense Conv", "depthwise Conv", "ConvTranspose", "MatMul"]
 
 
 @dataclass(frozen=True)
 class Kernels:
-    """The worst that one release's builder may pick.
+    """The least accurate kernels that one release's builder may pick.
 
     Attributes:
-        fp16_sums: The products whose running sum may be FP16.
-        excess: For operators that round inside, their error over that of rounding the result.
-        drops_casts: Whether Casts to FP32 around a matrix product are removed, outside attention.
-            An FP32 addition after a product with constant weights then makes it add up in FP32.
+        fp16_sums: The kinds of Conv and GEMM layer that may accumulate in FP16.
+        excess: For operators that round intermediate values, the ratio of their error to the
+            error of rounding only the result.
+        drops_casts: Whether the builder removes Casts to FP32 around a GEMM outside attention.
+            A GEMM with constant weights then accumulates in FP32 if an FP32 Add follows it.
     """
 
     fp16_sums: frozenset[SumKind]
@@ -40,5 +41,5 @@ _MEASURED = {
 
 
 def kernels_of(platform: Platform) -> Kernels:
-    """A release that was not measured is taken to err as the worst of those that were."""
+    """Return a release's kernels. If it was not measured, assume the worst measured errors."""
     return _MEASURED.get(str(platform.tensorrt), _WORST)

@@ -1,4 +1,4 @@
-"""The TensorRT that a plan is made for, and what follows from its release."""
+"""The TensorRT release that a plan is made for, and what that release supports."""
 
 import re
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ Release = tuple[int, int]
 OLDEST, NEWEST = (8, 2), (11, 0)
 RTX = "rtx"
 
-# The TensorRT from each JetPack on, up to the next one here or the next major version.
+# The TensorRT release of each JetPack. It applies until the next entry or major version.
 _JETPACKS = {
     "4.6": "8.2",
     "5.0": "8.4",
@@ -19,7 +19,7 @@ _JETPACKS = {
     "7.2": "10.16",
     "7.2.2": "11.4",
 }
-# The chips whose DLA TensorRT serves from each release on, by "Working with DLA" in its manual.
+# The chips whose DLA is supported from each release on, from "Working with DLA" in its manual.
 _DLA_CHIPS = (
     ((0, 0), ("xavier",)),
     ((8, 4), ("orin", "xavier")),
@@ -28,7 +28,7 @@ _DLA_CHIPS = (
     ((11, 4), ("orin",)),
     ((11, 5), ()),
 )
-# Wrong results that users have reported of a release's own kernels: NVIDIA/TensorRT issue 4820,
+# Wrong results that users have reported in a release's own kernels: NVIDIA/TensorRT issue 4820,
 # ultralytics/ultralytics issue 22873, and NVIDIA/TensorRT-Edge-LLM issue 151.
 _REPORTED_FAULTS = {
     "10.13": "on Thor, for YOLOv10 in FP16, for RT-DETR's boxes, and for MatMuls that share an "
@@ -42,7 +42,7 @@ _VERSION = re.compile(r"\d{1,2}(\.\d{1,3}){0,3}")
 class Platform:
     """A board's TensorRT. `tensorrt` is a release such as "8.5", or "rtx".
 
-    With none, the plan must suit them all. `dla` is the chip whose DLA a plan is made for.
+    If it is None, the plan must work on all releases. `dla` is the chip whose DLA is targeted.
     """
 
     tensorrt: str | None = None
@@ -51,6 +51,7 @@ class Platform:
 
     @property
     def is_classic(self) -> bool:
+        """Whether this is a specific release of TensorRT, and not TensorRT-RTX."""
         return self.tensorrt not in (None, RTX)
 
     @property
@@ -63,7 +64,7 @@ class Platform:
 
     @property
     def typings(self) -> tuple[str, ...]:
-        """The kinds of network that it has, the better one first."""
+        """The typing modes that the release supports, with the preferred one first."""
         if self.tensorrt and self.release >= (11, 0):
             return ("strong",)
         return ("strong", "weak") if self.release >= (10, 0) else ("weak",)
@@ -82,12 +83,12 @@ class Platform:
 
     @property
     def forces_tf32(self) -> bool:
-        """Whether FP32 products round their operands to TF32, whatever the builder is told."""
+        """Whether FP32 Conv and GEMM layers use TF32 regardless of the builder's flags."""
         return self.tensorrt == RTX
 
     @property
     def builds_quickly(self) -> bool:
-        """Classic TensorRT times every kernel as it builds, which takes minutes on a board."""
+        """Whether builds are fast. Classic TensorRT times every kernel, which takes minutes."""
         return self.tensorrt == RTX
 
     def __str__(self) -> str:
@@ -140,7 +141,7 @@ def parse_dla(value: object) -> str:
 def named_platform(jetpack: str | None, tensorrt: str | None) -> Platform:
     """Make the platform that the options name.
 
-    A release wins over the JetPack's own, for a board whose TensorRT was upgraded.
+    `tensorrt` overrides the JetPack's own release, for a board whose TensorRT was upgraded.
     """
     return Platform(tensorrt or (_tensorrt_of(jetpack) if jetpack else None), jetpack)
 

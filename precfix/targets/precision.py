@@ -4,17 +4,17 @@ from enum import Enum
 
 
 class Precision(str, Enum):
-    """How a layer stores its tensors and adds up its sums. The values are the plan file's words.
+    """The precision of a layer's tensors and accumulator. The values are used in plan files.
 
-    The members run from the fastest to the most accurate.
+    The members are ordered from the fastest to the most accurate.
     """
 
     INT8 = "int8"
     BF16 = "bf16"
     FP16 = "fp16"
-    # FP16 tensors around a matrix product that accumulates in FP32.
+    # FP16 tensors around a GEMM layer that accumulates in FP32.
     FP16_FP32_SUM = "fp16-fp32-sum"
-    # FP32 tensors and sums, with FP16's 11 bits in a product's operands, or in other constants.
+    # FP32 tensors and accumulators. Conv and GEMM operands and other constants have FP16's 11 bits.
     TF32 = "tf32"
     FP32 = "fp32"
 
@@ -23,11 +23,11 @@ class Precision(str, Enum):
 
     @property
     def label(self) -> str:
-        return "FP16 with FP32 sums" if self is Precision.FP16_FP32_SUM else self.name
+        return "FP16 with FP32 accumulation" if self is Precision.FP16_FP32_SUM else self.name
 
     @property
     def rank(self) -> int:
-        """Its place among the members, by which precisions are compared."""
+        """The position among the members. A higher rank is more accurate."""
         return _RANKS[self]
 
     @property

@@ -121,7 +121,7 @@ def test_a_job_runs_again_when_its_results_are_touched_or_when_forced(jobs):
         assert not children.run(replace(job, options={**job.options, "headroom": 8}), False).reused
 
 
-def test_the_fingerprint_follows_content_and_not_places(jobs, tmp_path):
+def test_the_fingerprint_depends_on_content_and_not_on_paths(jobs, tmp_path):
     net = tmp_path / "net"
     onnx.save(
         zoo.CONV_OVERFLOW.model(), net / "model.onnx", save_as_external_data=True, location="w"
@@ -238,7 +238,7 @@ def cluster(distributed, tmp_path):
         yield started
 
 
-def test_every_job_has_one_whole_result_after_a_dask_worker_is_killed(jobs, cluster):
+def test_every_job_has_one_complete_result_after_a_dask_worker_is_killed(jobs, cluster):
     import psutil
 
     file, lines = jobs("matrix: {seed: [1, 2, 3, 4]}"), []

@@ -22,7 +22,7 @@ CONFIGS = Path(__file__).parents[2] / "configs"
 
 @pytest.fixture
 def read(tmp_path):
-    """Read a job file that lies beside a.onnx, b.onnx, net/model.onnx and inputs/."""
+    """Read a job file that is next to a.onnx, b.onnx, net/model.onnx and inputs/."""
     for name in ("a.onnx", "b.onnx", "net/model.onnx", "inputs/0.npz"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
@@ -71,7 +71,7 @@ def test_models_of_one_name_keep_their_jobs_names_in_any_order(read, tmp_path):
     assert first.jobs == second.jobs[::-1]
 
 
-def test_a_job_wins_over_the_matrix_and_the_matrix_over_defaults(read):
+def test_a_job_overrides_the_matrix_and_the_matrix_overrides_defaults(read):
     file = read("""
         defaults: {tolerance: 1e-3, headroom: 2, seed: 5}
         matrix: {headroom: [8, 16]}
@@ -104,7 +104,7 @@ def test_exclude_matches_the_default_tolerance_of_each_target(read):
     assert names(file) == ["a-int8"]
 
 
-def test_paths_are_relative_to_the_file_that_holds_them(read, tmp_path, monkeypatch):
+def test_paths_are_relative_to_the_file_that_contains_them(read, tmp_path, monkeypatch):
     (tmp_path / "net/options.yaml").write_text("inputs: ../inputs\nseed: 3\nheadroom: 2")
     read("output: out\njobs: [{model: a.onnx, config: net/options.yaml, seed: 4, cache: c}]")
     monkeypatch.chdir(tmp_path / "inputs")

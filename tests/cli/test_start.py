@@ -1,4 +1,4 @@
-"""What happens as a process of precfix starts: telemetry goes off, and Ctrl-C is quiet."""
+"""When precfix starts, telemetry is turned off and Ctrl-C exits without a traceback."""
 
 import os
 import subprocess
@@ -33,7 +33,7 @@ def test_telemetry_is_off_before_onnx_runtime_loads(start):
     assert python(SHOW + start, "repair", "model.onnx").stdout == "1\n"
 
 
-def test_a_users_choice_of_telemetry_stands():
+def test_a_users_choice_of_telemetry_is_kept():
     assert python(SHOW + "import precfix.api", **{VARIABLE: "0"}).stdout == "0\n"
 
 

@@ -1,4 +1,4 @@
-"""Whatever happens to a cache, here or on a board, no verdict is wrong for it."""
+"""A damaged cache, on this machine or on a board, never causes a wrong verdict."""
 
 import sys
 
@@ -27,7 +27,7 @@ def spoil(paths, damage):
         path.write_bytes(DAMAGES[damage](path.read_bytes()))
 
 
-def test_a_record_that_was_changed_is_not_believed(tmp_path):
+def test_a_record_that_was_changed_is_ignored(tmp_path):
     cache = Cache(tmp_path)
     cache.put("verdict", {"error": 0.9})
     (record,) = tmp_path.rglob("verdict")
@@ -68,7 +68,7 @@ def test_damaged_files_on_the_board_are_sent_again(damage, board, tmp_path):
     second.host.close()
 
 
-def test_a_build_that_is_killed_for_good_never_becomes_a_pin(repair, tmp_path, monkeypatch):
+def test_a_build_that_is_always_killed_never_causes_an_fp32_fallback(repair, tmp_path, monkeypatch):
     def short_of_memory(plan):
         if not plan.fp32_nodes:
             raise KilledError("the worker ended with SIGKILL")

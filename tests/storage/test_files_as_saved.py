@@ -1,4 +1,4 @@
-"""Plans and configs as people save them read as the clean ones do, and absurd ones are refused."""
+"""Plans and configs read the same however they were saved, and unusable ones are rejected."""
 
 import pickle
 import subprocess

@@ -1,4 +1,4 @@
-"""Whatever ends a run, earlier results stay whole and the next run goes on."""
+"""However a run ends, earlier results stay intact and the next run continues."""
 
 import json
 import os
@@ -52,7 +52,7 @@ def test_a_disk_that_fills(earlier, cli, tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, (12_000, 12_000))
 
     done = cli(*ARGUMENTS, *CPU, preexec_fn=limit_file_size)
-    assert done.returncode == 3 and "Earlier results are whole" in done.stderr
+    assert done.returncode == 3 and "Earlier results are intact" in done.stderr
     assert contents(tmp_path / "out") == earlier
     assert all(path.is_file() for path in (tmp_path / "out").iterdir())
 
@@ -74,7 +74,7 @@ def test_a_damaged_cache_is_measured_again(repair, tmp_path):
     assert repair(zoo.ANGLES).plan == first.plan
 
 
-def test_scratch_folders_of_dead_runs_go_and_those_of_live_ones_stay(tmp_path):
+def test_only_the_scratch_folders_of_dead_runs_are_removed(tmp_path):
     dead = tmp_path / ".precfix-scratch-dead"
     dead.mkdir()
     with scratch_folder(tmp_path) as live:

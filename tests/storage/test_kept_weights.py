@@ -1,4 +1,4 @@
-"""A plan or a model of the user's keeps its weights when a later run replaces the result."""
+"""A plan or a model that the user edited keeps its weights when a later run replaces the result."""
 
 import shutil
 

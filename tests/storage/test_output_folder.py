@@ -29,7 +29,7 @@ def out(tmp_path):
 def test_a_folder_with_the_users_own_file_is_refused_before_the_search(name, out, repair):
     (out / name).write_text("mine")
     steps = []
-    with pytest.raises(precfix.InputError, match=f"holds {name}, which precfix did not write"):
+    with pytest.raises(precfix.InputError, match=f"contains {name}, which precfix did not write"):
         repair(HOT, progress=steps.append)
     assert contents(out) == {name: b"mine"} and steps == ["Reading the model"]
 
@@ -52,7 +52,7 @@ def test_each_edit_by_hand_is_kept(out, repair):
     ]
 
 
-def test_a_result_with_no_record_of_its_files_is_kept_whole(out, repair):
+def test_a_result_with_no_record_of_its_files_is_backed_up_completely(out, repair):
     repair(zoo.HEALTHY)
     (out / ".precfix.json").unlink()
     before = contents(out)
@@ -113,7 +113,7 @@ def test_one_job_does_not_replace_anothers_model(batch, tmp_path):
 
 def test_a_batch_replaces_only_its_own_pages_and_logs(batch, out):
     (out / "index.html").write_text("my site")
-    with pytest.raises(precfix.InputError, match=r"holds index\.html"):
+    with pytest.raises(precfix.InputError, match=r"contains index\.html"):
         batch()
     (out / "net").mkdir()
     (out / "index.html").rename(out / "net/job.log")

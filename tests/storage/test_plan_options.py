@@ -1,4 +1,4 @@
-"""What a plan remembers, and what it is never trusted with."""
+"""The options that a plan stores, and that a plan alone never makes precfix run code."""
 
 import numpy as np
 import pytest
@@ -35,7 +35,7 @@ def test_apply_checks_as_repair_did_unless_told_otherwise(chosen, repair, apply)
     assert not apply(COARSE, COARSE.samples(), tolerance=0.01, check="l2").passed
 
 
-def test_apply_reads_pictures_as_repair_did(repair, apply, tmp_path):
+def test_apply_reads_images_as_repair_did(repair, apply, tmp_path):
     (folder := tmp_path / "photos").mkdir()
     for index, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (4, 20, 30, 3))):
         Image.fromarray(np.uint8(pixels)).save(folder / f"{index}.png")
