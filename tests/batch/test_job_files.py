@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import permutations
 from pathlib import Path
 
 import jsonschema
@@ -10,9 +11,8 @@ import yaml
 
 from precfix import InputError
 from precfix.batch.job_file import read_jobs
+from precfix.batch.job_schema import OPTIONS, JobFileError, schema_text
 from precfix.batch.run import select
-from precfix.batch.schema import schema_text
-from precfix.batch.settings import OPTIONS, JobFileError
 from precfix.options import Options
 from precfix.options.config import read_config
 from tests import zoo
@@ -22,7 +22,7 @@ CONFIGS = Path(__file__).parents[2] / "configs"
 
 @pytest.fixture
 def read(tmp_path):
-    """Read a job file that lies beside a.onnx, b.onnx, net/model.onnx and inputs/."""
+    """Read a job file that is next to a.onnx, b.onnx, net/model.onnx and inputs/."""
     for name in ("a.onnx", "b.onnx", "net/model.onnx", "inputs/0.npz"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
@@ -71,7 +71,7 @@ def test_models_of_one_name_keep_their_jobs_names_in_any_order(read, tmp_path):
     assert first.jobs == second.jobs[::-1]
 
 
-def test_a_job_wins_over_the_matrix_and_the_matrix_over_defaults(read):
+def test_a_job_overrides_the_matrix_and_the_matrix_overrides_defaults(read):
     file = read("""
         defaults: {tolerance: 1e-3, headroom: 2, seed: 5}
         matrix: {headroom: [8, 16]}
@@ -99,7 +99,12 @@ def test_exclude_matches_parsed_values_and_defaults(read):
     assert names(file) == ["a-fp16-seed_default", "a-fp16-seed_1", "a-bf16-seed_1", "b-bf16-seed_1"]
 
 
-def test_paths_are_relative_to_the_file_that_holds_them(read, tmp_path, monkeypatch):
+def test_exclude_matches_the_default_tolerance_of_each_target(read):
+    file = read("matrix: {model: [a.onnx], target: [null, bf16, int8], exclude: [tolerance: 0.01]}")
+    assert names(file) == ["a-int8"]
+
+
+def test_paths_are_relative_to_the_file_that_contains_them(read, tmp_path, monkeypatch):
     (tmp_path / "net/options.yaml").write_text("inputs: ../inputs\nseed: 3\nheadroom: 2")
     read("output: out\njobs: [{model: a.onnx, config: net/options.yaml, seed: 4, cache: c}]")
     monkeypatch.chdir(tmp_path / "inputs")
@@ -118,6 +123,31 @@ def test_an_option_means_what_it_means_in_a_config_file(read, tmp_path):
     (job,) = read(f"defaults: {text}\njobs: [model: a.onnx]").jobs
     assert job.options == read_config(tmp_path / "config.yaml")
     assert not schema_errors(f"defaults: {text}")
+
+
+@pytest.mark.parametrize("empty", ["keep-fp32: [null]", "keep-fp32:\n    -", "keep-fp32:"])
+def test_an_option_with_only_empty_entries_restores_the_default(read, empty):
+    (job,) = read(f"defaults: {{keep-fp32: head}}\njobs:\n  - model: a.onnx\n    {empty}").jobs
+    assert job.options == {}
+
+
+def test_hyphens_and_underscores_are_alike(read):
+    for key in ("max_dla_segments", "max-dla-segments", "max-dla_segments"):
+        assert read(f"jobs: [{{model: a.onnx, {key}: 3}}]").jobs[0].options == {
+            "max_dla_segments": 3
+        }
+    assert not schema_errors("matrix: {max-builds: [1], max_samples: [2]}")
+    for first, second in permutations(("max-builds", "max_builds")):
+        with pytest.raises(JobFileError, match="line 3: 'max_builds' is given twice"):
+            read(f"defaults:\n  {first}: 1\n  {second}: 2")
+
+
+def test_a_mistake_in_a_config_file_is_reported_with_the_lines_of_both_files(read, tmp_path):
+    (tmp_path / "options.yaml").write_text("seed: 1\n\nheadroom: lots")
+    with pytest.raises(
+        JobFileError, match=r"jobs.yaml, line 2: .*options.yaml, line 3: --headroom"
+    ):
+        read("jobs:\n  - {model: a.onnx, config: options.yaml}")
 
 
 def test_every_mistake_is_reported_with_its_line(read):
@@ -166,6 +196,11 @@ def test_every_mistake_is_reported_with_its_line(read):
         ("jobs: [{model: a.onnx, check: 'y=mine.py'}]", "mine.py: No such file"),
         ("jobs: [model: [a.onnx]]", "give a path"),
         ("jobs: [{model: a.onnx, name: [x]}]", "cannot name a folder"),
+        ("jobs: [{model: a.onnx, name: größe}]", "only ASCII letters"),
+        ("jobs: [{model: a.onnx, observed: inputs}]", "--observed does not apply"),
+        ("jobs: [{model: a.onnx, matrix: [seed]}]", "key: value"),
+        ("matrix: {model: [a.onnx], seed: null}", "takes a list"),
+        ("matrix: {model: [a.onnx], exclude: [fp16]}", "list of entries"),
         ("jobs: [{model: a.onnx}, {model: b.onnx, name: A}]", "is called 'A' too"),
         ("jobs: [{model: a.onnx, name: junit.xml}]", "Choose another `name`"),
         ("jobs: [{model: a.onnx, max-builds: 1, max_builds: 2}]", "given twice"),
