@@ -1,1 +1,1 @@
-"""Gather each tensor's statistics from the samples, and bound what no sample shows."""
+"""Collect each tensor's statistics from the samples, and estimate its range on other inputs."""

@@ -1,7 +1,7 @@
-"""Find the nodes that need FP32 although the samples may never show it.
+"""Find the nodes that need FP32 even if no sample shows an error.
 
-Rounding before a Floor or an index breaks only some inputs, an integer is lost only once it is
-large, and a sentinel shows only when nothing is found.
+Rounding before a Floor or an index breaks only some inputs. An integer loses precision only once it
+is large. A sentinel value, such as 1e9 for "not found", reaches the output only on some inputs.
 """
 
 import math
@@ -20,10 +20,11 @@ from precfix.model.graph.weights import Weight, numpy_type
 from precfix.model.precision.structure import Structure
 
 _STEPS = frozenset({"Floor", "Ceil", "Round", "Mod"})
-# These tell apart values that differ by 1, however large they are.
+# These operators distinguish values that differ by 1, however large the values are.
 _ABSOLUTE = COMPARISONS | {"Sin", "Cos", "Tan", NMS}
 _ARITHMETIC = SELECTING | {"Add", "Sub", "Sum", "Neg", "Abs", "Mul", "Div", "MatMul", "Einsum"}
-# Where rounding moves this many values of each sample across a step, the check sees its effect.
+# If rounding changes this many results of a step function in each sample, the accuracy check
+# already sees the effect.
 _VISIBLE_FLIPS = 16
 
 _Finding = tuple[Iterable[str], str]
@@ -32,7 +33,7 @@ _Finding = tuple[Iterable[str], str]
 def exact_nodes(
     structure: Structure, ranges: Ranges, specials: SpecialConstants, flags: Collection[str]
 ) -> dict[str, str]:
-    """Each node with the reason, in the graph's order."""
+    """Map each node that needs FP32 to the reason, in the graph's order."""
     finder, found = _Finder(structure, ranges, specials, flags), dict[str, str]()
     for node in structure.model.nodes.values():
         for names, reason in finder.findings(node):
@@ -66,7 +67,7 @@ class _Finder:
         return reached
 
     def _before(self, tensors: Iterable[str], within: Callable[[str], bool]) -> dict[str, Node]:
-        """The nodes that compute these tensors, as far back as their floats are `within`."""
+        """Return the nodes that compute these tensors, through float tensors that are `within`."""
         found, pending = dict[str, Node](), list(tensors)
         while pending:
             node = self._model.producers.get(name := pending.pop())
@@ -76,19 +77,21 @@ class _Finder:
         return found
 
     def findings(self, node: Node) -> Iterator[_Finding]:
-        limit = f"{self._format.label} holds integers only up to {self._format.whole_numbers:.0f}"
+        label, largest = self._format.label, self._format.whole_numbers
+        limit = f"{label} represents integers exactly only up to {largest:.0f}"
         if self._is_step(node):
-            yield self._before_step(node), f"a rounded value can cross a step of '{node.name}'"
+            reason = f"a rounding error can cross an integer boundary in '{node.name}'"
+            yield self._before_step(node), reason
         if node.kind in _ABSOLUTE and (path := self._before(node.inputs, self._is_from_large)):
             yield [*path, node.name], f"{limit}, and larger ones can reach '{node.name}'"
         for name in self._holding.intersection(node.outputs, self._model.graph.outputs):
             path = self._before([name], lambda n: n in self._holding or n in self._from_large)
             yield path, f"{limit}, and larger ones can reach the output '{name}'"
         if node.kind == "Log":
-            yield self._complement(node), f"1 - p loses the bits that '{node.name}' needs"
+            yield self._complement(node), f"1 - p can round to 0 before the Log '{node.name}'"
         for index, name in enumerate(node.inputs):
             if name in self._model.weights and self._model.is_float(name):
-                yield self._sentinel(node, index), f"the constant '{name}' can reach the caller"
+                yield self._sentinel(node, index), f"the constant '{name}' can reach an output"
 
     def _is_from_large(self, tensor: str) -> bool:
         return tensor in self._from_large
@@ -101,7 +104,10 @@ class _Finder:
         return bool(truncates) or node.kind in _STEPS
 
     def _before_step(self, node: Node) -> list[str]:
-        """All that feeds it, unless that takes products and the samples can speak for them."""
+        """Return a step function, such as Floor, and all nodes that compute its input.
+
+        Return nothing if that includes Conv or GEMM layers and the samples would show the error.
+        """
         if self._small.issuperset(node.inputs):
             return []
         cone = self._before(node.inputs, lambda name: name not in self._small)
@@ -113,7 +119,7 @@ class _Finder:
         return [*cone, node.name]
 
     def _complement(self, node: Node) -> list[str]:
-        """The way from a probability p to the Log of 1 - p, which is 0 once p rounds to 1."""
+        """Return the nodes from a probability p to Log(1 - p), which fails if p rounds to 1."""
         model, passing = self._model, SELECTING | {"Add", "Sub", "Div"}
 
         def passes(tensor: str) -> bool:
@@ -130,9 +136,10 @@ class _Finder:
         return [*path, node.name] if subtracts and saturates else []
 
     def _sentinel(self, node: Node, index: int) -> list[str]:
-        """The nodes that pass a large constant to where its value counts.
+        """Return the nodes that carry a large constant to where its exact value matters.
 
-        One that arithmetic brings in, and that the samples show, is a factor like any other.
+        A constant that is used in arithmetic, and whose effect the samples show, is treated like
+        any other factor.
         """
         model, is_bound = self._model, node.kind in BOUNDED
         value = (
@@ -154,7 +161,7 @@ class _Finder:
         return list(path) if shown or (hidden and self._is_switched(node, index)) else []
 
     def _is_switched(self, node: Node, index: int) -> bool:
-        """Whether the constant is picked, or multiplied by what can only be a mask."""
+        """Whether the constant is selected, or multiplied by a tensor that can only be a mask."""
         if node.kind != "Mul":
             return node.kind in SELECTING
         other = node.inputs[1 - index]

@@ -1,7 +1,8 @@
-"""How small the values before a Log or a division can get, whether or not a sample shows it.
+"""Find how small the inputs of a Log or a division can get, whether or not a sample shows it.
 
-Under a Log, the floor is the answer for silence, and every value down to it gives another. So it
-must survive in the guard, and in the sums of magnitudes that lead to the guard.
+A guard such as `x + 1e-10` sets a floor. Before a Log, that floor determines the result for an
+input of 0, such as silent audio, and every value down to it gives a different result. So the floor
+must not underflow in the guard, or in the sums of non-negative values that lead to the guard.
 """
 
 import math
@@ -15,7 +16,7 @@ from precfix.model.precision.scaling_rules import OUT, slots, tensor_at
 
 Floors = Mapping[Use, float]  # by node and slot, the smallest magnitude that must stay normal
 
-# A subnormal value that has lost so many bits is still within 1%.
+# A subnormal value that has lost this many bits is still accurate to 1%.
 SPARE_BITS = 4
 _PASSING = MOVEMENT | {"Add", "Sum", "Min", "Max", "Clip", "Cast", "ReduceSum", "ReduceMean"}
 _PROBABILITIES = frozenset({"Softmax", "Sigmoid"})
@@ -24,6 +25,7 @@ _LEAST_PROBABILITY = 1e-37
 
 
 def find_floors(model: Model, ranges: Ranges) -> Floors:
+    """Return the smallest magnitude that each affected operand and result must represent."""
     least: dict[str, float] = {}
     floors: dict[Use, float] = {}
     for guard in find_guards(model):
@@ -51,7 +53,7 @@ def find_floors(model: Model, ranges: Ranges) -> Floors:
 
 
 def _origin(model: Model, tensor: str) -> str | None:
-    """The operator that computed a tensor, before it was moved about."""
+    """Return the operator that computed a tensor, ignoring data movement and casts."""
     while (node := model.producers.get(tensor)) and node.kind in (MOVEMENT | {"Cast"}) - {"Where"}:
         tensor = node.inputs[0]
     return node.kind if node else None

@@ -1,4 +1,4 @@
-"""Find the tensors that hold only integers, and bound them by shapes, tables and types."""
+"""Find the tensors that contain only integers, and bound them by shapes, constants and types."""
 
 import math
 from collections.abc import Collection
@@ -12,12 +12,15 @@ from precfix.model.graph.weights import numpy_type
 
 _ROUNDING = frozenset({"Floor", "Ceil", "Round"})
 _SUMS = frozenset({"ReduceSum", "CumSum"})
-# Every FP32 value beyond this is whole, and none of them is meant as an integer.
+# Every FP32 value above this is an integer, so being one says nothing about its purpose.
 _LARGEST = 2.0**24
 
 
 def integer_bounds(model: Model, flags: Collection[str]) -> dict[str, float]:
-    """The largest magnitude of each such tensor, which may be infinite. `flags` hold 0 and 1."""
+    """Return the largest magnitude of each integer-valued tensor, which may be infinite.
+
+    `flags` are the inputs that contain only 0 and 1.
+    """
     bounds: dict[str, float] = {}
     for name, weight in model.weights.items():
         if weight.size and numpy_type(weight.dtype).kind in "biuf":

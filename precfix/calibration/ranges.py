@@ -1,4 +1,4 @@
-"""Each float tensor's range, streamed over the samples."""
+"""Record the range of each float tensor, one sample at a time."""
 
 import math
 from collections.abc import Mapping
@@ -16,21 +16,27 @@ from precfix.targets.formats import FP32, Format
 
 _SUBSAMPLE_SIZE, _BLOCK = 1024, 2**16
 SUMMING = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "ReduceSum"})
-# A sum of magnitudes costs as much as the node itself, so it is redone only after such growth.
+# Bounding an accumulator costs as much as running the node, so it is repeated only after the inputs
+# have grown by this factor.
 _REMEASURE_GROWTH = 1.5
 
 
 @dataclass
 class Range:
-    """Magnitudes of finite values. Sentinels count in `raw_peak` and `overflowing` alone."""
+    """The magnitudes of a tensor's finite values.
+
+    Mask and epsilon values count only in `raw_peak` and `overflowing`.
+    """
 
     peak: float = 0.0
     raw_peak: float = 0.0
-    # Root mean square of the median row, and of the weakest, in the sample where it is least.
+    # The root mean square of the median row and of the weakest row, each minimized over the
+    # samples.
     typical: float = math.inf
     weakest_row: float = math.inf
     least: float = math.inf  # the smallest value that is not 0; kept for divisors only
-    # The largest sum inside the producer's kernel. For `SUMMING` nodes it is an upper bound.
+    # The largest accumulator value in the producer's kernel. For `SUMMING` nodes it is an upper
+    # bound.
     accumulator: float = 0.0
     size: int = 0
     count: int = 0
@@ -38,7 +44,7 @@ class Range:
     subnormal: int = 0
     non_finite: bool = False
     negative: bool = False
-    # What it must hold for inputs that no sample shows. No headroom comes on top of that.
+    # The magnitude that must fit for inputs beyond the samples. No headroom is added to it.
     reach: float = 0.0
     growth: float = 1.0  # the factor on its peak when the float inputs grow by the headroom
 
@@ -47,11 +53,11 @@ Ranges = Mapping[str, Range]
 
 
 def subsample(values: Array) -> Array:
-    """A few of the values, from the same places in any array of that shape."""
+    """Return a few of the values, from the same positions in any array of this shape."""
     flat = values.reshape(-1)
     if flat.size <= _SUBSAMPLE_SIZE:
         return flat.copy()
-    # Steps of the golden ratio fall into step with no axis.
+    # A stride based on the golden ratio does not alias with the length of any axis.
     return flat[(np.arange(_SUBSAMPLE_SIZE) * 0.6180339887498949 % 1 * flat.size).astype(np.int64)]
 
 
@@ -60,7 +66,8 @@ def keep_subsamples(
 ) -> None:
     """Keep a subsample of each tensor.
 
-    With `found` bound, this is an observer for `Tracer`. Of a loop's body, the last trip counts.
+    With `found` bound, this is an observer for `Tracer`. In a loop's body, the last iteration is
+    kept.
     """
     for name in filter(None, names):
         if isinstance(values := tensors[name], np.ndarray) and values.dtype.kind in "biuf":
@@ -68,7 +75,7 @@ def keep_subsamples(
 
 
 def peak_of(values: Array) -> float:
-    """The largest finite magnitude."""
+    """Return the largest finite magnitude."""
     if not values.size:
         return 0.0
     peak = measures.peak(values)
@@ -76,26 +83,29 @@ def peak_of(values: Array) -> float:
 
 
 def without_masks(values: Array, window: tuple[float, float]) -> Array:
-    """The magnitudes, with 0 for those outside the window."""
+    """Return the magnitudes, with 0 for those outside the window."""
     sizes = np.abs(values)
     return np.where((sizes <= window[0]) | (sizes >= window[1]), 0, sizes)
 
 
 def _median(values: Array) -> float:
-    """NumPy's own asks for three ranks at once, which is several times slower than for one."""
+    """Return the median. `np.median` partitions at three ranks, which is several times slower."""
     ranked = np.partition(values, middle := values.size // 2)
     return float((ranked[middle] + ranked[: values.size - middle].max()) / 2)
 
 
 def _count_below(values: Array, bound: float) -> int:
-    """How many are smaller than `bound` but not 0, in blocks that stay in the processor's cache."""
+    """Count the nonzero magnitudes below `bound`, in blocks that fit in the CPU cache."""
     flat = values.reshape(-1)
     blocks = (np.abs(flat[start : start + _BLOCK]) for start in range(0, flat.size, _BLOCK))
     return sum(int(np.count_nonzero(b < bound) - np.count_nonzero(b == 0)) for b in blocks)
 
 
 class RangeRecorder:
-    """An observer for `Tracer`. Of the `known` tensors, only the inner sums are measured anew."""
+    """An observer for `Tracer` that records the range of each float tensor.
+
+    For the `known` tensors, only the accumulators are measured again.
+    """
 
     def __init__(
         self, model: Model, specials: SpecialConstants, target: Format, known: Ranges
@@ -172,12 +182,12 @@ class RangeRecorder:
         # In any order, no partial sum exceeds the sum of the terms of one sign.
         peak = peak_of(result)
         bound = (self._sum_of_magnitudes(node, tensors) + peak) / 2
-        # Known ranges do not grow from sample to sample, so this one stands for the largest.
+        # Only one sample is run for known ranges, so scale its bound up to the known peak.
         known = self._known.get(node.outputs[0])
         return bound * known.peak / peak if known and peak else bound
 
     def _exponential_sum(self, node: Node, result: Array) -> float:
-        """The sum of exp(x - max x), which is 1 over a row's largest probability."""
+        """Return the largest sum of exp(x - max x), which is 1 over a row's top probability."""
         axis = node.attribute("axis", -1 if self._model.opset >= 13 else 1) % result.ndim
         axes = (axis,) if self._model.opset >= 13 else tuple(range(axis, result.ndim))
         if math.prod(result.shape[i] for i in axes) * 64 < self._target.largest:

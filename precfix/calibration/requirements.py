@@ -1,4 +1,4 @@
-"""What each operand and result asks of its format: how large it gets, and how small it may."""
+"""Find the largest and the smallest magnitude that each operand and result must represent."""
 
 import math
 from collections.abc import Mapping
@@ -31,15 +31,15 @@ class Requirement:
     constant: bool = False
 
 
-Requirements = Mapping[
-    tuple[str, int], Requirement
-]  # by node and slot; absent where no sample reached
+# By node and slot. Nodes that no sample reached have no entries for their computed tensors.
+Requirements = Mapping[tuple[str, int], Requirement]
 
 
 def find_requirements(model: Model, ranges: Ranges, specials: SpecialConstants) -> Requirements:
-    """Walk backwards, because whether small values matter depends on what is done with them.
+    """Return the range that each operand and result needs.
 
-    A row of small squares matters if its mean is divided by. A small bias does not.
+    The graph is walked backwards, because whether small values matter depends on how they are used.
+    For example, small squares matter if their mean is a divisor, but a small bias does not.
     """
 
     @cache
@@ -87,7 +87,7 @@ def _own(model: Model, node: Node, slot: int, ranges: Ranges) -> float:
 def _inherited(
     model: Model, node: Node, slot: int, finest: Mapping[str, float], ranges: Ranges
 ) -> float | None:
-    """What an operand needs so that the node's result gets what it needs."""
+    """Return the `finest` magnitude that an operand inherits from the node's result, if any."""
     out, name = node.outputs[0], node.operands[slot]
     wanted = finest.get(out, math.inf)
     if not math.isfinite(wanted) or out not in ranges or node.bodies:

@@ -26,15 +26,16 @@ from precfix.progress import Progress, Step
 from precfix.samples.store import SampleSet
 from precfix.samples.synthetic import usual_ranges
 
-# The right outputs, for a sample's index and the model's own outputs.
+# Returns the reference outputs, given a sample's index and the model's own outputs.
 Answers = Callable[[int, Mapping[str, Any]], Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """A calibration run.
+    """The settings of a calibration run.
 
-    The samples at `indices` give the ranges. With a `seed`, usual input ranges run too.
+    The ranges are measured on the samples at `indices`. If there is a `seed`, synthetic inputs in
+    common input ranges are run too.
     """
 
     samples: SampleSet
@@ -50,9 +51,9 @@ class Calibration:
         keep: Callable[[int, Mapping[str, Any]], None] | None = None,
         known: Ranges | None = None,
     ) -> Statistics:
-        """Stream every tensor's range. `keep`, if given, receives each sample's index and outputs.
+        """Record every tensor's range. `keep`, if given, receives each sample's index and outputs.
 
-        Where all ranges are `known`, one sample is enough to measure the sums inside the kernels.
+        If all ranges are already `known`, one sample is enough to measure the accumulators.
         """
         model, samples, indices = structure.model, self.samples, self.indices
         tracer, first = Tracer(without_plugins(model)), samples.get(indices[0])
@@ -70,7 +71,7 @@ class Calibration:
             if keep:
                 keep(index, results)
         ranges: Ranges = recorder.ranges
-        self.progress("Running inputs beyond the samples")
+        self.progress("Running stress inputs")
         if is_new:
             ranges = with_growth(tracer, ranges, peaks, first, self.headroom)
             ranges = with_table_extremes(model, specials, ranges, first)
@@ -86,9 +87,9 @@ class Calibration:
         reference: Reference,
         saved: Answers | None = None,
     ) -> Statistics:
-        """Observe, and give `reference` the outputs of all samples.
+        """Record the ranges, and store the outputs of all samples in `reference`.
 
-        `saved` outputs, one for each sample, replace the model's own as the right answers.
+        `saved` outputs, one set for each sample, replace the model's own outputs as the reference.
         """
         samples, model = self.samples, without_plugins(structure.model)
 
@@ -100,7 +101,7 @@ class Calibration:
             with _running(samples.labels[index]):
                 session = session or CpuSession(model)
                 results = session.run(samples.get(index))
-            if _holds_nan(model, results):  # a trace finds where it begins
+            if _output_with_nan(model, results):  # trace it, to report where the NaN starts
                 replace(self, indices=[index]).observe(structure, specials)
             keep(index, results)
         finder = TieFinder(model, stats.ranges, stats.subsamples, reference.checks.tolerance)
@@ -122,9 +123,9 @@ def _running(label: str) -> Iterator[None]:
 
 
 def _flags(samples: SampleSet, indices: Sequence[int]) -> frozenset[str]:
-    """Find the integer inputs that hold only 0 and 1.
+    """Return the integer inputs that contain only 0 and 1.
 
-    Made-up samples tell nothing of what an integer input holds.
+    Synthetic samples say nothing about an input's real values, so they give no flags.
     """
     first = samples.get(indices[0])
     found = {name for name, values in first.items() if _is_integer(values)}
@@ -138,8 +139,8 @@ def _is_integer(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind in "iu"
 
 
-def _holds_nan(model: Model, outputs: Mapping[str, Any]) -> str | None:
-    """The first output that does."""
+def _output_with_nan(model: Model, outputs: Mapping[str, Any]) -> str | None:
+    """Return the name of the first output that contains NaN, if any."""
     floats = (name for name, values in outputs.items() if model.is_float(name) and values.size)
     return next((name for name in floats if math.isnan(np.max(outputs[name]))), None)
 
@@ -147,17 +148,17 @@ def _holds_nan(model: Model, outputs: Mapping[str, Any]) -> str | None:
 def _refuse_nan(
     model: Model, outputs: Mapping[str, Any], ranges: Ranges, sample: str, random: bool
 ) -> None:
-    if name := _holds_nan(model, outputs):
+    if name := _output_with_nan(model, outputs):
         first = next((tensor for tensor, stats in ranges.items() if stats.non_finite), name)
         node = model.producers.get(first)
-        where = f"node '{node.name}' ({node.op})" if node else f"the input '{first}'"
+        where = f"layer '{node.name}' ({node.op})" if node else f"the input '{first}'"
         remedy = (
             "Give real samples with --inputs, or a suitable --input-range."
             if random
             else "Check the sample and its preprocessing."
         )
         raise InputError(
-            f"Output '{name}' holds NaN in FP32 on sample {sample}, so the model or the "
-            f"inputs are at fault, not the precision. Values stop being finite at {where}. "
+            f"Output '{name}' contains NaN in FP32 on sample {sample}, so the cause is the model "
+            f"or its inputs, not reduced precision. The first NaN or Inf appears at {where}. "
             f"{remedy}"
         )

@@ -1,4 +1,4 @@
-"""Find the constants whose exact size cannot reach an output: masks, loose bounds and epsilons."""
+"""Find the constants whose exact value does not affect an output: masks, bounds and epsilons."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -17,13 +17,16 @@ SMALLEST_MASK = 8192.0
 # A mask is much larger than the scores that it hides, even after a factor such as 1/sqrt(d).
 _HUGE_MASK, _HUGE_MASK_SLACK = 2.0**22, 32.0
 _GUARDS = frozenset({"Add", "Sum", "Max", "Clip", "Where"})
-# A numerator and its norm lie within so many nodes of what both are made from.
+# A numerator and its norm are both within this many nodes of their common source.
 _NORM_DEPTH = 10
 
 
 @dataclass(frozen=True)
 class MaskGroup:
-    """Masks that meet, and so share FP16's range. `carriers` are the tensors that hold them."""
+    """Mask constants that reach the same tensors, and so must share FP16's range.
+
+    `carriers` are the tensors that contain the mask values.
+    """
 
     uses: tuple[Use, ...]
     carriers: frozenset[str]
@@ -32,7 +35,10 @@ class MaskGroup:
 
 @dataclass(frozen=True)
 class Epsilon:
-    """Where the guarded value is 0, each tensor of `chain` equals `factor * value**power`."""
+    """A constant that keeps a divisor or the input of a Log away from 0.
+
+    Where the guarded value is 0, each tensor in `chain` equals `factor * value**power`.
+    """
 
     use: Use
     value: float
@@ -41,6 +47,8 @@ class Epsilon:
 
 @dataclass(frozen=True)
 class SpecialConstants:
+    """The masks, bounds and epsilons of a model, which may be changed to fit a format."""
+
     masks: tuple[MaskGroup, ...] = ()
     bounds: tuple[Use, ...] = ()
     epsilons: tuple[Epsilon, ...] = ()
@@ -53,7 +61,7 @@ class SpecialConstants:
 
     @cached_property
     def windows(self) -> Mapping[str, tuple[float, float]]:
-        """Give for tensors that hold sentinels, the magnitudes between which values are data."""
+        """For each tensor with mask or epsilon values, the range of magnitudes that are data."""
         found: dict[str, tuple[float, float]] = {}
         for group in self.masks:
             slack = _HUGE_MASK_SLACK if group.smallest >= _HUGE_MASK else 2.0
@@ -78,7 +86,7 @@ def find_special_constants(model: Model) -> SpecialConstants:
 
 
 def find_guards(model: Model) -> Iterator[Epsilon]:
-    """Each constant that keeps a divisor, or the operand of a Log, away from zero."""
+    """Yield each constant that keeps a divisor, or the input of a Log, away from 0."""
     for node in model.nodes.values():
         for index, name in enumerate(node.inputs):
             constant = name in model.weights and model.is_float(name)
@@ -87,9 +95,11 @@ def find_guards(model: Model) -> Iterator[Epsilon]:
 
 
 def is_invisible(model: Model, guard: Epsilon) -> bool:
-    """Whether the guard only ever divides what it is the norm of, which is 0 wherever it acts.
+    """Whether the guard's value cannot affect the outputs.
 
-    Under a Log, or under any other numerator, the constant is itself the answer for silence.
+    That is so if it guards a norm that only divides the normalized tensor, which is 0 wherever the
+    guard matters. Before a Log, or with any other numerator, the constant determines the result for
+    an input of 0.
     """
     node, guarded = model.nodes[guard.use[0]], set[str]()
     for name in node.inputs:
@@ -112,7 +122,10 @@ def is_invisible(model: Model, guard: Epsilon) -> bool:
 
 
 def _sources(model: Model, tensor: str, *, vanishing: bool) -> set[str]:
-    """The computed tensors shortly before this one; if `vanishing`, those that it is 0 with."""
+    """Return the computed tensors within a few nodes before this one.
+
+    If `vanishing`, return only those for which this tensor is 0 whenever they are.
+    """
     found, level = set[str](), {tensor}
     for _ in range(_NORM_DEPTH):
         found |= (level := level - model.weights.keys() - {""})
@@ -132,7 +145,7 @@ def _has_offset(model: Model, node: Node) -> bool:
 
 
 def divisor_operand(model: Model, node: Node) -> int | None:
-    """The operand whose relative precision counts however small it gets, if there is one."""
+    """Return the operand whose relative precision matters however small it gets, if any."""
     if node.kind == "Div":
         return 1
     power = power_of(model, node)
@@ -143,9 +156,8 @@ def _mask_groups(model: Model, constants: list[tuple[Node, int]]) -> tuple[MaskG
     sizes: dict[str, float | None] = {}
     groups: list[MaskGroup] = []
     for node, index in constants:
-        if (
-            node.kind in BOUNDED or node.kind in COMPUTE_BOUND
-        ):  # weights are slow to scan, and no masks
+        # The weights of Conv and GEMM layers are slow to scan, and are never masks.
+        if node.kind in BOUNDED or node.kind in COMPUTE_BOUND:
             continue
         name = node.inputs[index]
         if name not in sizes:
@@ -167,7 +179,10 @@ def _mask_groups(model: Model, constants: list[tuple[Node, int]]) -> tuple[MaskG
 
 
 def mask_value(model: Model, name: str) -> float | None:
-    """The least of a constant's large entries, if they are few in kind as a mask's are."""
+    """Return the smallest of a constant's large values, or None if it does not look like a mask.
+
+    A mask has at most three distinct large magnitudes.
+    """
     values = model.weights[name].array()
     if not values.size or measures.peak(values) < SMALLEST_MASK:
         return None

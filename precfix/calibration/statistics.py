@@ -1,4 +1,4 @@
-"""All that calibration has found out about one model."""
+"""The results of calibration for one model."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -17,11 +17,11 @@ from precfix.model.precision.structure import Structure
 
 @dataclass(frozen=True)
 class Statistics:
-    """A model's structure together with what the samples did to it.
+    """A model's structure, together with the statistics of its tensors on the samples.
 
-    `subsamples` has some values of every numeric tensor, on the first `sample`. `flags` are the
-    integer inputs that hold only 0 and 1. Where the samples say nothing of the inputs' range,
-    `input_ranges` has each tensor's peak for the usual ones, from the narrowest on.
+    `subsamples` has some values of every numeric tensor on the first `sample`. `flags` are the
+    integer inputs that contain only 0 and 1. If the samples do not show the real input range,
+    `input_ranges` has each tensor's peak for the common input ranges, the narrowest first.
     """
 
     structure: Structure
@@ -41,7 +41,7 @@ class Statistics:
         return find_requirements(self.model, self.ranges, self.specials)
 
     def beyond_samples(self, headroom: float) -> Iterator["Statistics"]:
-        """Versions that allow for inputs beyond the samples, from the widest on."""
+        """Yield copies whose ranges also cover inputs beyond the samples, the widest first."""
         levels, ranges = [], self.ranges
         for peaks in self.input_ranges.values():
             levels.append(ranges := reaching(ranges, peaks, headroom))
@@ -60,7 +60,7 @@ class Statistics:
 
     @cached_property
     def unreached(self) -> tuple[str, ...]:
-        """Float nodes in bodies that no sample entered."""
+        """The float nodes in If, Loop or Scan bodies that no sample executed."""
         return tuple(
             node.name
             for node in self.model.nodes.values()

@@ -1,4 +1,4 @@
-"""Find what tensors reach on inputs that no sample shows: larger ones, and rare tokens."""
+"""Measure the tensors' ranges on stress inputs: larger inputs, and tokens that no sample has."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -16,12 +16,12 @@ from precfix.model.graph.weights import numpy_type
 from precfix.model.runtime.session import RuntimeFailure
 from precfix.model.runtime.trace import Tracer
 
-# One run stands for many inputs of its kind, some of which go further.
+# The safety factor on a stress run's peaks, since similar inputs may give larger values.
 _MARGIN = 1.5
 
 
 class Peaks:
-    """An observer for `Tracer` that keeps each float tensor's largest magnitude, and no more."""
+    """An observer for `Tracer` that records only each float tensor's largest magnitude."""
 
     def __init__(self, model: Model, specials: SpecialConstants) -> None:
         self.model, self.specials = model, specials
@@ -36,7 +36,7 @@ class Peaks:
             self.found[name] = max(self.found.get(name, 0.0), peak_of(values))
 
     def on(self, tracer: Tracer, samples: Iterable[Sample]) -> dict[str, float] | None:
-        """The peaks on other samples. None if the FP32 model cannot take those."""
+        """Return the peaks on other samples, or None if the FP32 model fails or gives NaN."""
         peaks = Peaks(self.model, self.specials)
         try:
             for sample in samples:
@@ -51,7 +51,10 @@ class Peaks:
 def with_growth(
     tracer: Tracer, ranges: Ranges, peaks: Peaks, sample: Sample, gain: float
 ) -> Ranges:
-    """Run `sample`, which gave `peaks`, `gain` times larger. Float masks stay as they are."""
+    """Return the ranges with each tensor's `growth` when the inputs are `gain` times larger.
+
+    `peaks` were measured on the unscaled `sample`. Float inputs that are masks are not scaled.
+    """
     model = peaks.model
     signals = {
         name: sample[name].astype(np.float32) * np.float32(gain)
@@ -72,13 +75,13 @@ def with_growth(
 
 
 def at_gain(ranges: Ranges, share: float) -> Ranges:
-    """Ranges that allow for inputs `headroom**share` times larger."""
+    """Return ranges that cover inputs `headroom**share` times larger."""
     grown = {name: stats.peak * stats.growth**share for name, stats in ranges.items()}
     return reaching(ranges, {k: v for k, v in grown.items() if ranges[k].growth > 1}, _MARGIN)
 
 
 def reaching(ranges: Ranges, peaks: Mapping[str, float], margin: float) -> Ranges:
-    """Ranges that allow for `margin` times these peaks too."""
+    """Return ranges that also cover `margin` times these peaks."""
     return {
         name: replace(stats, reach=max(stats.reach, margin * peaks.get(name, 0.0)))
         for name, stats in ranges.items()
@@ -86,7 +89,7 @@ def reaching(ranges: Ranges, peaks: Mapping[str, float], margin: float) -> Range
 
 
 def overflow_gain(stats: Range, limit: float, headroom: float) -> float:
-    """How many times larger the inputs must be for a tensor to reach `limit`, by a power law."""
+    """Estimate by a power law how much the inputs must grow for a tensor to reach `limit`."""
     if stats.growth <= 1 or not stats.peak:
         return math.inf
     steps = math.log(limit / stats.peak) / math.log(stats.growth)
@@ -96,7 +99,10 @@ def overflow_gain(stats: Range, limit: float, headroom: float) -> float:
 def with_table_extremes(
     model: Model, specials: SpecialConstants, ranges: Ranges, sample: Sample
 ) -> Ranges:
-    """Run the model with each lookup's largest row in place of those that the sample picks."""
+    """Return ranges that cover the largest row of each lookup table, such as an embedding.
+
+    The model is run with that row in place of the rows that the sample selects.
+    """
     edit, data = Edit(model), model.downstream(model.graph.inputs)
 
     def replacement(node: Node) -> list[Node] | None:

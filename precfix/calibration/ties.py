@@ -1,7 +1,7 @@
-"""Find how far outputs may rightly differ because of near-ties and random operators.
+"""Measure how much outputs may differ because of near-ties and random operators.
 
-The reference is run again with noise, well within the tolerance, on the floats that are compared
-or ranked. Whatever changes then is no fault of a candidate's.
+The reference is run again with noise, well within the tolerance, on the floats that are compared or
+ranked. Any change that this noise causes does not count as an error of a candidate.
 """
 
 import math
@@ -15,23 +15,26 @@ import numpy as np
 from precfix.calibration.ranges import Ranges
 from precfix.checks.comparison import TieTolerance
 from precfix.checks.decisions import COUNTING, NMS, deciding_nodes, random_outputs, selectors
-from precfix.checks.grades import WIDEST_TIE
 from precfix.checks.measures import Spread, Tied, as_numbers, is_exact, norm
+from precfix.checks.ratios import WIDEST_TIE
 from precfix.checks.rows import Outputs, RowSet
 from precfix.model.graph.model import Model, Names, Node, Sample, make_node
 from precfix.model.graph.weights import FLOAT, Array
 from precfix.model.runtime.session import CpuSession, RuntimeFailure
 
 _RUNS = 8
-# Noise that changes most of an output shows exact ties, such as a mask's, not near ones.
+# If noise changes more than this share of an output, the ties are exact ones, as in a mask, and
+# nothing is excused.
 _MOST_EXCUSED = 0.5
-# A few draws say nothing about the spread of fewer values.
+# With fewer values than this, a few runs do not give a reliable spread.
 _ENOUGH_FOR_SPREAD = 64
 _ENOUGH_FOR_OFFSET = 4
 _GATHER_ELEMENTS_OPSET = 11
 
 
 class TieFinder:
+    """Runs the reference with noise to find the near-ties in each sample's outputs."""
+
     def __init__(
         self, model: Model, ranges: Ranges, subsamples: Mapping[str, Array], tolerance: float
     ) -> None:
@@ -52,9 +55,11 @@ class TieFinder:
 
     @property
     def needed(self) -> bool:
+        """Whether any output depends on a near-tie or on a random operator."""
         return self._session is not None
 
     def ties(self, sample: Sample, reference: Mapping[str, Any]) -> dict[str, TieTolerance]:
+        """Return the differences that are allowed in each output on this sample."""
         runs = list(self._noisy_runs(sample))
         tables = self._tables(reference, runs)
         found = {}
@@ -72,11 +77,11 @@ class TieFinder:
             try:
                 if self._session:
                     yield self._session.run(sample)
-            except RuntimeFailure:  # another number of rows may not suit what follows
+            except RuntimeFailure:  # later nodes may not accept a different number of rows
                 continue
 
     def _tables(self, reference: Outputs, runs: Sequence[Outputs]) -> dict[str, RowSet]:
-        """Outputs share a table if the same nodes picked their rows, and they have as many."""
+        """Group the outputs that have the same number of rows, selected by the same nodes."""
         groups: dict[tuple[tuple[Node, ...], bool, tuple[int, ...]], dict[str, int]] = {}
         for name in self._outputs:
             nodes, want = self._selectors.get(name), reference[name]
@@ -98,9 +103,9 @@ class TieFinder:
     def _layout(
         self, name: str, shape: tuple[int, ...], noisy: Sequence[tuple[int, ...]]
     ) -> tuple[int, bool] | None:
-        """The axis of the rows, and whether the axes before it are a batch.
+        """Return the row axis, and whether the axes before it are batch axes.
 
-        A wrong guess excuses nothing, since only what noise changes may change.
+        A wrong guess hides no error, since only the changes that noise causes are allowed.
         """
         model, nodes, axes = self._model, self._selectors[name], range(len(shape))
         if varied := [a for a in axes if any(s[a : a + 1] != shape[a : a + 1] for s in noisy)]:
@@ -128,6 +133,8 @@ class TieFinder:
 
 
 class _Noise:
+    """Builds the nodes that add noise to the inputs of a comparison or ranking."""
+
     def __init__(
         self, model: Model, ranges: Ranges, subsamples: Mapping[str, Array], tolerance: float
     ) -> None:
@@ -140,15 +147,15 @@ class _Noise:
         self._names, self._seeds = Names.beside(model), count(1.0)
 
     def around(self, node: Node) -> Iterator[Node]:
-        """Add noise to the operands of one decision.
+        """Yield the nodes that replace one decision, with noise on its operands.
 
-        Only the decision sees the noise. The values that it picks stay as they are.
+        The noise affects only the decision. The values that it selects are unchanged.
         """
         floats = [n for n in node.inputs if n in self._ranges and self._model.dtype(n) == FLOAT]
         noisy = {}
         for name in floats[: 2 if node.kind == NMS else 1]:
             typical, level = self._ranges[name].typical, self._level(name)
-            # Boxes may be far apart, by class, so their size says nothing about their noise.
+            # Boxes may be offset by class, so their magnitude says nothing about their noise.
             additive = math.isfinite(typical) and not (node.kind == NMS and name == node.inputs[0])
             scaled, noisy[name] = self._names.fresh("scaled"), self._names.fresh("noisy")
             yield from self._apply("Mul", name, scaled, 1.0, level / 4)
@@ -164,7 +171,10 @@ class _Noise:
         yield make_node("GatherElements", [node.inputs[0], indices], values, name, axis=axis)
 
     def _level(self, name: str) -> float:
-        """The noise's relative size. An offset that all values share brings none nearer a tie."""
+        """Return the relative size of the noise, which is smaller if the values share an offset.
+
+        A shared offset does not bring any two values closer to a tie.
+        """
         values = self._subsamples.get(name, np.zeros(0)).astype(np.float64)
         values = values[np.isfinite(values)]
         if values.size < _ENOUGH_FOR_OFFSET or not values.any():

@@ -1,1 +1,1 @@
-"""What counts as correct: hold a candidate's outputs against the reference, and grade them."""
+"""The accuracy checks, which compare a candidate's outputs with the FP32 reference."""

@@ -1,4 +1,4 @@
-"""Tell from a model's graph where an output has its classes, and where its time."""
+"""Infer from a model's graph which axis of an output is the class axis or the time axis."""
 
 from precfix.model.graph.model import Model
 
@@ -13,9 +13,14 @@ _MOST_CHANNELS_LAST = 4
 
 
 def channel_axis(model: Model, name: str, shape: tuple[int, ...]) -> int:
-    """That of the Softmax or the Conv that makes the output; else 1 for NCHW; else the last."""
+    """Return the class or channel axis of an output.
+
+    It is the axis of the Softmax, Conv or GEMM layer that computes the output. If there is no such
+    layer, it is 1 for an NCHW tensor, and otherwise the last axis.
+    """
     rank = len(shape)
-    order, node = list(range(rank)), model.producers.get(name)  # where each axis of `node` ends
+    # `order` maps each axis of `node`'s result to an axis of the model's output.
+    order, node = list(range(rank)), model.producers.get(name)
     while node is not None and rank > 1:
         if node.kind in ("Softmax", "LogSoftmax"):
             usual = -1 if model.opset >= _SOFTMAX_AXIS_OPSET else 1
@@ -33,7 +38,7 @@ def channel_axis(model: Model, name: str, shape: tuple[int, ...]) -> int:
 
 
 def has_time_first(model: Model, name: str, shape: tuple[int, ...]) -> bool:
-    """Whether an output is [time, batch, class], as PyTorch's CTC loss has it."""
+    """Whether an output has the layout [time, batch, class] that PyTorch's CTC loss uses."""
     if len(shape) != 3 or shape[0] == 1:
         return False
     given = next(iter(model.graph.inputs), "")

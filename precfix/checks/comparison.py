@@ -11,8 +11,8 @@ import numpy as np
 from precfix.checks import measures
 from precfix.checks.boxes import BoxCheck
 from precfix.checks.default import Distance, Pooled
-from precfix.checks.grades import Grade, Tally
 from precfix.checks.measures import Spread, Tied
+from precfix.checks.ratios import ErrorRatio, Tally
 from precfix.checks.risk import MANY_ROWS, WORST_ROWS, with_risk
 from precfix.checks.rows import RowSet
 from precfix.checks.rules import DEFAULT, RANDOM, Rule
@@ -21,24 +21,24 @@ from precfix.model.graph.weights import Array
 from precfix.results import Accuracy, MetricScore, OutputErrors, SampleError
 from precfix.samples.store import DERIVED
 
-_EXACT = Grade(0.0)
+_EXACT = ErrorRatio(0.0)
 
 
 @dataclass(frozen=True)
 class TieTolerance:
-    """What may rightly change in one output on one sample."""
+    """The differences that near-ties or random operators explain, in one output on one sample."""
 
     tied: Tied | None = None
     table: RowSet | None = None
     spread: Spread | None = None
 
 
-_FIRM = TieTolerance()
+_NO_TIES = TieTolerance()
 
 
 @dataclass(frozen=True)
 class Expected:
-    """One sample's reference outputs, and what rounding or chance may rightly change in them."""
+    """One sample's reference outputs, and the differences from them that are not errors."""
 
     outputs: Mapping[str, Any]
     ties: Mapping[str, TieTolerance] = field(default_factory=dict)
@@ -46,11 +46,11 @@ class Expected:
 
 @dataclass(frozen=True)
 class Criteria:
-    """The rules for each output.
+    """The rules that each output must pass.
 
-    An output with no entry in `rules` gets the default check, and an ignored one has none. Outputs
-    in `any_length` may have another number of rows than the reference. `fallback` judges in the
-    metric's place, on samples about which the metric tells nothing.
+    An output with no entry in `rules` gets the default check, and an ignored output has an empty
+    entry. Outputs in `any_length` may have a different number of rows than the reference.
+    `fallback` replaces the metric if the reference itself scores 0 or NaN on the samples.
     """
 
     tolerance: float
@@ -63,29 +63,35 @@ class Criteria:
 
 
 class _Finding(NamedTuple):
-    """One grade, and where it was found.
+    """An error/tolerance ratio, and the output in which it was measured.
 
-    `label` names an output, or a part of it. `error` is None where no values were compared.
+    `label` names the output, or one element of a sequence output. `error` is None if no values were
+    compared.
     """
 
     output: str
     label: str
     error: float | None
-    grade: Grade
+    result: ErrorRatio
 
 
 class Comparison:
+    """Collects a candidate's errors sample by sample, and summarizes them as an `Accuracy`."""
+
     def __init__(
         self, criteria: Criteria, places: Mapping[str, tuple[int, int | None]] | None = None
     ) -> None:
         """Start an empty comparison.
 
-        `places` has each sample's index and unit of evidence, by its label. By default each counts.
+        `places` maps each sample's label to its index and to its group of similar samples, which
+        counts as one observation in the acceptance test. By default, every sample is a group of its
+        own.
         """
         self._criteria, self._places = criteria, places
-        self.worst = 0.0  # the largest ratio of an error to its limit so far
-        self._grades: dict[str, Grade] = {}  # each sample's worst
-        self._rows: dict[str, tuple[tuple[float, ...], str]] = {}  # each sample's worst, by output
+        self.worst = 0.0  # the largest error/tolerance ratio so far
+        self._by_sample: dict[str, ErrorRatio] = {}  # the worst of each sample
+        # The ratios of each sample's worst rows, and the output that contains those rows.
+        self._rows: dict[str, tuple[tuple[float, ...], str]] = {}
         self._errors: dict[str, dict[str, float]] = {}  # by output and sample
         self._failed: dict[str, set[str]] = {}
         self._worst_row: float | None = None
@@ -96,60 +102,65 @@ class Comparison:
         self._fallback = Comparison(criteria.fallback, places) if criteria.fallback else None
 
     def add(self, sample: str, expected: Expected, actual: Mapping[str, Any]) -> None:
-        """Compare one sample's outputs. A sample may come again, from another run of an engine."""
-        is_new = sample not in self._grades
+        """Compare one sample's outputs. The same sample may be added again for a repeated run."""
+        is_new = sample not in self._by_sample
         pools = self._pools if is_new else {}
         with np.errstate(all="ignore"):
             findings = list(self._findings(expected, actual, pools))
         derived = sample.startswith(DERIVED)
         if derived and not findings:
             findings = list(_new_non_finite(expected, actual))
-        named = (_naming(each.grade._replace(rows=None), each.label) for each in findings)
-        self._grades[sample] = _worst(self._grades.get(sample, _EXACT), *named)
-        self.worst = max(self.worst, self._grades[sample].ratio)
-        for name, label, error, grade in findings:
+        named = (
+            _with_output_name(each.result._replace(rows=None), each.label) for each in findings
+        )
+        self._by_sample[sample] = _worst(self._by_sample.get(sample, _EXACT), *named)
+        self.worst = max(self.worst, self._by_sample[sample].ratio)
+        for name, label, error, result in findings:
             failed, errors = self._failed.setdefault(name, set()), self._errors.setdefault(name, {})
             if error is not None:
                 errors[sample] = max(errors.get(sample, 0.0), error)
             if (
-                grade.rows is not None
-                and len(grade.rows) >= MANY_ROWS
-                and math.isfinite(grade.ratio)
+                result.rows is not None
+                and len(result.rows) >= MANY_ROWS
+                and math.isfinite(result.ratio)
             ):
-                worst = np.sort(np.partition(grade.rows, -WORST_ROWS)[-WORST_ROWS:])[::-1]
+                worst = np.sort(np.partition(result.rows, -WORST_ROWS)[-WORST_ROWS:])[::-1]
                 found = tuple(worst.tolist()), label
                 self._rows[sample] = max(self._rows.get(sample, found), found)
-            for tally in grade.tallies if is_new else ():
+            for tally in result.tallies if is_new else ():
                 before = self._tallies.get(key := (label, tally.what))
                 self._tallies[key] = before.joined(tally) if before else tally
-            if grade.why:
+            if result.why:
                 failed.add(sample)
-                if self._failure is None or grade.ratio > self._failure[0]:
-                    why = f"output '{label}' {grade.why} on sample {sample}"
-                    self._failure = grade.ratio, why, sample
-        if self._recorded and not derived:  # the user has no ground truth for those
+                if self._failure is None or result.ratio > self._failure[0]:
+                    why = f"output '{label}' {result.why} on sample {sample}"
+                    self._failure = result.ratio, why, sample
+        if self._recorded and not derived:  # derived samples have no ground truth
             self._recorded[0].add(sample, expected.outputs)
             self._recorded[1].add(sample, actual)
         if self._fallback:
             self._fallback.add(sample, expected, actual)
 
     def result(self) -> Accuracy:
+        """Summarize the samples so far, including the predicted error on new inputs."""
         _, failure, sample = self._failure or (0.0, None, None)
         shared, scores = self._over_all_samples()
-        grades = [_worst(grade, shared) for grade in self._grades.values()]
+        results = [_worst(result, shared) for result in self._by_sample.values()]
         outputs = {name: self._output_errors(name) for name in self._errors}
         by_output = {name: each.worst for name, each in outputs.items() if each.worst is not None}
         measured = Accuracy(
             error=max(by_output.values(), default=None),
             worst_row_error=self._worst_row,
-            samples=len(grades),
+            samples=len(results),
             failure=failure or shared.why,
             by_output=by_output,
             failed_sample=sample,
-            ratio=_worst(*grades).ratio,
-            typical=statistics.median([grade.ratio for grade in grades] or [0.0]),
-            hardest_sample=max(self._grades, key=lambda k: self._grades[k].ratio, default=None),
-            rule=_worst(*grades).rule or None,
+            ratio=_worst(*results).ratio,
+            typical=statistics.median([result.ratio for result in results] or [0.0]),
+            hardest_sample=max(
+                self._by_sample, key=lambda k: self._by_sample[k].ratio, default=None
+            ),
+            rule=_worst(*results).rule or None,
             outputs=outputs,
             metric=scores,
         )
@@ -161,29 +172,32 @@ class Comparison:
         return accuracy
 
     def _sample_errors(self) -> Iterator[SampleError]:
-        for number, (label, grade) in enumerate(self._grades.items()):
+        for number, (label, result) in enumerate(self._by_sample.items()):
             index, unit = self._places[label] if self._places else (number, number)
             rows, output = self._rows.get(label, ((), None))
-            yield SampleError(index, unit, grade.ratio, grade.noise, rows, output)
+            yield SampleError(index, unit, result.ratio, result.noise, rows, output)
 
     def _output_errors(self, name: str) -> OutputErrors:
         errors = self._errors[name].values()
         median = statistics.median(errors) if errors else None
         return OutputErrors(len(self._failed[name]), median, max(errors, default=None))
 
-    def _over_all_samples(self) -> tuple[Grade, MetricScore | None]:
+    def _over_all_samples(self) -> tuple[ErrorRatio, MetricScore | None]:
+        """Apply the rules that evaluate all samples together, including the user's metric."""
         worst = _EXACT
-        pooled = [(label, _worst(*p.grades(limit))) for (label, limit), p in self._pools.items()]
-        tallied = [(label, tally.grade()) for (label, _), tally in self._tallies.items()]
+        pooled = [
+            (label, _worst(*p.error_ratios(limit))) for (label, limit), p in self._pools.items()
+        ]
+        tallied = [(label, tally.error_ratio()) for (label, _), tally in self._tallies.items()]
         for label, found in pooled + [each for each in tallied if each[1].ratio]:
-            grade = _naming(found, label)
-            why = grade.why and f"output '{label}' {grade.why} over all samples"
-            worst = _worst(worst, grade._replace(why=why))
+            result = _with_output_name(found, label)
+            why = result.why and f"output '{label}' {result.why} over all samples"
+            worst = _worst(worst, result._replace(why=why))
         metric, recorded = self._criteria.metric, self._recorded
-        # A metric need not take outputs that are broken.
+        # The user's metric is not called on outputs that have NaN, Inf or a wrong shape.
         if metric and recorded and self.worst < math.inf and metric.tells(recorded[0]):
-            grade, scores = metric.grade(*recorded)
-            return _worst(worst, grade), scores
+            result, scores = metric.grade(*recorded)
+            return _worst(worst, result), scores
         return worst, None
 
     def _rules(self, name: str) -> tuple[Rule, ...]:
@@ -194,24 +208,24 @@ class Comparison:
     ) -> Iterator[_Finding]:
         judged = [name for name in expected.outputs if self._rules(name)]
         paired, faults = _match_rows(judged, expected, actual)
-        unsound = set()
+        failed = set()
         for name in judged:
-            slack, got = expected.ties.get(name, _FIRM), actual.get(name)
+            slack, got = expected.ties.get(name, _NO_TIES), actual.get(name)
             parts = list(_parts(name, expected.outputs[name], got))
             if name in paired:
-                parts, slack = [(name, *paired[name])], _FIRM
+                parts, slack = [(name, *paired[name])], _NO_TIES
             for label, want, part in parts:
-                error, grade = self._compare(name, label, want, part, slack, pools)
-                if grade.why and name in faults:
-                    error, grade = min(error or 1.0, 1.0), grade._replace(why=faults[name])
-                unsound |= {name} if grade.why else set()
-                yield _Finding(name, label, error, grade)
-            for function in () if name in unsound else self._criteria.functions.get(name, ()):
-                yield _Finding(name, name, None, function.grade(expected.outputs[name], got))
-        for boxes in (b for b in self._criteria.boxes if not unsound & b.detector.outputs):
-            table = expected.ties.get(name := boxes.detector.main, _FIRM).table
+                error, result = self._compare(name, label, want, part, slack, pools)
+                if result.why and name in faults:
+                    error, result = min(error or 1.0, 1.0), result._replace(why=faults[name])
+                failed |= {name} if result.why else set()
+                yield _Finding(name, label, error, result)
+            for function in () if name in failed else self._criteria.functions.get(name, ()):
+                yield _Finding(name, name, None, function.error_ratio(expected.outputs[name], got))
+        for boxes in (b for b in self._criteria.boxes if not failed & b.detector.outputs):
+            table = expected.ties.get(name := boxes.detector.main, _NO_TIES).table
             spared = table.missing + table.extra if table else 0
-            yield _Finding(name, name, None, boxes.grade(expected.outputs, actual, spared))
+            yield _Finding(name, name, None, boxes.error_ratio(expected.outputs, actual, spared))
 
     def _compare(
         self,
@@ -221,15 +235,14 @@ class Comparison:
         got: Array | None,
         slack: TieTolerance,
         pools: dict[tuple[str, float], Pooled],
-    ) -> tuple[float | None, Grade]:
+    ) -> tuple[float | None, ErrorRatio]:
         rules, tolerance = self._rules(name), self._criteria.tolerance
         if got is None:
-            return _broken(f"is missing where the reference has shape {list(want.shape)}")
+            return _broken(f"is missing (the reference has shape {list(want.shape)})")
         if got.shape != want.shape:
             if name in self._criteria.any_length and got.ndim == want.ndim:
-                return (None, _EXACT) if _is_finite(got, want) else _broken("holds NaN or Inf")
-            shapes = f"{list(got.shape)} where the reference has shape {list(want.shape)}"
-            return _broken(f"has shape {shapes}")
+                return (None, _EXACT) if _is_finite(got, want) else _broken("contains NaN or Inf")
+            return _broken(f"has shape {list(got.shape)} instead of {list(want.shape)}")
         if not want.size:
             return None, _EXACT
         if why := measures.non_finite(want, got):
@@ -237,42 +250,46 @@ class Comparison:
         if rules == (RANDOM,):
             spread = slack.spread
             why = spread.exceeded(*measures.as_numbers(want, got), tolerance) if spread else None
-            return None, Grade(math.inf, why, "spread") if why else _EXACT
-        errors, grades, distance = [], [], None
+            return None, ErrorRatio(math.inf, why, "run-to-run spread") if why else _EXACT
+        errors, results, distance = [], [], None
         for rule in rules:
             if rule.counts(want):
-                share, grade = rule.on_labels(want, got, slack.tied)
+                share, result = rule.on_labels(want, got, slack.tied)
                 errors.append(share)
             else:
                 distance = distance or Distance(*measures.as_numbers(want, got))
                 pool = pools.setdefault((label, rule.limit or tolerance), Pooled())
-                grade = rule.on_numbers(want, got, distance, tolerance, pool)
+                result = rule.on_numbers(want, got, distance, tolerance, pool)
                 errors.append(distance.error)
                 self._worst_row = max(self._worst_row or 0.0, distance.worst_row)
-            grades.append(grade)
-        tallies = tuple(tally for grade in grades for tally in grade.tallies)
-        return max(errors), _worst(*grades)._replace(tallies=tallies)
+            results.append(result)
+        tallies = tuple(tally for result in results for tally in result.tallies)
+        return max(errors), _worst(*results)._replace(tallies=tallies)
 
 
-def _worst(*grades: Grade) -> Grade:
-    """Pick the worst finding. Among equals, one that names its rule."""
-    return max(grades, key=lambda grade: (grade.ratio, bool(grade.rule)), default=_EXACT)
+def _worst(*results: ErrorRatio) -> ErrorRatio:
+    """Return the largest ratio. Among equal ones, prefer one that names its rule."""
+    return max(results, key=lambda result: (result.ratio, bool(result.rule)), default=_EXACT)
 
 
-def _naming(grade: Grade, output: str) -> Grade:
-    return grade._replace(rule=f"{grade.rule} of '{output}'") if grade.rule else grade
+def _with_output_name(result: ErrorRatio, output: str) -> ErrorRatio:
+    return result._replace(rule=f"{result.rule} of '{output}'") if result.rule else result
 
 
-def _broken(why: str) -> tuple[float, Grade]:
-    return math.inf, Grade(math.inf, why, "shape and finiteness")
+def _broken(why: str) -> tuple[float, ErrorRatio]:
+    return math.inf, ErrorRatio(math.inf, why, "shape and NaN/Inf check")
 
 
 def _match_rows(
     names: list[str], expected: Expected, actual: Mapping[str, Any]
 ) -> tuple[dict[str, tuple[Array, Array]], dict[str, str]]:
-    """The rows of each table, side by side. One that does not match is compared as it stands."""
+    """Pair the rows of outputs that are compared as sets, such as the results of NMS.
+
+    Return the paired rows by output, and the failure message of each output whose rows do not
+    match. Such an output is then compared in its original order.
+    """
     paired, faults = {}, {}
-    tables = (expected.ties.get(name, _FIRM).table for name in names)
+    tables = (expected.ties.get(name, _NO_TIES).table for name in names)
     for table in (table.only(names) for table in dict.fromkeys(tables) if table):
         found = table.match(expected.outputs, actual)
         if not found or not all(_is_finite(actual[n], expected.outputs[n]) for n in table.axes):
@@ -287,11 +304,11 @@ def _match_rows(
 
 
 def _new_non_finite(expected: Expected, actual: Mapping[str, Any]) -> Iterator[_Finding]:
-    """The least check, for a sample that neither a rule nor the metric looks at."""
+    """Yield the outputs with new NaN or Inf, for a sample that no rule or metric checks."""
     for name, reference in expected.outputs.items():
         for label, want, got in _parts(name, reference, actual.get(name)):
             if got is not None and not _is_finite(got, want):
-                yield _Finding(name, label, *_broken("holds NaN or Inf"))
+                yield _Finding(name, label, *_broken("contains NaN or Inf"))
 
 
 def _is_finite(got: Array, want: Array | None = None) -> bool:
@@ -303,7 +320,7 @@ def _is_finite(got: Array, want: Array | None = None) -> bool:
 
 
 def _parts(name: str, want: Any, got: Any) -> Iterator[tuple[str, Array, Array | None]]:
-    """Match up the arrays of an output, which may be a sequence, a map or absent."""
+    """Yield the pairs of arrays in an output, which may be a sequence, a map or absent."""
     if isinstance(want, dict):
         found = [got.get(key) for key in want] if isinstance(got, dict) else None
         yield from _parts(name, list(want.values()), found)

@@ -1,4 +1,4 @@
-"""What counts as correct for one model under the user's options."""
+"""Choose the accuracy checks for each output of a model, from the user's options."""
 
 import copy
 import heapq
@@ -27,18 +27,18 @@ from precfix.options.checks import RequestedCheck
 from precfix.options.validation import nearest
 from precfix.samples.store import DERIVED
 
-# These rules do not compare rows by place.
+# These rules do not compare rows by position, so the number of rows may differ.
 _WHOLE = {"finite", "function", "boxes"}
 _EXAMPLES = 8
 _DEFAULT = RequestedCheck("default")
 
 
 class Checks:
-    """The checks of one model.
+    """The accuracy checks of one model.
 
-    The options are checked at once. `fit` must follow, before any comparison. `judged` are the
-    outputs that are not ignored. `only_spread` says that every output is random, so that no value
-    can be compared. `state` are the outputs that are fed back.
+    The constructor validates the options, and `fit` must be called before any comparison. `judged`
+    are the outputs that are not ignored. `only_spread` means that every output is random, so no
+    value can be compared. `state` are the outputs that are fed back as inputs.
     """
 
     def __init__(self, model: Model, options: Options, state: Collection[str] = ()) -> None:
@@ -49,7 +49,7 @@ class Checks:
         self._given = {
             name: found for name in outputs if (found := _rules_for(name, options.check))
         }
-        # A rule for all outputs is meant for the results, and not for the state beside them.
+        # A rule for all outputs applies to the model's results, not to its recurrent state.
         for name in state if set(outputs) - set(state) else ():
             if name in self._given and not self._given[name][0].output:
                 self._given[name] = (RequestedCheck("finite"),)
@@ -58,7 +58,7 @@ class Checks:
         if not (options.metric or options.labels) and not self.judged:
             raise InputError(
                 "--check ignores every output, so any model would pass. "
-                "Check one, or give --metric."
+                "Check at least one output, or give --metric."
             )
         self._whole = {name for name, found in kinds.items() if found - {"ignore"} <= _WHOLE}
         self._functions = {
@@ -66,7 +66,7 @@ class Checks:
             for name, found in self._given.items()
         }
         self._metric = None
-        if options.metric and not options.labels:  # with labels, it scores the other pictures
+        if options.metric and not options.labels:  # with --labels, it scores those images
             self._metric = TaskMetric(options.metric, options.metric_drop)
         self._has_tolerance, self._is_scored = bool(options.tolerance), bool(options.labels)
         all_random = self._random.keys() >= set(outputs)
@@ -76,9 +76,9 @@ class Checks:
         self._criteria, self.unexercised = Criteria(self.tolerance), list[str]()
 
     def fit(self, reference: Mapping[str, Outputs]) -> "Checks":
-        """Complete the rules from the FP32 outputs, by sample, and refuse those that mislead.
+        """Complete the rules from the FP32 outputs of each sample, and reject unsuitable rules.
 
-        Afterwards, `unexercised` has the outputs in which a task check finds nothing to check.
+        Afterwards, `unexercised` lists the outputs in which a task check finds nothing to check.
         """
         model, examples = self._model, examples_of(reference)
         boxes = self._box_check(reference)
@@ -106,9 +106,10 @@ class Checks:
         return self
 
     def leaving(self, scored: Collection[str], detector: Detector | None) -> "Checks":
-        """Leave these outputs to their score, as far as that sees them and the user has no rule.
+        """Return checks that leave the `scored` outputs to their score on labelled images.
 
-        A score of boxes does not see a detector's masks, key points or angles.
+        An output keeps its rules if the user gave it a rule or gave a tolerance. A detector's
+        masks, key points and angles are still compared, because box mAP does not cover them.
         """
         left = set() if self._has_tolerance else set(scored) - self._given.keys()
         criteria, other = self._criteria, copy.copy(self)
@@ -121,7 +122,7 @@ class Checks:
 
     @property
     def only_finite(self) -> bool:
-        """Whether no value is compared."""
+        """Whether the outputs are only checked for shape, NaN and Inf."""
         kinds = {rule.kind for rules in self._criteria.rules.values() for rule in rules}
         return kinds <= {"finite"} and not any(each.compares for each in self._criteria.boxes)
 
@@ -132,9 +133,9 @@ class Checks:
 
     @property
     def key(self) -> object:
-        """Differs, in its repr, between any two checks that could give different verdicts.
+        """A cache key, whose repr differs between any two checks that could disagree.
 
-        A user's function may read any file or module, so its verdicts hold for one run only.
+        A user's function may read any file or module, so its verdicts are valid for one run only.
         """
         return self.tolerance, self._run or self._criteria.rules, self._criteria.boxes
 
@@ -142,28 +143,38 @@ class Checks:
         return Comparison(self._criteria, places)
 
     def weights(self, outputs: Outputs) -> dict[str, Array]:
-        """Tell how much an error in each value counts, in the outputs where that is not even."""
+        """Return the error weight of each value, for the outputs whose weights are not uniform."""
         return weights_of(self._criteria, outputs)
 
     def warnings(self) -> Iterator[str]:
+        """Yield a warning for each output that is checked less than the user may expect."""
         for name, node in sorted(self._random.items()):
             if name not in self._given:
                 yield (
-                    f"Output '{name}' depends on the random node '{node.name}' ({node.op}), so "
-                    "only its shape, finiteness and spread were checked, not its values. "
-                    "Export the model with the noise as an input to check it in full."
+                    f"Output '{name}' depends on the random layer '{node.name}' ({node.op}), so "
+                    "its values were not compared. It was only checked for its shape, NaN, Inf "
+                    "and its run-to-run spread. To check it in full, export the model with the "
+                    "noise as an input."
                 )
         for name in self.unexercised:
             yield (
                 f"No sample has anything in '{name}' for {self.described[name]} to check. Add "
-                "samples on which the model finds something, or lower the threshold with @."
+                "samples on which the model finds something, or lower the threshold with "
+                "--check RULE@THRESHOLD."
             )
         rules = {rule for found in self._criteria.rules.values() for rule in found}
         if rules == {FINITE} and not (self._metric or self._is_scored):
-            yield "No output's values were checked, and many faults are finite."
+            yield (
+                "The outputs were only checked for their shapes, NaN and Inf, so wrong values "
+                "would go unnoticed. Choose another --check to compare the values."
+            )
 
     def _box_check(self, reference: Mapping[str, Outputs]) -> BoxCheck | None:
-        """An output that is no part of the detections keeps the default, unless it was named."""
+        """Create the check for `--check boxes`, if it was requested.
+
+        An output that is not part of the detections keeps the default check. Naming such an output
+        explicitly is an error.
+        """
         asked = {n: c for n, found in self._given.items() for c in found if c.kind == "boxes"}
         if not asked:
             return None
@@ -173,7 +184,7 @@ class Checks:
             if asked[name].output == name:
                 raise InputError(
                     f"--check boxes finds no decoded boxes, scores or masks in '{name}', which is "
-                    f"no part of the detections in '{detector.main}'. Give it another rule."
+                    f"not part of the detections in '{detector.main}'. Give it a different rule."
                 )
             self._given[name] = tuple(c for c in self._given[name] if c.kind != "boxes")
             if not self._given[name]:
@@ -184,10 +195,10 @@ class Checks:
     def _default_box_checks(
         self, rules: Mapping[str, tuple[Rule, ...]], examples: Sequence[Outputs]
     ) -> Iterator[BoxCheck]:
-        """Check the detections beside the numbers, under each reading that the outputs allow.
+        """Yield the detection checks that the default check adds, one per possible layout.
 
-        A head with separate outputs on a grid needs none: each has its own scale already, and no
-        box carries its position.
+        An undecoded head with separate outputs needs none: each output already has its own scale,
+        and its boxes are relative to their grid cells.
         """
         limits = {
             name: rule.limit or self.tolerance
@@ -201,6 +212,7 @@ class Checks:
                 yield BoxCheck.by_default(each, max(limits[name] for name in each.outputs))
 
     def _try_users_code(self, reference: Mapping[str, Outputs]) -> None:
+        """Run the user's functions and metric on the reference, to reject unusable ones early."""
         recording = Recording()
         for label in reference if self._run else ():
             outputs = reference[label]
@@ -214,12 +226,15 @@ class Checks:
 
 
 def examples_of(reference: Mapping[str, Outputs]) -> list[Outputs]:
-    """Enough of the samples' outputs, from all parts of them, to show how they are laid out."""
+    """Return the outputs of a few evenly spaced samples, enough to infer their layout."""
     return [reference[label] for label in list(reference)[:: -(-len(reference) // _EXAMPLES)]]
 
 
 def fullest(reference: Mapping[str, Outputs], names: Collection[str]) -> list[Outputs]:
-    """Pick the samples with the most values in these outputs, which NMS leaves empty on others."""
+    """Return the samples with the most nonzero values in these outputs.
+
+    An output of NMS may be empty on other samples, which then do not show its layout.
+    """
 
     def count(outputs: Outputs) -> int:
         arrays = (outputs[name] for name in names if isinstance(outputs[name], np.ndarray))
@@ -231,6 +246,7 @@ def fullest(reference: Mapping[str, Outputs], names: Collection[str]) -> list[Ou
 def _unexercised(
     rules: Mapping[str, tuple[Rule, ...]], boxes: BoxCheck | None, reference: Mapping[str, Outputs]
 ) -> Iterator[str]:
+    """Yield the outputs in which no sample has a detection, a mask or a text to check."""
     if boxes and not any(map(boxes.finds_any, reference.values())):
         yield boxes.detector.main
     for name, rule in ((name, rule) for name, found in rules.items() for rule in found):
@@ -241,9 +257,9 @@ def _unexercised(
 
 
 def _rules_for(name: str, checks: Sequence[RequestedCheck]) -> tuple[RequestedCheck, ...]:
-    """Pick the rules for one output.
+    """Return the rules for one output.
 
-    A name wins over a glob, and a glob over a rule for all outputs.
+    An exact name takes precedence over a glob, and a glob over a rule for all outputs.
     """
     named = tuple(check for check in checks if check.output == name)
     globbed = tuple(check for check in checks if fnmatchcase(name, check.output))
@@ -254,6 +270,6 @@ def _check_names(checks: Sequence[RequestedCheck], outputs: Sequence[str]) -> No
     for pattern in (check.output for check in checks if check.output):
         if not any(name == pattern or fnmatchcase(name, pattern) for name in outputs):
             raise InputError(
-                f"--check names '{pattern}', which is no output of the model. "
+                f"--check names '{pattern}', which is not an output of the model. "
                 f"{nearest(pattern, outputs)}"
             )

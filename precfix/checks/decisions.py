@@ -1,4 +1,4 @@
-"""Tell from a model's graph which outputs hang on a choice among floats, or on chance."""
+"""Find the outputs that depend on comparing or ranking floats, or on random operators."""
 
 from collections.abc import Iterable, Iterator
 
@@ -7,12 +7,15 @@ from precfix.model.graph.operators import COMPARISONS, RANDOM
 
 NMS = "NonMaxSuppression"
 _DECISIONS = (COMPARISONS - {"Equal"}) | {"ArgMax", "ArgMin", "TopK", NMS}
-# The values decide how many rows these return.
+# The number of rows that these operators return depends on their input values.
 COUNTING = frozenset({NMS, "NonZero", "Compress", "Unique"})
 
 
 def deciding_nodes(model: Model, tensors: Iterable[str]) -> Iterator[Node]:
-    """The comparisons and rankings of floats from which tensors come without further floats."""
+    """Yield the nodes that compare or rank floats to produce these tensors.
+
+    The search goes backwards through integer and boolean tensors only.
+    """
     seen, pending = set(), list(tensors)
     while pending:
         node = model.producers.get(pending.pop())
@@ -21,12 +24,12 @@ def deciding_nodes(model: Model, tensors: Iterable[str]) -> Iterator[Node]:
         seen.add(node.name)
         if node.kind in _DECISIONS | {"Relu"} and model.is_float(node.inputs[0]):
             yield node
-        # NonZero tests floats too, and a Relu before it is what decides.
+        # NonZero also tests floats, and then a Relu before it makes the decision.
         pending.extend(n for n in node.operands if node.kind == "NonZero" or not model.is_float(n))
 
 
 def selectors(model: Model) -> dict[str, list[Node]]:
-    """List the nodes before each output that pick and order rows by the values of floats."""
+    """Return, for each output, the nodes that select and order its rows by float values."""
     found: dict[str, list[Node]] = {}
     for node in model.nodes.values():
         if node.kind in COUNTING | {"TopK"} and any(deciding_nodes(model, node.outputs)):
@@ -37,7 +40,7 @@ def selectors(model: Model) -> dict[str, list[Node]]:
 
 
 def random_outputs(model: Model) -> dict[str, Node]:
-    """Each output that differs from run to run, with a node that makes it so."""
+    """Map each output that differs from run to run to a random node that it depends on."""
     return {
         name: node
         for node in reversed(list(model.nodes.values()))
@@ -47,7 +50,7 @@ def random_outputs(model: Model) -> dict[str, Node]:
 
 
 def shaped_by_chance(model: Model) -> set[str]:
-    """The tensors whose shape may differ from run to run."""
+    """Return the tensors whose shape may differ from run to run."""
     nodes = model.nodes.values()
     drawn = model.downstream(n for node in nodes if _is_random(model, node) for n in node.outputs)
     counting = (node for node in nodes if node.kind in COUNTING or node.bodies)
@@ -62,6 +65,6 @@ def _is_random(model: Model, node: Node) -> bool:
 
 
 def counted(model: Model) -> set[str]:
-    """The tensors whose length may depend on values."""
+    """Return the tensors whose length may depend on the input values."""
     nodes = (node for node in model.nodes.values() if node.kind in COUNTING)
     return model.downstream(name for node in nodes for name in node.outputs)

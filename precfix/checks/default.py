@@ -1,8 +1,9 @@
-"""The default check: an error is held against what the output can tell, at three sizes.
+"""The default check, which measures relative L2, per-axis and per-element error.
 
-The whole output must be close. Its variation must survive, however large an offset lies under it.
-And no single value may be wholly wrong, however few such values there are. A part that has a scale
-of its own must be as close as the whole.
+The relative L2 error of the whole output must be within the tolerance. So must that of each part
+with a smaller scale, such as scores beside pixel coordinates. The relative L2 error after
+subtracting the mean has a looser limit, and catches a signal that is lost on top of a large offset.
+The limit on the elementwise error catches a few completely wrong values in a large output.
 """
 
 import math
@@ -11,28 +12,31 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from precfix.checks.grades import Grade, capped, graded
 from precfix.checks.measures import AGREEMENT, Tied, differing, norm, peak, row_sums, unequal
 from precfix.checks.parts import Part
+from precfix.checks.ratios import ErrorRatio, capped, ratio_of
 from precfix.model.graph.weights import Array
 
-# The limits of the rules for variation and for single values, in tolerances.
+# Limits in multiples of the tolerance: the relative L2 error after subtracting the mean, and the
+# elementwise error.
 _VARIATION, _SINGLE_VALUE = 10.0, 25.0
-# Variation is judged from this many degrees of freedom on, and above FP32's own noise.
+# The error after subtracting the mean is checked only with at least this many degrees of freedom,
+# and only if the reference varies by more than FP32's own relative rounding noise.
 _FREEDOM, _FP32_NOISE = 3, 2e-6
-# A slice has a scale of its own if chance would make it so small less often than this.
+# A slice has its own scale if the probability of being so small by chance is below this.
 _CHANCE = 1e-3
-# A class may lose or gain this share of its members, and so many more.
+# A class may lose or gain this share of its elements, plus this many elements.
 _CLASS_SHARE, _CLASS_SPARE = 0.05, 2
-# Masked logits and the like: values this large and this far above all others are set apart.
+# Values that are at least this large, and this many times larger than all others, are treated as
+# mask values, such as the -1e9 of masked logits.
 _SENTINEL, _SENTINEL_GAP = 8192.0, 64.0
-# A row this much weaker than the output is reported as if it were that strong.
+# When the worst row is reported, a row's norm counts as at least this fraction of the average.
 _WEAKEST_ROW = 1e-4
 _POOLED_VALUES, _LONGEST_POOLED_AXIS = 4096, 2**16
 
 
 class Distance:
-    """One float output against its reference, on one sample. `error` is the relative L2 error."""
+    """The error of one float output on one sample. `error` is the relative L2 error."""
 
     def __init__(self, want: Array, got: Array) -> None:
         self._measure(want, got)
@@ -53,27 +57,30 @@ class Distance:
         self.worst_row = math.sqrt(np.max(wrong / np.maximum(power, floor))) if total else error
 
     def rows(self) -> Array:
-        """Each row's part of `error`. A strong row counts as one of average strength."""
+        """Return each row's contribution to `error`.
+
+        A row whose norm is above the average is weighted like an average row.
+        """
         wrong, power = (np.ravel(each) for each in self._rows)
         whole = np.maximum(power * np.float64(power.size), self._power or 1.0)
         return np.asarray(np.sqrt(wrong / whole))
 
     def noise(self) -> float:
-        """Estimate how much the grade varies.
+        """Estimate `ErrorRatio.noise` from how many values contribute to the error.
 
-        As in `Grade`, from how many values share the error. One alone gives about 0.9.
+        The result is about 0.9 if a single value causes all of the error.
         """
         wrong = self._squares.reshape(-1)
         total = float(wrong.sum(dtype=np.float64))
         squares = float(np.einsum("i,i->", wrong, wrong, dtype=np.float64))
         return 0.9 * squares / total / total if 0 < total < math.inf else 0.0
 
-    def grades(
+    def error_ratios(
         self, tolerance: float, pool: "Pooled", parts: Sequence[Part] = ()
-    ) -> Iterator[Grade]:
-        """Grade this sample, and add it to `pool`."""
-        why = f"has a relative error of {self.error:.2g}"
-        yield (whole := graded(self.error, capped(tolerance), why, "relative L2 error"))
+    ) -> Iterator[ErrorRatio]:
+        """Yield this sample's error/tolerance ratio under each rule, and add it to `pool`."""
+        why = f"has a relative L2 error of {self.error:.2g}"
+        yield (whole := ratio_of(self.error, capped(tolerance), why, "relative L2 error"))
         if whole.why or not self._power:
             return
         for axis in self._axes_with_offset():
@@ -82,15 +89,20 @@ class Distance:
             level = self._power / want.size
             yield _variation(error, signal, level, tolerance, f"along axis {axis}")
         slices = _slices(self.want, self._squares, self._power)
-        yield from (each.grade(tolerance) for each in slices)
+        yield from (each.error_ratio(tolerance) for each in slices)
         pool.add(self, slices)
         for part in (part for part in parts if part.is_in(self.want)):
             error = norm(part.of(self.wrong)) / part.norm(self.want)
-            why = f"has a relative error of {error:.2g} in its smaller values, at {part},"
-            yield graded(error, capped(tolerance), why, "relative L2 error of a part")
+            why = f"has a relative L2 error of {error:.2g} in its small-valued slices ({part})"
+            yield ratio_of(
+                error, capped(tolerance), why, "relative L2 error in the small-valued slices"
+            )
 
     def _axes_with_offset(self) -> Iterator[int]:
-        """Along the others, the limit on the whole error is the stricter one."""
+        """Yield the axes along which the mean dominates the output.
+
+        Along the other axes, the limit on the plain relative L2 error is the stricter one.
+        """
         for axis, length in enumerate(self.want.shape):
             if self.want.size - self.want.size // length >= _FREEDOM:
                 offset = np.square(self.want.sum(axis), dtype=np.float64).sum() / length
@@ -98,20 +110,29 @@ class Distance:
                     yield axis
 
 
-def _variation(wrong: float, signal: float, level: float, tolerance: float, where: str) -> Grade:
-    """Grade the variation, from the error's variance and the reference's variance and power."""
+def _variation(
+    wrong: float, signal: float, level: float, tolerance: float, where: str
+) -> ErrorRatio:
+    """Return the ratio for the relative L2 error after subtracting the mean.
+
+    `wrong` is the variance of the error. `signal` is the variance of the reference, and `level` is
+    its mean square.
+    """
     if signal <= _FP32_NOISE**2 * level:
-        return Grade(0.0)
+        return ErrorRatio(0.0)
     error = math.sqrt(max(wrong, 0.0) / signal)
-    why = f"has an error of {error:.2g} in its variation {where}"
-    return graded(error, capped(_VARIATION * tolerance), why, "variation")
+    why = f"has a relative L2 error of {error:.2g} after subtracting the mean {where}"
+    return ratio_of(
+        error, capped(_VARIATION * tolerance), why, "relative L2 error after subtracting the mean"
+    )
 
 
 @dataclass(frozen=True)
 class _Slices:
-    """Statistics of an output's slices.
+    """Statistics of the slices of an output along one axis.
 
-    For each index along `axis`: the peak, the worst error, and how many values are not 0.
+    The arrays contain each slice's largest magnitude, its largest error, and its number of nonzero
+    values.
     """
 
     axis: int
@@ -125,20 +146,24 @@ class _Slices:
         counts = self.counts + other.counts
         return _Slices(self.axis, peaks, worst, counts, self.power + other.power)
 
-    def grade(self, tolerance: float) -> Grade:
+    def error_ratio(self, tolerance: float) -> ErrorRatio:
         scales = self._scales()
         index = int((self.worst / scales).argmax())
         worst, scale = float(self.worst[index]), float(scales[index])
         why = (
-            f"is wrong at index {index} of axis {self.axis}, by {worst:.2g} on a scale of "
-            f"{scale:.3g},"
+            f"has an elementwise error of {worst:.2g} at index {index} of axis {self.axis} "
+            f"(on a scale of {scale:.3g})"
         )
-        return graded(worst / scale, capped(_SINGLE_VALUE * tolerance), why, "single values")
+        return ratio_of(
+            worst / scale, capped(_SINGLE_VALUE * tolerance), why, "maximum elementwise error"
+        )
 
     def _scales(self) -> Array:
-        """The output's peak, but for slices that are too small for chance, alone or as a group.
+        """Return the scale that each slice's error is divided by.
 
-        So scores beside boxes have a scale of their own. Below 1, none is told from another.
+        This is the output's largest magnitude, except for slices or groups of slices that are too
+        small to be so by chance, such as scores beside pixel coordinates. Those use their own
+        largest magnitude, but at least 1.
         """
         scales = np.full(len(self.peaks), top := float(self.peaks.max()))
         if top <= 1:
@@ -146,7 +171,8 @@ class _Slices:
         filled = np.flatnonzero(self.counts)
         order = filled[self.peaks[filled].argsort()]
         peaks, counts = np.maximum(self.peaks[order], 1), self.counts[order]
-        # Logarithms of chances: that one value is so small, and that the first so many slices are.
+        # Log probabilities: `small` that one value is this small, and `groups` that the n smallest
+        # slices all are.
         small = np.log(np.minimum(1, peaks / math.sqrt(self.power / counts.sum())))
         sizes = np.arange(1, len(order) + 1)
         groups = small * counts.cumsum() + np.log(sizes[::-1] / sizes).cumsum()
@@ -176,7 +202,10 @@ def _along_each_axis(operation: np.ufunc, values: Array) -> list[Array]:
 
 
 class Pooled:
-    """One output over all samples, which are one more axis. Its memory does not grow with them."""
+    """Statistics of one output over all samples, in constant memory.
+
+    The samples are treated as one more axis of the output.
+    """
 
     def __init__(self) -> None:
         self._slices: dict[tuple[int, int], _Slices] = {}
@@ -193,19 +222,23 @@ class Pooled:
         count, sums = self._moments.get(shape, (0, np.zeros(())))
         self._moments[shape] = count + 1, sums + np.array([values, values**2])
 
-    def grades(self, tolerance: float) -> Iterator[Grade]:
-        yield from (each.grade(tolerance) for each in self._slices.values())
+    def error_ratios(self, tolerance: float) -> Iterator[ErrorRatio]:
+        """Yield the ratios for the elementwise error and for the variation across samples."""
+        yield from (each.error_ratio(tolerance) for each in self._slices.values())
         freedom, variances, level = 0, np.zeros(2), 0.0
         for count, (sums, squares) in self._moments.values():
             freedom += (count - 1) * sums.shape[1]
             variances += (squares - sums**2 / count).sum(axis=1)
             level += float(squares[1].sum())
         if freedom >= _FREEDOM:
-            yield _variation(variances[0], variances[1], level, tolerance, "between samples")
+            yield _variation(variances[0], variances[1], level, tolerance, "across samples")
 
 
-def integer_grades(want: Array, got: Array, tied: Tied | None) -> tuple[float, list[Grade]]:
-    """The share of values that differ, near-ties aside. Each class must keep its members too."""
+def integer_ratios(want: Array, got: Array, tied: Tied | None) -> tuple[float, list[ErrorRatio]]:
+    """Return the share of integers that differ, and the error/tolerance ratios.
+
+    Near-ties do not count. Each class must also keep most of its elements, however rare it is.
+    """
     wrong = differing(want, got, tied)
     share, whole = unequal(wrong, AGREEMENT)
     if whole.why or not share:
@@ -216,12 +249,13 @@ def integer_grades(want: Array, got: Array, tied: Tied | None) -> tuple[float, l
     members = ordered.searchsorted(classes, "right") - ordered.searchsorted(classes)
     ratios = changes / (_CLASS_SHARE * members + _CLASS_SPARE)
     worst = int(ratios.argmax())
-    why = f"loses or gains {changes[worst]} of the {members[worst]} values {classes[worst]}"
-    return share, [whole, graded(float(ratios[worst]), 1, why, "rare classes")]
+    changed, size = changes[worst], members[worst]
+    why = f"loses or gains {changed} of the {size} elements of class {classes[worst]}"
+    return share, [whole, ratio_of(float(ratios[worst]), 1, why, "per-class mismatch rate")]
 
 
 def sentinels(values: Array) -> Array | None:
-    """Which values are masked logits or the like, if any."""
+    """Return which elements are mask values, such as masked logits, or None if none are."""
     if (top := peak(values)) < _SENTINEL:
         return None
     sizes = np.abs(values)

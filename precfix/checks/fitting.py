@@ -1,4 +1,4 @@
-"""Fill in what a task check leaves open, from the model's graph and its FP32 outputs."""
+"""Infer the settings of a task check from the model's graph and its FP32 outputs."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -19,17 +19,20 @@ from precfix.model.graph.weights import Array
 from precfix.options.checks import RequestedCheck
 
 TASKS = ("top", "iou", "ctc", "boxes")
-# In a CTC model's output, the blank wins at least this share of the frames.
+# In a CTC model's output, the blank is the top class in at least this share of the frames.
 _BLANK_SHARE = 0.3
 
 
 def fitted(model: Model, name: str, check: RequestedCheck, samples: Sequence[Outputs]) -> Rule:
-    """Refuse a check that cannot apply to the output, or that any model would pass."""
+    """Return the rule for a requested check, with all of its settings filled in.
+
+    Raise `InputError` if the check cannot apply to the output, or if any model would pass it.
+    """
     rule, values = Rule(check.kind, check.limit, check.k or 1), [s[name] for s in samples]
     numeric = isinstance(values[0], np.ndarray) and values[0].dtype.kind in "biuf"
     if check.kind in ("l2", "abs", "cosine", *TASKS) and _is_text(values[0]):
         raise InputError(
-            f"--check {check} needs numbers, but '{name}' holds text. Add --check {name}=equal."
+            f"--check {check} needs numbers, but '{name}' contains text. Add --check {name}=equal."
         )
     if check.kind in ("default", "l2", "abs", "cosine"):
         return replace(rule, parts=minor_parts(model, name, values))
@@ -38,8 +41,8 @@ def fitted(model: Model, name: str, check: RequestedCheck, samples: Sequence[Out
     if not numeric or (check.kind == "ctc" and (values[0].ndim < 2 or is_exact(values[0]))):
         wanted = "scores for each frame and class" if check.kind == "ctc" else "a tensor"
         raise InputError(
-            f"--check {check} needs {wanted}, which '{name}' is not. Name the output that it is "
-            f"for, as in --check OUTPUT={check}."
+            f"--check {check} needs {wanted}, so it cannot apply to '{name}'. Name the output to "
+            f"check, as in --check OUTPUT={check}."
         )
     shape = values[0].shape
     if check.kind == "top":
@@ -49,14 +52,15 @@ def fitted(model: Model, name: str, check: RequestedCheck, samples: Sequence[Out
         return replace(rule, at=threshold, axis=_mask_axis(model, name, shape))
     if check.at is not None and check.at >= shape[-1]:
         raise InputError(
-            f"--check {check} names a blank beyond the {shape[-1]} classes of '{name}'. Correct it."
+            f"--check {check} gives a blank index beyond the {shape[-1]} classes of '{name}'. "
+            "Correct the index after the @, or leave it out."
         )
     blank = tasks.blank_of(values)[0] if check.at is None else check.at
     return replace(rule, at=blank, axis=1 if has_time_first(model, name, shape) else None)
 
 
 def _mask_axis(model: Model, name: str, shape: tuple[int, ...]) -> int | None:
-    """Find the axis that lists the masks. Of three axes, the two longest are a mask's own."""
+    """Return the axis that indexes the masks. In a 3-D output, it is the shorter outer axis."""
     if len(shape) == 3:
         return 0 if shape[0] <= shape[2] else 2
     return channel_axis(model, name, shape) if len(shape) > 3 else None
@@ -70,8 +74,8 @@ def _class_axis(model: Model, name: str, check: RequestedCheck, values: Sequence
     shape = values[0].shape
     if check.at is not None and not -len(shape) <= check.at < len(shape):
         raise InputError(
-            f"--check {check} names an axis that '{name}', of shape {list(shape)}, lacks. "
-            "Correct it, or leave it out."
+            f"--check {check} names an axis that does not exist in '{name}', whose shape is "
+            f"{list(shape)}. Correct the axis after the @, or leave it out."
         )
     axis = channel_axis(model, name, shape) if check.at is None else int(check.at)
     if check.at is None and shape and shape[axis] == 1:
@@ -87,7 +91,7 @@ def _class_axis(model: Model, name: str, check: RequestedCheck, values: Sequence
 def fitting_tasks(
     model: Model, samples: Sequence[Outputs], names: Collection[str]
 ) -> list[RequestedCheck]:
-    """The task checks that the outputs of these `names` look made for."""
+    """Return the task checks that seem to suit the outputs with these `names`."""
     floats = [name for name in names if model.is_float(name) and samples[0][name].size]
     if len(detectors := find_detectors(model, samples, names)) == 1:
         return [
@@ -96,7 +100,7 @@ def fitting_tasks(
         ]
     found = ((name, next(_tasks(model, name, [s[name] for s in samples]), None)) for name in floats)
     checks = [replace(c, output="" if len(names) == 1 else name) for name, c in found if c]
-    # Several outputs that look like text are a detector's heads, one for each stride.
+    # If several outputs look like CTC scores, they are a detector's heads, one per stride.
     return checks if sum(check.kind == "ctc" for check in checks) < 2 else []
 
 

@@ -1,4 +1,4 @@
-"""Find the parts of an output that have scales of their own, such as scores beside pixel boxes."""
+"""Find the parts of an output that have their own scale, such as scores beside pixel boxes."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,10 +9,10 @@ import numpy as np
 from precfix.model.graph.model import Model
 from precfix.model.graph.weights import Array
 
-# Slices belong to different parts if nothing lies between their peaks, and these are so far apart.
+# Slices belong to different parts if their sorted peaks have a gap of at least this factor.
 _GAP = 8.0
-# Without a Concat to say so, a part must be this large, and too small for chance at these odds.
-# Smaller slices, or a few among many, are channels that training has switched off.
+# Unless it is an input of a Concat, a part must reach this peak, be this unlikely to be small by
+# chance, and have this share of the slices. Other small slices are usually dead channels.
 _LEAST_PEAK, _CHANCE, _LEAST_SHARE = 1e-3, 1e-3, 0.1
 _LONGEST_AXIS = 2**16
 _COPYING = frozenset({"Identity", "Cast", "Transpose", "Reshape", "Squeeze", "Unsqueeze", "Gather"})
@@ -21,10 +21,10 @@ _COPYING |= {"GatherElements", "GatherND"}
 
 @dataclass(frozen=True)
 class Part:
-    """Some `indices` along an `axis` of so much `length`, which is counted from the last.
+    """The slices at `indices` along an `axis` of size `length`. The axis is negative.
 
-    `power` is the usual mean square of its values. On a sample where it is fainter, as scores are
-    where nothing is found, its errors count against that.
+    `power` is the typical mean square of the part's values. On a sample where the part is weaker,
+    as scores are when nothing is detected, its errors are relative to that typical level.
     """
 
     axis: int
@@ -51,7 +51,10 @@ class Part:
 
 
 def minor_parts(model: Model, name: str, samples: Sequence[Array]) -> tuple[Part, ...]:
-    """List all parts of an output but that of the largest scale, which the whole stands for."""
+    """Return all parts of an output except the one with the largest scale.
+
+    That part dominates the relative L2 error of the whole output, so it needs no check of its own.
+    """
     if not all(isinstance(v, np.ndarray) and v.dtype.kind == "f" for v in samples):
         return ()
     values, pieces = [v for v in samples if v.size], _joined_sizes(model, name)
@@ -70,7 +73,7 @@ def minor_parts(model: Model, name: str, samples: Sequence[Array]) -> tuple[Part
 
 
 def _joined_sizes(model: Model, name: str) -> tuple[int, ...]:
-    """Give the sizes of the tensors that a Concat joins into this output, if one does."""
+    """Return the sizes of the tensors that a Concat joins into this output, if one does."""
     node = model.producers.get(name)
     while node and node.kind in _COPYING:
         node = model.producers.get(node.inputs[0])
@@ -109,7 +112,7 @@ class _Slices:
         order, start = order[peaks[order].argsort(kind="stable")], 0
         for end in np.flatnonzero(peaks[order[1:]] >= _GAP * peaks[order[:-1]]) + 1:
             lower, upper = order[start:end], order[end:]
-            # A probability that is faint on all samples is a rare class, and no other scale.
+            # A probability that is small on all samples is a rare class, not a different scale.
             is_probability = peaks[upper[0]] <= 1 + 1e-5 and not lows[upper[0]]
             if not is_probability and (pieces or self._stands_apart(lower, upper)):
                 yield lower

@@ -1,4 +1,4 @@
-"""The outputs that count as right."""
+"""The reference outputs that every candidate is compared with."""
 
 import copy
 from collections.abc import Collection, Iterator, Mapping
@@ -12,7 +12,7 @@ from precfix.samples.store import ArrayStore, SampleSet
 
 
 class Reference(Mapping[str, Mapping[str, Any]]):
-    """The right outputs, by the sample's label. They are kept on disk, so memory stays flat."""
+    """The reference outputs by sample label. They are stored on disk to limit memory use."""
 
     def __init__(self, samples: SampleSet, split: Split, checks: Checks, folder: Path) -> None:
         self.samples, self.split, self.checks = samples, split, checks
@@ -33,22 +33,27 @@ class Reference(Mapping[str, Mapping[str, Any]]):
         return examples_of(self)
 
     def under(self, checks: Checks) -> "Reference":
+        """Return the same reference with different checks."""
         other = copy.copy(self)
         other.checks = checks
         return other
 
     def comparison(self) -> Comparison:
-        """Where no sample is evidence, each counts, so that a plan still gets some margin."""
+        """Start a comparison with this reference.
+
+        If no sample counts as evidence, as with synthetic inputs, all samples are counted, so that
+        a plan must still pass with some margin.
+        """
         units = self.split.counted or {index: index for index in self._indices.values()}
         return self.checks.comparison({k: (i, units.get(i)) for k, i in self._indices.items()})
 
     def indices_of(self, marks: Collection[str]) -> frozenset[int]:
-        """The samples that have these marks."""
+        """Return the indices of the samples that have these marks."""
         known = frozenset(marks)
         return frozenset(i for i in self._indices.values() if self.samples.mark(i) in known)
 
     def always_empty(self) -> list[str]:
-        """Outputs that hold no value on any sample, such as the boxes where nothing is detected."""
+        """Return the outputs that are empty on every sample, as when nothing is detected."""
         empty = [*self.outputs.get(0)]
         for index in range(len(self.outputs)):
             outputs = self.outputs.get(index) if empty else {}

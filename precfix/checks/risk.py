@@ -1,7 +1,8 @@
-"""The acceptance test: from the samples' errors, estimate how often a new input fails.
+"""The acceptance test, which estimates from the samples' errors how often a new input fails.
 
-It is a pure function of those errors. Two tails are fitted, and the worse one counts: that of whole
-samples, and that of single rows, of which the samples hold many more.
+It is a pure function of those errors. Two distributions are fitted, and the worse estimate is used.
+One describes the errors of whole samples. The other describes the errors of single rows, such as
+tokens, of which there are many more.
 """
 
 import math
@@ -15,20 +16,23 @@ from precfix.results import Accuracy, SampleError
 
 # A plan is accepted if at most this share of new inputs is expected to fail.
 ACCEPTED_RATE = 0.01
-# Logarithms of errors are taken to vary by at least about this much, with the weight of two
-# samples. Below six samples, that assumption also stands in for the missing ones.
+# The prior standard deviation of the logarithm of the error, which has the weight of two samples.
+# With fewer than six samples, the prior also adds degrees of freedom.
 _USUAL_SPREAD, _USUAL_WEIGHT, _ENOUGH = 0.2, 2, 6
-# A sample that is far better than the worst says little of how bad the next one can be.
+# Ratios are raised to at least this fraction of the worst one, because a very accurate sample says
+# little about how bad the next one can be.
 _FLOOR = 1 / 32
-# Among fewer rows, a bad one shows in its sample's error. The tail is fitted to the worst few.
+# In an output with fewer than MANY_ROWS rows, an outlier row already shows in the sample's error.
+# In larger outputs, the tail is fitted to the WORST_ROWS worst rows.
 MANY_ROWS, WORST_ROWS = 256, 32
 
 
 @dataclass(frozen=True)
 class Risk:
-    """99 in 100 new inputs are expected to stay within `bound` of the limit.
+    """The predicted error on new inputs.
 
-    `rate` is the share that is expected beyond the limit. `by_rows` says that rare rows set both.
+    `bound` is the 99th percentile of the error/tolerance ratio, and `rate` is the share of inputs
+    that is expected to fail. `by_rows` means that outlier rows determine the bound.
     """
 
     bound: float
@@ -37,9 +41,9 @@ class Risk:
 
 
 def assess(errors: Iterable[SampleError], shared: float = 0.0) -> Risk:
-    """Estimate the risk from samples that the plan was not fitted to.
+    """Estimate the risk from samples that the plan was not calibrated on.
 
-    `shared` is the ratio under the rules that judge all samples together, such as a metric.
+    `shared` is the ratio of the rules that evaluate all samples together, such as a metric.
     """
     counted = [each for each in errors if each.unit is not None]
     units: dict[int | None, SampleError] = {}
@@ -48,19 +52,21 @@ def assess(errors: Iterable[SampleError], shared: float = 0.0) -> Risk:
     ratios = [each.ratio for each in units.values()]
     if not ratios or max(*ratios, shared) == math.inf:
         return Risk(math.inf, 1.0)
-    if not max(*ratios, shared):  # nothing differed, so there is no margin to go by
+    if not max(*ratios, shared):  # no error at all, so there is nothing to extrapolate
         return Risk(0.0, 1 / (len(ratios) + 1))
-    # A unit's ratio is the worst of its samples', which chance moves less.
+    # A unit's ratio is the maximum over its samples, which is less noisy than a single sample's.
     noise = float(np.mean([each.noise for each in counted if each.ratio] or 0))
     noise *= math.sqrt(len(ratios) / len(counted))
     risks = [_of_samples([max(ratio, shared) for ratio in ratios], noise)]
-    if max(ratios):  # a shared ratio lifts all samples to one level, and hides how much they vary
+    # A shared ratio raises all samples to one level and hides their variance, so the samples are
+    # also fitted without it.
+    if max(ratios):
         risks += [_of_samples(ratios, noise), _of_rows([*units.values()])]
     return replace(max(risks, key=lambda risk: risk.bound), rate=max(risk.rate for risk in risks))
 
 
 def with_risk(accuracy: Accuracy, errors: Sequence[SampleError], shared: float) -> Accuracy:
-    """Give a measurement the risk that these errors support."""
+    """Return `accuracy` with the bound and the failure rate that these errors predict."""
     risk = assess(errors, shared)
     rows = (each for each in errors if each.rows and risk.by_rows and risk.bound > 1)
     worst = max(rows, key=lambda each: each.rows, default=None)
@@ -75,10 +81,13 @@ def with_risk(accuracy: Accuracy, errors: Sequence[SampleError], shared: float) 
 
 
 def _of_samples(ratios: Sequence[float], noise: float) -> Risk:
-    """Student's prediction limit on the logarithms. `noise` is a spread that is known to exist."""
+    """Estimate the risk with a Student's t prediction interval on the logarithms of the ratios.
+
+    `noise` is a known lower bound on their standard deviation.
+    """
     count, logs = len(ratios), np.log(np.maximum(ratios, _FLOOR * max(ratios)))
     mean, squares = float(logs.mean()), count * float(logs.var())
-    usual = _USUAL_SPREAD * (1.5 if count == 1 else 1)  # one sample cannot show that it is more
+    usual = _USUAL_SPREAD * (1.5 if count == 1 else 1)  # one sample shows no variance
     pooled = (squares + _USUAL_WEIGHT * usual**2) / (count - 1 + _USUAL_WEIGHT)
     freedom = count - 1 + min(_USUAL_WEIGHT, max(0, _ENOUGH - count))
     widening = math.sqrt(1 + 1 / count)
@@ -91,11 +100,13 @@ def _of_samples(ratios: Sequence[float], noise: float) -> Risk:
 
 
 def _of_rows(errors: Sequence[SampleError]) -> Risk:
-    """Extend a power law from the worst rows to the one that would fail a usual sample by itself.
+    """Estimate the risk from outlier rows, by fitting a power law to the worst rows.
 
-    A row near a threshold amplifies rounding as one over its distance, so no tail is heavier than
-    1 / x. Lomax's distribution allows for the error of Hill's estimate from so few rows. Fewer rows
-    than samples are used, so that a bad row that every sample has is not taken for a rare one.
+    The power law is extrapolated to the row error that alone would fail a typical sample. A row
+    near a threshold amplifies rounding error by 1 / distance, so no tail is heavier than 1 / x. The
+    Lomax distribution accounts for the uncertainty of the Hill estimator on so few rows. No more
+    rows than samples are used, so that a bad row that occurs in every sample is not mistaken for an
+    outlier.
     """
     count = len(errors)
     rows = sorted((row for each in errors for row in each.rows if row), reverse=True)

@@ -1,7 +1,8 @@
-"""Compare outputs as sets of rows, where NMS, TopK or NonZero picked and ordered the rows.
+"""Compare outputs as sets of rows, where NMS, TopK or NonZero selected and ordered the rows.
 
-Outputs that hold the same rows, such as boxes, scores and labels, form one table and are matched
-together. How many rows may come, go or move is measured on the reference, under noise.
+Outputs that describe the same rows, such as boxes, scores and labels, form one table and are
+matched together. How many rows may appear, disappear or move is measured by running the reference
+with noise.
 """
 
 import math
@@ -17,12 +18,14 @@ from precfix.checks.measures import AGREEMENT, is_exact
 from precfix.model.graph.weights import Array
 
 Outputs = Mapping[str, Array]
-# A row may be this many tolerances from its match. The matched rows are then checked as usual.
+# The largest distance between matched rows, in multiples of the tolerance. The matched rows are
+# then checked as usual.
 _REACH = 10.0
 # Above this many pairs, rows that are each other's nearest are paired first.
 _MANY_PAIRS, _MOST_PAIRS = 10**6, 10**7
 _MOST_COLUMNS = 64
-# Noise that changes more of the rows than this shows exact ties, not near ones.
+# If noise changes more than this share of the rows, the ties are exact ones, and no more rows are
+# excused.
 _MOST_EXCUSED = 0.25
 _SMALLEST_SCALE = 1e-3
 _APART = 1e3  # the distance between unequal integers
@@ -38,6 +41,7 @@ class Matching:
     counts: tuple[int, int]
 
     def missing(self, within: float = math.inf) -> Array:
+        """Return a mask of the reference's rows that have no match `within` this distance."""
         found = np.ones(self.counts[0], bool)
         found[self.ours[self.distances <= within]] = False
         return found
@@ -48,7 +52,7 @@ class Matching:
 
     @property
     def shift(self) -> int:
-        """The most places that a row moved among those that both sides have."""
+        """The largest change in position among the matched rows."""
         ranks = self.theirs.argsort().argsort()
         return int(np.abs(ranks - np.arange(ranks.size)).max(initial=0))
 
@@ -57,9 +61,9 @@ class Matching:
 class RowSet:
     """Outputs whose rows belong together.
 
-    `axes` gives each output's axis of rows. If `batched`, rows stay within the axes before it.
-    Rounding may take away up to `missing` of the `loose` rows, add `extra` ones, and move a row by
-    `shift` places.
+    `axes` gives each output's row axis. If `batched`, the axes before it are batch axes, and rows
+    are matched only within one batch item. Because of near-ties, up to `missing` of the `loose`
+    rows may disappear, `extra` rows may appear, and a row may move by `shift` positions.
     """
 
     axes: Mapping[str, int]
@@ -71,7 +75,7 @@ class RowSet:
     extra: int = 0
 
     def widened(self, want: Outputs, noisy: Iterable[Outputs]) -> "RowSet":
-        """Loosen the match. Allow whatever the reference does under noise."""
+        """Return a copy that allows every change seen in the `noisy` runs of the reference."""
         table = self
         for found in filter(None, (self.match(want, run) for run in noisy)):
             gone = np.flatnonzero(found.missing(self.tolerance))
@@ -89,23 +93,24 @@ class RowSet:
         return replace(self, axes={name: self.axes[name] for name in names if name in self.axes})
 
     def fault(self, found: Matching) -> str | None:
+        """Return a failure message if the rows differ by more than near-ties explain."""
         missing = np.flatnonzero(found.missing())
         firm = np.count_nonzero(~np.isin(missing, list(self.loose)))
         spare = min(int((1 - AGREEMENT) * found.counts[0]), len(self.loose))
         if firm > spare or missing.size > self.missing + spare:
-            return f"lacks {missing.size} of the reference's {found.counts[0]} rows"
+            return f"is missing {missing.size} of the reference's {found.counts[0]} rows"
         if found.extra > self.extra + spare:
             return f"has {found.extra} rows that are not among the reference's {found.counts[0]}"
-        return "has its rows in another order" if found.shift > self.shift else None
+        return "has its rows in a different order" if found.shift > self.shift else None
 
     def paired(self, name: str, want: Array, got: Array, found: Matching) -> tuple[Array, Array]:
-        """The matched rows of one output, without those that a near-tie replaced."""
+        """Return the matched rows of one output, without those that a near-tie replaced."""
         replaced = (found.distances > self.tolerance) & np.isin(found.ours, list(self.loose))
         kept = ~replaced | (np.count_nonzero(replaced) > self.missing)
         return self._rows(name, want)[found.ours[kept]], self._rows(name, got)[found.theirs[kept]]
 
     def match(self, want: Outputs, got: Outputs) -> Matching | None:
-        """Pair the rows. None if the shapes differ in more than the number of rows."""
+        """Pair the rows. Return None if the shapes differ in more than the number of rows."""
         lengths = set()
         for name, axis in self.axes.items():
             a, b = want[name].shape, np.shape(got.get(name, ()))
@@ -128,7 +133,7 @@ class RowSet:
         return values.reshape(math.prod(values.shape[: axis + 1]), *values.shape[axis + 1 :])
 
     def _features(self, want: Outputs, got: Outputs) -> tuple[Array, Array]:
-        """Rows in which each column has the same weight, and each float output too."""
+        """Return both sides' rows, scaled so that all columns and float outputs weigh equally."""
         sides: tuple[list[Array], list[Array]] = [], []
         floats = sum(not is_exact(want[name]) for name in self.axes)
         for name in self.axes:
@@ -144,7 +149,7 @@ class RowSet:
 
 
 def _columns(rows: Array) -> Array:
-    """Pick the columns that identify a row. Wide rows are told apart by some of their columns."""
+    """Return the columns that identify a row. Of wide rows, only some columns are used."""
     width = math.prod(rows.shape[1:])
     chosen = np.linspace(0, width - 1, min(width, _MOST_COLUMNS)).astype(int)
     columns = rows.reshape(len(rows), width)[:, chosen].astype(np.float64)
@@ -152,7 +157,7 @@ def _columns(rows: Array) -> Array:
 
 
 def _scale(columns: Array) -> Array:
-    """Gives the average row a length of 1."""
+    """Return the column scales that give the average row a length of 1."""
     level = np.sqrt(np.square(columns).sum(axis=0) / max(1, len(columns)))
     scale: Array = np.maximum(level, _SMALLEST_SCALE) * math.sqrt(columns.shape[1])
     return scale
@@ -164,7 +169,7 @@ def _distances(ours: Array, theirs: Array) -> Array:
 
 
 def _pairs(ours: Array, theirs: Array, tolerance: float) -> Sequence[Array]:
-    """One row of theirs for each of ours, as near as can be."""
+    """Return the indices of the row pairs that minimize the total distance."""
     first, second = np.arange(len(ours)), np.arange(len(theirs))
     if ours.shape == theirs.shape and (_distances(ours, theirs) <= tolerance / _REACH).all():
         return first, second

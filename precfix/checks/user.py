@@ -13,17 +13,18 @@ from typing import Any
 
 import numpy as np
 
-from precfix.checks.grades import Grade, graded
+from precfix.checks.ratios import ErrorRatio, ratio_of
 from precfix.errors import InputError, first_line
 from precfix.options.sources import Function
 from precfix.results import BROKEN, MetricScore
 from precfix.samples.script import load_function, name_of, users_code
 from precfix.samples.store import ArrayStore
 
-# A verdict with no figure is graded by enlarging the error, up to 2**this times, in so many steps.
+# To get a ratio from a pass-or-fail check, the error is scaled by up to 2**_MOST_DOUBLINGS, and the
+# factor at which the answer changes is bisected in _HALVINGS steps.
 _MOST_DOUBLINGS, _HALVINGS = 4, 4
-# Spoilt outputs can score better by luck, but not so many times in a row.
-_SPOILINGS = 8
+# Corrupted outputs can score better by chance, but not this many times in a row.
+_CORRUPTIONS = 8
 
 
 class OutputFunction:
@@ -36,27 +37,27 @@ class OutputFunction:
         self._name, self._call = name_of(function), load_function(function)
         self._tolerance = tolerance
 
-    def grade(self, want: Any, got: Any) -> Grade:
+    def error_ratio(self, want: Any, got: Any) -> ErrorRatio:
         if isinstance(answer := self._ask(want, got), float):
-            why = f"has an error of {answer:.3g} by {self._name}"
-            return graded(abs(answer), self._tolerance, why, self._name)
+            why = f"has an error of {answer:.3g} according to {self._name}"
+            return ratio_of(abs(answer), self._tolerance, why, self._name)
         ratio = _by_margin(lambda by: not self._ask(want, enlarged(want, got, by)), bool(answer))
-        return Grade(ratio, answer, self._name)
+        return ErrorRatio(ratio, answer, self._name)
 
     def check_reference(self, output: str, sample: str, want: Any) -> None:
-        """Refuse a function that no model could satisfy."""
+        """Reject a function that fails the reference itself, since no model could pass it."""
         answer = self._ask(want, want)
         if isinstance(answer, float) and not abs(answer) <= self._tolerance:
             answer = f"gets an error of {answer:.3g} from {self._name}"
         if isinstance(answer, str):
             raise InputError(
-                f"The FP32 model's own '{output}' {answer} on sample {sample}, when held against "
-                "itself. Make the check return True, or an error of 0, for equal outputs; a "
+                f"The FP32 model's own '{output}' {answer} on sample {sample}, when compared with "
+                "itself. Make the check return True, or an error of 0, for equal outputs. A "
                 "score that is higher for better outputs belongs in --metric."
             )
 
     def _ask(self, want: Any, got: Any) -> float | str | None:
-        """The error that the function gives, or else why it fails, if it does."""
+        """Call the function. Return its error, a failure message, or None if it passes."""
         with users_code(f"The check {self._name}"):
             try:
                 answer = self._call(copy.deepcopy(want), copy.deepcopy(got))
@@ -67,7 +68,7 @@ class OutputFunction:
         if not isinstance(answer, numbers.Real):
             raise InputError(
                 f"The check {self._name} returned {type(answer).__name__}. Make it return True or "
-                "False, or an error to hold against --tolerance."
+                "False, or an error to compare with --tolerance."
             )
         return float(answer)
 
@@ -86,12 +87,15 @@ def enlarged(want: Any, got: Any, factor: float) -> Any:
 
 
 def _by_margin(survives: Callable[[float], bool], has_failed: bool = False) -> float:
-    """Find a check's ratio: 1 over the largest factor on the error at which it still passes."""
+    """Return the error/tolerance ratio of a pass-or-fail check.
+
+    This is 1 over the largest factor by which the error can be scaled while the check passes.
+    """
 
     def passes(doublings: float) -> bool:
         try:
             return survives(2.0**doublings)
-        except InputError:  # the function need not take outputs that no model gave
+        except InputError:  # the function may reject synthetic outputs
             return False
 
     safe, unsafe = 0.0, float(_MOST_DOUBLINGS)
@@ -108,7 +112,7 @@ def _by_margin(survives: Callable[[float], bool], has_failed: bool = False) -> f
 
 
 class Recording(Mapping[str, Mapping[str, Any]]):
-    """Outputs by the sample's label. They wait on disk, and each look-up reads them anew."""
+    """Outputs by sample label. They are stored on disk and read again on each lookup."""
 
     def __init__(self) -> None:
         folder = tempfile.mkdtemp(prefix="precfix-metric-")
@@ -121,7 +125,7 @@ class Recording(Mapping[str, Mapping[str, Any]]):
         self._store.append(outputs)
 
     def only(self, labels: Iterable[str]) -> "Recording":
-        """Give a view of some of the samples, which lasts as long as this recording."""
+        """Return a view of some samples, which is valid as long as this recording exists."""
         view = copy.copy(self)
         view._places = {label: self._places[label] for label in labels}
         return view
@@ -168,47 +172,51 @@ class TaskMetric:
         self._labels: Mapping[str, Any] | None = None
 
     def given(self, labels: Mapping[str, Any]) -> "TaskMetric":
+        """Return a copy that passes these labels to the function."""
         labelled = copy.copy(self)
         labelled._labels = labels
         return labelled
 
     def baseline(self, expected: Recording) -> float:
+        """Return the score of the FP32 model."""
         if (samples := frozenset(expected)) not in self._baselines:
             self._baselines[samples] = self._score(expected, expected)
         return self._baselines[samples]
 
     def tells(self, expected: Recording) -> bool:
-        """Where even FP32 scores nothing, any model would pass."""
+        """Whether the metric is informative. If FP32 scores 0 or NaN, any model would pass."""
         return bool(expected) and 0 < abs(self.baseline(expected)) < math.inf
 
     def check_direction(self, expected: Recording) -> None:
-        """Refuse a loss, under which the worst model would do best."""
+        """Reject a metric that is a loss, under which the worst model would score best."""
         rng, baseline = np.random.default_rng(0), self.baseline(expected)
-        for _ in range(_SPOILINGS):
-            spoilt = Recording()
+        for _ in range(_CORRUPTIONS):
+            corrupted = Recording()
             for label, outputs in expected.items():
-                spoilt.add(label, {k: _spoilt(v, rng) for k, v in outputs.items()})
+                corrupted.add(label, {k: _corrupted(v, rng) for k, v in outputs.items()})
             try:
-                if not (score := self._score(expected, spoilt)) > baseline:
+                if not (score := self._score(expected, corrupted)) > baseline:
                     return
-            except InputError:  # the function need not take outputs that no model gave
+            except InputError:  # the function may reject synthetic outputs
                 return
         raise InputError(
             f"The metric {self._name} rises from {baseline:.4g} to {score:.4g} when the outputs "
-            "are spoilt, so it is a loss. Make it return a score that is higher for better "
+            "are corrupted, so it is a loss. Make it return a score that is higher for better "
             "outputs, such as 1 - loss."
         )
 
-    def grade(self, expected: Recording, actual: Recording) -> tuple[Grade, MetricScore]:
+    def grade(self, expected: Recording, actual: Recording) -> tuple[ErrorRatio, MetricScore]:
+        """Return the metric's error/tolerance ratio, and the scores of both models."""
         baseline, score = self.baseline(expected), self._score(expected, actual)
         scores = MetricScore(self._name, baseline, score)
         least = baseline - self._drop * abs(baseline)
         if not score >= least:
             why = f"the metric {self._name} falls from {baseline:.4g} to {score:.4g}"
-            # A loss grows about with the square of the error. Only one of NaN is broken.
+            # The drop grows roughly with the square of the error. Only a score that is not finite
+            # counts as broken.
             excess = (baseline - score) / (baseline - least) if baseline > least else math.inf
             ratio = min(math.sqrt(excess), BROKEN) if math.isfinite(score) else math.inf
-            return Grade(ratio, f"{why} over {len(expected)} samples", self._name), scores
+            return ErrorRatio(ratio, f"{why} over {len(expected)} samples", self._name), scores
 
         def survives(factor: float) -> bool:
             worse = Recording()
@@ -216,7 +224,7 @@ class TaskMetric:
                 worse.add(label, enlarged(expected[label], actual[label], factor))
             return self._score(expected, worse) >= least
 
-        return Grade(_by_margin(survives), None, self._name), scores
+        return ErrorRatio(_by_margin(survives), None, self._name), scores
 
     def _score(self, expected: Recording, actual: Recording) -> float:
         wanted = inspect.signature(self._call).parameters.get("labels")
@@ -233,8 +241,8 @@ class TaskMetric:
         return float(score)
 
 
-def _spoilt(values: Any, rng: np.random.Generator) -> Any:
-    """An output whose values have changed places, and whose floats have shrunk."""
+def _corrupted(values: Any, rng: np.random.Generator) -> Any:
+    """Return an output with its values shuffled and, if they are floats, scaled down."""
     if not isinstance(values, np.ndarray) or values.dtype.kind not in "biuf":
         return values
     mixed = rng.permutation(values.reshape(-1)).reshape(values.shape)
@@ -244,6 +252,6 @@ def _spoilt(values: Any, rng: np.random.Generator) -> Any:
 
 
 def _plain(answer: Any) -> Any:
-    """A Python value for an array or tensor of one element."""
+    """Convert an array or tensor with one element to a Python value."""
     single = hasattr(answer, "item") and math.prod(np.shape(answer)) == 1
     return answer.item() if single else answer

@@ -1,4 +1,4 @@
-"""Tell the error model how much each output value counts under the checks."""
+"""Weight each output value for the error model, according to how the checks count its error."""
 
 import math
 
@@ -11,12 +11,13 @@ from precfix.checks.detectors.tables import Outputs
 from precfix.checks.measures import norm
 from precfix.model.graph.weights import Array
 
-# Beside the default check, the worst detection has a looser limit than the relative L2 error.
+# Under the default check, detections have a looser limit than the relative L2 error, so they get
+# this lower weight.
 _BESIDE_DEFAULT = 0.5
 
 
 def even_weights(values: Array) -> Array:
-    """Weigh each value as the relative L2 error does. Infinite and masked values do not count."""
+    """Return the weights of the relative L2 error. Infinite and masked values get 0."""
     counted = np.isfinite(values)
     if (apart := sentinels(np.where(counted, values, 0))) is not None:
         counted &= ~apart
@@ -24,7 +25,7 @@ def even_weights(values: Array) -> Array:
 
 
 def weights_of(criteria: Criteria, outputs: Outputs) -> dict[str, Array]:
-    """Weigh the outputs that have parts or detections. The others have even weights."""
+    """Return the weights of the outputs with parts or detections. Others use `even_weights`."""
     found: dict[str, Array] = {}
     for name, rules in criteria.rules.items():
         values = outputs[name]

@@ -1,4 +1,4 @@
-"""What no sample shows is still right: large integers, steps, floors and sentinels."""
+"""Repairs stay correct on inputs beyond the samples: large integers, steps, floors, sentinels."""
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ from tests.oracle import run, with_rounding
 
 
 def both(example, result, **sample):
-    """The first output of the original, and of the repaired model."""
+    """Return the first output of the original, and of the repaired model."""
     sample = {name: as_stored(values) for name, values in sample.items()}
     return [run(m, sample)[0] for m in (example.model(), with_rounding(written(result)))]
 
@@ -74,7 +74,7 @@ def test_what_feeds_a_few_indices_is_exact_and_the_rest_is_not(repair):
     assert [(f.node, f.cause) for f in result.diagnosis.faults] == [("project", "exactness")]
 
 
-def test_a_picture_that_is_rounded_to_bytes_is_left_to_the_check(repair):
+def test_an_image_that_is_rounded_to_bytes_is_left_to_the_check(repair):
     example = Example(
         "(float[1,3,64,64] x) => (uint8[1,3,64,64] y) { c = Conv(x, w)  y = Cast<to=2>(c) }",
         zoo.pixels(1, 3, 64, 64),
@@ -128,7 +128,7 @@ def test_the_log_of_a_probability_is_right_for_confident_inputs(head, repair):
 
 
 @pytest.mark.parametrize("numerator", ["one", "z"])
-def test_an_epsilon_that_is_itself_the_answer_is_not_raised(numerator, repair):
+def test_an_epsilon_that_determines_the_result_is_not_raised(numerator, repair):
     example = Example(
         "(float[32] x, float[32] z) => (float[32] y) "
         f"{{ s = Add(x, eps)  y = Div({numerator}, s) }}",
@@ -141,7 +141,7 @@ def test_an_epsilon_that_is_itself_the_answer_is_not_raised(numerator, repair):
 
 @pytest.mark.parametrize("far", [1e9, -9999.0])
 @pytest.mark.parametrize("last", ["ReduceMin<axes=[1]>(m)", "ReduceMax<axes=[1]>(m)"])
-def test_a_sentinel_reaches_the_caller_unchanged(far, last, repair):
+def test_a_sentinel_reaches_the_output_unchanged(far, last, repair):
     example = Example(
         f"""(float[4,16] x, bool[4,16] valid) => (float[4,1] y) {{
         d = Abs(x)  m = Where(valid, d, far)  y = {last} }}""",

@@ -54,7 +54,7 @@ def test_a_rule_over_all_samples_does_not_hide_how_much_they_vary():
         got = want + 0.25 * ratio * (np.arange(want.size) == 0).reshape(want.shape)
         comparison.add(str(index), Expected({"y": want}), {"y": got})
     found = comparison.result()
-    assert found.passed and found.rule.startswith("single values")
+    assert found.passed and found.rule.startswith("maximum elementwise error")
     assert found.bound == pytest.approx(bound(ratios), rel=1e-3)
 
 
@@ -78,7 +78,7 @@ def mean_error(expected, actual):
     ],
     ids=lambda given: str(given["check"])[:16],
 )
-def test_every_kind_of_check_grades_how_near_it_came_to_failing(given):
+def test_every_kind_of_check_reports_an_error_to_tolerance_ratio(given):
     rng = np.random.default_rng(0)
     wanted, noise = np.float32(rng.normal(size=(2, 8, 200, 10)))
     checks = Checks(loaded(TWO_HEADS), options(**given))
@@ -178,7 +178,7 @@ def test_zeros_beside_a_mask_are_blank_but_not_beside_tokens(ids, counted, repai
     assert bool(repair(example).verification.evidence) == counted
 
 
-def test_passes_hold_on_new_inputs_without_keeping_everything_in_fp32():
+def test_accepted_plans_pass_on_new_inputs_without_keeping_everything_in_fp32():
     """The quick version of benchmarks/coverage.py."""
     runs = [measure(kind, seed, 8) for kind in KINDS for seed in (0, 1)]
     # Only FP32 as trtexec builds it is delivered without the margin.
@@ -191,7 +191,7 @@ def test_passes_hold_on_new_inputs_without_keeping_everything_in_fp32():
     assert np.mean([run.fp32_work for run in runs]) < 0.65
 
 
-def test_a_thin_margin_is_widened_where_scales_do_that_for_free(repair):
+def test_a_thin_margin_is_widened_where_scales_cost_no_latency(repair):
     example = Example(
         "(float[16,32] x) => (float[16,32] y) { h = MatMul(x, w)  y = MatMul(h, v) }",
         zoo.normal(16, 32),

@@ -1,4 +1,4 @@
-"""Outputs that are close in the whole, and useless all the same."""
+"""Outputs that have a small relative L2 error and are still wrong."""
 
 from dataclasses import replace
 
@@ -22,7 +22,7 @@ def headed(rows, width, head, **weights):
 
 
 def on_new_inputs(example, result, count=12):
-    """The first output of the original and of the written model, stacked."""
+    """Return the first output of the original and of the written model, stacked."""
     models = example.model(), with_rounding(onnx.load(result.files[0]))
     new = example.samples(count, seed=9)
     return (np.float64([run(model, sample)[0] for sample in new]) for model in models)
@@ -39,7 +39,8 @@ def on_new_inputs(example, result, count=12):
 def test_an_offset_does_not_hide_that_the_variation_is_lost(example, axis, where, repair):
     result = repair(example)
     assert result.diagnosis.plain.error < 1e-3
-    assert "variation" in result.diagnosis.plain.failure and where in result.diagnosis.plain.failure
+    failure = result.diagnosis.plain.failure
+    assert "after subtracting the mean" in failure and where in failure
     assert 0 < len(result.plan.fp32_nodes) <= 2
     want, got = on_new_inputs(example, result)
     assert np.linalg.norm(got - want) < 0.02 * np.linalg.norm(want - want.mean(axis, keepdims=True))
@@ -63,7 +64,7 @@ def test_a_sparse_mask_keeps_its_positives(repair):
 
 def test_a_rare_class_keeps_its_members():
     want = np.repeat([0, 1, 2], [9000, 980, 20])
-    assert "20 of the 20 values 2" in judged([(want, np.minimum(want, 1))]).failure
+    assert "20 of the 20 elements of class 2" in judged([(want, np.minimum(want, 1))]).failure
     assert judged([(want, np.roll(want, 1))]).passed
 
 
@@ -72,7 +73,7 @@ def test_a_few_wholly_wrong_values_fail():
     got = rounded(want)
     got[17, 40] = 0 if want[17, 40] > 0.6 else 1
     accuracy = judged([(want, got)])
-    assert accuracy.error < 0.01 and accuracy.rule == "single values of 'y'"
+    assert accuracy.error < 0.01 and accuracy.rule == "maximum elementwise error of 'y'"
     assert not accuracy.passed
 
 

@@ -124,7 +124,7 @@ def test_a_small_box_far_from_the_origin_counts(form, check):
     verdict = judge([write(scene)], check=check)
     assert verdict([write(scene.changed("centres", lambda values: values + 0.1))]).passed
     accuracy = verdict([write(scene.changed("centres", lambda values: values + 1))])
-    assert "the worst by its box" in accuracy.failure
+    assert "worst mismatch: box" in accuracy.failure
 
 
 def test_an_ambiguous_layout_is_refused_with_the_names_to_choose_from():
@@ -135,7 +135,7 @@ def test_an_ambiguous_layout_is_refused_with_the_names_to_choose_from():
     turned = transposed(scene.xywh, scene.table, scene.angles - 0.1)
     assert not judge([want], check="boxes", box_layout="xywh, scores, angle")([turned]).passed
     model = described(passing_on(named(want)), "obb")
-    assert "its angle" in judge([want], model, check="boxes")([turned]).failure
+    assert "worst mismatch: angle" in judge([want], model, check="boxes")([turned]).failure
 
 
 def test_a_yolov5_with_one_class_is_not_taken_for_oriented_boxes():

@@ -1,4 +1,4 @@
-"""Rows that amplify rounding too rarely to show in the samples' grades."""
+"""Outlier rows, which amplify rounding error too rarely to show in the samples' errors."""
 
 import re
 
@@ -40,7 +40,7 @@ def one_row(rng, error, usual=0.002):
     ],
     ids=["rare", "in every sample", "in fixed places", "far below the limit", "widely varying"],
 )
-def test_only_rare_bad_rows_are_extrapolated_beyond_the_limit(draw, output):
+def test_only_outlier_rows_are_extrapolated_beyond_the_limit(draw, output):
     found = [with_row_errors(draw, np.random.default_rng(seed)) for seed in range(5)]
     assert all(each.passed and each.holds == (not output) for each in found)
     assert {each.outlier_rows for each in found} == {output}
@@ -67,14 +67,14 @@ def case(tmp_path):
 
 
 @pytest.mark.parametrize("copies", [1, 2])
-def test_the_layer_that_amplifies_rare_rows_is_kept_in_fp32_and_no_other(case, copies):
+def test_the_layer_that_amplifies_outlier_rows_is_kept_in_fp32_and_no_other(case, copies):
     result = case.repair(copies)
     wide = {node.op_type for node in fp32_nodes(onnx.load(result.files[0]))} - {"Cast"}
     assert result.verification.verdict == "passed" and not case.failing(result)
     assert wide == {"LayerNormalization"}
 
 
-def test_the_tolerance_that_the_warning_names_needs_no_fp32_and_holds(case):
+def test_the_tolerance_that_the_warning_names_needs_no_fp32_and_passes_with_margin(case):
     (said,) = (text for text in case.repair().warnings if "Rare rows" in text)
     looser = TOLERANCE * float(re.search(r"about (\S+) times", said)[1])
     result = case.repair(tolerance=looser)
@@ -82,14 +82,14 @@ def test_the_tolerance_that_the_warning_names_needs_no_fp32_and_holds(case):
     assert case.failing(result, looser) <= 0.01
 
 
-def test_a_plan_that_leaves_rare_rows_unmended_is_unproven(case):
+def test_a_plan_that_leaves_outlier_rows_unfixed_is_unproven(case):
     result = case.repair(strategies="scale,round")
     assert result.verification.accuracy.passed and case.failing(result) > 0.01
     assert result.verification.verdict == "unproven"
     assert "over 1 in 100 new inputs may fail" in dict(summary(result))["Evidence"]
 
 
-def test_a_spent_budget_gives_no_pass_that_rare_rows_break(case):
+def test_a_spent_budget_gives_no_pass_that_outlier_rows_break(case):
     result = case.repair(time_budget=1e-6)
     assert result.verification.verdict == "unproven" or not case.failing(result)
 
@@ -98,7 +98,7 @@ def faint_rows(rng):
     return np.minimum(1, rng.uniform(0.001, 200, (2048, 1))) * rng.normal(size=(2048, 8))
 
 
-def test_rare_rows_that_underflow_get_scales_and_no_fp32(tmp_path):
+def test_outlier_rows_that_underflow_get_scales_and_no_fp32(tmp_path):
     text = """(float[2048,8] x) => (float[2048,8] y) { a = MatMul(x, u)  h = MatMul(a, w)
         g = MatMul(h, v)  y = LayerNormalization<epsilon=0.0>(g, gain) }"""
     weights = {name: np.eye(8) * gain for name, gain in {"u": 1e-2, "w": 3e-3, "v": 1e3}.items()}

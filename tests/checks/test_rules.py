@@ -106,7 +106,7 @@ def test_scores_zeroed_beside_intact_boxes_fail(layout, box_noise):
         assert judged(noisy).passed
         accuracy = judged(zeroed)
         assert accuracy.error < 1e-2
-        assert "is wrong at index" in accuracy.failure
+        assert "elementwise error of" in accuracy.failure and "at index" in accuracy.failure
 
 
 @pytest.mark.parametrize("layout", ["300 boxes", "yolo", "yolo with one hit"])
@@ -172,8 +172,8 @@ def test_the_error_is_relative_at_any_magnitude(size):
         ([1, 2], [1, np.inf], "NaN or Inf"),
         ([1, -np.inf], [1, -65504], "reference is infinite"),
         ([1, 2], [[1, 2]], "has shape [1, 2]"),
-        ([0, 0], [0, 1], "relative error"),
-        ([-1e9, 1, 2], [-1e9, 2, 1], "relative error"),
+        ([0, 0], [0, 1], "relative L2 error"),
+        ([-1e9, 1, 2], [-1e9, 2, 1], "relative L2 error"),
     ],
 )
 def test_broken_values_are_named(want, got, cause):
@@ -205,12 +205,12 @@ LOGITS = f32([np.arange(10), np.arange(10)[::-1]])
 @pytest.mark.parametrize(
     ("rule", "good", "bad", "cause"),
     [
-        ("l2:0.05", LOGITS * 1.04, LOGITS * 1.06, "relative error of 0.06"),
+        ("l2:0.05", LOGITS * 1.04, LOGITS * 1.06, "relative L2 error of 0.06"),
         ("abs:0.5", LOGITS + 0.5, LOGITS - 0.75, "absolute error of 0.75"),
-        ("cosine:0.999", LOGITS * 3, LOGITS * f32([[1], [0]]), "cosine of 0"),
-        ("top1", LOGITS**2, LOGITS * 0, "another top 1 in 100.0%"),
-        ("top-3", np.minimum(LOGITS, 7), np.minimum(LOGITS, 6), "another top 3"),
-        ("top3:0.5", LOGITS * f32([[1], [-1]]), -LOGITS, "another top 3"),
+        ("cosine:0.999", LOGITS * 3, LOGITS * f32([[1], [0]]), "cosine similarity of 0"),
+        ("top1", LOGITS**2, LOGITS * 0, "different top-1 prediction in 100.0%"),
+        ("top-3", np.minimum(LOGITS, 7), np.minimum(LOGITS, 6), "different top-3 prediction"),
+        ("top3:0.5", LOGITS * f32([[1], [-1]]), -LOGITS, "different top-3 prediction"),
         ("finite", -LOGITS, LOGITS + np.inf, "NaN or Inf"),
         ("y=top1,y=abs:1", LOGITS + 1, LOGITS + 2, "absolute error"),
     ],
@@ -263,7 +263,7 @@ def test_parsed_rules_parse_again_and_pickle():
     ("body", "cause"),
     [
         ("return (actual >= expected).all()", "fails"),
-        ("return (expected - actual).clip(0).max()", "has an error of 1 by"),
+        ("return (expected - actual).clip(0).max()", "has an error of 1 according to"),
         ("assert (actual >= expected).all(), 'too low'; return True", "too low"),
     ],
 )

@@ -79,7 +79,7 @@ def test_ctc_compares_the_text_with_the_blank_first_or_last(turn):
     later = [0, 0, 0, 3, 0, 7, 7, 0, 7, 0, 0, 12]
     merged = [0, 0, 3, 3, 0, 7, 7, 7, 7, 0, 12, 0]
     assert under("ctc", turn(frames(TEXT)), turn(frames(later, sure=3))).passed
-    assert "another text" in under("ctc", turn(frames(TEXT)), turn(frames(merged))).failure
+    assert "different text" in under("ctc", turn(frames(TEXT)), turn(frames(merged))).failure
 
 
 def test_ctc_reads_time_first():
@@ -167,9 +167,9 @@ def test_heads_with_distributions_of_distances_are_decoded(planes):
     assert "misses 1 of 1" in under("boxes", want, heads(planes, shift=-1)).failure
 
 
-def test_a_box_that_is_made_up_fails():
+def test_a_spurious_box_fails():
     want, got = (LAYOUTS["YOLOv8"](CORNERS, SCORES * [1, 1, last], LABELS) for last in (0.01, 1))
-    assert "makes up 1 of 2" in under("boxes", want, got).failure
+    assert "wrongly adds 1 of 2" in under("boxes", want, got).failure
 
 
 def test_it_does_not_matter_which_of_two_equal_boxes_nms_keeps():
@@ -188,7 +188,7 @@ EXAMPLES = {
 
 
 @pytest.mark.parametrize("rule", EXAMPLES)
-def test_a_larger_error_gets_a_worse_grade_long_before_it_fails(rule):
+def test_a_larger_error_gets_a_larger_ratio_long_before_it_fails(rule):
     want = EXAMPLES[rule]
     noise = np.random.default_rng(2).normal(size=want.shape)
     small, large = (under(rule, want, want * (1 + size * noise)) for size in (2e-4, 2e-3))
@@ -210,7 +210,7 @@ def test_a_detectors_raw_class_scores_are_neither_boxes_nor_text():
 
 @pytest.mark.parametrize(
     ("rule", "message"),
-    [("boxes", "no decoded boxes"), ("ctc@900", "beyond the 100"), ("top1@2", "lacks")],
+    [("boxes", "no decoded boxes"), ("ctc@900", "beyond the 100"), ("top1@2", "does not exist")],
 )
 def test_a_task_that_does_not_fit_is_refused(rule, message):
     with pytest.raises(InputError, match=message):
@@ -238,7 +238,7 @@ def test_where_digits_cost_time_the_task_check_is_offered_with_its_score(repair)
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({"check": lambda want, got: (got > want).all()}, "against itself"),
+        ({"check": lambda want, got: (got > want).all()}, "compared with itself"),
         ({"check": lambda want, got: float(np.mean(want == got))}, "belongs in --metric"),
         ({"metric": lambda want, got: 1 - agreement(want, got)}, "is a loss"),
         ({"metric": lambda want, got: 2 - agreement(want, got)}, "is a loss"),

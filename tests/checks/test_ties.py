@@ -1,4 +1,4 @@
-"""Outputs that may rightly differ: near-ties, rows that are picked by value, and randomness."""
+"""Outputs that may legitimately differ: near-ties, rows selected by value, and randomness."""
 
 import numpy as np
 import pytest
@@ -30,7 +30,7 @@ NOISY = """(float[32,32] x) => (float[32,32] y, float[32,32] clean) {
 
 
 class Case:
-    """One sample's reference, to hold other outputs against."""
+    """One sample's reference, to compare other outputs with."""
 
     def __init__(self, folder, text, sample, chosen=None, **weights):
         self.model = loaded(text, **weights)
@@ -119,10 +119,10 @@ def test_a_box_at_the_threshold_may_go_and_the_rest_come_in_any_order(tmp_path):
 @pytest.mark.parametrize(
     ("scores", "cause"),
     [
-        ([0.9, 0.7, 0.1, 0.3001, 0.1], "lacks 1 of the reference's 4 rows"),
+        ([0.9, 0.7, 0.1, 0.3001, 0.1], "is missing 1 of the reference's 4 rows"),
         ([0.9, 0.7, 0.5, 0.3001, 0.6], "has 1 rows that are not among"),
-        ([0, 0, 0, 0, 0], "lacks 4 of"),
-        ([0.7, 0.9, 0.5, 0.3001, 0.1], "lacks 2 of"),
+        ([0, 0, 0, 0, 0], "is missing 4 of"),
+        ([0.7, 0.9, 0.5, 0.3001, 0.1], "is missing 2 of"),
     ],
 )
 def test_other_detections_fail(tmp_path, scores, cause):
@@ -148,11 +148,11 @@ def test_coordinates_from_nonzero_are_a_set(tmp_path, size):
     assert case.failure(case.run(x=x * 0.9))
 
 
-def test_a_random_output_is_held_to_its_spread(tmp_path):
+def test_a_random_output_must_stay_within_its_spread(tmp_path):
     rng = np.random.default_rng(0)
     case = Case(tmp_path, NOISY, {"x": (x := rng.normal(size=(32, 32)))})
     (warning,) = case.checks.warnings()
-    assert "Output 'y' depends on the random node" in warning
+    assert "Output 'y' depends on the random layer" in warning
     assert case.failure({"y": np.float32(x + rng.normal(size=x.shape) * 0.1)}) is None
     for wrong in (x * 0, -x, x * np.inf, x[:4]):
         assert case.failure({"y": np.float32(wrong)})

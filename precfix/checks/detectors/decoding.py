@@ -13,22 +13,22 @@ from precfix.model.graph.weights import Array
 from precfix.options.box_layout import BOXES
 
 Activation = Literal["none", "sigmoid", "softmax"]
-# A head that is cut off before its anchors does not tell their sizes. These are among the smallest
-# in use, in cells, so a box's shift is never taken for less than it is.
+# A head that is exported without its anchor decoding does not contain the anchor sizes. This size,
+# in grid cells, is among the smallest in use, so a box's shift is never underestimated.
 _NOMINAL_ANCHOR = 1.5
 _LARGEST_LOG_SIZE = 20.0
 _PROTOTYPE_STRIDE = 4
-# Coordinates up to this are parts of the picture's size, and not pixels.
+# Coordinates up to this value are normalized to the image size, and larger ones are pixels.
 _NORMALIZED = 1.5
 
 
 @dataclass(frozen=True)
 class Detector:
-    """Where a detector has its boxes, its scores and whatever goes with them.
+    """The layout of a detector's outputs: where its boxes, scores and other columns are.
 
-    `columns` are those of the `table` for each word of the `layout`. `activation` turns its scores
-    into probabilities. `prototypes` names the output of which masks are made. `picture` is the
-    size of the input, if that is known.
+    `columns` maps each word of the `layout` to columns of the `table`. `activation` converts the
+    scores to probabilities. `prototypes` names the output with the mask prototypes. `picture` is
+    the size of the input image, if it is known.
     """
 
     table: Table
@@ -44,7 +44,7 @@ class Detector:
 
     @property
     def main(self) -> str:
-        """The output that holds the boxes, or the finest of them."""
+        """The output that contains the boxes, or that of the finest grid if there are several."""
         return self.table.levels[0][0].output
 
     @property
@@ -62,11 +62,11 @@ class Detector:
         return "class" in self.columns
 
     def part(self, rows: Array, *words: str) -> Array:
-        """Take the columns of the first of these words that the layout has, or else none."""
+        """Return the columns of the first of these words that is in the layout, or no columns."""
         return rows[..., next((self.columns[w] for w in words if w in self.columns), slice(0))]
 
     def probabilities(self, rows: Array, *words: str) -> Array:
-        """Take scores as probabilities. A layout that lacks them has 1 in their place."""
+        """Return these columns as probabilities, or ones if the layout does not have them."""
         values = self.part(rows, *words)
         if not values.shape[-1]:
             return np.ones((*values.shape[:-1], 1), np.float32)
@@ -75,14 +75,14 @@ class Detector:
         return values if self.activation == "none" else np.asarray(expit(values))
 
     def scores(self, rows: Array) -> Array:
-        """Give each row's score for each class."""
+        """Return each row's score for each class."""
         classes = self.probabilities(rows, "scores", "score")
         if "objectness" not in self.columns:
             return classes
         return np.asarray(classes * self.probabilities(rows, "objectness"))
 
     def decode(self, outputs: Outputs, least: float, most: int | None = None) -> Detections:
-        """Decode each box and class with a score of at least `least`, up to an image's `most`."""
+        """Decode the detections that score at least `least`, up to `most` per image."""
         table = self.table.of(outputs)
         scores = self.scores(table)
         images, places, classes = found = np.nonzero(_among_best(scores, least, most))
@@ -103,7 +103,7 @@ class Detector:
         )
 
     def in_pixels(self, found: Detections) -> Detections:
-        """Scale boxes that are given as parts of the picture's size, which must be known."""
+        """Convert normalized boxes to pixels. The image size must be known."""
         assert self.picture
         reach = np.abs(found.boxes).max(axis=1)
         if self.is_on_grid or not len(reach) or np.median(reach) > _NORMALIZED:

@@ -10,11 +10,11 @@ MOST_RANKED = 3000
 
 
 class Detections(NamedTuple):
-    """The detections of one batch, with one row in each array for each.
+    """The detections of one batch. Each array has one row per detection.
 
-    `boxes` are corners, before they are turned about their centres by the `angles` in radians.
-    `points` are key points as [detection, point, xy], and have `confidences`. `coefficients`
-    weigh the mask prototypes. Whatever a detector lacks has no columns, or is 0.
+    `boxes` are corners, before rotation about their centres by `angles`, in radians. `points` are
+    key points of shape [detection, point, xy], with their `confidences`. `coefficients` weight the
+    mask prototypes. A field that the detector does not have is 0 or has no columns.
     """
 
     images: Array
@@ -31,12 +31,12 @@ class Detections(NamedTuple):
         return Detections(*(column[rows] for column in self))
 
     def alike(self, row: int, others: "Detections") -> Array:
-        """Tell which of the others have the image and the class of this row."""
+        """Return a mask of the `others` that have the same image and class as this row."""
         same: Array = (others.images == self.images[row]) & (others.labels == self.labels[row])
         return same
 
     def overlap(self, row: int, boxes: Array) -> Array:
-        """Compute the IoU of a row's box with others, which are taken to have its angle."""
+        """Compute the IoU of a row's box with other boxes, assuming that they have its angle."""
         own, cos, sin = self.boxes[row], np.cos(self.angles[row]), np.sin(self.angles[row])
         shifts = (boxes[:, :2] + boxes[:, 2:] - own[:2] - own[2:]) / 2
         turned = shifts @ np.array([[cos, -sin], [sin, cos]])
@@ -56,7 +56,7 @@ class Detections(NamedTuple):
 
 
 def iou(ours: Array, theirs: Array) -> Array:
-    """Compute the IoU of boxes that are given as corners. Two boxes with no area count as one."""
+    """Compute the IoU of boxes that are given as corners. Two empty boxes have an IoU of 1."""
 
     def area(low: Array, high: Array) -> Array:
         product: Array = (high - low).clip(0).prod(axis=-1)

@@ -1,4 +1,4 @@
-"""Tell from a detector's FP32 outputs whether they can have a layout, and whether they seem to."""
+"""Test whether a detector's FP32 outputs are possible, and likely, under a given layout."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ _NEARLY_ALL = 0.99
 _CONFIDENT = 0.25
 # Most of a detector's scores belong to no object, so their median lies below this.
 SPARSE = 0.1
-# The median box lies at least this far into the picture, which tells it from a row of scores.
+# The median box centre is at least this far into the image, unlike the median of scores.
 _MIDDLE = 0.1
 # Fewer rows than this do not show how their values are distributed.
 _ENOUGH_ROWS = 8
@@ -26,7 +26,10 @@ def are_probabilities(values: Array) -> bool:
 
 
 def activation_of(detector: Detector, rows: Array) -> Activation:
-    """Logits go through a softmax if their last class, the background, wins most rows."""
+    """Infer the activation that converts a detector's scores to probabilities.
+
+    It is a softmax if the last class, the background, has the largest logit in most rows.
+    """
     scores = detector.part(rows, "scores", "score")
     if are_probabilities(scores) and are_probabilities(detector.part(rows, "objectness")):
         return "none"
@@ -37,9 +40,10 @@ def activation_of(detector: Detector, rows: Array) -> Activation:
 
 @dataclass(frozen=True)
 class Evidence:
-    """A reading of the outputs of some `samples`, and `rows` from all parts of its table.
+    """A possible layout of the outputs, with the values that are used to test it.
 
-    `medians` has those of the columns, as one row.
+    `rows` are taken evenly from the table of some `samples`. `medians` is one row with the median
+    of each column.
     """
 
     detector: Detector
@@ -48,7 +52,7 @@ class Evidence:
     medians: Array
 
     def is_possible(self) -> bool:
-        """Classes must be whole numbers, corners in order, and sizes not negative."""
+        """Whether classes are integers, corners are in order, and sizes are not negative."""
         detector, form = self.detector, self.detector.box_form
         counters = np.hstack([self._part("class"), self._part("image")])
         if (counters != counters.round()).any():
@@ -62,7 +66,7 @@ class Evidence:
         return _nearly_all(self._boxes[:, 2:] >= 0)
 
     def is_likely(self) -> bool:
-        """Tell whether the values are distributed as they are in detectors with this layout."""
+        """Whether the values are distributed as they are in detectors with this layout."""
         if not len(self.rows):
             return True
         boxes = self._on_grid() if self.detector.is_on_grid else self._decoded()
@@ -81,7 +85,7 @@ class Evidence:
 
     @cached_property
     def _is_normalized(self) -> bool:
-        """Whether coordinates are parts of the picture. Few boxes reach far beyond its edges."""
+        """Whether coordinates are normalized to the image size, with a few boxes beyond it."""
         return bool(np.mean(np.abs(self._boxes - 0.5) <= 0.55) >= 0.95)
 
     @cached_property
@@ -102,7 +106,7 @@ class Evidence:
 
     @cached_property
     def _counts_cells(self) -> bool:
-        """Whether the coordinates are too small for the pixels of a picture with so many cells."""
+        """Whether the coordinates are too small to be pixels of an image with this many cells."""
         least = math.sqrt(math.prod(self._grid.shape[2:-1])) / 4 if self._has_cells else 0.0
         least = max(least, 8.0 if len(self.detector.table.levels) > 1 else 2.0)
         return bool(np.median(np.abs(self._boxes[:, :2]).max(axis=1)) < least)
@@ -154,7 +158,7 @@ class Evidence:
         return in_cells and bool(np.mean(boxes > 0) > 0.9)
 
     def _has_its_tail(self) -> bool:
-        """Angles must be radians, and key points of the boxes' own scale."""
+        """Whether angles look like radians, and key points have the same scale as the boxes."""
         if np.abs(self._part("angle")).max(initial=0) > 2 * math.pi:
             return False
         if not (points := self._part("keypoints", "points")).size:
@@ -165,9 +169,10 @@ class Evidence:
         return are_probabilities(points[..., 2:]) and bool((scale > 0.1).all())
 
     def _agrees_on_objectness(self) -> bool:
-        """Classes that are conditional on an object are high with it, and often without it too.
+        """Whether the scores agree with the layout about having an objectness column.
 
-        Where the values leave that open, both readings stand.
+        Class scores that are conditional on an object are high when objectness is high, and often
+        when it is low too. If the values are inconclusive, both layouts are accepted.
         """
         detector, level = self.detector, self.detector.table.levels[0]
         has, scores = "objectness" in detector.columns, self._part("scores")
@@ -185,7 +190,7 @@ class Evidence:
         return bool(share >= low if has else share <= high)
 
     def _first_and_rest(self, sample: Outputs) -> tuple[Array, Array]:
-        """Give each row's first score, which may be its objectness, and the best of the others."""
+        """Return each row's first score, which may be objectness, and its best other score."""
         rows = self.detector.table.of(sample)
         scores = self.detector.probabilities(rows, "scores")
         if "objectness" in self.detector.columns:

@@ -1,4 +1,4 @@
-"""Tell how much an error in each of a detector's output values changes its detections."""
+"""Estimate how much an error in each of a detector's output values changes its detections."""
 
 import numpy as np
 from scipy.special import softmax
@@ -7,15 +7,15 @@ from precfix.checks.detectors.decoding import Detector, side_distances
 from precfix.checks.detectors.tables import Outputs
 from precfix.model.graph.weights import Array
 
-# A picture with no object counts as one with an object of this score.
+# An image with no object counts as one with an object of this score.
 _LEAST_NORM = 0.5
 
 
 def importance(detector: Detector, outputs: Outputs) -> dict[str, Array]:
-    """Give each value's factor, so that the weighted errors add up to a relative error.
+    """Return a weight for each value, such that the weighted errors form a relative error.
 
-    Scores count against the norm of all scores. The rest of a row counts against the size of its
-    box, and in proportion to its score.
+    Errors in scores are relative to the norm of all scores. Errors in the rest of a row are
+    relative to the size of its box, and are weighted by its score.
     """
     table = detector.table.of(outputs).astype(np.float32)
     rows = table.reshape(-1, table.shape[-1])

@@ -1,4 +1,4 @@
-"""The layouts that detectors are exported with, spelled as for `--box-layout`."""
+"""The layouts that detectors are exported with, in the syntax of `--box-layout`."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -13,7 +13,7 @@ _CERTAIN = 0.85
 _DECODED = ("xyxy", "xywh")
 # Finished detections as PaddleDetection, YOLOv7 and SSD's DetectionOutput list them.
 _OTHER_TABLES = ("class,score,xyxy", "image,xyxy,class,score", "image,class,score,xyxy")
-# Plain distances, or distributions over so many bins.
+# Plain distances, or distributions of distances with 7 to 32 bins.
 _DISTANCES = ("distances", *(f"distances:{bins}" for bins in range(7, 33)))
 
 
@@ -37,12 +37,12 @@ def layouts_of_export(export: Export, masks: int) -> Iterator[str]:
 
 
 def usual_layouts(rows: Array, masks: int) -> Iterator[str]:
-    """Yield the layouts that a table with these rows may have, given so many mask prototypes."""
+    """Yield the layouts that a table with these rows may have, given `masks` prototypes."""
     width = rows.shape[1]
     yield from (*_DECODED, *_OTHER_TABLES)
     for box, tail in product(_DECODED, _tails(width - 6, masks)):
         yield f"{box},score,class{tail}"
-    # Scores that are probabilities end at the first column that is none.
+    # Scores that are probabilities end at the first column that is not a probability.
     end = next((i for i in range(4, width) if not are_probabilities(rows[:, i])), width)
     tails = {"", *_tails(width - end, masks), *([f",masks:{masks}"] if masks else [])}
     medians = np.median(rows[:, 4:], axis=0) if rows[:, 4:].size else np.zeros(1)
@@ -56,7 +56,7 @@ def usual_layouts(rows: Array, masks: int) -> Iterator[str]:
 
 
 def _tails(width: int, masks: int) -> Iterator[str]:
-    """Yield what so many columns after a detection's box, score and class may hold."""
+    """Yield the possible meanings of `width` columns after a detection's box, score and class."""
     if width == 0:
         yield ""
     elif width == masks:

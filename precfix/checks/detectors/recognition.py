@@ -19,7 +19,7 @@ from precfix.model.graph.model import Model
 from precfix.model.graph.weights import Array
 from precfix.options.box_layout import BOXES, columns_of
 
-# So many rows of each sample show how the columns are distributed.
+# The number of rows per sample that are used to estimate the columns' distributions.
 _ROWS = 512
 _MOST_COLUMNS, _MOST_VIEWS_OF_A_LEVEL, _MOST_CANDIDATE_VIEWS = 2048, 3, 8
 # The next level has this many times fewer cells, which is not exactly 4 for odd sizes.
@@ -34,9 +34,10 @@ _HOW_TO_NAME = (
 def find_detectors(
     model: Model, samples: Sequence[Outputs], names: Collection[str], layout: str | None = None
 ) -> list[Detector]:
-    """List the readings of these outputs that fit the samples best. Several mean an ambiguity.
+    """Return the layouts that fit these outputs best. More than one means that it is ambiguous.
 
-    A `layout` that the user names comes first, then the model's metadata, and then the values.
+    A `layout` from the user takes precedence over the model's metadata, and the metadata over
+    inference from the values.
     """
     finder = _Finder(samples, names, picture_size(model))
     if layout:
@@ -55,14 +56,17 @@ def find_detectors(
 def the_detector(
     model: Model, samples: Sequence[Outputs], names: Collection[str], layout: str | None, user: str
 ) -> Detector:
-    """Find the one reading of these outputs, for the option `user`, or say how to name it."""
+    """Return the only layout that fits these outputs, or raise an error that asks for it.
+
+    `user` is the flag that needs the layout, which the error message names.
+    """
     found = find_detectors(model, samples, names, layout)
     remedy = f"{_HOW_TO_NAME}, and the outputs with --check OUTPUT=boxes."
     if user == "--labels":
-        remedy = f"{_HOW_TO_NAME}. If the model is no detector, give labels of its kind."
+        remedy = f"{_HOW_TO_NAME}. If the model is not a detector, give labels for its task."
     if not found:
         raise InputError(
-            f"{user} finds no decoded boxes with scores, and no detector's heads, in "
+            f"{user} finds no decoded boxes with scores, and no detection heads, in "
             f"{_shapes(samples[0], names)}. {remedy}"
         )
     if len(found) > 1 and any(np.any(s[each.main]) for each in found for s in samples):
@@ -75,7 +79,7 @@ def the_detector(
 
 
 def picture_size(model: Model) -> Size | None:
-    """The height and width of the model's picture, if it takes one of a fixed size."""
+    """Return the height and width of the model's input image, if its size is fixed."""
     for name in model.graph.inputs:
         match model.value(name).shape:
             case (_, int(channels), int(height), int(width)) if channels <= _MOST_CHANNELS < width:
@@ -123,7 +127,7 @@ class _Finder:
     def best(
         self, layouts: Callable[[Array, int], Iterable[str]], fits: Callable[[Evidence], bool]
     ) -> list[Detector]:
-        """Keep the fitting readings that explain the most values, in the plainest way."""
+        """Return the fitting layouts that explain the most values, preferring simple ones."""
         found: dict[tuple[float, ...], list[Detector]] = defaultdict(list)
         with np.errstate(all="ignore"):
             for table in self._tables():
@@ -200,7 +204,7 @@ class _Finder:
                 yield Evidence(detector, self._samples, rows, medians)
 
     def _prototypes(self, table: Table) -> tuple[str | None, int]:
-        """Find the largest output of planes beside the table, and count its planes."""
+        """Return the largest 4-D output outside the table, and its number of channels."""
         outputs = {k: v for k, v in self._samples[0].items() if k not in table.outputs}
         planes = (name for name, values in outputs.items() if getattr(values, "ndim", 0) == 4)
         if (name := max(planes, key=lambda each: outputs[each].size, default=None)) is None:
@@ -210,7 +214,7 @@ class _Finder:
 
 
 def _follows_outputs(columns: dict[str, slice], ends: list[int]) -> bool:
-    """The box must lie in the first of several outputs, and each other one must hold one word."""
+    """Whether the box is in the first output, and each other output is one word of the layout."""
     spans = {(each.start, each.stop) for each in columns.values()}
     in_first = all(columns[word].stop <= ends[0] for word in BOXES if word in columns)
     return in_first and spans.issuperset(pairwise(ends))

@@ -22,8 +22,9 @@ _PYRAMIDS = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (8, 16, 32, 64, 128))
 class View:
     """One way to read an output as rows.
 
-    The columns lie along `axis`, or each box has one value if that is None. So many `anchors` lie
-    side by side along that axis. The first axis counts the images if the output is `batched`.
+    The columns are along `axis`. If that is None, each box has one value. `anchors` is the number
+    of boxes that are concatenated along that axis. If the output is `batched`, its first axis
+    indexes the images.
     """
 
     output: str
@@ -49,7 +50,7 @@ class View:
 
 
 def views_of(name: str, shape: tuple[int, ...]) -> Iterator[View]:
-    """Yield each way in which an output of this shape may hold rows."""
+    """Yield each way in which an output of this shape can be read as rows."""
     if len(shape) in (1, 2):
         yield View(name, None, batched=len(shape) == 2)
     if 2 <= len(shape) <= 5:
@@ -61,7 +62,10 @@ def views_of(name: str, shape: tuple[int, ...]) -> Iterator[View]:
 
 @dataclass(frozen=True)
 class Table:
-    """The views of a level lie side by side, and the `levels` one below the other, finest first."""
+    """Views joined into one table, with one level per grid, the finest first.
+
+    The views of a level are concatenated as columns, and the `levels` are concatenated as rows.
+    """
 
     levels: tuple[tuple[View, ...], ...]
 
@@ -76,7 +80,7 @@ class Table:
         )
 
     def scattered(self, table: Array, outputs: Outputs) -> dict[str, Array]:
-        """Put a table's values back in the places that `of` took them from."""
+        """Split a table back into arrays with the outputs' shapes. This is the inverse of `of`."""
         found, top = {}, 0
         for level in self.levels:
             left = 0
@@ -90,7 +94,7 @@ class Table:
         return found
 
     def cells(self, outputs: Outputs, picture: Size | None) -> Array:
-        """Give each row's cell as its x, its y and its stride in pixels."""
+        """Return the x, the y and the stride in pixels of each row's grid cell."""
         grids = [level[0].grid(outputs[level[0].output]) for level in self.levels]
         sizes = [(grid.shape[2], grid.shape[-2]) for grid in grids]
         if grids[0].ndim == 4:  # the cells are listed along one axis
@@ -108,7 +112,7 @@ class Table:
 
 
 def pyramid(cells: int, picture: Size | None) -> list[Size] | None:
-    """Find the grids of a head that lists so many cells of all its strides together."""
+    """Return the grid sizes of a head whose strides have this many cells in total, or None."""
     for strides in _PYRAMIDS if picture else ():
         height, width = picture or (0, 0)
         sizes = [(-(-height // stride), -(-width // stride)) for stride in strides]

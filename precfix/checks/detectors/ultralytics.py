@@ -1,4 +1,4 @@
-"""Read what an Ultralytics export says of itself in its ONNX metadata."""
+"""Read the task, the classes and the image size from an Ultralytics export's ONNX metadata."""
 
 import ast
 from dataclasses import dataclass
@@ -9,9 +9,10 @@ from precfix.model.graph.model import Model
 
 @dataclass(frozen=True)
 class Export:
-    """`keypoints` are the number of points, and the values that each has.
+    """The metadata of an Ultralytics export.
 
-    `size` is the height and the width that the model was exported for.
+    `keypoints` is the number of key points and the number of values per point. `size` is the height
+    and width that the model was exported for.
     """
 
     task: str
@@ -22,7 +23,7 @@ class Export:
 
 
 def export_of(model: Model) -> Export | None:
-    """Return None unless the metadata names a task and the classes."""
+    """Return the model's metadata, or None unless it names a task and the classes."""
     given = {entry.key: entry.value for entry in model.header.metadata_props}
     names, shape = _literal(given.get("names")), _literal(given.get("kpt_shape"))
     names = list(names.values()) if isinstance(names, dict) else names

@@ -1,1 +1,1 @@
-"""Read the labels of pictures, and score a model's outputs against them."""
+"""Read the labels of images, and score a model's outputs against them."""

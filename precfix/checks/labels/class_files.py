@@ -18,17 +18,17 @@ _HEADINGS = ("label", "labels", "classid", "classindex", "class", "target", "cat
 _SPLIT = re.compile(r"(train|training|val|valid|validation|test|testing)[-_]?\d*|images", re.I)
 # With only spaces between them, a file's name ends at its extension, or else at the first space.
 _SPACED = re.compile(rf"(.*?(?:{'|'.join(map(re.escape, IMAGES))})\"?|\S+)\s+(.*)", re.I)
-_FORM = "Give each picture a row with its file and its class, under the header `file,label`."
+_FORM = "Give each image a row with its file and its class, under the header `file,label`."
 
 
 def read_table(path: Path, pictures: Sequence[Path] | None) -> ClassLabels:
     labels = _labels_in(path, {picture.stem for picture in pictures or ()})
-    # Single letters beside digits are the classes of a reader of characters.
+    # Single letters among digits are valid classes, as in character recognition.
     words = [name for name, text in labels.items() if _number(text) is None and len(text) > 1]
     if words and sum(_number(text) is not None for text in labels.values()) > len(words):
         raise InputError(
-            f"In {path}, most classes are numbers, but that of {words[0]} is "
-            f"'{labels[words[0]]}'. Give it one whole number from 0 up, or remove its row."
+            f"In {path}, most classes are numbers, but the class of {words[0]} is "
+            f"'{labels[words[0]]}'. Give it a non-negative integer, or remove its row."
         )
     pairs = paired(path, list(labels), pictures or pictures_beside(path, list(labels)))
     return _dataset(pairs, list(labels.values()), set(labels.values()), are_folders=False)
@@ -37,12 +37,12 @@ def read_table(path: Path, pictures: Sequence[Path] | None) -> ClassLabels:
 def read_class_folders(
     folder: Path, files: Sequence[Path], pictures: Sequence[Path] | None
 ) -> ClassLabels:
-    """Label each picture with the name of the folder that holds it, directly below `folder`."""
+    """Label each image with the name of the folder that contains it, directly below `folder`."""
     classes = [entry.name for entry in entries(folder) if entry.is_dir()]
     if all(map(_SPLIT.fullmatch, classes)):
         raise InputError(
             f"The folders in {folder} ({', '.join(classes)}) are splits, and not classes. Give "
-            "--labels the one that holds a folder for each class."
+            "--labels the split that contains a folder for each class."
         )
     inside = [file for file in pictures_among(files) if file.parent != folder]
     pairs = paired(folder, [file.absolute() for file in inside], pictures or inside)
@@ -65,9 +65,9 @@ def _dataset(
             )
     elif are_folders and list(numbers.values()) != sorted(numbers.values()):
         warnings.append(
-            f"The folders in {pairs.source} are taken for class numbers, unless the model names "
+            f"The folders in {pairs.source} are read as class numbers, unless the model names "
             "its classes. If it was trained in torchvision's order, where 10 comes before 2, "
-            "rename each folder to its place in that order."
+            "rename each folder to its index in that order."
         )
     truth = [numbers[texts[label]] for label in pairs.labels.values()]
     names = {number: text for text, number in numbers.items()}
@@ -85,7 +85,7 @@ def _number(text: str) -> int | None:
 
 
 def _labels_in(path: Path, stems: Collection[str]) -> dict[Path, str]:
-    """Read each file's class. Rows that name no picture, such as titles, are passed over."""
+    """Read each file's class. Rows that name no image, such as titles, are skipped."""
     rows = _rows(path)
     columns = range(len(rows[0]) if rows else 0)
 
@@ -98,7 +98,7 @@ def _labels_in(path: Path, stems: Collection[str]) -> dict[Path, str]:
 
     files = max(columns, key=likeness, default=0)
     if not (body := {line: row for line, row in enumerate(rows, 1) if is_picture(row[files])}):
-        raise InputError(f"{path} names none of the pictures in any column. {_FORM}")
+        raise InputError(f"{path} names none of the images in any column. {_FORM}")
     others = [c for c in columns if c != files and any(row[c] for row in body.values())]
     classes, labels = _class_column(path, rows[: min(body) - 1], others), dict[Path, str]()
     for line, row in body.items():
@@ -108,7 +108,7 @@ def _labels_in(path: Path, stems: Collection[str]) -> dict[Path, str]:
         if labels.setdefault(name, text) != text:
             raise InputError(
                 f"{path}, line {line}: {name} is '{text}' here and '{labels[name]}' above. Give "
-                "each picture one class."
+                "each image one class."
             )
     return labels
 
@@ -120,7 +120,7 @@ def _class_column(path: Path, header: Sequence[Sequence[str]], columns: Sequence
         columns = [column for column in columns if header[-1][column]] or columns
     if named or len(columns) == 1:
         return (named or columns)[0]
-    cause = f"{len(columns)} columns that may hold the classes" if columns else "no classes"
+    cause = f"{len(columns)} columns that may contain the classes" if columns else "no classes"
     raise InputError(f"{path} has {cause}. {_FORM}")
 
 

@@ -67,7 +67,7 @@ def read_coco(path: Path, pictures: Sequence[Path] | None) -> BoxLabels:
         size = size or picture_size_of(picture)
         boxes.append(np.array(objects[image.id], float).reshape(-1, 6) / (1, *size, *size, 1))
     if not (used := frozenset(int(row[0]) for rows in boxes for row in rows if not row[5])):
-        raise InputError(f"{path} has no object in these pictures. Give pictures that show some.")
+        raise InputError(f"{path} has no objects in these images. Give images with objects.")
     return BoxLabels(path, list(pairs.labels), pairs.warnings(), Classes("ids", used, names), boxes)
 
 
@@ -76,7 +76,9 @@ def _instances(path: Path) -> _Instances:
         return {key: item[key] for key in item if key not in ("segmentation", "keypoints")}
 
     if path.stat().st_size > MAX_JSON_BYTES:
-        raise InputError(f"{path} is over {MAX_JSON_BYTES >> 30} GiB. Give a part of it.")
+        raise InputError(
+            f"{path} is over {MAX_JSON_BYTES >> 30} GiB. Give a file with a subset of the images."
+        )
     try:
         content = json.loads(path.read_bytes(), object_hook=without_outlines)
         return _Instances.model_validate(content)

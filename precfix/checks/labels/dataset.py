@@ -1,4 +1,4 @@
-"""Read labels in whichever format they have, and pair them with their pictures."""
+"""Read labels in whichever format they have, and pair them with their images."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,9 +23,9 @@ _FORMATS = (
 
 
 def read_dataset(labels: Path, pictures: Sequence[Path] | None) -> Dataset:
-    """Read the labels of these pictures, or with None, of the pictures that the labels name."""
+    """Read the labels of these images, or with None, of the images that the labels name."""
     if pictures is not None and not (pictures := in_order(set(pictures))):
-        raise InputError("--labels are for pictures, and --inputs holds none. Give their folder.")
+        raise InputError("--labels needs images, but --inputs has none. Give a folder of images.")
     try:
         if labels.is_dir():
             return _read_folder(labels, pictures)
@@ -38,30 +38,30 @@ def read_dataset(labels: Path, pictures: Sequence[Path] | None) -> Dataset:
     except OSError as error:
         raise InputError(
             f"Cannot read the labels {error.filename}: {error.strerror}. Check the path and its "
-            "rights."
+            "permissions."
         ) from error
     raise InputError(f"precfix cannot read labels from a {kind(labels)} file. {_FORMATS}")
 
 
 def _read_folder(folder: Path, pictures: Sequence[Path] | None) -> Dataset:
-    """Tell from a folder's files whether it holds YOLO's labels, masks or classes."""
+    """Read a folder of YOLO labels, masks or class folders, whichever its files are."""
     files = list(files_below(folder))
     images = pictures_among(files)
     stems = {picture.stem for picture in pictures or images}
     texts = label_files(files, stems)
     if texts and (not images or any(text.stem in stems for text in texts)):
         if pictures is None:
-            raise needs_inputs(folder, "holds YOLO's labels, which do not say where pictures are")
+            raise needs_inputs(folder, "has YOLO labels, which do not say where the images are")
         return read_yolo_folder(folder, texts, pictures)
     given = {picture.resolve() for picture in pictures or ()}
     own = {image for image in images if image.resolve() in given}
     masks = mask_files([image for image in images if image not in own])
-    # A folder for each class holds the pictures themselves, or copies that cannot be masks.
+    # Class folders contain the input images themselves, or copies that cannot be masks.
     sorted_in = own or (images if pictures is None or not masks else ())
     if any(image.parent != folder for image in sorted_in):
         return read_class_folders(folder, files, pictures)
     if not masks:
-        raise InputError(f"{folder} holds no labels that precfix can read. {_FORMATS}")
+        raise InputError(f"{folder} contains no labels that precfix can read. {_FORMATS}")
     if pictures is None:
-        raise needs_inputs(folder, "may hold masks, which do not say where pictures are")
+        raise needs_inputs(folder, "may contain masks, which do not say where the images are")
     return read_mask_folder(folder, masks, pictures)

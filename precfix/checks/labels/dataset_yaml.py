@@ -1,4 +1,4 @@
-"""Read Ultralytics' dataset YAML, which names the pictures, their classes and where labels lie."""
+"""Read Ultralytics' dataset YAML, which names the images, the classes and the label folders."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -24,19 +24,19 @@ def read_dataset_yaml(path: Path, pictures: Sequence[Path] | None) -> Dataset:
     """Read the validation split, or the labels of those `pictures` that any split has."""
     section = read_yaml(path, "a dataset's YAML")
     if (split := next((key for key in _VALIDATION if section.get(key)), None)) is None:
-        raise section.error("there is no `val`. Name the validation pictures: `val: images/val`.")
+        raise section.error("there is no `val`. Name the validation images: `val: images/val`.")
     listed = _pictures(section, split, required=not pictures)
     if pictures:
         listed += [*_pictures(section, "train"), *_pictures(section, "test")]
     listed = in_order(set(listed))
     if not listed:
         raise section.error(
-            "none of its pictures were found. Correct `path`, or give --labels their labels' "
-            "folder.",
+            "none of its images were found. Correct `path`, or give --labels their labels' folder.",
             split,
         )
     pairs = paired(path, listed, pictures or listed)
-    pairs = Pairs(path, pairs.labels, pairs.unlabelled, ())  # the other splits are not missed
+    # Unused labels get no warning, since they may belong to other splits.
+    pairs = Pairs(path, pairs.labels, pairs.unlabelled, ())
     own = {picture: listed[label] for picture, label in pairs.labels.items()}
     names = _names(section)
     masks_folder = section.parsed("masks_dir", str | None, section.get("masks_dir"))
@@ -51,8 +51,8 @@ def read_dataset_yaml(path: Path, pictures: Sequence[Path] | None) -> Dataset:
     first = next(iter(own.values()))
     wanted = _counterpart(first, masks_folder or "labels", ".png" if masks_folder else ".txt")
     raise InputError(
-        f"None of the pictures of {path} has a label: that of {first.name} would be {wanted}. Put "
-        "the labels there, or give their folder with --labels and the pictures with --inputs."
+        f"None of the images of {path} has a label file. For {first.name}, it would be {wanted}. "
+        "Put the labels there, or give their folder with --labels and the images with --inputs."
     )
 
 
@@ -68,13 +68,13 @@ def _mapping(section: Section) -> dict[int, int]:
 
 
 def _pictures(section: Section, split: str, *, required: bool = False) -> list[Path]:
-    """List the pictures of a split: those in its folders, and those that its text files name."""
+    """List the images of a split: those in its folders, and those that its text files name."""
     given, found = section.get(split) or [], list[Path]()
     for entry in given if isinstance(given, list) else [given]:
         if not isinstance(entry, str):
             raise section.error(
-                f"`{split}` must be a folder, a text file that lists pictures, or a list of those. "
-                "Or give the pictures with --inputs, and the folder of their labels with --labels.",
+                f"`{split}` must be a folder, a text file that lists images, or a list of those. "
+                "Or give the images with --inputs, and the folder of their labels with --labels.",
                 split,
             )
         places = [Path(os.path.abspath(place)) for place in _places(section, as_path(entry))]
@@ -83,16 +83,17 @@ def _pictures(section: Section, split: str, *, required: bool = False) -> list[P
             found += pictures_among(files)
         elif required:
             raise section.error(
-                f"{places[0]} does not exist. Set `path` to the folder that holds {entry}.", split
+                f"{places[0]} does not exist. Set `path` to the folder that contains {entry}.",
+                split,
             )
     return found
 
 
 def _places(section: Section, entry: Path) -> Iterator[Path]:
-    """Yield where an entry may be, the likeliest place first.
+    """Yield the paths that an entry may refer to, the most likely first.
 
-    `path` may be relative to the YAML, to the working folder or to Ultralytics' `datasets`, or be
-    that of another machine. Roboflow starts its entries with a `../` too many.
+    `path` may be relative to the YAML, to the working folder or to Ultralytics' `datasets` folder,
+    or it may come from another machine. Roboflow starts its entries with an extra `../`.
     """
     home = section.path.absolute().parent
     root = as_path(os.path.expanduser(section.parsed("path", str, section.get("path") or ".")))
@@ -104,7 +105,7 @@ def _places(section: Section, entry: Path) -> Iterator[Path]:
 
 
 def _listed(path: Path, required: bool) -> list[Path]:
-    """Read a list of pictures, whose paths start at its own folder or at the working folder."""
+    """Read a list of images, whose paths start at its own folder or at the working folder."""
     found = []
     for number, line in enumerate(lines_of(path), 1):
         places = (path.parent / as_path(line), as_path(line))
@@ -124,6 +125,6 @@ def _counterparts(own: dict[Path, Path], folder: str, suffix: str) -> dict[Path,
 
 
 def _counterpart(picture: Path, folder: str, suffix: str) -> Path:
-    """Find a picture's label: `folder` takes the place of the last `images` in its path."""
+    """Return the path of an image's label, with `folder` in place of the last `images`."""
     head, found, tail = picture.as_posix().rpartition("/images/")
     return Path(f"{head}/{folder}/{tail}" if found else tail).with_suffix(suffix)

@@ -1,4 +1,4 @@
-"""How many points a candidate loses against the reference, and how sure that is."""
+"""Measure how many points a candidate loses against the reference, with a confidence interval."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ import numpy as np
 
 from precfix.checks.labels.metric import Record, Scorer
 
-# Draws are tallied a few at a time, which bounds the memory.
+# The bootstrap draws are scored a few at a time, to limit memory use.
 _ROUNDS, _DRAWS_AT_ONCE = 16, 25
 _MOST_CLASSES = 5
 
@@ -16,8 +16,9 @@ _MOST_CLASSES = 5
 class Drop:
     """The scores of the reference and of the candidate, in points.
 
-    `low` and `high` bound the 95% interval of `reference - score`, and `deviation` is its standard
-    deviation. `classes` are those that cost the score most, each with the points that it loses.
+    `low` and `high` bound the 95% confidence interval of `reference - score`, and `deviation` is
+    its standard deviation. `classes` are the classes that lower the score most, each with the
+    points that it loses.
     """
 
     reference: float
@@ -29,10 +30,10 @@ class Drop:
 
 
 def paired_drop(scorer: Scorer, reference: Sequence[Record], candidate: Sequence[Record]) -> Drop:
-    """Compare the records of the same pictures, in the same order.
+    """Return the drop between two sets of records for the same images, in the same order.
 
-    The interval comes from drawing pictures with replacement, the same ones for both sides. The
-    draws depend only on the number of pictures.
+    The interval comes from a paired bootstrap, which draws the same images for both sides. The
+    draws depend only on the number of images.
     """
     (names, before), (_, after) = scorer.tally(reference), scorer.tally(candidate)
     lost = (before.points - after.points)[:, 0]

@@ -14,7 +14,7 @@ from precfix.samples.pictures import kind
 
 _LOSSLESS = (".png", ".bmp", ".gif", ".pgm", ".tif", ".tiff")
 _ENDING = re.compile(r"[-_.](mask|label|seg|gt)$", re.I)
-# So many masks are read beforehand, to see which classes there are.
+# The number of masks that are read in advance to find out which classes occur.
 _SURVEYED = 128
 
 
@@ -31,7 +31,10 @@ def read_mask_folder(folder: Path, files: Sequence[Path], pictures: Sequence[Pat
 
 
 def _picture_stem(stem: str, known: set[str]) -> str:
-    """Remove what a mask adds to its picture's name. Cityscapes has an ending for each."""
+    """Return the name of a mask's image, by removing a suffix such as `_mask`.
+
+    Cityscapes has one suffix for images and another for masks.
+    """
     if stem in known:
         return stem
     return _ENDING.sub("", stem.replace("_gtFine_labelTrainIds", "_leftImg8bit"))
@@ -44,7 +47,7 @@ def read_masks(
     names: Mapping[int, str],
     mapping: Mapping[int, int],
 ) -> MaskLabels:
-    """Make a dataset of each picture's mask. `mapping` replaces some of the masks' values."""
+    """Make a dataset of each image's mask. `mapping` replaces some of the masks' values."""
     files, pixels = list(masks.values()), Counter[int]()
     for file in files[:: -(-len(files) // _SURVEYED)]:
         values, counts = np.unique(read_mask(file, mapping), return_counts=True)
@@ -52,14 +55,14 @@ def read_masks(
     if not mapping and pixels.keys() == {0, IGNORED}:
         mapping, pixels[1] = {IGNORED: 1}, pixels[IGNORED]
         remark = (
-            f"The masks in {source} hold only 0 and {IGNORED}, so {IGNORED} is read as class 1."
+            f"The masks in {source} contain only 0 and {IGNORED}, so {IGNORED} is read as class 1."
         )
         warnings = [*warnings, remark]
     del pixels[IGNORED]
     if not pixels:
         raise InputError(
-            f"The masks in {source} hold only {IGNORED}, which is ignored. Give masks in which a "
-            "pixel's value is its class."
+            f"The masks in {source} contain only {IGNORED}, which is ignored. Give masks in which "
+            "a pixel's value is its class."
         )
     classes = Classes("model", frozenset(pixels), names)
     return MaskLabels(source, list(masks), warnings, classes, files, mapping, pixels)

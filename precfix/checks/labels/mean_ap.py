@@ -17,13 +17,13 @@ from precfix.model.graph.weights import Array
 from precfix.samples.placement import Placement
 
 _OVERLAPS, _RECALLS = np.linspace(0.5, 0.95, 10), np.linspace(0, 1, 101)
-# Ultralytics validates with this score and this NMS, and COCO counts so many detections.
+# The score and NMS thresholds of Ultralytics' validation, and COCO's limit on detections.
 _LEAST_SCORE, _NMS_OVERLAP, _MOST_DETECTIONS = 0.001, 0.7, 100
 _FALSE, _HIT, _IN_CROWD = range(3)
 
 
 class Matches(NamedTuple):
-    """One picture's detections, with what each is at each overlap, and its objects' classes."""
+    """One image's detections, their outcome at each IoU threshold, and its objects' classes."""
 
     classes: Array
     scores: Array
@@ -32,6 +32,8 @@ class Matches(NamedTuple):
 
 
 class MeanAP(Scorer):
+    """Scores a detector by mAP, averaged over the IoU thresholds 0.5 to 0.95."""
+
     name = "mAP50-95"
     chance = 0.5
     detector: Detector
@@ -102,9 +104,10 @@ class MeanAP(Scorer):
 
 
 class _Curve:
-    """The detections of one class, the most confident first.
+    """The precision-recall curve of one class.
 
-    They are ranked once. A draw of pictures only changes how often each of them counts.
+    The detections are sorted by score once. A bootstrap draw only changes how often each of them
+    counts.
     """
 
     def __init__(self, pictures: Array, outcomes: Array) -> None:
@@ -136,7 +139,7 @@ def _overlaps(boxes: Array, objects: Array, crowds: Array) -> Array:
 
 
 def _outcomes(overlaps: Array, crowds: Array) -> Array:
-    """Let each detection in turn take the free object that it overlaps most, at each threshold."""
+    """Match each detection in turn to the unmatched object with the best IoU, per threshold."""
     in_crowd = overlaps[:, crowds].max(axis=1, initial=0)[:, None] >= _OVERLAPS
     outcomes = np.where(in_crowd, _IN_CROWD, _FALSE).astype(np.uint8)
     overlaps = overlaps[:, ~crowds][:, ::-1]  # of equals, COCO takes the last
@@ -151,14 +154,13 @@ def _outcomes(overlaps: Array, crowds: Array) -> Array:
 def _check_supported(detector: Detector) -> None:
     if detector.box_form == "anchors":
         raise InputError(
-            "--labels needs the sizes of the boxes, and these heads are cut off before their "
-            "anchors, which the model does not hold. Export it with its decoding, or use --check "
-            "boxes without --labels."
+            "--labels needs the sizes of the boxes, but the model was exported without its "
+            "anchors. Export it with its box decoding, or use --check boxes without --labels."
         )
     if "angle" in detector.columns:
         raise InputError(
             "--labels cannot score oriented boxes. Use --check boxes without --labels, or if the "
-            "last column is no angle, name the columns with --box-layout."
+            "last column is not an angle, name the columns with --box-layout."
         )
     if not {"score", "scores", "objectness"} & detector.columns.keys():
         raise InputError(

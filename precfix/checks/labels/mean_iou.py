@@ -18,12 +18,12 @@ from precfix.model.graph.model import Model
 from precfix.model.graph.weights import Array
 from precfix.samples.placement import Placement, interpolated
 
-# Sizes are rounded, so two shapes count as one while their aspects are within this factor.
+# Sizes are rounded, so two aspect ratios count as equal if they are within this factor.
 _SAME_ASPECT = 1.15
 
 
 class Areas(NamedTuple):
-    """For each class in one picture, its pixels in the mask, in the output, and in both."""
+    """For each class in one image, its pixels in the mask, in the output, and in both."""
 
     classes: Array
     labelled: Array
@@ -33,9 +33,10 @@ class Areas(NamedTuple):
 
 @dataclass(frozen=True)
 class _Map:
-    """An output with `depth` planes along `axis`, which is None if it has no axis for them.
+    """A segmentation output with `depth` planes along `axis`, which is None if there is none.
 
-    A single plane holds classes, or with a `threshold`, the score of class 1 against class 0.
+    A single plane contains class numbers or, if there is a `threshold`, the score of class 1
+    against class 0.
     """
 
     output: str
@@ -45,7 +46,7 @@ class _Map:
 
     @property
     def count(self) -> int | None:
-        """The number of classes, if the output tells it."""
+        """The number of classes, if it is known from the output."""
         return self.depth if self.depth > 1 else None if self.threshold is None else 2
 
     def planes(self, outputs: Outputs) -> Array:
@@ -55,7 +56,7 @@ class _Map:
         return np.asarray(values.reshape(-1, self.depth, *values.shape[-2:]))
 
     def classes(self, planes: Array, ys: Array, xs: Array) -> Array:
-        """Give the class at each of these rows and columns, or -1 where there is none."""
+        """Return the class at each of these rows and columns, or -1 where there is none."""
         if self.count is None:
             found = planes[0][np.ix_(ys.astype(int), xs.astype(int))]
             return np.where((found >= 0) & (found < 2**16), np.rint(found), -1).astype(np.int32)
@@ -71,6 +72,8 @@ class _Map:
 
 
 class MeanIoU(Scorer):
+    """Scores a semantic segmentation by its IoU, averaged over the classes."""
+
     name = "mIoU"
 
     def __init__(
@@ -80,7 +83,8 @@ class MeanIoU(Scorer):
         self._names = {**dataset.classes.names, **dict(enumerate(names))}
         self._check_classes(dataset.source, max(dataset.classes.used))
         self.outputs = {self._map.output}
-        # The better of giving the largest class everywhere, and of guessing by the classes' areas.
+        # The better score of two baselines: always predicting the largest class, and guessing in
+        # proportion to the classes' areas.
         shares = np.array(list(dataset.pixels.values())) / sum(dataset.pixels.values())
         self.chance = 100 * float(max(shares.max(), (shares / (2 - shares)).sum())) / len(shares)
 
@@ -105,8 +109,8 @@ class MeanIoU(Scorer):
         mask, file = self._dataset.label(index), self._dataset.masks[index]
         if _aspect_ratio(mask.shape, placement.picture[::-1]) > _SAME_ASPECT:
             raise InputError(
-                f"The mask {file} is {mask.shape[1]}x{mask.shape[0]}, but its picture is "
-                f"{placement.picture[0]}x{placement.picture[1]}. Give a mask of the whole picture."
+                f"The mask {file} is {mask.shape[1]}x{mask.shape[0]}, but its image is "
+                f"{placement.picture[0]}x{placement.picture[1]}. Give a mask of the whole image."
             )
         xs, ys = (_centres(placement, axis, mask.shape[1 - axis]) for axis in (0, 1))
         columns, rows = ((places >= 0) & (places < 1) for places in (xs, ys))
@@ -135,13 +139,13 @@ class MeanIoU(Scorer):
 
 
 def _centres(placement: Placement, axis: int, count: int) -> Array:
-    """Place the centres of a mask's pixels along one axis, as parts of the input's size."""
+    """Return the centres of a mask's pixels along one axis, normalized to the input size."""
     in_picture = (np.arange(count) + 0.5) * placement.picture[axis] / count
     return (in_picture * placement.scale[axis] + placement.offset[axis]) / placement.input[axis]
 
 
 def _aspect_ratio(ours: Sequence[int], theirs: Sequence[int]) -> float:
-    """Give the factor by which the aspects of two sizes differ."""
+    """Return the factor by which the aspect ratios of two sizes differ."""
     return math.exp(abs(math.log(ours[0] * theirs[1] / (ours[1] * theirs[0]))))
 
 
@@ -150,8 +154,8 @@ def _the_map(dataset: MaskLabels, model: Model, examples: Sequence[Outputs]) -> 
     maps = [each for name in numeric(examples[0]) if (each := _map(model, name, examples))]
     if not maps:
         raise InputError(
-            f"{dataset.source} holds masks, but no output is a map of the picture: "
-            f"{shapes_of(examples[0])}. Give labels of this model's kind, such as boxes for a "
+            f"{dataset.source} contains masks, but no output is a segmentation map: "
+            f"{shapes_of(examples[0])}. Give labels for this model's task, such as boxes for a "
             "detector."
         )
     return next((m for m in maps if (m.count or math.inf) > max(dataset.classes.used)), maps[0])
@@ -171,7 +175,7 @@ def _map(model: Model, name: str, examples: Sequence[Outputs]) -> _Map | None:
     if not fitting:
         return None
     declared = model.value(name).shape or shape
-    # Where the picture's size is open, the axis of the classes is the fixed one, or the shorter.
+    # If the image size is dynamic, the class axis is the static one, or else the shorter one.
     axis = min(fitting, key=lambda a: (not isinstance(declared[a], int), shape[a]) if a else ())
     depth = shape[axis] if axis else 1
     values = [each[name] for each in examples]

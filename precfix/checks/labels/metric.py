@@ -1,4 +1,4 @@
-"""What the three metrics share: a record for each picture, and a score from any set of them."""
+"""The base of top-1, mAP and mIoU: a record for each image, and a score for any set of them."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -17,9 +17,9 @@ Record = Any  # small and picklable; each metric has its own
 
 
 class Tally(NamedTuple):
-    """The points of each class, and its objects, pictures or pixels, as [class, draw].
+    """The points of each class and its number of objects, images or pixels, as [class, draw].
 
-    `shares` are what each class counts for in the score.
+    A draw is one bootstrap sample of the images. `shares` are the classes' weights in the score.
     """
 
     points: Array
@@ -28,7 +28,7 @@ class Tally(NamedTuple):
 
     @staticmethod
     def of_equal_classes(points: Array, amounts: Array) -> "Tally":
-        """Count alike all classes that the labels have."""
+        """Create a tally in which all classes that occur in the labels have the same weight."""
         present = amounts > 0
         return Tally(points, amounts, present / present.sum(axis=0).clip(1))
 
@@ -41,8 +41,8 @@ class Tally(NamedTuple):
 class Scorer(ABC):
     """Scores a model's outputs against labels, in points from 0 to 100.
 
-    `outputs` are those that it reads, and `chance` is about what a model would score that ignores
-    the picture.
+    `outputs` are the outputs that it reads. `chance` is roughly the score of a model that ignores
+    its input.
     """
 
     name: ClassVar[str]
@@ -58,20 +58,23 @@ class Scorer(ABC):
         outputs: Outputs,
         placements: Sequence[Placement],
     ) -> list[Record]:
-        """Make a record for each picture of one batch, given by its index in the dataset."""
+        """Make a record for each image of one batch, given by its index in the dataset."""
 
     @abstractmethod
     def tallier(self, records: Sequence[Record]) -> tuple[Array, Callable[[Array], Tally]]:
-        """List the classes in the labels, with a function that tallies draws of these pictures.
+        """List the classes in the labels, with a function that tallies draws of these images.
 
-        It takes how often each picture was drawn, as [picture, draw].
+        It takes how often each image was drawn, as [image, draw].
         """
 
     def score(self, records: Sequence[Record]) -> float:
         return float(self.tally(records)[1].scores[0]) if records else 0.0
 
     def tally(self, records: Sequence[Record]) -> tuple[list[str], Tally]:
-        """Tally each picture once, and name the classes. Namesakes get their numbers too."""
+        """Return the class names and the tally of these records.
+
+        Classes that share a name get their number appended.
+        """
         classes, tally = self.tallier(records)
         names = {n: self._names.get(n, str(n)) for n in classes.tolist()}
         times = Counter(names.values())
@@ -80,7 +83,7 @@ class Scorer(ABC):
 
 
 def class_table(classes: Array, owners: Array, pictures: Array, values: Array, count: int) -> Any:
-    """Add up values as a sparse [class, picture], given each value's class and picture.
+    """Add up values as a sparse [class, image], given each value's class and image.
 
     Values of other classes than the sorted `classes` are left out.
     """
@@ -90,7 +93,7 @@ def class_table(classes: Array, owners: Array, pictures: Array, values: Array, c
 
 
 def joined(columns: Sequence[Array]) -> tuple[Array, Array]:
-    """Join an array from each picture, and give the picture of each value."""
+    """Concatenate one array per image, and also return the image index of each value."""
     return np.concatenate(columns), np.repeat(np.arange(len(columns)), [len(c) for c in columns])
 
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from precfix.checks.labels.truth import Classes, Dataset
 from precfix.errors import InputError
 
-# COCO has 80 classes, whose ids run to 90. Detectors are trained on their places or on their ids.
+# COCO has 80 classes, with ids up to 90. Detectors predict either the index or the id.
 _COCO_IDS = tuple(sorted(set(range(1, 91)) - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83}))
 _COCO_FIRST_IDS = {90: 1, 91: 0, 92: 0}  # the id of class 0, by a detector's number of classes
 _Numbers = dict[int, int]
@@ -18,7 +18,7 @@ def model_numbers(
 ) -> _Numbers:
     """Map the labels' classes to the model's, which has `count` of them if that is known.
 
-    `names` are those in the model's metadata, and `seen` the classes that it is known to give.
+    `names` are those in the model's metadata, and `seen` the classes that it is known to predict.
     """
     classes, times = dataset.classes, Counter(map(_plain, names))
     places = {_plain(name): n for n, name in enumerate(names) if times[_plain(name)] == 1}
@@ -35,8 +35,8 @@ def model_numbers(
         unknown = min(classes.used - named.keys())
         raise InputError(
             f"{dataset.source} has the class '{classes.names.get(unknown, unknown)}', which the "
-            "model's metadata lacks, and its other classes are in another order than the model's. "
-            f"Use the model's names: {_some(names)}."
+            "model's metadata lacks, and its other classes are in a different order than the "
+            f"model's. Use the model's names: {_some(names)}."
         )
     return numbers
 
@@ -48,6 +48,7 @@ def class_names(classes: Classes, numbers: _Numbers, names: Sequence[str]) -> di
 
 
 def beyond_the_model(source: object, number: int, count: int) -> InputError:
+    """Return the error for a class number that the model does not have."""
     return InputError(
         f"{source} has the class {number}, but the model's {count} classes are 0 to {count - 1}. "
         "Give the labels that go with this model, with its classes counted from 0."
@@ -73,9 +74,9 @@ def _of_numbers(dataset: Dataset, count: int | None) -> _Numbers:
         if len(names) == len(_COCO_IDS):
             return {place: own - _COCO_FIRST_IDS[count] for place, own in enumerate(_COCO_IDS)}
         raise InputError(
-            f"The model has {count} classes, as if it gave COCO's ids, and those in "
-            f"{dataset.source} end at {max(used)}, as if they were COCO's 80. To tell, give "
-            "--labels a dataset YAML whose `names` list all the classes of the labels."
+            f"The model has {count} classes, which suggests COCO's category ids, but the classes "
+            f"in {dataset.source} end at {max(used)}, which suggests COCO's 80 class indices. To "
+            "resolve this, give --labels a dataset YAML whose `names` list all of the classes."
         )
     if count is None or max(used) < count:
         return {number: number for number in used | names.keys()}
@@ -113,13 +114,13 @@ def _of_ids(dataset: Dataset, count: int) -> _Numbers:
 
 
 def _of_ids_seen(dataset: Dataset, seen: set[int]) -> _Numbers:
-    """Tell from the classes in finished detections whether they are ids or places."""
+    """Infer from the classes of finished detections whether they are ids or indices."""
     ids = dataset.classes.names.keys()
     own, places = {number: number for number in ids}, _places(ids)
     fitting = [numbers for numbers in (own, places) if seen <= set(numbers.values())]
     if own == places or len(fitting) == 1:
         return (fitting or [own])[0]
-    raise _unclear_ids(dataset, "the model's detections do not show how it counts its classes")
+    raise _unclear_ids(dataset, "the model's detections do not show how it numbers its classes")
 
 
 def _unclear_ids(dataset: Dataset, cause: str) -> InputError:

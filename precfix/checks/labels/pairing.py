@@ -1,4 +1,4 @@
-"""Pair labels with pictures by their names, and by their folders where names repeat."""
+"""Pair labels with images by their names, and by their folders where names repeat."""
 
 import os
 from collections import defaultdict
@@ -10,14 +10,17 @@ from precfix.errors import InputError
 from precfix.samples.paths import in_order
 from precfix.samples.pictures import IMAGES, kind
 
-# The folders in which a picture's path and its label's differ.
+# The folders in which an image's path and its label's differ.
 _KINDS = frozenset(("images", "labels", "masks", "annotations"))
 _Key = tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Pairs:
-    """`labels` has the index of each picture's label, in the order of the pictures."""
+    """The result of pairing labels with images.
+
+    `labels` maps each image to the index of its label, in the order of the images.
+    """
 
     source: Path
     labels: dict[Path, int]
@@ -25,25 +28,28 @@ class Pairs:
     unused: Sequence[Path]
 
     def warnings(self, fate: str = "are not scored") -> list[str]:
-        """Count what found no partner. `fate` says what becomes of a picture with no label."""
+        """Return warnings about unpaired images and labels.
+
+        `fate` says what happens to an image without a label.
+        """
         found = []
         if self.unlabelled:
             found.append(
-                f"Pictures with no label in {self.source} {fate}: {len(self.unlabelled)}, such as "
+                f"Images with no label in {self.source} {fate}: {len(self.unlabelled)}, such as "
                 f"{self.unlabelled[0].name}."
             )
         if self.unused:
             found.append(
-                f"Labels in {self.source} that match no picture are not used: {len(self.unused)}, "
-                f"such as that of {self.unused[0].name}."
+                f"Labels in {self.source} that match no image are not used: {len(self.unused)}, "
+                f"such as the label of {self.unused[0].name}."
             )
         return found
 
 
 def paired(source: Path, names: Sequence[Path], pictures: Sequence[Path]) -> Pairs:
-    """Give each picture the label whose name shares the longest end of its path.
+    """Pair each image with the label whose name shares the longest suffix with its path.
 
-    A name may lack the picture's extension, or have another.
+    A label's name may have a different extension than the image, or none.
     """
     pictures, index = in_order(set(pictures)), defaultdict[_Key, list[int]](list)
     whole = {name for picture in pictures for name in (picture.name, picture.stem)}
@@ -59,24 +65,24 @@ def paired(source: Path, names: Sequence[Path], pictures: Sequence[Path]) -> Pai
         if (best := next((key for key in keys if key in index), None)) is None:
             continue
         if len(best) == 1 and folders.intersection(_folders(path)[-1:]):
-            # Its folder has labels of its own, so those of a namesake elsewhere do not count.
+            # Its folder has its own labels, so ignore those of a file with the same name elsewhere.
             numbers = [number for number in index[best] if not _folders(names[number])]
         else:
             numbers = index[best]
         if len(numbers) > 1:
             raise InputError(
                 f"In {source}, the labels of {names[numbers[0]]} and of {names[numbers[1]]} both "
-                f"fit the picture {picture}. Give only the labels of these pictures, or keep the "
-                "pictures in folders that are named like those of their labels."
+                f"fit the image {picture}. Give only the labels of these images, or keep the "
+                "images in folders that are named like those of their labels."
             )
         for number in numbers:
             claims[number].append((len(best), picture))
     owners = {_owner(source, names[number], rivals): number for number, rivals in claims.items()}
     if not owners:
         raise InputError(
-            f"The labels in {source} match no picture: they are for {names[0].name} and the like, "
-            f"and the pictures are {pictures[0].name} and the like. Give the labels of these "
-            "pictures, each under its picture's name."
+            f"The labels in {source} match no image: they have names such as {names[0].name}, and "
+            f"the images have names such as {pictures[0].name}. Give the labels of these images, "
+            "each named after its image."
         )
     return Pairs(
         source,
@@ -87,7 +93,7 @@ def paired(source: Path, names: Sequence[Path], pictures: Sequence[Path]) -> Pai
 
 
 def _owner(source: Path, name: Path, rivals: list[tuple[int, Path]]) -> Path:
-    """Pick the picture that shares the most of its path with a label."""
+    """Pick the image that shares the most of its path with a label."""
     most = max(length for length, _ in rivals)
     first, *others = (picture for length, picture in rivals if length == most)
     if others:
@@ -103,6 +109,6 @@ def _folders(path: Path) -> _Key:
 
 
 def _ends(path: Path, leaf: str) -> Iterator[_Key]:
-    """Yield each end of a path, the longest first."""
+    """Yield each suffix of a path's components, the longest first."""
     parts = (*_folders(path), leaf)
     return (parts[start:] for start in range(len(parts)))

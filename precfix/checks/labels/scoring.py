@@ -34,8 +34,8 @@ def scorer_for(
         raise InputError("--labels cannot score oriented boxes. Use --check boxes without it.")
     if export and (task := _TASKS.get(export.task, dataset.task)) != dataset.task:
         raise InputError(
-            f"{dataset.source} holds labels for {dataset.task}, but the model's metadata gives its "
-            f"task as '{export.task}'. Give {_FORMATS[task]}."
+            f"{dataset.source} contains labels for {dataset.task}, but the model's metadata gives "
+            f"its task as '{export.task}'. Give {_FORMATS[task]}."
         )
     names = export.names if export else ()
     if isinstance(dataset, ClassLabels):

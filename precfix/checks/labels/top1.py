@@ -20,7 +20,7 @@ from precfix.samples.placement import Placement
 
 
 class Answer(NamedTuple):
-    """`given` is -1 where the output is not finite."""
+    """One image's true class and predicted class. `given` is -1 if the output is not finite."""
 
     truth: int
     given: int
@@ -28,7 +28,7 @@ class Answer(NamedTuple):
 
 @dataclass(frozen=True)
 class _Head:
-    """An output with `width` values for each picture.
+    """An output with `width` values for each image.
 
     A single value is the class, or if there is a `threshold`, the score of class 1 against class 0.
     """
@@ -39,7 +39,7 @@ class _Head:
 
     @property
     def count(self) -> int | None:
-        """The number of classes, if the output tells it."""
+        """The number of classes, if it is known from the output."""
         return self.width if self.width > 1 else None if self.threshold is None else 2
 
     def classes(self, outputs: Outputs) -> list[int]:
@@ -52,6 +52,8 @@ class _Head:
 
 
 class Top1(Scorer):
+    """Scores a classifier by the share of images whose top class is correct."""
+
     name = "top-1"
 
     def __init__(
@@ -93,13 +95,13 @@ class Top1(Scorer):
 def _the_head(
     dataset: ClassLabels, model: Model, examples: Sequence[Outputs], names: Sequence[str]
 ) -> _Head:
-    """Pick the output that holds the classes. Logits beside their probabilities count as one."""
+    """Pick the output that contains the classes. Logits beside their probabilities count as one."""
     heads = [h for name in numeric(examples[0]) if (h := _head(model, name, examples))]
     if not heads:
         raise InputError(
-            f"{dataset.source} gives each picture a class, but no output has a score for each "
-            f"class: {shapes_of(examples[0])}. Give labels of this model's kind, such as boxes for "
-            "a detector."
+            f"{dataset.source} gives each image a class, but no output has a score for each "
+            f"class: {shapes_of(examples[0])}. Give labels for this model's task, such as boxes "
+            "for a detector."
         )
     classes = dataset.classes
     counts = (len(names), len(classes.names), max(classes.used) + 1)
@@ -109,8 +111,8 @@ def _the_head(
     if any(head.classes(each) != heads[0].classes(each) for head in heads for each in examples):
         found = shapes_of({head.output: examples[0][head.output] for head in heads})
         raise InputError(
-            f"The classes in {dataset.source} may be those of any of these outputs: {found}. "
-            "Export the model with only the one that they are for."
+            f"The classes in {dataset.source} could belong to any of these outputs: {found}. "
+            "Export the model with only the output that they belong to."
         )
     return heads[0]
 
@@ -133,6 +135,6 @@ def _head(model: Model, name: str, examples: Sequence[Outputs]) -> _Head | None:
 
 
 def _counts_pictures(model: Model, output: str) -> bool:
-    """Tell whether the only axis of an output is the batch, and not the classes."""
+    """Whether the only axis of an output is the batch, and not the classes."""
     (size, *_), picture = model.value(output).shape or (None,), model.value(model.graph.inputs[0])
     return not isinstance(size, int) or (picture.shape or ())[:-3] == (size,)

@@ -1,4 +1,4 @@
-"""Labelled pictures, whatever files they came from."""
+"""Labelled images, independent of the file format that the labels came from."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -22,10 +22,10 @@ _QUARTER_TURNS = (5, 6, 7, 8)  # EXIF's orientations that swap the width and the
 
 @dataclass(frozen=True)
 class Classes:
-    """The classes of a set of labels, by the numbers that its files give them.
+    """The classes of a set of labels, by the numbers that its files use.
 
-    `numbering` says what those are: the model's own numbers, places in the sorted order of the
-    names, or the ids of COCO's categories. `names` may be empty, and may go beyond those `used`.
+    `numbering` says what those numbers are: the model's own class numbers, indices into the sorted
+    names, or COCO category ids. `names` may be empty, and may include classes that are not `used`.
     """
 
     numbering: Literal["model", "sorted", "ids"]
@@ -35,7 +35,7 @@ class Classes:
 
 @dataclass(frozen=True)
 class Dataset(ABC):
-    """The pictures that can be scored, in order, with the labels that `source` gave them."""
+    """The images that can be scored, in order, with the labels that `source` gave them."""
 
     task: ClassVar[Task]
     source: Path
@@ -45,15 +45,15 @@ class Dataset(ABC):
 
     @abstractmethod
     def label(self, index: int) -> Any:
-        """Give the truth of one picture, as a user's metric gets it."""
+        """Return the ground truth of one image, in the form that a user's metric receives."""
 
     @abstractmethod
     def _content(self) -> object:
-        """Give plain values that change whenever a label does."""
+        """Return plain values that change whenever a label does."""
 
     @cached_property
     def digest(self) -> str:
-        """A hash of the labels, and of the pictures' names, sizes and times."""
+        """A hash of the labels, and of the images' names, sizes and times."""
         classes = self.classes.numbering, sorted(self.classes.names.items())
         content = self.task, classes, _stamps(self.pictures), self._content()
         return hashlib.sha256(repr(content).encode()).hexdigest()
@@ -61,6 +61,8 @@ class Dataset(ABC):
 
 @dataclass(frozen=True)
 class ClassLabels(Dataset):
+    """A classification dataset, with one class number per image."""
+
     task = "classification"
     numbers: Sequence[int]
 
@@ -74,9 +76,9 @@ class ClassLabels(Dataset):
 
 @dataclass(frozen=True)
 class BoxLabels(Dataset):
-    """A picture's `boxes` have a row for each object.
+    """A detection dataset. Each image's `boxes` have one row per object.
 
-    It holds the class, the corners as parts of the picture's size, and 1 for a crowd or else 0.
+    A row contains the class, the corners normalized to the image size, and 1 for a crowd or else 0.
     """
 
     task = "detection"
@@ -92,9 +94,10 @@ class BoxLabels(Dataset):
 
 @dataclass(frozen=True)
 class MaskLabels(Dataset):
-    """Masks are read when they are needed, and `mapping` then replaces some of their values.
+    """A segmentation dataset, with one mask file per image.
 
-    `pixels` counts those of each class in some of the masks.
+    Masks are read on demand, and `mapping` then replaces some of their values. `pixels` counts the
+    pixels of each class in a subset of the masks.
     """
 
     task = "segmentation"
@@ -110,7 +113,7 @@ class MaskLabels(Dataset):
 
 
 def picture_size_of(path: Path) -> tuple[int, int]:
-    """Read a picture's width and height, as they are once it is upright."""
+    """Read an image's width and height, after applying its EXIF orientation."""
     with opened(path, "Remove it.") as stored:
         is_turned = stored.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
         return stored.size[::-1] if is_turned else stored.size
@@ -123,7 +126,7 @@ def read_mask(path: Path, mapping: Mapping[int, int]) -> Array:
     values = values[..., : 1 if values.shape[2] < 3 else 3]  # without transparency
     if values.dtype.kind == "f" or (values != values[..., :1]).any():
         raise InputError(
-            f"{path} holds colours or fractions, and not class numbers. Save each mask as a PNG "
+            f"{path} contains colours or fractions, and not class numbers. Save each mask as a PNG "
             "with one channel or a palette, in which a pixel's value is its class."
         )
     mask = values[..., 0].astype(np.int32)

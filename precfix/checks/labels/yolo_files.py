@@ -16,7 +16,7 @@ from precfix.samples.pictures import kind
 
 _NAME_FILES = ("classes.txt", "obj.names", "classes.names")
 _OTHER_TEXT = re.compile(r"classes|labels|train|val|valid|test|readme.*|licen[cs]e", re.I)
-# Boxes may reach a little beyond the picture, which pixels exceed by far.
+# Normalized boxes may extend a little beyond the image. Much larger values are pixels.
 _LARGEST, _SLACK = 1.5, 0.05
 # A row is kept as its class, its corners if it starts with a box, its corners if it is a polygon,
 # its length, and whether each third value after the box is a key point's visibility.
@@ -24,7 +24,7 @@ _AS_BOX, _AS_POLYGON, _LENGTH, _HAS_VISIBILITY = slice(1, 5), slice(5, 9), 9, 10
 
 
 def label_files(files: Sequence[Path], stems: Collection[str]) -> list[Path]:
-    """Keep the text files, apart from lists and notes that are named after none of the pictures."""
+    """Keep the text files, apart from lists and notes that are named after none of the images."""
     texts = (file for file in files if kind(file) == ".txt")
     return [text for text in texts if text.stem in stems or not _OTHER_TEXT.fullmatch(text.stem)]
 
@@ -33,9 +33,9 @@ def read_yolo_folder(folder: Path, files: Sequence[Path], pictures: Sequence[Pat
     pairs = paired(folder, [file.absolute().with_suffix("") for file in files], pictures)
     if pairs.unused and len(pairs.unlabelled) > len(pairs.labels):
         raise InputError(
-            f"Most pictures have no label in {folder}, such as {pairs.unlabelled[0].name}, while "
-            f"{len(pairs.unused)} labels match no picture, such as {pairs.unused[0].name}.txt. "
-            "Give the labels of these pictures, each under its picture's name."
+            f"Most images have no label in {folder}, such as {pairs.unlabelled[0].name}, while "
+            f"{len(pairs.unused)} labels match no image, such as {pairs.unused[0].name}.txt. "
+            "Give the labels of these images, each named after its image."
         )
     found = {picture: files[label] for picture, label in pairs.labels.items()}
     lists = (base / name for base in (folder, folder.absolute().parent) for name in _NAME_FILES)
@@ -52,11 +52,11 @@ def read_yolo(
     names: Mapping[int, str],
     has_keypoints: bool | None = None,
 ) -> BoxLabels:
-    """Read the file of each picture that has one. The others show no object."""
+    """Read the file of each image that has one. The others show no object."""
     tables = [_table(files.get(picture)) for picture in pictures]
     rows = np.concatenate(tables)
     if not len(rows):
-        raise InputError(f"The labels in {source} hold no object. Give pictures that show some.")
+        raise InputError(f"The labels in {source} have no objects. Give images with objects.")
     if has_keypoints is None:
         has_keypoints = _has_keypoints(source, rows[_may_be_polygon(rows)], len(rows))
     is_polygon = _may_be_polygon(rows) & (not has_keypoints)
@@ -72,7 +72,7 @@ def _may_be_polygon(rows: Array) -> Array:
 
 
 def _has_keypoints(source: Path, rows: Array, total: int) -> bool:
-    """Tell whether rows that have the length of polygons are boxes with key points."""
+    """Whether rows that have the length of polygons are boxes with key points."""
     if len(rows) < total or len(set(rows[:, _LENGTH])) > 1:
         return False
     if rows[:, _HAS_VISIBILITY].all():
@@ -93,8 +93,8 @@ def _table(path: Path | None) -> Array:
                 rows.append(_row(text))
             except ValueError as error:
                 raise InputError(
-                    f"{path}, line {number}: {error}. A row holds a class number, then the box's "
-                    "centre and size as parts of the picture's size, as in `0 0.5 0.5 0.2 0.3`."
+                    f"{path}, line {number}: {error}. A row has a class number, then the box's "
+                    "centre and size as fractions of the image size, as in `0 0.5 0.5 0.2 0.3`."
                 ) from error
     return np.array(rows, float).reshape(-1, _HAS_VISIBILITY + 1)
 

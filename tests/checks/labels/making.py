@@ -1,4 +1,4 @@
-"""Small pictures, label files and models for the tests of labels."""
+"""Small images, label files and models for the tests of labels."""
 
 import json
 
@@ -28,7 +28,7 @@ def written(path, content):
 
 
 def coco(files, objects, categories, size=(20, 10)):
-    """`objects` hold a picture's index, a category, a box and perhaps 1 for a crowd."""
+    """`objects` hold an image's index, a category, a box and perhaps 1 for a crowd."""
     return {
         "info": {},
         "images": [
@@ -60,7 +60,7 @@ def unchanged(width, height):
 
 
 def by_class(scorer, records):
-    """Give each class's points, and its number of objects, pictures or pixels."""
+    """Return each class's points, and its number of objects, images or pixels."""
     names, tally = scorer.tally(records)
     found = zip(names, tally.points[:, 0], tally.amounts[:, 0], strict=True)
     return {name: (float(points), int(amount)) for name, points, amount in found}

@@ -39,7 +39,7 @@ def test_each_kind_of_row_gives_its_box(text, two, tmp_path):
     np.testing.assert_allclose(dataset.label(0), BOX)
 
 
-def test_a_picture_with_no_file_is_background(two, tmp_path):
+def test_an_image_with_no_file_is_background(two, tmp_path):
     written(tmp_path / "images/val/a.txt", ROW)
     written(tmp_path / "images/val/classes.txt", "cat\ndog\nsea lion\n")
     dataset = read_dataset(tmp_path / "images/val", two)
@@ -50,14 +50,14 @@ def test_a_picture_with_no_file_is_background(two, tmp_path):
     ]
 
 
-def test_another_splits_namesake_is_not_a_pictures_label(two, tmp_path):
+def test_another_splits_namesake_is_not_an_images_label(two, tmp_path):
     for name, text in {"val/a": ROW, "train/a": "0 .5 .5 1 1", "train/b": "0 .5 .5 1 1"}.items():
         written(tmp_path / f"labels/{name}.txt", text)
     dataset = read_dataset(tmp_path / "labels", two)
     assert [dataset.label(n).tolist() for n in (0, 1)] == [BOX, []]
 
 
-def test_boxes_are_in_the_upright_picture(tmp_path):
+def test_boxes_are_in_the_upright_image(tmp_path):
     (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
     Image.new("RGB", (10, 20)).save(tmp_path / "a.jpg", exif=exif)
     written(tmp_path / "a.txt", ROW)
@@ -73,8 +73,8 @@ def test_boxes_are_in_the_upright_picture(tmp_path):
         ("a", "0.5 0.5 0.2 0.2 1", "0.5 is not a class number"),
         ("a", "2 0.5 0.5 -0.2 0.2", "negative size"),
         ("a", "2 0.5 0.5 0.2 0.2 0.5 0.5", "polygon or a box with key points"),
-        ("a", "", "hold no object"),
-        ("x", ROW, "match no picture"),
+        ("a", "", "have no objects"),
+        ("x", ROW, "match no image"),
     ],
 )
 def test_unusable_text_files_are_refused(name, text, message, two, tmp_path):
@@ -83,11 +83,11 @@ def test_unusable_text_files_are_refused(name, text, message, two, tmp_path):
         read_dataset(tmp_path / "labels", two)
 
 
-def test_misnamed_files_do_not_turn_most_pictures_into_background(tmp_path):
+def test_misnamed_files_do_not_turn_most_images_into_background(tmp_path):
     files = pictures(tmp_path / "images", "a.jpg", "b.jpg", "c.jpg")
     for name in ("a", "b_label", "c_label"):
         written(tmp_path / f"labels/{name}.txt", ROW)
-    with pytest.raises(InputError, match="Most pictures have no label"):
+    with pytest.raises(InputError, match="Most images have no label"):
         read_dataset(tmp_path / "labels", files)
     with pytest.raises(InputError, match="--inputs"):
         read_dataset(tmp_path / "labels", None)
@@ -104,7 +104,7 @@ def test_misnamed_files_do_not_turn_most_pictures_into_background(tmp_path):
         ("data.yaml", "val: ../images/val"),
     ],
 )
-def test_a_yaml_names_the_pictures(place, text, two, tmp_path):
+def test_a_yaml_names_the_images(place, text, two, tmp_path):
     written(tmp_path / "labels/val/a.txt", ROW)
     written(tmp_path / "val.txt", f"./images/val/a.jpg\r\n{two[1]}\r\n\r\n")
     text = text.format(root=tmp_path) + "\nnames: [cat, dog, no]"
@@ -113,7 +113,7 @@ def test_a_yaml_names_the_pictures(place, text, two, tmp_path):
     assert dataset.classes.names[2] == "no"
 
 
-def test_a_yaml_labels_the_given_pictures_of_any_split(two, tmp_path):
+def test_a_yaml_labels_the_given_images_of_any_split(two, tmp_path):
     given = pictures(tmp_path / "images/train", "a.jpg")
     written(tmp_path / "labels/val/a.txt", "0 .5 .5 1 1")
     written(tmp_path / "labels/train/a.txt", "2 0.75 0.5 0.25 0.5 0.7 0.4")
@@ -130,7 +130,7 @@ def test_a_yaml_labels_the_given_pictures_of_any_split(two, tmp_path):
         ("val: images/other", "line 1: .*other does not exist"),
         ("val: {images: a}", "must be a folder"),
         ("val: val.txt", r"val\.txt, line 1: gone\.jpg does not exist"),
-        ("val: images/val", r"that of a\.jpg would be .*labels/val/a\.txt"),
+        ("val: images/val", r"For a\.jpg, it would be .*labels/val/a\.txt"),
         ("val: images/val\nnames: {cat: 0}", "line 2: `names` cannot be"),
     ],
 )
@@ -140,7 +140,7 @@ def test_an_unusable_yaml_is_refused(text, message, two, tmp_path):
         read_dataset(written(tmp_path / "data.yaml", text), None)
 
 
-def test_cocos_json_finds_its_pictures_and_follows_their_size(two, tmp_path):
+def test_cocos_json_finds_its_images_and_follows_their_size(two, tmp_path):
     pictures(tmp_path / "images/train", "a.jpg", "b.jpg")
     objects = [(0, 2, (25, 5, 10, 10)), (0, 2, (0, 0, 9, 9), 1)]
     content = coco(["a.jpg", "b.jpg"], objects, {2: "cat"}, size=(40, 20))
@@ -148,7 +148,7 @@ def test_cocos_json_finds_its_pictures_and_follows_their_size(two, tmp_path):
     assert (dataset.pictures, dataset.label(0).tolist(), len(dataset.label(1))) == (two, BOX, 0)
 
 
-def test_a_picture_that_the_json_does_not_list_is_not_scored(two, tmp_path):
+def test_an_image_that_the_json_does_not_list_is_not_scored(two, tmp_path):
     content = coco(["b.jpg"], [(0, 2, (12.5, 2.5, 5, 5))], {2: "cat"}, size=(None, None))
     dataset = read_dataset(written(tmp_path / "val.json", content), two)
     assert (dataset.pictures, dataset.label(0).tolist()) == (two[1:], BOX)

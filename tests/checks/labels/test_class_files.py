@@ -48,13 +48,13 @@ def test_names_stay_names_and_their_order_is_pointed_out(two, tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "names none of the pictures"),
+        ("", "names none of the images"),
         ("a.jpg\nb c.png\n", "has no classes"),
-        ("a.jpg,1,2\nb c.png,3,4\n", "2 columns that may hold the classes"),
+        ("a.jpg,1,2\nb c.png,3,4\n", "2 columns that may contain the classes"),
         ("a.jpg,1\nb c.png,\n", "line 2: b c.png has no class"),
         ("a.jpg,1\na.jpg,2\n", "line 2: a.jpg is '2' here and '1' above"),
-        ("a.jpg,1\nb c.png,2\nd.jpg,-1\n", "that of d.jpg is '-1'"),
-        ("x.jpg,1\ny.jpg,2\n", "match no picture: they are for x.jpg .* are a.jpg"),
+        ("a.jpg,1\nb c.png,2\nd.jpg,-1\n", "the class of d.jpg is '-1'"),
+        ("x.jpg,1\ny.jpg,2\n", "match no image: they have names such as x.jpg, .* such as a.jpg"),
         ("day/a.jpg,1\nnight/a.jpg,2\n", "day/a.jpg and of night/a.jpg both fit"),
     ],
 )
@@ -71,7 +71,7 @@ def test_what_cannot_be_read_is_refused(two, tmp_path):
     for name, message in causes.items():
         with pytest.raises(InputError, match=message):
             read_dataset(tmp_path / name, two)
-    with pytest.raises(InputError, match="--inputs holds none"):
+    with pytest.raises(InputError, match="--inputs has none"):
         read_dataset(tmp_path / "voc", [])
 
 
@@ -79,7 +79,7 @@ def test_what_has_no_partner_is_counted(two, tmp_path):
     dataset = read_dataset(written(tmp_path / "l.csv", "a.jpg,1\nx.jpg,2\ny.jpg,2\n"), two)
     assert labels_of(dataset) == {"a.jpg": 1}
     assert "not scored: 1, such as b c.png" in dataset.warnings[0]
-    assert "not used: 2, such as that of x.jpg" in dataset.warnings[1]
+    assert "not used: 2, such as the label of x.jpg" in dataset.warnings[1]
 
 
 def test_folders_tell_namesakes_apart(tmp_path):
@@ -90,7 +90,7 @@ def test_folders_tell_namesakes_apart(tmp_path):
         read_dataset(written(tmp_path / "l.csv", "0.jpg,1\n"), files)
 
 
-def test_a_table_finds_the_pictures_beside_it(two, tmp_path):
+def test_a_table_finds_the_images_beside_it(two, tmp_path):
     table = written(tmp_path / "labels.csv", "a.jpg,1\nb c.png,2\n")
     assert read_dataset(table, None).pictures == two
     pictures(tmp_path / "more", "a.jpg", "b c.png")
@@ -122,7 +122,7 @@ def test_splits_are_no_classes(tmp_path):
         read_dataset(tmp_path, None)
 
 
-def test_the_digest_follows_the_labels_and_the_pictures(two, tmp_path):
+def test_the_digest_follows_the_labels_and_the_images(two, tmp_path):
     def digest(text):
         return read_dataset(written(tmp_path / "l.csv", text), two).digest
 

@@ -32,7 +32,7 @@ def test_a_mask_gives_its_indices(mode, two, tmp_path):
     assert "not scored: 1" in dataset.warnings[0]
 
 
-def test_masks_may_lie_beside_their_pictures_and_add_to_their_names(two, tmp_path):
+def test_masks_may_lie_beside_their_images_and_add_to_their_names(two, tmp_path):
     for name in ("a_mask.png", "b_gtFine_labelTrainIds.png"):
         written(tmp_path / "images/val" / name, MASK)
     dataset = read_dataset(tmp_path / "images/val", two)
@@ -56,8 +56,8 @@ def test_a_yaml_names_the_masks_and_maps_their_values(two, tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (np.dstack([MASK, MASK, 0 * MASK]), "holds colours"),
-        (np.full((2, 4), 255), "hold only 255"),
+        (np.dstack([MASK, MASK, 0 * MASK]), "contains colours"),
+        (np.full((2, 4), 255), "contain only 255"),
         ("text", "not a usable image"),
     ],
 )
@@ -123,7 +123,7 @@ def test_one_coarse_plane_is_interpolated_before_its_threshold(values, scored):
         (Placement((32, 16), (8, 8), (0.5, 0.5), (-4, 0)), GIVEN[:, 4:12], 64),
     ],
 )
-def test_only_the_part_of_the_picture_that_is_in_the_input_counts(placement, given, pixels, scored):
+def test_only_the_part_of_the_image_that_is_in_the_input_counts(placement, given, pixels, scored):
     scorer, records = scored(GIVEN, given[None], placement)
     assert scorer.score(records) == 100
     assert sum(count for _, count in by_class(scorer, records).values()) == pixels
@@ -141,8 +141,8 @@ def test_nan_is_no_class(good, scored):
     ("mask", "outputs", "message"),
     [
         (GIVEN + 2, PLANES, "the class 5, but the model's 5 classes"),
-        (GIVEN, np.ones((1, 84, 2100)), "no output is a map"),
-        (GIVEN.T, PLANES, "is 8x16, but its picture is 16x8"),
+        (GIVEN, np.ones((1, 84, 2100)), "no output is a segmentation map"),
+        (GIVEN.T, PLANES, "is 8x16, but its image is 16x8"),
     ],
 )
 def test_masks_that_do_not_fit_are_refused(mask, outputs, message, scored):

@@ -23,7 +23,7 @@ def dataset_of(folder, count, objects, categories, size):
 
 @pytest.fixture
 def crowded(tmp_path, request):
-    """Twelve pictures with objects and crowds, and detections near them, with tied scores."""
+    """Twelve images with objects and crowds, and detections near them, with tied scores."""
     rng, objects, tables = np.random.default_rng(getattr(request, "param", 0)), [], []
     for image in range(12):
         boxes = np.hstack([rng.uniform(10, 40, (9, 2)), rng.uniform(10, 40, (9, 2))])
@@ -59,7 +59,7 @@ def test_the_score_is_that_of_pycocotools(crowded, tmp_path):
     assert 5 < scorer.score(records) == pytest.approx(np.mean(list(expected.values())))
 
 
-def test_a_draw_scores_as_its_pictures_would(crowded):
+def test_a_draw_scores_as_its_images_would(crowded):
     scorer, records, _ = crowded
     rng = np.random.default_rng(0)
     records = [each._replace(scores=each.scores + rng.uniform(0, 0.01, 30)) for each in records]
@@ -69,7 +69,7 @@ def test_a_draw_scores_as_its_pictures_would(crowded):
     np.testing.assert_allclose(scores, [scorer.score(each) for each in drawn])
 
 
-# A picture twice the input's size, which starts beyond the input's left edge.
+# An image twice the input's size, which starts beyond the input's left edge.
 PLACEMENT = Placement((4 * SIDE, 4 * SIDE), (SIDE, SIDE), (0.5, 0.5), (-100, -120))
 
 
@@ -97,7 +97,7 @@ UNSCORED |= {name: "anchors" for name, each in EXPORTS.items() if "anchors" in e
 
 
 @pytest.mark.parametrize("name", [name for name in EXPORTS if name not in UNSCORED])
-def test_each_layout_finds_its_objects_in_the_picture(name, tmp_path):
+def test_each_layout_finds_its_objects_in_the_image(name, tmp_path):
     scorer, outputs = scorer_of_scenes(name, tmp_path)
     assert score_of(scorer, outputs) == pytest.approx(100)
     broken = [{key: np.full_like(v, np.nan) for key, v in each.items()} for each in outputs]
@@ -156,7 +156,7 @@ def test_ids_that_may_be_counted_either_way_are_refused(count, cause, tmp_path):
 def test_cocos_80_classes_meet_a_model_of_its_ids_only_if_they_are_listed(tmp_path):
     files = [written(tmp_path / "a.jpg", "")]
     written(tmp_path / "a.txt", "11 0.2 0.5 0.4 0.6")
-    with pytest.raises(InputError, match="as if it gave COCO's ids"):
+    with pytest.raises(InputError, match="suggests COCO's category ids"):
         score_of_one_box(read_dataset(tmp_path, files), 91, 13)
     written(tmp_path / "classes.txt", "\n".join(f"c{n}" for n in range(80)))
     assert score_of_one_box(read_dataset(tmp_path, files), 91, 13) == pytest.approx(100)

@@ -14,7 +14,7 @@ from tests.checks.labels.making import by_class, model_of, unchanged, written
 
 @pytest.fixture
 def scored(tmp_path):
-    """Score one batch of outputs, whose pictures have these labels."""
+    """Score one batch of outputs, whose images have these labels."""
 
     def call(labels, outputs, **metadata):
         files = [written(tmp_path / f"{n}.jpg", "") for n in range(len(labels))]
