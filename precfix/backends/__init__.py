@@ -1,1 +1,1 @@
-"""Back ends build and run candidates. They only measure; the search decides."""
+"""Back ends, which build and run candidate models. They only measure, and the search decides."""

@@ -1,4 +1,4 @@
-"""What the search asks of a back end."""
+"""The interface between the search and a back end, and the candidates that a back end measures."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class Subject(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class FixedModel:
-    """A model that is measured as it was found."""
+    """A model that is measured as it is, without applying a plan."""
 
     model: Model
 
@@ -56,13 +56,15 @@ class Candidate:
 
     @property
     def forbids_tf32(self) -> bool:
+        """Whether the plan needs full FP32 precision in a layer that could otherwise use TF32."""
         nodes = self.structure.model.nodes
         return any(nodes[name].kind in WITH_TF32 for name in self.plan.nodes_in(Precision.FP32))
 
     def allows_tf32(self, typing: str) -> bool:
-        """Whether the builder's TF32 flag is set. It holds for all FP32 products, or for none.
+        """Whether to set the builder's TF32 flag.
 
-        Under weak typing it also speeds up the layers that the builder itself keeps in FP32.
+        The flag applies to all FP32 Conv and GEMM layers at once. Under weak typing it also speeds
+        up the layers that the builder itself chooses to keep in FP32.
         """
         plan = self.plan
         if self.forbids_tf32:
@@ -75,27 +77,32 @@ class Candidate:
 class Build:
     """The record of one built engine.
 
-    `on_gpu`, `loadables` and `on_dla` are what the engine's inspector says of a build for DLA.
-    `on_gpu` has the model's nodes that do not run on DLA, whether by plan or by fallback. `on_dla`
-    has those of each loadable.
+    For a DLA build, three fields come from the engine inspector. `on_gpu` lists the nodes that do
+    not run on DLA, whether by plan or by GPU fallback. `loadables` is the number of DLA loadables,
+    and `on_dla` lists the nodes of each one.
     """
 
     seconds: float
     bytes: int
     on_gpu: Sequence[str] | None = None
     loadables: int | None = None
-    warnings: Sequence[str] = ()  # for the user, such as a pin that the engine did not honour
+    warnings: Sequence[str] = ()  # for example, an ignored precision constraint
     types: EngineTypes | None = None
     on_dla: Sequence[Sequence[str]] = ()
 
 
 class Backend(Protocol):
+    """Something that can run a candidate: the emulator, or TensorRT."""
+
     @property
     def name(self) -> str:
-        """ "emulator" for a prediction, anything else for real engines."""
+        """The string "emulator" for predictions, and any other name for real engines."""
 
     def key(self, candidate: Subject) -> str:
-        """Equal keys promise equal results, on any later run too. It may raise CandidateError."""
+        """Return a cache key for the candidate's results, or raise CandidateError.
+
+        Candidates with equal keys must give equal results, also in a later run of precfix.
+        """
 
     def outputs(
         self, candidate: Subject, samples: SampleSet, indices: Sequence[int]
@@ -104,12 +111,14 @@ class Backend(Protocol):
 
 
 class EngineBackend(Backend, Protocol):
+    """A back end that builds real engines, and can time them."""
+
     @property
     def parallel_builds(self) -> int:
         """How many candidates may be built at once."""
 
     def built(self, candidate: Subject) -> Build | None:
-        """The engine's record, if it exists already."""
+        """Return the engine's record, or None if the engine has not been built yet."""
 
     def build(self, candidate: Subject) -> Build:
         """Build the engine unless it exists, or raise CandidateError."""
@@ -117,9 +126,9 @@ class EngineBackend(Backend, Protocol):
     def layer_times(
         self, candidate: Subject, samples: SampleSet, index: int
     ) -> Mapping[str, float]:
-        """The milliseconds of each node that the engine's layers can be traced to."""
+        """Return the time in milliseconds of each node that can be traced to an engine layer."""
 
     def time(
         self, candidates: Sequence[Subject], samples: SampleSet, index: int
     ) -> list[Latency | None]:
-        """Time built engines against each other on one sample. None stands for a failure."""
+        """Time built engines against each other on one sample. A failed engine gives None."""

@@ -1,4 +1,4 @@
-"""How a given TensorRT is to build a candidate: the graph, the typing, the pins and the devices."""
+"""Decide how TensorRT builds a candidate: graph, typing, precision constraints and devices."""
 
 import json
 from collections.abc import Collection, Iterator, Mapping
@@ -36,10 +36,10 @@ _FLAGS = {FP16.onnx_type: "FP16", BF16.onnx_type: "BF16"}
 
 @dataclass(frozen=True)
 class BuildConfig:
-    """A model, and how to build it.
+    """A model, and the builder settings for it.
 
-    `settings` are as `worker.network` describes them. Equal keys promise equal engines. With a
-    `refusal`, the release that it was made for would fail on it, or misread it.
+    `worker.network` documents the keys of `settings`. Configs with equal `key` describe the same
+    build. `refusal` is set if the targeted TensorRT release would reject or misread the model.
     """
 
     model: Model
@@ -66,15 +66,17 @@ def choose_typing(platform: Platform, wanted: str, target: str) -> str:
 
 
 def check_options(platform: Platform, environment: Environment, options: Options) -> None:
-    """Refuse what this TensorRT or this board cannot do."""
+    """Raise InputError for options that this TensorRT release or this board does not support."""
     offered, name = platform.typings, environment.release if environment.builds else platform
     if options.typing not in ("auto", *offered):
         raise InputError(
-            f"{name} has no {options.typing} typing. Leave --typing out; or, to write the files "
-            "for another TensorRT, name it with --jetpack or --tensorrt."
+            f"{name} does not support {options.typing} typing. Remove --typing. To write the "
+            "files for another TensorRT release, name it with --jetpack or --tensorrt."
         )
     if options.target == "bf16" and offered == ("weak",):
-        raise InputError(f"{name} has no BF16. Use --target fp16, or TensorRT 10 or later.")
+        raise InputError(
+            f"{name} does not support BF16. Use --target fp16, or TensorRT 10 or later."
+        )
     if 0 < environment.dla_cores <= options.dla_core:
         cores = " or ".join(map(str, range(environment.dla_cores)))
         raise InputError(f"The board has no DLA core {options.dla_core}. Give --dla-core {cores}.")
@@ -82,21 +84,21 @@ def check_options(platform: Platform, environment: Environment, options: Options
         return
     if not platform.dla_chips and not environment.dla_cores:
         raise InputError(
-            f"{name} cannot use DLA. Use --target fp16; or, on an Orin, JetPack 6.2 or 7.2.2."
+            f"{name} cannot use DLA. Use --target fp16, or use JetPack 6.2 or 7.2.2 on an Orin."
         )
     if options.typing == "strong" and "weak" in offered:
-        raise InputError(f"{name} takes no strongly typed network on DLA. Leave --typing out.")
+        raise InputError(f"{name} does not support strong typing on DLA. Remove --typing.")
 
 
 def int32_bindings(model: Model, platform: Platform) -> list[str]:
-    """The INT64 inputs and outputs that a TensorRT before 10 makes INT32."""
+    """Return the INT64 inputs and outputs that TensorRT before release 10 turns into INT32."""
     if platform.release >= (10, 0):
         return []
     return [name for name, value in model.interface.items() if value.dtype == TensorProto.INT64]
 
 
 class BuildConfigs:
-    """Makes each subject's builder config once."""
+    """Creates the builder config of each subject, and caches it."""
 
     def __init__(
         self, platform: Platform, environment: Environment, profile: Profile, options: Options
@@ -110,15 +112,15 @@ class BuildConfigs:
         self._made: WeakKeyDictionary[Subject, BuildConfig] = WeakKeyDictionary()
 
     def of(self, subject: Subject) -> BuildConfig:
-        """The builder config for the platform's own TensorRT."""
+        """Return the builder config for the platform's own TensorRT release."""
         if subject not in self._made:
-            self._made[subject] = self._usual(subject)
+            self._made[subject] = self._default(subject)
         return self._made[subject]
 
-    def _usual(self, subject: Subject) -> BuildConfig:
+    def _default(self, subject: Subject) -> BuildConfig:
         platform, wanted = self._platform, self._options.typing
         if not isinstance(subject, Candidate):
-            return self._config(subject, *self._as_is(subject), platform.release)
+            return self._config(subject, *self._with_own_types(subject), platform.release)
         typing = choose_typing(platform, wanted, subject.plan.target)
         config = self.typed(subject, typing, platform.release)
         if (
@@ -131,6 +133,7 @@ class BuildConfigs:
         return config
 
     def typed(self, candidate: Candidate, typing: str, release: Release) -> BuildConfig:
+        """Return the builder config for the given typing and TensorRT release."""
         plan, model, pinned = candidate.plan, candidate.model, sorted(candidate.plan.pinned)
         required = [*pinned]
         settings: dict[str, Any] = {"typing": typing, "tf32": candidate.allows_tf32(typing)}
@@ -142,7 +145,7 @@ class BuildConfigs:
             reduced = plan.device == "dla" or not plan.pinned.issuperset(free)
             if reduced and plan.format.onnx_type in _FLAGS:
                 flags.add(_FLAGS[plan.format.onnx_type])
-            if not flags:  # every layer is FP32 then, with no pin
+            if not flags:  # every layer is FP32 anyway, so no constraints are needed
                 pinned, required = [], []
             settings |= {"flags": sorted(flags), "precisions": {"float32": pinned}, "obey": True}
             if loose := _with_loose_constants(model, plan.nodes_in(Precision.TF32) & set(pinned)):
@@ -172,8 +175,11 @@ class BuildConfigs:
         refusal = worst_refusal(model, release, strong=own["typing"] == "strong", plugins=plugins)
         return BuildConfig(model, mark, settings, key, refusal)
 
-    def _as_is(self, subject: Subject) -> tuple[Model, dict[str, Any]]:
-        """Where there is no strong typing, each node is asked for the type that it has."""
+    def _with_own_types(self, subject: Subject) -> tuple[Model, dict[str, Any]]:
+        """Return the model and the settings that build it with the types that it already has.
+
+        Without strong typing, each node's type becomes a preferred precision constraint.
+        """
         model = subject.model
         if "strong" in self._platform.typings:
             return model, {"typing": "strong"}
@@ -188,26 +194,30 @@ class BuildConfigs:
 
 
 def plugin_hashes(options: Options) -> list[str]:
+    """Return the content hash of each --plugin library."""
     try:
         return [content_hash(path) for path in options.plugin]
     except OSError as error:
         raise InputError(
             f"Cannot read the plugin library {error.filename}: {error.strerror}. Give --plugin a "
-            "file on this machine; it is sent to a --host from here."
+            "path on this machine. With --host, precfix copies the library to the board."
         ) from error
 
 
 def _for_weak_typing(
     candidate: Candidate, release: Release
 ) -> tuple[Model, list[str], dict[str, float]]:
-    """The scaled model in FP32, legalized; its nodes that must stay in FP32; and its INT8 ranges.
+    """Return the model for a weakly typed build, the nodes to keep in FP32, and the INT8 ranges.
 
-    Only a plan for another release leaves operators to lower. No sample has shown the ranges inside
-    those, so they stay in FP32 unless the rule is known to keep the range.
+    The model is the rescaled one, in FP32 and legalized for `release`. Operators still need
+    lowering here only if the plan was made for another release. The ranges inside a lowered
+    operator were never measured, so its nodes stay in FP32 unless the rule is known to preserve the
+    range.
     """
     plan, fixed = candidate.plan, candidate.structure.precisions.fixed
-    # Only classic TensorRT has weak typing, and its FP32 products are not rounded.
-    # It ignores Casts around a product, so there FP32 sums take a pin.
+    # Weak typing exists only in classic TensorRT, which computes FP32 Conv and GEMM layers in true
+    # FP32, so they need no splitting. It ignores Casts around such a layer, so FP32 accumulation
+    # needs a precision constraint.
     summed = plan.nodes_in(Precision.FP16_FP32_SUM)
     layers = (replace(x, dtype=Precision.TF32) if x.name in summed else x for x in plan.layers)
     plan = replace(plan, layers=tuple(layers))
@@ -224,6 +234,7 @@ def _for_weak_typing(
         lowered = origin.op not in RANGE_KEEPING and (last is None or last.op != origin.op)
         if origin.name in pinned or (lowered and any(map(scaled.is_float, origin.outputs))):
             pinned.add(name)
+    # The next two steps work around TensorRT 8.5 bugs, which their modules describe.
     model = with_skips_subtracted(legal.model)
     if ranges and plan.device != "dla":
         legal = with_silus_unfused(model, plan.int8)
@@ -233,10 +244,12 @@ def _for_weak_typing(
 
 
 def _with_loose_constants(model: Model, in_tf32: Collection[str]) -> list[str]:
-    """The pinned nodes whose constants the builder may keep in FP16.
+    """Return the nodes of `in_tf32` whose constants the builder may keep in FP16.
 
-    TensorRT 8 has no FP16 tactic for a fused transformer in which any constant is pinned, and then
-    runs all of it in FP32.
+    If any constant in a fused transformer block has an FP32 precision constraint, TensorRT 8.5
+    skips its FP16 tactic and runs the whole block in FP32. So constants that fit in FP16 are left
+    unconstrained. Nodes that need full FP32, such as those of --keep-fp32, are not in `in_tf32`,
+    and their constants keep the constraint.
     """
 
     def fits(node: Node) -> bool:
@@ -249,10 +262,13 @@ def _with_loose_constants(model: Model, in_tf32: Collection[str]) -> list[str]:
 
 
 def _kept_from_int8(model: Model, plan: Plan, ranges: Mapping[str, float]) -> list[str]:
-    """The FP16 products that read an INT8 tensor, and whose weights the builder might quantize."""
-    products = (node for node in model.nodes.values() if node.kind in COMPUTE_BOUND)
-    tempting = (node.name for node in products if node.inputs[0] in ranges)
-    return [name for name in tempting if name not in plan.int8 and name not in plan.pinned]
+    """Return the Conv and GEMM nodes that need an FP16 constraint to stay out of INT8.
+
+    Their input has an INT8 range, so the builder might otherwise quantize their weights.
+    """
+    conv_and_gemm = (node for node in model.nodes.values() if node.kind in COMPUTE_BOUND)
+    int8_readers = (node.name for node in conv_and_gemm if node.inputs[0] in ranges)
+    return [name for name in int8_readers if name not in plan.int8 and name not in plan.pinned]
 
 
 def _results(model: Model) -> dict[str, list[str]]:
@@ -260,17 +276,17 @@ def _results(model: Model) -> dict[str, list[str]]:
 
 
 def _flags(model: Model) -> set[str]:
-    """The builder flags without which a weak network cannot hold the model's own types."""
+    """Return the builder flags that a weakly typed network needs for the model's own types."""
     flags = {_FLAGS[value.dtype] for value in model.values.values() if value.dtype in _FLAGS}
     quantized = any(node.op == "DequantizeLinear" for node in model.nodes.values())
     return flags | {"INT8"} if quantized else flags
 
 
 def _fp32_shifts(candidate: Candidate, scaled: Model, pinned: frozenset[str]) -> Iterator[str]:
-    """The inserted multiplications that reduced precision would break.
+    """Yield the inserted scaling multiplications that must stay in FP32.
 
-    Those are next to an FP32 node or to the model's ends, where values need not fit, or have a
-    factor that does not fit itself.
+    Either the factor itself does not fit in the reduced format, or the multiplication is next to an
+    FP32 node, an input or an output, where the unscaled values may not fit.
     """
     target, own = candidate.plan.format, candidate.structure.model.nodes
 
@@ -281,11 +297,11 @@ def _fp32_shifts(candidate: Candidate, scaled: Model, pinned: frozenset[str]) ->
         if node.name in own or node.op != "Mul":
             continue
         source, result = node.inputs[0], node.outputs[0]
-        maker = scaled.producers.get(source)
+        producer = scaled.producers.get(source)
         factor = scaled.scalar(node.inputs[1]) or 1.0
         if (
             not target.smallest_normal <= factor <= target.largest
-            or is_fp32(source, [maker] if maker else [])
+            or is_fp32(source, [producer] if producer else [])
             or is_fp32(result, [reader for reader, _ in scaled.uses(result)])
         ):
             yield node.name

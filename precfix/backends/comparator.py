@@ -1,4 +1,4 @@
-"""Measure candidates against the reference, each only once."""
+"""Compare the outputs of candidates with the FP32 reference, and cache the results."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -17,8 +17,10 @@ from precfix.progress import Progress
 from precfix.results import BROKEN, Accuracy, MetricScore, OutputErrors, SampleError
 from precfix.storage.cache import Cache, digest
 
-# A check may end at the first broken sample, or once one has failed and so many have run.
+# A check that may stop early does so at the first broken sample, or once any sample has failed and
+# this many samples have run.
 _ENOUGH_TO_REJECT = 8
+# The number of earlier partial checks that are kept, so that a later check can continue them.
 _RESUMABLE = 4
 
 
@@ -31,7 +33,10 @@ def compare(
     *,
     to_the_end: bool = True,
 ) -> Accuracy:
-    """Run each sample `repeats` times."""
+    """Run each sample `repeats` times, and compare the outputs with the reference.
+
+    Unless `to_the_end` is set, stop as soon as the candidate has clearly failed.
+    """
     runs = [index for index in indices for _ in range(repeats)]
     determinism = DeterminismCheck(repeats, reference.checks.tolerance)
     outputs = zip(runs, determinism.watch(run(runs) if runs else ()), strict=True)
@@ -58,6 +63,8 @@ def _restored(record: dict[str, Any]) -> Accuracy:
 
 
 class Comparator:
+    """Checks candidates on one back end, and caches their errors."""
+
     def __init__(
         self,
         backend: Backend,
@@ -68,23 +75,24 @@ class Comparator:
         scoring: Scoring | None = None,
         most_pictures: float = math.inf,
     ) -> None:
-        """Compare a back end's outputs with the reference.
+        """Set up the comparison of a back end's outputs with the reference.
 
-        `model` identifies the reference. Each sample is run `repeats` times. Under --labels,
-        `scoring` judges a candidate too, on up to so many pictures.
+        `model` identifies the reference model in cache keys. Each sample is run `repeats` times.
+        With --labels, `scoring` also scores a candidate on up to `most_pictures` labelled images.
         """
         self._repeats, self.scoring, self._most_pictures = repeats, scoring, most_pictures
         self.backend, self.reference = backend, reference
         self._cache, self._model = cache, model
-        # A check on more samples goes on from where one on fewer ended.
-        self._begun: dict[str, tuple[frozenset[int], Comparison]] = {}
+        # Partial checks, by candidate. A later check on more samples continues from these.
+        self._partial_checks: dict[str, tuple[frozenset[int], Comparison]] = {}
 
     def check(
         self, candidate: Subject, indices: Sequence[int] | None = None, *, to_the_end: bool = True
     ) -> Accuracy:
-        """Check these samples, or all. A step brings its whole sequence.
+        """Check a candidate on the given samples, or on all of them.
 
-        A candidate that cannot be built or run fails. That is not cached, as it may not last.
+        A sample that is one step of a sequence is checked with its whole sequence. A candidate that
+        cannot be built or run fails, but that is not cached, because the cause may be temporary.
         """
         samples = self.reference.samples
         indices = range(len(samples)) if indices is None else samples.whole(indices)
@@ -96,7 +104,7 @@ class Comparator:
     def scored(
         self, candidate: Subject, accuracy: Accuracy, progress: Progress, *, to_the_end: bool
     ) -> Accuracy:
-        """Add the score on the labelled pictures, unless the samples have rejected it."""
+        """Add the score on the labelled images, unless the samples already reject the candidate."""
         if not self.scoring or accuracy.broken or not (accuracy.holds or to_the_end):
             return accuracy
         try:
@@ -121,7 +129,7 @@ class Comparator:
         record = self._cache.get(key)
         if record and (record["samples"] == len(indices) or not to_the_end):
             return _restored(record)
-        done, comparison = self._begun.pop(identity, (None, None))
+        done, comparison = self._partial_checks.pop(identity, (None, None))
         if done is None or comparison is None or not done.issubset(indices):
             done, comparison = frozenset(), reference.comparison()
         rest = [index for index in indices if index not in done]
@@ -133,7 +141,7 @@ class Comparator:
             and len(samples.whole(ran)) == len(ran)
             and not accuracy.unstable
         ):
-            self._begun = dict([*self._begun.items()][-_RESUMABLE:])
-            self._begun[identity] = ran, comparison
+            self._partial_checks = dict([*self._partial_checks.items()][-_RESUMABLE:])
+            self._partial_checks[identity] = ran, comparison
         self._cache.put(key, asdict(accuracy))
         return accuracy

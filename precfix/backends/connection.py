@@ -1,4 +1,4 @@
-"""One ssh session with the agent on a board."""
+"""One SSH connection to the agent that runs on a board."""
 
 import json
 import shlex
@@ -14,8 +14,9 @@ from precfix.errors import BackendError
 from precfix.storage.files import content_hash
 
 _MARK = b"precfix-agent "
-_GARBLED = "something on the board prints into the connection"
-# All else that the board is told travels as data on standard input, where no shell reads it.
+_GARBLED = "another program on the board writes to the SSH session's output"
+# This is the only remote command. Everything else is sent as data on standard input, so no shell
+# interprets it.
 _BOOTSTRAP = "import sys; s = sys.stdin.buffer; exec(s.read(int(s.readline())))"
 _SETTINGS = (
     "ConnectTimeout=30",
@@ -29,18 +30,19 @@ _CHUNK, _EXIT_SECONDS = 1 << 20, 5
 
 
 class ConnectionLost(BackendError):
-    """ssh could not connect, or lost the connection. Another try may work."""
+    """ssh could not connect, or lost the connection. A retry may succeed."""
 
 
 class Connection:
-    """Requests to the agent, and its replies.
+    """Sends requests to the agent, and reads its replies.
 
-    `root` is the folder that the agent keeps on the board.
+    `root` is the agent's cache folder on the board. It is empty until `start` has been called.
     """
 
     def __init__(self, destination: str, python: str, cache: str) -> None:
         self._destination, self._python, self._cache = destination, python, cache
-        # A session starts in the home folder, and quotes would keep a tilde from expanding.
+        # Quoting would keep "~" from expanding. An SSH session starts in the home folder, so a
+        # relative path means the same.
         program = f"./{python[2:]}" if python.startswith("~/") else python
         remote = f"exec {shlex.quote(program)} -c {shlex.quote(_BOOTSTRAP)}"
         settings = [word for setting in _SETTINGS for word in ("-o", setting)]
@@ -55,13 +57,14 @@ class Connection:
         except OSError as error:
             self._log.close()
             raise BackendError(
-                f"--host needs ssh, which does not start: {error.strerror}. Install OpenSSH."
+                f"--host needs ssh, which cannot be started: {error.strerror}. Install OpenSSH."
             ) from error
         self._to = cast(IO[bytes], self._process.stdin)
         self._from = cast(IO[bytes], self._process.stdout)
         self.root = ""
 
     def start(self) -> None:
+        """Send the agent's source code to the board, and wait for its first reply."""
         source = (WORKER / "agent.py").read_bytes()
         self._write(b"%d\n" % len(source), source, json.dumps(self._cache).encode(), b"\n")
         self.root = self._reply()["root"]
@@ -69,7 +72,7 @@ class Connection:
     def ask(
         self, request: Mapping[str, Any], payload: bytes = b"", into: Path | None = None
     ) -> Mapping[str, Any]:
-        """Files that come with the reply are written to the folder `into`."""
+        """Send a request and return the reply. Files in the reply are written to `into`."""
         self._write(json.dumps(request).encode(), b"\n", payload)
         reply = self._reply()
         for name, size, sha256 in reply["files"] if into else ():
@@ -84,7 +87,7 @@ class Connection:
 
     def _reply(self) -> Mapping[str, Any]:
         while not (line := self._line()).startswith(_MARK):
-            pass  # whatever the login scripts print
+            pass  # skip any output of the login scripts
         try:
             return dict(json.loads(line.removeprefix(_MARK)))
         except ValueError:
@@ -108,22 +111,22 @@ class Connection:
         self._log.seek(0)
         lines = self._log.read().decode(errors="replace").strip().splitlines()
         status, where = self._process.returncode, self._destination
-        said = lines[-1].strip().rstrip(".")[:300] if lines else "the connection closed"
+        detail = lines[-1].strip().rstrip(".")[:300] if lines else "the connection closed"
         if status is None or status < 0 or status == _SSH_FAILED:
-            return ConnectionLost(said)
-        if said.startswith(_MARK.decode()):
+            return ConnectionLost(detail)
+        if detail.startswith(_MARK.decode()):
             return BackendError(
-                f"A file could not be read or written on {where}: {said[len(_MARK) :]}. Check "
-                "the space and the rights there, or choose another folder with --host-cache."
+                f"A file could not be read or written on {where}: {detail[len(_MARK) :]}. Check "
+                "the disk space and permissions there, or choose another folder with --host-cache."
             )
         problem = "cannot be run" if status in _CANNOT_EXECUTE else "failed"
         return BackendError(
-            f"{self._python} {problem} on {where}: {said}. Name a Python 3.6 or later that has "
-            "TensorRT with --host-python."
+            f"{self._python} {problem} on {where}: {detail}. Use --host-python to name a Python "
+            "3.6 or later that has TensorRT installed."
         )
 
     def interrupt(self) -> None:
-        """The agent sees its input end, and ends its job."""
+        """Kill ssh. The agent then sees its input close, and stops its job."""
         self._process.kill()
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Judge a plan only by samples that its INT8 ranges and its weights were not fitted to."""
+"""Estimate a plan's error from samples that were not used to fit its INT8 ranges or weights."""
 
 import math
 from dataclasses import replace
@@ -8,7 +8,7 @@ from precfix.backends.comparator import Comparator
 from precfix.checks.risk import with_risk
 from precfix.results import Accuracy, SampleError
 
-_ENOUGH_FOR_A_LOOK = 4
+_SAMPLES_FOR_QUICK_CHECK = 4
 
 
 def cross_fitted(
@@ -18,17 +18,16 @@ def cross_fitted(
     twin: Candidate | None,
     to_the_end: bool,
 ) -> Accuracy:
-    """Check that a plan passes all samples, and estimate its risk on the unseen ones.
+    """Check that a plan passes all samples, and estimate its failure rate on unseen inputs.
 
-    The `twin` is the same plan, fitted to the other samples. Its emulated errors show how
-    the plan would do on its own samples if it had not seen them.
+    `twin` is the same plan, fitted to the held-out samples instead. Its emulated errors show how
+    the plan would do on its own fitting samples if it had not been fitted to them.
     """
-    reference, seen = (
-        comparator.reference,
-        comparator.reference.indices_of(candidate.plan.fitted_to),
-    )
-    if reference.split.scored:  # then the samples only show NaN early, and give the error
-        indices = None if to_the_end else reference.split.distinct[:_ENOUGH_FOR_A_LOOK]
+    reference = comparator.reference
+    seen = reference.indices_of(candidate.plan.fitted_to)
+    # The labelled score decides. The samples only catch NaN early, and give the reported error.
+    if reference.split.scored:
+        indices = None if to_the_end else reference.split.distinct[:_SAMPLES_FOR_QUICK_CHECK]
         return comparator.check(candidate, indices, to_the_end=to_the_end)
     if not seen:
         return comparator.check(candidate, to_the_end=to_the_end)
@@ -52,7 +51,11 @@ def cross_fitted(
 
 
 def _as_if_unseen(measured: SampleError, emulated: SampleError, twin: SampleError) -> SampleError:
-    """Add to the measured error what the fit has hidden. On the emulator, that gives the twin's."""
+    """Correct a measured error for the optimism of having fitted the plan to this sample.
+
+    The correction is the difference between the squared emulated errors of the twin and the plan.
+    If the measurement itself was emulated, the result is therefore the twin's error.
+    """
     if not math.isfinite(twin.ratio + emulated.ratio):
         return replace(measured, ratio=max(measured.ratio, twin.ratio))
     square = measured.ratio**2 + twin.ratio**2 - emulated.ratio**2

@@ -1,7 +1,7 @@
-"""Predict an engine on the CPU: compute in FP32, and round where the engine does.
+"""Predict an engine's outputs on the CPU, by computing in FP32 and rounding where the engine does.
 
-Running the FP16 file itself in ONNX Runtime would prove nothing, since it computes long runs of
-nodes in FP32 and so hides the faults.
+Running the FP16 model itself in ONNX Runtime would prove nothing. ONNX Runtime computes long chains
+of nodes in FP32, which hides overflow and rounding errors.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -29,11 +29,13 @@ _MOST_AT_ONCE = 4
 
 
 class Emulator:
+    """The back end that needs no GPU. It predicts the outputs of `platform`'s TensorRT."""
+
     name = "emulator"
 
     def __init__(self, platform: Platform | None = None) -> None:
         self.platform = platform or Platform()
-        # Candidates differ in few weights, so the last one's rounded weights are kept.
+        # Candidates share most weights, so the previous candidate's rounded weights are cached.
         self._arrays: dict[Weight, Array] = {}
 
     def key(self, candidate: Subject) -> str:
@@ -41,7 +43,8 @@ class Emulator:
         return f"emulator {runtime} for {self.platform.tensorrt} {candidate.fingerprint}"
 
     def prepare(self, subject: Subject) -> Model:
-        """Return the FP32 model that errs as the subject's engine would."""
+        """Return an FP32 model that has the errors that the subject's engine would have."""
+        # TensorRT-RTX 1.4 has TF32-level error in FP32 layers, even with the TF32 flag cleared.
         model, on_dla, tf32 = subject.model, set[str](), self.platform.forces_tf32
         if isinstance(subject, Candidate):
             tf32 = tf32 or subject.allows_tf32(self.platform.typings[0])
@@ -56,11 +59,13 @@ class Emulator:
         return simulated
 
     def materialize(self, weight: Weight) -> Array:
+        """Return a weight's values, and cache them for the next candidate."""
         if weight not in self._arrays:
             self._arrays[weight] = weight.array()
         return self._arrays[weight]
 
     def release(self) -> None:
+        """Free the cached weights."""
         self._arrays = {}
 
     def outputs(
@@ -68,7 +73,7 @@ class Emulator:
     ) -> Iterator[Mapping[str, Any]]:
         model, feedback = candidate.model, Feedback(samples)
         reduced = [name for name in model.graph.inputs if model.dtype(name) in REDUCED]
-        # The runtime casts on one thread, so samples side by side use the cores better.
+        # ONNX Runtime runs Cast on one thread, so parallel samples make better use of the cores.
         width = 1 if samples.state else max(1, min(cpu_count(), _MOST_AT_ONCE, len(indices)))
 
         def run(index: int) -> Mapping[str, Any]:

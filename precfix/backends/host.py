@@ -1,4 +1,4 @@
-"""Where the worker runs."""
+"""The interface to a machine that runs the TensorRT worker, and its local implementation."""
 
 import json
 import os
@@ -20,7 +20,7 @@ from precfix.storage.files import content_hash, write_atomically
 WORKER = Path(__file__).parent / "worker"
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 _NO_MEMORY = re.compile(r"out.?of.?memory|MemoryError|bad_alloc", re.IGNORECASE)
-# Loaded as a package of its own, the worker brings in nothing of precfix or of what that needs.
+# Load the worker as a top-level package, so that it imports neither precfix nor its dependencies.
 _START = """
 import importlib.util, runpy, sys
 spec = importlib.util.spec_from_file_location("worker", sys.argv.pop(1))
@@ -38,33 +38,39 @@ class Finished:
 
 
 class Host(Protocol):
-    """A machine with two kinds of file: inputs, named by their content, and lasting artifacts."""
+    """A machine that runs worker jobs.
+
+    It stores two kinds of file. Inputs are named after their content. Artifacts, such as engines,
+    are written by jobs and kept for later runs.
+    """
 
     name: str | None  # None for this machine
 
     def send(self, name: str, content: Callable[[], bytes]) -> str:
-        """Put an input in the inputs' folder unless those bytes are there, and return its path."""
+        """Copy an input to the host unless it is already there, and return its path."""
 
     def share(self, path: Path) -> str:
-        """The path at which jobs can read a local file."""
+        """Return a path at which jobs can read a local file."""
 
     def artifact(self, name: str) -> str:
-        """The path at which a job may keep something for later runs."""
+        """Return the path at which a job can store a file for later runs."""
 
     def checksum(self, name: str) -> str | None:
-        """The SHA-256 of that artifact's bytes, if it exists."""
+        """Return an artifact's SHA-256, or None if it does not exist."""
 
     def fetch(self, name: str) -> Path:
-        """A local file with that artifact's bytes."""
+        """Return a local file with an artifact's content."""
 
     def run(self, job: Mapping[str, Any], timeout: float) -> AbstractContextManager[Finished]:
         """Run one job. A job that fails, crashes or hangs raises CandidateError."""
 
     def close(self) -> None:
-        """End any job that is still running."""
+        """Stop any job that is still running."""
 
 
 class LocalHost:
+    """Runs each job in a child process on this machine."""
+
     name: str | None = None
 
     def __init__(self, scratch: Path, artifacts: Path) -> None:
@@ -89,7 +95,7 @@ class LocalHost:
 
     def checksum(self, name: str) -> str | None:
         try:
-            os.utime(self._artifacts / name)  # the cache drops what has gone unused longest
+            os.utime(self._artifacts / name)  # the cache evicts the least recently used files
         except FileNotFoundError:
             return None
         return content_hash(self._artifacts / name)
@@ -134,9 +140,9 @@ class LocalHost:
 
 
 def _environment() -> dict[str, str]:
-    """Make the worker's environment.
+    """Return the worker's environment variables.
 
-    The worker runs in another folder, so relative import paths must be resolved first.
+    The worker runs in another folder, so relative import paths must be made absolute first.
     """
     paths = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     return {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, paths))}

@@ -1,4 +1,4 @@
-"""What the machine that builds engines has."""
+"""Open the host that builds engines, and find out which GPU and TensorRT it has."""
 
 import os
 from dataclasses import fields
@@ -21,15 +21,16 @@ _CHOICES = {
 def open_host(
     options: Options, scratch: Path, artifacts: Path, progress: Progress = silent
 ) -> Host:
+    """Return the board that --host names, or else this machine."""
     if options.host:
         return SshHost(options.host, options.host_python, options.host_cache, scratch, progress)
     return LocalHost(scratch, artifacts)
 
 
 def probe(host: Host) -> Environment:
-    """Describe the host.
+    """Describe the host's GPU and TensorRT.
 
-    Never fails for want of TensorRT or a GPU: `obstacle` then says what is missing.
+    A missing TensorRT or GPU is not an error. The result's `obstacle` then says what is missing.
     """
     job = {"kind": "probe"}
     for key, (variable, allowed) in _CHOICES.items():

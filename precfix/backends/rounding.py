@@ -1,4 +1,4 @@
-"""Turn a typed model into an FP32 model that rounds wherever its engine would."""
+"""Convert a typed model to an FP32 model that rounds wherever its engine would."""
 
 import math
 from collections.abc import Collection
@@ -20,14 +20,15 @@ from precfix.targets.kernels import Kernels
 
 # Veltkamp's split by this factor leaves the leading 11 of FP32's 24 bits.
 _TO_11_BITS = 2.0**13 + 1
-# A value times this has a rounding error that is independent of its own.
+# Multiplying a value by this factor gives it a new, independent rounding error.
 _OFF_GRID = 0.7
 
 
 def with_rounding(model: Model, kernels: Kernels, on_dla: Collection[str], *, tf32: bool) -> Model:
-    """Round each reduced-precision tensor, each FP16 running sum, and with `tf32` each operand.
+    """Return an FP32 model that rounds each reduced-precision tensor and each FP16 accumulator.
 
-    The nodes `on_dla` have wide accumulators.
+    With `tf32`, the operands of FP32 Conv and GEMM nodes are rounded too. The nodes in `on_dla`
+    have wide accumulators, which are not rounded.
     """
     writer = Writer(Names.beside(model))
 
@@ -39,18 +40,20 @@ def with_rounding(model: Model, kernels: Kernels, on_dla: Collection[str], *, tf
         if tf32 and _takes_tf32(model, original):
             operands = (_in_tf32(model, name, writer) for name in node.inputs[:2])
             node = replace(node, inputs=(*operands, *node.inputs[2:]))
-        if node.name not in on_dla and _sums_in_fp16(model, original, kernels):
+        if node.name not in on_dla and _accumulates_in_fp16(model, original, kernels):
             write_fp16_sum(model, replace(node, inputs=original.inputs), writer, outputs[0])
         else:
             writer.nodes.append(replace(node, outputs=outputs))
-        for name, held in exact.items():
+        for name, unrounded in exact.items():
             if (excess := kernels.excess.get(node.kind)) and model.dtype(name) == FP16.onnx_type:
-                other = writer.add("Mul", held, _OFF_GRID)
+                other = writer.add("Mul", unrounded, _OFF_GRID)
                 noise = writer.rounding_error(other, math.sqrt(excess**2 - 1) / _OFF_GRID)
-                # A result that FP16 holds exactly, as a Softmax of one value has, gets no noise.
-                inexact = writer.add("Sign", writer.add("Abs", writer.rounding_error(held, 1.0)))
-                held = writer.add("Add", held, writer.add("Mul", noise, inexact))
-            writer.rounded(held, model.dtype(name), name)
+                # Add no noise to a result that is exact in FP16, such as a Softmax of one value.
+                inexact = writer.add(
+                    "Sign", writer.add("Abs", writer.rounding_error(unrounded, 1.0))
+                )
+                unrounded = writer.add("Add", unrounded, writer.add("Mul", noise, inexact))
+            writer.rounded(unrounded, model.dtype(name), name)
         return writer.take()
 
     widened = retype(replace(model, weights={}), REDUCED, FLOAT)
@@ -62,7 +65,16 @@ def with_rounding(model: Model, kernels: Kernels, on_dla: Collection[str], *, tf
     )
 
 
-def _sums_in_fp16(model: Model, node: Node, kernels: Kernels) -> bool:
+def _accumulates_in_fp16(model: Model, node: Node, kernels: Kernels) -> bool:
+    """Whether to assume that the node's kernel accumulates in FP16.
+
+    TensorRT 8.5 may choose such a kernel for any FP16 Conv or GEMM layer, and chooses again in each
+    build. The emulator assumes the worst case, so an engine often has a smaller error.
+
+    TensorRT-RTX 1.4 (`drops_casts`) removes Casts to FP32 around a MatMul outside attention, and
+    then accumulates in FP16. It does accumulate in FP32 if a MatMul with constant weights is
+    followed by an FP32 bias.
+    """
     if not may_sum_in_fp16(model, node, kernels):
         return False
     readers = [reader for reader, _ in model.uses(node.outputs[0])]
@@ -84,11 +96,14 @@ def _gets_fp32_bias(model: Model, tensor: str) -> bool:
 
 
 def _takes_tf32(model: Model, node: Node) -> bool:
-    """A product that reads dequantized operands runs in INT8, although its type is FP32."""
+    """Whether the node is an FP32 Conv or GEMM node that TF32 affects.
+
+    A node with dequantized operands runs in INT8, although its type is FP32.
+    """
     if node.kind not in COMPUTE_BOUND or model.dtype(node.outputs[0]) != FLOAT:
         return False
-    makers = (model.producers.get(name) for name in node.inputs[:2])
-    return not any(maker and maker.kind == "DequantizeLinear" for maker in makers)
+    producers = (model.producers.get(name) for name in node.inputs[:2])
+    return not any(producer and producer.kind == "DequantizeLinear" for producer in producers)
 
 
 def _in_tf32(model: Model, tensor: str, writer: Writer) -> str:

@@ -1,4 +1,4 @@
-"""DLA's arithmetic, as far as it is documented: overflow saturates where a GPU gives Inf."""
+"""Emulate DLA's documented overflow behaviour: it saturates where a GPU gives Inf."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -12,7 +12,7 @@ from precfix.targets.formats import FP16
 
 
 def saturating(model: Model, on_gpu: Collection[str]) -> Model:
-    """Clip each FP16 result of a node on DLA, which turns an Inf into the largest number."""
+    """Clip each FP16 output of a node on DLA, which turns Inf into the largest finite value."""
     names, values = Names.beside(model), dict(model.values)
     bounds = {"min": -FP16.largest, "max": FP16.largest}
     limits = {names.fresh(key): Weight.of(np.array(v, np.float16)) for key, v in bounds.items()}

@@ -1,4 +1,4 @@
-"""Score candidates on labelled pictures, against the FP32 model's score on the same ones."""
+"""Score candidates on labelled images, and compare that with the FP32 model's score on them."""
 
 import math
 import threading
@@ -23,24 +23,24 @@ from precfix.storage.cache import Cache, digest
 Outputs = Mapping[str, Any]
 # Runs a model on some samples of a set, and yields their outputs in order.
 Run = Callable[[PictureSet, Sequence[int]], Iterable[Outputs]]
-# A candidate that clearly misses the budget is given up after so many pictures, or twice as many,
-# and so on. The drop must then exceed the budget by so many of its standard deviations.
-FIRST_LOOK, _CLEARLY = 64, 2.5
+# Scoring can stop early after FIRST_LOOK images, after twice as many, and so on. It stops if the
+# drop in score exceeds the budget by this many standard deviations.
+FIRST_LOOK, _DEVIATIONS_TO_STOP = 64, 2.5
 
 
 @dataclass
-class _Pass:
-    """What one model has given so far: records by sample, and outputs for the user's metric."""
+class _Results:
+    """One model's results so far: the records by sample, and the outputs for --metric."""
 
     records: dict[int, list[Record]] = field(default_factory=dict)
     non_finite: dict[int, set[str]] = field(default_factory=dict)
     outputs: Recording = field(default_factory=Recording)
-    is_checked: bool = False  # whether the metric has been shown to fall for worse outputs
+    is_checked: bool = False  # whether the metric was verified to fall for worse outputs
 
 
 @dataclass(frozen=True)
 class _Outcome:
-    """`ratio` is the worst loss over its limit, in units of an error."""
+    """The result of scoring. `ratio` is the worst loss, expressed as an error/tolerance ratio."""
 
     ratio: float
     failure: str | None = None
@@ -50,10 +50,10 @@ class _Outcome:
 
 @dataclass(eq=False)
 class Scoring:
-    """Holds candidates to the `budget` under the `scorer`, and to the user's `metric`.
+    """Checks that a candidate's score drops by at most `budget`, and that it passes `metric`.
 
-    `reference` runs the FP32 model, once for each picture and only as far as it is needed. `key`
-    identifies that model, the pictures with their labels, and how they are read.
+    `reference` runs the FP32 model, on demand and at most once per image. `key` identifies that
+    model, the images with their labels, and the preprocessing.
     """
 
     dataset: Dataset
@@ -64,16 +64,16 @@ class Scoring:
     reference: Run
     cache: Cache
     key: str
-    _fp32: _Pass = field(default_factory=_Pass)
+    _fp32: _Results = field(default_factory=_Results)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def samples_for(self, pictures: float) -> int:
-        """Count the samples that hold so many pictures, or all of them if there are fewer."""
+        """Return the number of samples (batches) for this many images, limited to the data set."""
         wanted = min(pictures / len(self.pictures.batches[0]), len(self.pictures))
         return math.ceil(wanted)
 
     def fp32_score(self, pictures: int, progress: Progress) -> tuple[float, int]:
-        """Score the FP32 model on about so many pictures, and tell how many they were."""
+        """Score the FP32 model on about this many images. Return the score and the exact count."""
         assert self.scorer
         self._complete_reference(count := self.samples_for(pictures), progress)
         records = [record for index in range(count) for record in self._fp32.records[index]]
@@ -90,9 +90,10 @@ class Scoring:
         most_pictures: float = math.inf,
         to_the_end: bool = True,
     ) -> Accuracy:
-        """Add a candidate's score to how it did on the samples.
+        """Score a candidate, and merge the result into its `accuracy` on the samples.
 
-        Pictures that it was `fitted_to` do not count. One with an `identity` is scored only once.
+        The images in `fitted_to` were used to fit the candidate, so they do not count. The score is
+        cached if the candidate has an `identity`.
         """
         if not (count := self.samples_for(most_pictures)):
             return accuracy
@@ -117,17 +118,19 @@ class Scoring:
     def _scored(
         self, run: Run, count: int, fitted_to: Collection[str], to_the_end: bool, progress: Progress
     ) -> tuple[_Outcome, bool]:
-        """Return the outcome, and whether it is that of all the samples."""
-        found, look = _Pass(), self.samples_for(FIRST_LOOK)
+        """Return the outcome, and whether it is final (False if scoring stopped early)."""
+        found, checkpoint = _Results(), self.samples_for(FIRST_LOOK)
         self._complete_reference(count, progress)
         for index in self._fill(found, run, range(count), "Scoring", progress):
             if broken := found.non_finite[index] - self._fp32.non_finite[index]:
-                why = f"output '{min(broken)}' holds NaN or Inf on {self.pictures.labels[index]}"
+                why = f"output '{min(broken)}' has NaN or Inf on {self.pictures.labels[index]}"
                 return _Outcome(math.inf, why), True
-            if index + 1 == look < count and not to_the_end:
-                look *= 2
+            if index + 1 == checkpoint < count and not to_the_end:
+                checkpoint *= 2
                 outcome = self._by_labels(self._unfitted(index + 1, fitted_to), found)
-                if (s := outcome.score) and s.drop - _CLEARLY * s.deviation > self.budget:
+                if (
+                    s := outcome.score
+                ) and s.drop - _DEVIATIONS_TO_STOP * s.deviation > self.budget:
                     return outcome, False
         indices = self._unfitted(count, fitted_to)
         labelled, own = self._by_labels(indices, found), self._by_metric(indices, found)
@@ -137,7 +140,7 @@ class Scoring:
     def _unfitted(self, count: int, fitted_to: Collection[str]) -> list[int]:
         return [index for index in range(count) if self.pictures.mark(index) not in fitted_to]
 
-    def _by_labels(self, indices: Sequence[int], found: _Pass) -> _Outcome:
+    def _by_labels(self, indices: Sequence[int], found: _Results) -> _Outcome:
         if not self.scorer or not indices:
             return _Outcome(0.0)
         ours, theirs = ([r for i in indices for r in s.records[i]] for s in (self._fp32, found))
@@ -145,13 +148,13 @@ class Scoring:
         score = LabelScore(self.scorer.name, self.budget, len(ours), **vars(drop))
         why = (
             f"{score.name} falls by {score.drop:.1f} points, from {score.reference:.1f} to "
-            f"{score.score:.1f} on {score.pictures} pictures, and --max-drop is {self.budget:g}"
+            f"{score.score:.1f} on {score.pictures} images, and --max-drop is {self.budget:g}"
         )
-        # The loss grows about with the square of the error.
+        # The loss grows roughly with the square of the error.
         ratio = math.sqrt(max(score.drop, 0) / self.budget)
         return _Outcome(ratio, why if score.drop > self.budget + 1e-9 else None, score)
 
-    def _by_metric(self, indices: Sequence[int], found: _Pass) -> _Outcome:
+    def _by_metric(self, indices: Sequence[int], found: _Results) -> _Outcome:
         if not self.metric or not indices:
             return _Outcome(0.0)
         batches = {self.pictures.labels[i]: self.pictures.batches[i] for i in indices}
@@ -164,21 +167,21 @@ class Scoring:
         if not metric.tells(expected):
             raise InputError(
                 "The --metric gives the FP32 model a score of 0 or NaN, so any plan would pass. "
-                "Check the function, and the --image options against how the model was trained."
+                "Check the function, and check that the --image options match the model's training."
             )
         grade, scores = metric.grade(expected, actual)
         return _Outcome(grade.ratio, grade.why, metric=scores)
 
     def _complete_reference(self, count: int, progress: Progress) -> None:
-        with self._lock:  # engines are scored side by side
+        with self._lock:  # several engines may be scored in parallel
             missing = range(len(self._fp32.records), count)
             for _ in self._fill(self._fp32, self.reference, missing, "Scoring FP32", progress):
                 pass
 
     def _fill(
-        self, found: _Pass, run: Run, indices: range, task: str, progress: Progress
+        self, found: _Results, run: Run, indices: range, task: str, progress: Progress
     ) -> Iterator[int]:
-        """Run these samples, and yield each one's index once its records are there."""
+        """Run these samples, and yield each index once its results are stored in `found`."""
         pictures, done = self.pictures, 0
         total = sum(len(pictures.batches[index]) for index in indices)
         for index, outputs in zip(indices, run(pictures, indices) if indices else (), strict=True):
@@ -188,7 +191,7 @@ class Scoring:
             if self.metric:
                 found.outputs.add(pictures.labels[index], outputs)
             done += len(batch)
-            progress(Step(f"{task} on {total} labelled pictures", done, total))
+            progress(Step(f"{task} on {total} labelled images", done, total))
             yield index
 
 

@@ -1,4 +1,4 @@
-"""A host that is reached through the user's own ssh. It needs no precfix install."""
+"""Run worker jobs on a board through the user's own ssh. The board does not need precfix."""
 
 import hashlib
 import posixpath
@@ -19,14 +19,14 @@ from precfix.progress import Pause, Progress, Resume, silent
 from precfix.storage.cache import digest
 from precfix.storage.files import content_hash
 
-# The seconds to wait before each new try at a connection that was lost.
+# The seconds to wait before each attempt to restore a lost connection.
 _PAUSES = (0.0, 2.0, 10.0)
 
 
 class SshHost:
-    """Runs jobs on a board. Connections stay open, one for each job that runs at a time.
+    """Runs jobs on a board, over a pool of open connections with one for each running job.
 
-    Every request may be repeated, so one that a lost connection cut short is simply made again.
+    Every request is idempotent, so a request that a lost connection interrupted is sent again.
     """
 
     def __init__(
@@ -47,11 +47,11 @@ class SshHost:
         return self._put(f"inputs/{name}", content)
 
     def share(self, path: Path) -> str:
-        return self.send(f"{content_hash(path)[:16]}-{_plain(path.name)}", path.read_bytes)
+        return self.send(f"{content_hash(path)[:16]}-{_ascii_name(path.name)}", path.read_bytes)
 
     def artifact(self, name: str) -> str:
         if not self._root:
-            self.checksum("none")  # the greeting tells the folder
+            self.checksum("none")  # any request connects, which sets the root folder
         return posixpath.join(self._root, "artifacts", name)
 
     def checksum(self, name: str) -> str | None:
@@ -72,7 +72,7 @@ class SshHost:
         with tempfile.TemporaryDirectory(dir=self._scratch) as name:
             folder = Path(name)
             reply = self._ask(request | {"job": {**job, "watch_client": True}}, into=folder)
-            with suppress(BackendError):  # the result is here, whatever becomes of the board
+            with suppress(BackendError):  # the result has arrived, so a failed cleanup is harmless
                 self._ask_once({"verb": "forget", "id": request["id"]})
             yield finished(folder, reply["status"], timeout)
 
@@ -86,7 +86,7 @@ class SshHost:
 
     @cached_property
     def _code(self) -> str:
-        """Put this version of the worker on the board, and return its folder."""
+        """The board's folder with this version of the worker, which is uploaded on first use."""
         self._ask({"verb": "trim"})
         files = sorted(WORKER.glob("*.py"))
         folder = f"code/{digest([(path.name, content_hash(path)) for path in files])}"
@@ -114,12 +114,12 @@ class SshHost:
                 if not self._root:
                     raise BackendError(
                         f"Cannot connect to {self.name}: {error}. Check that `ssh {self.name}` "
-                        "works, best with a key."
+                        "works, preferably with a key instead of a password."
                     ) from error
                 if (pause := next(pauses, None)) is None:
                     raise BackendError(
                         f"The connection to {self.name} was lost: {error}. Run the same command "
-                        "to go on; finished measurements are kept."
+                        "again to continue. Finished measurements are cached."
                     ) from error
                 time.sleep(pause)
 
@@ -137,7 +137,7 @@ class SshHost:
 
     @contextmanager
     def _borrowed(self) -> Iterator[Connection]:
-        """Lend an idle connection, or a new one that is yet to be started."""
+        """Yield an idle connection, or a new one that has not been started yet."""
         with self._pool:
             if self._closed:
                 raise BackendError(f"The connection to {self.name} has been closed.")
@@ -155,14 +155,15 @@ class SshHost:
                 if answered and not self._closed:
                     self._idle.append(connection)
                 else:
-                    for stale in (connection, *self._idle):  # what cut one has cut the others
+                    # Whatever broke this connection has probably broken the idle ones too.
+                    for stale in (connection, *self._idle):
                         stale.close()
                     self._idle.clear()
 
 
-def _plain(name: str) -> str:
-    """Make a file name ASCII.
+def _ascii_name(name: str) -> str:
+    """Convert a file name to ASCII.
 
-    Python 3.6 can name only ASCII files where the board's locale is C.
+    Python 3.6 can only open files with ASCII names if the board's locale is C.
     """
     return name.encode("ascii", "replace").decode()[-100:]

@@ -1,4 +1,4 @@
-"""The TensorRT back end: turns candidates into jobs for the worker."""
+"""The TensorRT back end, which turns candidates into jobs for the worker."""
 
 import io
 import uuid
@@ -17,7 +17,13 @@ import numpy as np
 import onnx
 
 from precfix.backends.base import Build, Candidate, Subject
-from precfix.backends.build_config import BuildConfig, BuildConfigs, check_options, int32_bindings
+from precfix.backends.build_config import (
+    BuildConfig,
+    BuildConfigs,
+    check_options,
+    int32_bindings,
+    plugin_hashes,
+)
 from precfix.backends.host import Finished, Host
 from precfix.errors import BackendError, CandidateError, InputError, KilledError
 from precfix.model.graph.model import Model, Sample
@@ -33,9 +39,10 @@ from precfix.storage.cache import Cache, digest
 from precfix.storage.files import content_hash
 from precfix.targets.platforms import named_platform
 
-# Outputs wait on disk until they are compared, and a check may end early. So jobs start small.
+# Outputs stay on disk until they are compared, and a check may stop early. So the first job runs
+# only this many samples, and later jobs grow to about this many bytes.
 _FIRST_JOB, _JOB_BYTES = 32, 2**27
-# The fewest that any release is documented to hold on one core.
+# The lowest limit on loadables per DLA core that any release documents.
 _LOADABLES_AT_ONCE = 4
 # A Jetson may have 4 GB for its CPU and GPU together, and loading an engine takes twice its size.
 _BOARD_BYTES_AT_ONCE = 2**28
@@ -43,6 +50,8 @@ _TYPE_NAMES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16"}
 
 
 class TensorRTBackend:
+    """Builds, runs and times engines on a host, and caches them."""
+
     name = "tensorrt"
 
     def __init__(
@@ -61,7 +70,7 @@ class TensorRTBackend:
         self._host, self._cache, self._timeout = host, cache, options.build_timeout
         self._environment, self._options = environment, options
         self._configs = BuildConfigs(self._platform, environment, profile, options)
-        self._records: dict[str, Mapping[str, Any]] = {}  # of the engines found to be whole
+        self._records: dict[str, Mapping[str, Any]] = {}  # only for engines with a valid checksum
 
     @cached_property
     def _common(self) -> dict[str, Any]:
@@ -70,19 +79,20 @@ class TensorRTBackend:
             "cuda": self._environment.cuda_library,
             "plugins": [self._host.share(path) for path in self._options.plugin],
             "dla_core": self._options.dla_core if self._environment.dla_cores else None,
-            # No CUDA graph can hold work for DLA, which any engine may use on a board that has it.
+            # A CUDA graph cannot capture DLA work, and on a board with DLA any engine may use it.
             "cuda_graph": not self._environment.dla_cores,
         }
 
     @cached_property
     def _plugins(self) -> list[str]:
-        return [content_hash(path) for path in self._options.plugin]
+        return plugin_hashes(self._options)
 
     def key(self, candidate: Subject) -> str:
-        """Each build picks its own kernels, so a verdict belongs to the engine's bytes."""
+        """Return a key based on the engine's bytes, since each build picks its own kernels."""
         return digest(self._environment.identity, self._engine(candidate), self._plugins)
 
     def engine_file(self, candidate: Subject) -> Path:
+        """Return a local file with the candidate's engine, which is built if necessary."""
         path = self._host.fetch(name := self._engine(candidate))
         if f"{content_hash(path)}.engine" != name:
             raise BackendError(
@@ -91,10 +101,10 @@ class TensorRTBackend:
         return path
 
     def timings_file(self, candidate: Subject) -> Path | None:
-        """The builder's timing cache as that build left it, where it has chosen the kernels."""
+        """Return the timing cache as this build left it, or None if there is none."""
         sha256 = self._record(candidate).get("timings")
-        whole = sha256 and self._host.checksum(f"{sha256}.timings") == sha256
-        return self._host.fetch(f"{sha256}.timings") if whole else None
+        intact = sha256 and self._host.checksum(f"{sha256}.timings") == sha256
+        return self._host.fetch(f"{sha256}.timings") if intact else None
 
     def _engine(self, candidate: Subject) -> str:
         return f"{self._record(candidate)['sha256']}.engine"
@@ -114,7 +124,7 @@ class TensorRTBackend:
 
     @contextmanager
     def _job(self, job: Mapping[str, Any]) -> Iterator[Finished]:
-        """A job that was killed gets a second try, unless it had used up its time."""
+        """Run a job. If it is killed for a reason other than the timeout, try once more."""
         with ExitStack() as stack:
             started = monotonic()
             try:
@@ -148,9 +158,9 @@ class TensorRTBackend:
             return self._summary(candidate, done.result)
 
     def layers(self, candidate: Subject) -> list[dict[str, Any]]:
-        """The engine's fused layers, each with its `name`, `device`, tensor `types` and `nodes`.
+        """List the engine's fused layers, each with `name`, `device`, tensor `types` and `nodes`.
 
-        They are read back only where the builder had a choice: under weak typing, and for DLA.
+        The list is empty unless the builder had a choice, which is under weak typing and for DLA.
         """
         return list(self._record(candidate).get("layers", ()))
 
@@ -224,7 +234,7 @@ class TensorRTBackend:
     def time(
         self, candidates: Sequence[Subject], samples: SampleSet, index: int
     ) -> list[Latency | None]:
-        """Engines that do not fit on a DLA core or a board together are timed group after group."""
+        """Time the engines, in groups that fit on a DLA core and in a board's memory together."""
         groups: list[list[Subject]] = []
         for candidate in candidates:
             if not groups or not self._fit_together([*groups[-1], candidate]):
@@ -237,9 +247,10 @@ class TensorRTBackend:
     def layer_times(
         self, candidate: Subject, samples: SampleSet, index: int
     ) -> Mapping[str, float]:
-        """Profile an engine, by node.
+        """Profile an engine, and return the time in milliseconds of each node.
 
-        A layer's time is shared among its nodes. One on DLA tells nothing of them.
+        A fused layer's time is divided equally among its nodes. DLA loadables and compiled regions
+        are left out, because the profiler does not look inside them.
         """
         rows = [row for row in self.layers(candidate) if row["nodes"] and row["device"] == "gpu"]
         if not rows:
@@ -248,11 +259,11 @@ class TensorRTBackend:
         try:
             with self._job(job | {"sample": self._send_sample(samples.get(index))}) as done:
                 times = done.result["milliseconds"]
-        except CandidateError:  # like a timing that fails, it loses no plan
+        except CandidateError:  # a failed profile is no reason to reject the plan
             return {}
         found: defaultdict[str, float] = defaultdict(float)
         for row in (row for row in rows if "ForeignNode[" not in row["name"]):
-            # The copies that convert a layer's tensors are named after it.
+            # Include the layer's reformatting copies, whose names end with the layer's name.
             own = (t for name, t in times.items() if f" to {name}".endswith(f" to {row['name']}"))
             share = sum(own) / len(row["nodes"])
             for node in row["nodes"]:
@@ -267,10 +278,11 @@ class TensorRTBackend:
         return not crowded and not (large and self._environment.is_jetson)
 
     def time_engines(self, engines: Sequence[str], sample: Sample) -> list[Latency | None]:
+        """Time engine files, given as paths on the host. A failed engine gives None."""
         return self._time(engines, sample, self._common["cuda_graph"])
 
     def _time(self, engines: Sequence[str], sample: Sample, graph: bool) -> list[Latency | None]:
-        """Engines that fail together are tried alone."""
+        """Time the engines in one job. If that job fails, time each engine separately."""
         job = {"kind": "time", "engines": engines, "cuda_graph": graph}
         try:
             with self._job(job | {"sample": self._send_sample(sample)}) as done:
@@ -282,9 +294,9 @@ class TensorRTBackend:
         return [Latency(float(mid), float(high - low), graph) for low, mid, high in quartiles]
 
     def _send_model(self, model: Model, name: str) -> str:
-        """Put a model on the host.
+        """Copy a model to the host, and return its path there.
 
-        Each weight is a file of its own, so candidates share all that they have in common.
+        Each weight is a separate file, so weights that candidates share are only copied once.
         """
 
         def place(weight_name: str, weight: Weight) -> onnx.TensorProto | None:
@@ -294,7 +306,7 @@ class TensorRTBackend:
         return self._host.send(f"{name}.onnx", to_proto(model, place).SerializeToString)
 
     def _send_sample(self, sample: Sample, *, is_kept: bool = True) -> dict[str, str]:
-        """Put a sample on the host. One that its job will delete gets a name of its own."""
+        """Copy a sample to the host. If the job will delete it, give its files unique names."""
         if not all(isinstance(v, np.ndarray) and v.dtype.kind != "O" for v in sample.values()):
             raise CandidateError("TensorRT takes only numeric tensors as inputs")
         once = "" if is_kept else uuid.uuid4().hex
@@ -312,7 +324,7 @@ class TensorRTBackend:
 
 
 def build_record(cache: Cache, config: BuildConfig) -> Any:
-    """What the worker said of that build, or None."""
+    """Return the worker's cached result for this build, or None."""
     return cache.get(digest("build", config.key))
 
 
@@ -321,17 +333,20 @@ def _warnings(
 ) -> Iterator[str]:
     if demoted := record.get("demoted"):
         yield (
-            f"The engine does not keep {len(demoted)} of the FP32 nodes in FP32, such as "
-            f"'{demoted[0]}', although the builder was told to."
+            f"The engine does not keep {len(demoted)} of the FP32 layers in FP32, such as "
+            f"'{demoted[0]}', despite their precision constraints."
         )
     if record.get("unread"):
-        yield "The engine's inspector cannot be read, so precisions and devices are unconfirmed."
+        yield (
+            "The engine inspector's output cannot be read, so the precisions and devices of the "
+            "layers are unconfirmed."
+        )
     if config.uses_dla and record["loadables"] == 0:
         yield "The builder put every layer on the GPU, so this engine does not use DLA."
     if names := int32_bindings(config.model, environment.platform):
         yield (
-            f"{environment.release} has no INT64, so the engine's buffer for '{names[0]}' holds "
-            "INT32" + (f", as do {len(names) - 1} more." if names[1:] else ".")
+            f"{environment.release} does not support INT64, so the engine's binding '{names[0]}' "
+            "is INT32" + (f", as are {len(names) - 1} more." if names[1:] else ".")
         )
 
 

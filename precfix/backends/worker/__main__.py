@@ -1,4 +1,4 @@
-"""Carry out one job."""
+"""Run one job, and write its result."""
 
 import ctypes
 import json
@@ -12,7 +12,7 @@ from typing import Any, Callable, Dict
 from .build import build
 from .execute import layer_times, run, time_engines
 from .probe import probe
-from .trt import SetupError, WorkerError, publish
+from .trt import SetupError, WorkerError, write_atomically
 
 _SET_PARENT_DEATH_SIGNAL = 1
 
@@ -28,7 +28,7 @@ JOBS: Dict[str, Callable[[Dict[str, Any], str], Dict[str, Any]]] = {
 def _end_with_client() -> None:
     """Exit when the client is gone.
 
-    The client holds standard input open, so its end means that the client is gone.
+    The client keeps this process's standard input open for as long as it runs.
     """
     while os.read(0, 1024):
         pass
@@ -36,9 +36,9 @@ def _end_with_client() -> None:
 
 
 def _end_with_parent() -> None:
-    """Have this process killed when its parent ends.
+    """Ask the operating system to kill this process when its parent exits.
 
-    No thread runs while a hung call holds Python's lock, so the kernel is asked as well.
+    `_end_with_client` is not enough, because no thread runs while a hung call holds the GIL.
     """
     ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, int(signal.SIGKILL), 0, 0, 0)
 
@@ -53,10 +53,10 @@ def main(folder: str) -> None:
         result = JOBS[job["kind"]](job, folder)
     except WorkerError as error:
         result = {"error": str(error), "lasting": isinstance(error, SetupError)}
-    except Exception as error:  # the client reports it; the log keeps the trace
+    except Exception as error:  # the client reports it, and the log keeps the traceback
         traceback.print_exc()
         result = {"error": f"{type(error).__name__}: {error}"}
-    publish(os.path.join(folder, "result.json"), json.dumps(result).encode())
+    write_atomically(os.path.join(folder, "result.json"), json.dumps(result).encode())
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
-"""Serve one client over standard input and output: keep its files, and run its jobs.
+"""The agent on a board, which stores a client's files and runs its jobs.
 
-The client sends this file's text to a bare Python, so it uses the standard library alone. Each
-message is a line of JSON, and then as many bytes as the line announces. A login script may print
-at any time, so each of the agent's lines is marked, and each file comes with its hash.
+The client sends this file's text to a plain Python interpreter, so it uses only the standard
+library. They talk over standard input and output. Each message is a line of JSON, followed by as
+many bytes as that line announces. A login script may print at any time, so each of the agent's
+lines starts with a marker, and each file comes with its hash.
 """
 
 import fcntl
@@ -63,7 +64,8 @@ class Agent:
 
     def _has(self, request: Dict[str, Any]) -> Tuple[Dict[str, Any], List[str]]:
         try:
-            os.utime(self._path(request["path"]))  # what has gone unused longest is dropped
+            # `_trim` deletes the least recently used files
+            os.utime(self._path(request["path"]))
         except FileNotFoundError:
             return {"sha256": None}, []
         return {"sha256": _sha256(self._path(request["path"]))}, []
@@ -85,7 +87,7 @@ class Agent:
         return {}, [self._path(request["path"])]
 
     def _run(self, request: Dict[str, Any]) -> Tuple[Dict[str, Any], List[str]]:
-        """A job that an earlier connection finished, or is still at, is not run again."""
+        """Run a job, unless an earlier connection has finished it or is still running it."""
         folder = self._path("jobs", request["id"])
         os.makedirs(folder, exist_ok=True)
         status: Optional[int] = 0
@@ -100,7 +102,8 @@ class Agent:
         return {"status": status}, [os.path.join(folder, name) for name in names]
 
     def _wait(self, request: Dict[str, Any], folder: str, log: IO[bytes]) -> Optional[int]:
-        # NumPy 1.19.5 dies on a Jetson without this, and ssh reads no ~/.bashrc that sets it.
+        # NumPy 1.19.5 crashes on a Jetson without this variable. Users usually set it in ~/.bashrc,
+        # which ssh does not read for a remote command.
         if os.uname().machine == "aarch64":
             os.environ.setdefault("OPENBLAS_CORETYPE", "ARMV8")
         worker = subprocess.Popen(
@@ -120,9 +123,9 @@ class Agent:
             worker.wait()
 
     def _pause(self) -> None:
-        """Wait a moment, and raise EOFError if the client has left.
+        """Wait a moment, and raise EOFError if the client has disconnected.
 
-        The client is silent while it waits, so anything to read is the end of its stream.
+        The client sends nothing while it waits, so readable input means that its stream has ended.
         """
         if select.select([self._in], [], [], _POLL_SECONDS)[0]:
             raise EOFError
@@ -132,7 +135,7 @@ class Agent:
         return {}, []
 
     def _trim(self, request: Dict[str, Any]) -> Tuple[Dict[str, Any], List[str]]:
-        """Drop the files that have gone unused longest, and what lost clients left behind."""
+        """Delete the least recently used files, and leftovers of disconnected clients."""
         entries = []
         for part in ("inputs", "artifacts", "jobs"):
             for name in os.listdir(self._path(part)):

@@ -1,4 +1,4 @@
-"""What a Jetson, or a GPU's driver, says of the hardware and of how fast it may run."""
+"""Read the model, power mode and clocks of a Jetson or of a discrete GPU."""
 
 import glob
 import os
@@ -21,15 +21,15 @@ _COMMAND_SECONDS = 20
 def describe_board(root: str = "/") -> Dict[str, Any]:
     """Describe the board, its power mode and its clocks.
 
-    Clocks are the limits in force, which stay the same from one moment to the next.
+    The clocks are the configured limits, because the current frequencies change all the time.
     """
     compatible = _read(root, "proc/device-tree/compatible")
     board = next((name for chip, name in _CHIPS.items() if chip in compatible), None)
     release = re.search(r"R(\d+).*?REVISION: ([\d.]+)", _read(root, "etc/nv_tegra_release"))
     if not board and not release:
         return _describe_card()
-    mode = re.search(r"NV Power Mode: *(.+)", _ask("nvpmodel", "-q"))
-    jetpack = _ask("dpkg-query", "--show", "--showformat=${Version}", "nvidia-jetpack")
+    mode = re.search(r"NV Power Mode: *(.+)", _output_of("nvpmodel", "-q"))
+    jetpack = _output_of("dpkg-query", "--show", "--showformat=${Version}", "nvidia-jetpack")
     clocks = {"cpu": _limits(root, "sys/devices/system/cpu/cpu0/cpufreq/scaling_{}_freq", 1000)}
     for path in sorted(glob.glob(os.path.join(root, "sys/class/devfreq/*"))):
         if _GPU_NODE.search(os.path.basename(path)):
@@ -47,7 +47,7 @@ def describe_board(root: str = "/") -> Dict[str, Any]:
 def _describe_card() -> Dict[str, Any]:
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[0] or "0"
     query = "--query-gpu=power.limit,clocks.max.sm,clocks.max.memory"
-    answer = _ask("nvidia-smi", f"--id={first}", query, "--format=csv,noheader")
+    answer = _output_of("nvidia-smi", f"--id={first}", query, "--format=csv,noheader")
     parts = [part.strip() if re.match(r"\s*\d", part) else "" for part in answer.split(",")]
     if len(parts) != 3:
         return {}
@@ -71,8 +71,8 @@ def _read(folder: str, name: str) -> str:
         return ""
 
 
-def _ask(*command: str) -> str:
-    """A command's output, or nothing where it is absent or fails."""
+def _output_of(*command: str) -> str:
+    """Return a command's output, or an empty string if the command is missing or fails."""
     path = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/sbin"])
     try:
         output = subprocess.check_output(

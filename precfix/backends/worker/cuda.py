@@ -19,7 +19,7 @@ class Device:
     stream = 0
 
     def allocate(self, size: int) -> int:
-        """The memory lasts as long as the process."""
+        """Allocate device memory, which is only freed when the process exits."""
         raise NotImplementedError
 
     def upload(self, address: int, array: Any) -> None:
@@ -121,7 +121,7 @@ class _Bindings(Device):
         launch()
         self._call("cuEventRecord", end, self._stream)
         self._call("cuEventSynchronize", end)
-        # cuda-bindings 13 knows only a later form of this call, which JetPack 6's driver lacks.
+        # cuda-bindings 13 only has a newer version of this call, which JetPack 6's driver lacks.
         elapsed, events = ctypes.c_float(), (ctypes.c_void_p(int(event)) for event in self._events)
         if self._library.cuEventElapsedTime(ctypes.byref(elapsed), *events):
             raise WorkerError("cuEventElapsedTime failed")
@@ -136,7 +136,10 @@ def _driver() -> Optional[ctypes.CDLL]:
 
 
 def gpu_present() -> bool:
-    """Ask the driver itself, so that a missing Python library is not taken for a missing GPU."""
+    """Whether there is a GPU.
+
+    This asks the driver directly, so a missing Python library is not mistaken for a missing GPU.
+    """
     driver, count = _driver(), ctypes.c_int()
     if driver is None or driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
         return False
@@ -144,12 +147,13 @@ def gpu_present() -> bool:
 
 
 def open_device(library: Optional[str] = None) -> Device:
+    """Open the first GPU with the given CUDA library, or with the first one that works."""
     makers: Dict[str, Callable[[], Device]] = {"pycuda": _PyCuda, "cuda-bindings": _Bindings}
     reasons = []
     for name in [library] if library else LIBRARIES:
         try:
             return makers[name]()
-        except Exception as error:  # each library has errors of its own
+        except Exception as error:  # each library has its own exception types
             reasons.append(f"{name}: {error}")
     raise WorkerError(
         f"no CUDA library for Python works ({'; '.join(reasons)}). Install pycuda or cuda-bindings"
@@ -157,16 +161,17 @@ def open_device(library: Optional[str] = None) -> Device:
 
 
 def as_graph(device: Device, launch: Callable[[], None]) -> Optional[Callable[[], None]]:
-    """Capture `launch` as a CUDA graph, or return None where it cannot be.
+    """Capture `launch` as a CUDA graph, and return a function that replays it, or None on failure.
 
-    A replay leaves out the CPU's launch time, which would hide the differences between engines.
-    pycuda has no graph calls, so these go to the driver directly.
+    A replay has no CPU launch overhead, which would hide the differences between engines. pycuda
+    has no graph API, so this calls the driver directly.
     """
     driver = _driver()
     if driver is None or not hasattr(driver, "cuGraphInstantiateWithFlags"):
         return None
     stream, graph, runnable = ctypes.c_void_p(device.stream), ctypes.c_void_p(), ctypes.c_void_p()
-    if driver.cuStreamBeginCapture_v2(stream, 1):  # 1: other threads are not held to the capture
+    # 1 is CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+    if driver.cuStreamBeginCapture_v2(stream, 1):
         return None
     try:
         launch()

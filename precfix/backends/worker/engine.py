@@ -1,13 +1,13 @@
-"""One loaded engine with its buffers."""
+"""Load an engine, manage its buffers, and run it."""
 
 from typing import Any, Dict, List, Optional, Tuple
 
 import numpy as np
 
 from .cuda import Device, as_graph
-from .trt import TensorRT, WorkerError, deserialize, recall, remember
+from .trt import TensorRT, WorkerError, deserialize, read_with_checksum, write_with_checksum
 
-# BF16 has no NumPy type, so it travels as its bits.
+# NumPy has no BF16 type, so BF16 values are passed as their raw 16 bits.
 _TYPES = {
     "FLOAT": "float32",
     "HALF": "float16",
@@ -33,13 +33,15 @@ def load_engine(
 ) -> "Engine":
     """Load an engine with the API that this release has.
 
-    `kernel_cache` is a file in which TensorRT-RTX keeps what it compiles at load.
+    `kernel_cache` is a file in which TensorRT-RTX caches the kernels that it compiles at load time.
     """
     kind = _IndexedEngine if trt.before(8, 5) else Engine
     return kind(trt, device, deserialize(trt, data, dla_core), kernel_cache)
 
 
 class Engine:
+    """An engine with its execution context and buffers, for TensorRT 8.5 and later."""
+
     def __init__(
         self, trt: TensorRT, device: Device, loaded: Tuple[Any, Any], kernel_cache: Optional[str]
     ) -> None:
@@ -48,7 +50,9 @@ class Engine:
         self._kernels: Any = None
         self._context = self._create_context()
         if self._context is None:
-            raise trt.failure("TensorRT cannot prepare the engine to run")
+            # TensorRT-RTX 1.4 builds some attention blocks that are partly in FP32, but cannot load
+            # them ("cuDNN graph compilation failed"). The search skips such a candidate.
+            raise trt.failure("TensorRT cannot create an execution context for the engine")
         self.bindings = self._describe()
         self.inputs = [binding["name"] for binding in self.bindings if binding["is_input"]]
         self.outputs = [binding["name"] for binding in self.bindings if not binding["is_input"]]
@@ -61,11 +65,12 @@ class Engine:
         if not self._trt.is_rtx:
             return self._engine.create_execution_context()
         self._config = self._engine.create_runtime_config()
-        # The default swaps kernels in the background, so that what is checked is not what is timed.
+        # By default, kernels are replaced in the background, so the kernels that were checked would
+        # not be the ones that are timed.
         eager = self._trt.api.DynamicShapesKernelSpecializationStrategy.EAGER
         self._config.dynamic_shapes_kernel_specialization_strategy = eager
         self._kernels = self._config.create_runtime_cache()
-        stored = recall(self._kernel_path)
+        stored = read_with_checksum(self._kernel_path)
         if stored:
             self._kernels.deserialize(stored)
         self._config.set_runtime_cache(self._kernels)
@@ -73,7 +78,7 @@ class Engine:
 
     def save_kernels(self) -> None:
         if self._kernels is not None and self._kernel_path:
-            remember(self._kernel_path, self._kernels.serialize())
+            write_with_checksum(self._kernel_path, self._kernels.serialize())
 
     @property
     def has_fixed_outputs(self) -> bool:
@@ -102,14 +107,17 @@ class Engine:
             raise WorkerError(f"the engine has an input '{name}' that the model lacks")
         array = np.array(sample[name], self.dtype(name), order="C")
         if array.dtype == np.int32 and not np.array_equal(array, sample[name]):
-            raise WorkerError(f"the input '{name}' has values that its INT32 binding cannot hold")
+            raise WorkerError(f"the input '{name}' has values too large for its INT32 binding")
         return array
 
     def bind(self, sample: Dict[str, Any]) -> None:
+        """Upload a sample's inputs, and allocate the output buffers."""
         for name in self.inputs:
             array = self._input(sample, name)
             if not self._context.set_input_shape(name, array.shape):
-                raise self._trt.failure(f"the engine does not take '{name}' as {list(array.shape)}")
+                raise self._trt.failure(
+                    f"the engine rejects shape {list(array.shape)} for '{name}'"
+                )
             address = self._place(name, array)
             if array.size and name not in self._on_host:
                 self._device.upload(address, _raw(array))
@@ -164,9 +172,10 @@ class Engine:
             raise self._trt.failure("the engine failed to run")
 
     def infer(self, sample: Dict[str, Any], replayed: bool = False) -> Dict[str, Any]:
-        """Run one sample.
+        """Run one sample, and return its outputs.
 
-        Only a sample whose shapes have just run can be `replayed` as a CUDA graph.
+        With `replayed`, run it as a CUDA graph. That only works if the previous run had the same
+        input shapes.
         """
         self.bind(sample)
         graph = as_graph(self._device, self.launch) if replayed and self.has_fixed_outputs else None
@@ -204,9 +213,9 @@ class Engine:
 
 
 class _IndexedEngine(Engine):
-    """An engine with the old API.
+    """An engine for TensorRT before 8.5.
 
-    Before TensorRT 8.5, bindings go by number, and no shape depends on the data.
+    That API addresses bindings by index, and does not support data-dependent shapes.
     """
 
     def _describe(self) -> List[Dict[str, Any]]:
@@ -232,7 +241,9 @@ class _IndexedEngine(Engine):
             if fits and self._engine.is_shape_binding(index):
                 fits = self._context.set_shape_input(index, array.reshape(-1).tolist())
             if not fits:
-                raise self._trt.failure(f"the engine does not take '{name}' as {list(array.shape)}")
+                raise self._trt.failure(
+                    f"the engine rejects shape {list(array.shape)} for '{name}'"
+                )
             address = self._reserve(name, array.nbytes)
             if array.size:
                 self._device.upload(address, _raw(array))

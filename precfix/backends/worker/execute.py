@@ -32,9 +32,9 @@ def _sample(files: Dict[str, str]) -> Dict[str, Any]:
 def run(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
     """Run an engine on the job's samples. Output j of sample i is written to `i-j.npy`.
 
-    Each sample's step is `start`, `next` or `again`. The `next` of a sequence gets the state from
-    the outputs before. One that comes `again` is replayed as a CUDA graph. Its kernels then follow
-    each other with no gap, which shows races between them that single launches can miss.
+    Each sample has a step. `start` begins a sequence, and `next` takes its state inputs from the
+    previous outputs. `again` repeats the previous sample as a CUDA graph. Its kernels then run back
+    to back, which exposes races between them that separate launches can miss.
     """
     hold_gpu(alone=False)  # loading an engine disturbs a timing as much as running one
     trt, device = TensorRT(job["module"], job["plugins"]), open_device(job.get("cuda"))
@@ -59,7 +59,7 @@ def run(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
 def time_engines(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
     """Time the job's engines.
 
-    Engines take turns, so that a drifting clock or temperature touches all alike.
+    The engines take turns, so that a drift in clocks or temperature affects them all equally.
     """
     hold_gpu(alone=False)
     trt, device = TensorRT(job["module"], job["plugins"]), open_device(job.get("cuda"))
@@ -70,7 +70,7 @@ def time_engines(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
     capturable = [e for e in engines if e.has_fixed_outputs and job["cuda_graph"]]
     graphs = [as_graph(device, engine.launch) for engine in capturable]
     captured = [graph for graph in graphs if graph]
-    replayed = len(captured) == len(engines)  # all or none, or the times would not compare
+    replayed = len(captured) == len(engines)  # all or none, to keep the times comparable
     launches = captured if replayed else [engine.launch for engine in engines]
     hold_gpu(alone=True)
     counts = [_warm_up(device, launch) for launch in launches]
@@ -83,7 +83,7 @@ def time_engines(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
 
 
 def layer_times(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
-    """Each layer's median time, by its name without the inspector's tags."""
+    """Return each layer's median time, by its name without the inspector's tags."""
     hold_gpu(alone=True)
     trt, device = TensorRT(job["module"], job["plugins"]), open_device(job.get("cuda"))
     engine = _load(trt, device, job["engine"], job["dla_core"])
@@ -93,7 +93,7 @@ def layer_times(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
 
 
 def _warm_up(device: Device, launch: Callable[[], None]) -> int:
-    """Return how many launches fill a round."""
+    """Warm the engine up, and return how many launches fill a timing round."""
     end = time.time() + _WARM_UP_SECONDS
     once = device.milliseconds(launch)
     while time.time() < end:

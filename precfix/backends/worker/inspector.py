@@ -1,7 +1,7 @@
-"""Read back from a built engine which precision and device its layers got.
+"""Read the precision and the device of each layer from a built engine.
 
-The inspector lists fused layers, whose names join those of the network's layers in many ways.
-A numbered tag on each name can be found again in all of them.
+The engine inspector lists fused layers, whose names combine the network's layer names in many
+different ways. So each network layer's name gets a numbered tag, which can be found in all of them.
 """
 
 import json
@@ -12,18 +12,19 @@ from .layers import LayerMap, nodes_in, outputs_of
 from .network import Setup
 from .trt import TensorRT
 
-_TAG = re.compile(r"<#(\d+)>(?!_output)")  # an unnamed tensor is called after its layer
+_TAG = re.compile(r"<#(\d+)>(?!_output)")  # an unnamed tensor is named after its layer
 _TYPES = (
     ("bf16", "bfloat|bf16"),
     ("fp16", "fp16|half"),
     ("fp32", "fp32|float"),
     ("int8", r"\bint8"),
 )
-# Where a node has other layers too, these do not decide on which device it runs.
+# If a node also has layers of other types, these do not decide which device it runs on.
 _HELPERS = ("SHUFFLE", "IDENTITY", "CAST", "SQUEEZE", "UNSQUEEZE")
 
 
 def tag_layers(trt: TensorRT, setup: Setup, layers: LayerMap) -> None:
+    """Tag each layer's name with its index, and enable the detailed inspector output."""
     setup.config.profiling_verbosity = trt.api.ProfilingVerbosity.DETAILED
     for index, layer in enumerate(layers.layers):
         layer.name = f"{layers.names[index]}<#{index}>"
@@ -36,14 +37,15 @@ def untagged(name: str) -> str:
 def read_back(trt: TensorRT, setup: Setup, layers: LayerMap, engine: Any) -> Dict[str, Any]:
     """Report the precision and the device of each layer.
 
-    `demoted` has the nodes whose FP32 pin was not kept, and `untold` those with no known type. The
-    inspector does not look into a compiled region, and gives no type where shapes are dynamic.
+    `demoted` lists the nodes whose FP32 precision constraint was ignored, and `untold` lists those
+    whose type is unknown. The inspector does not look inside a compiled region, and reports no
+    types for dynamic shapes.
     """
     inspector = engine.create_engine_inspector()
     text = inspector.get_engine_information(trt.api.LayerInformationFormat.JSON)
-    try:  # metadata holds control characters
+    try:  # the metadata contains control characters
         entries = list(filter(_computes, json.loads(text, strict=False)["Layers"]))
-    except (ValueError, KeyError, TypeError, AttributeError):  # the engine is good all the same
+    except (ValueError, KeyError, TypeError, AttributeError):  # the engine itself is still usable
         on_gpu_at_least = _nodes_on_gpu(layers, set(setup.off_dla))
         return {"unread": True, "loadables": None, "on_gpu": on_gpu_at_least}
     pinned, on_gpu, demoted, table = set(setup.pinned), set(setup.off_dla), set(), []
@@ -92,7 +94,7 @@ def _computes(entry: Dict[str, Any]) -> bool:
 
 
 def _members(entry: Dict[str, Any], layers: LayerMap) -> Set[int]:
-    """Find the network's layers within one of the engine's.
+    """Return the indices of the network layers that were fused into one engine layer.
 
     A compiled region is named `{ForeignNode[first...last]}`.
     """
@@ -121,7 +123,7 @@ def _nodes(layers: LayerMap, indices: Set[int]) -> List[str]:
 def _nodes_on_gpu(layers: LayerMap, on_gpu: Set[int]) -> List[str]:
     """List the nodes that run on the GPU.
 
-    Constants and shapes are worked out before a run, so they are on neither device.
+    Constants and shapes are computed before inference, so they count for neither device.
     """
     found = []
     for node, indices in layers.of_node.items():

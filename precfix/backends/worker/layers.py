@@ -1,8 +1,8 @@
-"""Find the layers that the parser made of each ONNX node.
+"""Find the TensorRT layers that the parser created for each ONNX node.
 
-Names alone will not do. Helper layers are unnamed, such as Gemm's bias before TensorRT 10, and
-clashes get suffixes that no one can predict. ONNX tensor names do survive, so a node's layers are
-those that lie between its outputs and the nearest named tensors before them.
+Layer names are not enough. Helper layers have no name, such as Gemm's bias before TensorRT 10, and
+duplicate names get unpredictable suffixes. ONNX tensor names are preserved, so a node's layers are
+those between its outputs and the nearest named tensors before them.
 """
 
 import re
@@ -14,7 +14,7 @@ _NODE_IN_METADATA = re.compile(r"\[ONNX Layer: (.*?)(?: \| [^\x1e\x1f]*)?\](?=$|
 
 
 def nodes_in(metadata: str) -> List[str]:
-    """The nodes that a layer's metadata names, from TensorRT 8.6."""
+    """Return the ONNX nodes named in a layer's metadata, which exists from TensorRT 8.6."""
     return _NODE_IN_METADATA.findall(metadata)
 
 
@@ -28,18 +28,21 @@ def outputs_of(layer: Any) -> List[Any]:
 
 
 class LayerMap:
-    """The layers of each ONNX node.
+    """The mapping between ONNX nodes and network layers, which are identified by index.
 
-    Layers go by their index. `nodes` has the names of the tensors that each node defines.
+    `nodes` gives the names of each node's output tensors. `of_node` lists each node's layers, and
+    `owners` each layer's nodes. `varying` is the set of layers that depend on a network input.
     """
 
     def __init__(self, network: Any, nodes: Dict[str, Sequence[str]]) -> None:
         self.layers = [network.get_layer(i) for i in range(network.num_layers)]
         self.names = [layer.name for layer in self.layers]
-        makers = {t.name: i for i, layer in enumerate(self.layers) for t in outputs_of(layer)}
+        producers = {t.name: i for i, layer in enumerate(self.layers) for t in outputs_of(layer)}
         reads = [[tensor.name for tensor in inputs_of(layer)] for layer in self.layers]
         named = {name for results in nodes.values() for name in results}
-        self._sources = [[makers[name] for name in names if name in makers] for names in reads]
+        self._sources = [
+            [producers[name] for name in names if name in producers] for names in reads
+        ]
         self._readers: List[List[int]] = [[] for _ in self.layers]
         for index, sources in enumerate(self._sources):
             for source in sources:
@@ -48,13 +51,15 @@ class LayerMap:
         first = [i for i, names in enumerate(reads) if given.intersection(names)]
         self.varying = _reach(first, self._readers)  # the others compute constants
 
-        ends = {n: [makers[t] for t in results if t in makers] for n, results in nodes.items()}
+        ends = {
+            n: [producers[t] for t in results if t in producers] for n, results in nodes.items()
+        }
         renamed = self._by_name({node for node, found in ends.items() if not found})
         inner = [
             [
-                makers[t]
+                producers[t]
                 for t in names
-                if t in makers and t not in named and makers[t] not in renamed
+                if t in producers and t not in named and producers[t] not in renamed
             ]
             for names in reads
         ]
@@ -68,7 +73,10 @@ class LayerMap:
                 self.owners[index].append(node)
 
     def _by_name(self, nodes: Set[str]) -> Dict[int, str]:
-        """A node that only hands its input on may rename that tensor, and so hide its maker."""
+        """Find the layers of these nodes by name or metadata instead of by output tensor.
+
+        A pass-through node such as Identity may rename its input tensor, which hides the producer.
+        """
         found = {}
         for index, layer in enumerate(self.layers):
             node = (nodes_in(getattr(layer, "metadata", "")) or [layer.name])[0]
@@ -77,16 +85,17 @@ class LayerMap:
         return found
 
     def require(self, nodes: Iterable[str]) -> None:
+        """Raise WorkerError if any of these nodes has no layer."""
         missing = [node for node in nodes if node not in self.of_node]
         if missing:
             others = f" and {len(missing) - 1} more" if missing[1:] else ""
             raise WorkerError(
-                f"the plan places the node '{missing[0]}'{others}, but TensorRT's parser made no "
-                "layer of it, so that would have no effect. Remove it from the plan"
+                f"the plan sets the precision or device of '{missing[0]}'{others}, but TensorRT's "
+                "parser made no layer for it, so that would have no effect. Remove it from the plan"
             )
 
     def select(self, nodes: Iterable[str]) -> List[int]:
-        """The nodes' layers, without the constants that other nodes read too."""
+        """Return the layers of these nodes, except constants that other nodes also read."""
         chosen = set(nodes)
         return [
             index
@@ -95,6 +104,7 @@ class LayerMap:
         ]
 
     def between(self, first: int, last: int) -> Set[int]:
+        """Return the layers on any path from `first` to `last`, including both."""
         return (_reach([first], self._readers) & _reach([last], self._sources)) | {first, last}
 
 

@@ -1,4 +1,4 @@
-"""Keep timings apart from all other GPU work that precfix does on this machine."""
+"""A GPU lock, which keeps precfix's other jobs on this machine from disturbing a timing."""
 
 import fcntl
 import os
@@ -9,11 +9,12 @@ _held: List[int] = []
 
 
 def hold_gpu(alone: bool) -> None:
-    """Wait for the GPU, and hold it until the next call or the end of the process.
+    """Take the GPU lock, and keep it until the next call or the end of the process.
 
-    Jobs queue at a gate, so that a waiting timing is not overtaken by one build after another.
+    The lock is exclusive if `alone` is set, and shared otherwise. Jobs first queue at a second
+    lock, the gate, so that a stream of builds cannot starve a waiting timing job.
     """
-    while _held:  # two jobs that each waited with a share in hand would wait for ever
+    while _held:  # release first, or two jobs upgrading a shared lock would deadlock
         os.close(_held.pop())
     visible = re.sub(r"\W", "_", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))[:64]
     stem = os.environ.get("PRECFIX_GPU_LOCK") or f"/tmp/precfix-gpu-{visible}"
@@ -25,9 +26,9 @@ def hold_gpu(alone: bool) -> None:
 
 
 def _open_shared(path: str) -> int:
-    """Open a lock file that users share.
+    """Open a lock file that several users share.
 
-    In /tmp, Linux refuses O_CREAT on another user's file even where it exists.
+    In /tmp, Linux refuses O_CREAT on another user's file even if the file already exists.
     """
     try:
         return os.open(path, os.O_RDONLY)

@@ -1,17 +1,17 @@
-"""Turn a build's settings into a network and a builder configuration.
+"""Create a TensorRT network and a builder configuration from build settings.
 
-The settings have `typing`, `profile` and `workspace`, and where they apply:
+The settings always have `typing`, `profile` and `workspace`. These keys are optional:
 
-    flags       the builder flags that weak typing needs
-    tf32        whether FP32 products may round their operands as FP16 does
-    nodes       the tensors that each node defines
-    precisions  the nodes to hold at "float32" and at "float16", under weak typing
-    loose_constants  those of the "float32" nodes whose constants need no such hold
-    ranges      each INT8 tensor's largest magnitude, where the model has no Q/DQ
-    obey        whether a precision that cannot be met fails the build
-    dla_core    the core to build for
-    gpu_nodes   the nodes to keep off DLA
-    required    the nodes that must have layers
+    flags            the builder flags that weak typing needs
+    tf32             whether FP32 Conv and GEMM layers may use TF32
+    nodes            the output tensors of each ONNX node
+    precisions       the nodes to constrain to "float32" and to "float16", under weak typing
+    loose_constants  the "float32" nodes whose constants are left unconstrained
+    ranges           the dynamic range of each INT8 tensor, if the model has no Q/DQ nodes
+    obey             whether the build fails if a precision constraint cannot be met
+    dla_core         the DLA core to build for
+    gpu_nodes        the nodes to keep off DLA
+    required         the nodes for which the parser must have created layers
 """
 
 from typing import Any, Dict, List, Optional
@@ -19,14 +19,18 @@ from typing import Any, Dict, List, Optional
 from .layers import LayerMap, inputs_of, outputs_of
 from .trt import SetupError, TensorRT, WorkerError
 
-# Precision means something else to these, or nothing.
+# Layer types for which a precision constraint has no meaning, or a different one.
 _UNTYPED = ("SHAPE", "QUANTIZE", "DEQUANTIZE", "ASSERTION")
-# The data decides these layers' shapes. TensorRT 8.5 then needs a profile, even an empty one.
+# Layer types with data-dependent output shapes. TensorRT 8.5 needs an optimization profile for
+# them, even an empty one.
 _DATA_DEPENDENT = ("NON_ZERO", "NMS")
 
 
 class Setup:
-    """All that the builder takes. `choices` has, by their original names, the layers it set."""
+    """A parsed network with its builder and builder configuration, ready to build.
+
+    `choices` lists the layers whose precision or device was set, by their original names.
+    """
 
     def __init__(self, trt: TensorRT, model: str, settings: Dict[str, Any]) -> None:
         self._trt = trt
@@ -54,7 +58,10 @@ class Setup:
                 self._use_dla(self.map, settings)
 
     def use_timings(self, stored: bytes) -> Any:
-        """Return the timing cache, or None if TensorRT refuses `stored` as another's."""
+        """Attach a timing cache and return it.
+
+        Return None if TensorRT rejects `stored`, because it is from another GPU or release.
+        """
         self._timings = self.config.create_timing_cache(stored)  # it must outlive the build
         taken = self._timings is not None and self.config.set_timing_cache(self._timings, False)
         del self._trt.errors[:]
@@ -70,7 +77,7 @@ class Setup:
         errors = [str(self.parser.get_error(i)) for i in range(min(self.parser.num_errors, 2))]
         reason = " ".join(errors or self._trt.errors)
         if "not supported in TensorRT-RTX" in reason and self._trt.plugins:
-            reason += " Its parser takes no custom operators, so plugins need classic TensorRT"
+            reason += " TensorRT-RTX cannot load custom operators, so plugins need classic TensorRT"
         elif "lugin not found" in reason or "could not find plugin" in reason:
             if self._trt.plugins:
                 reason += " No library given with --plugin registers it with this TensorRT"
@@ -79,10 +86,9 @@ class Setup:
         return WorkerError(f"TensorRT cannot parse the model: {reason}")
 
     def _add_profile(self, ranges: Dict[str, Any]) -> List[str]:
-        """Add an optimization profile, where one is needed.
+        """Add an optimization profile if one is needed, and return the names of the shape inputs.
 
-        `ranges` has each input's min, opt and max shape, and values where they are few. Return the
-        inputs that set shapes.
+        `ranges` has each input's min, opt and max shapes, and also the values of small inputs.
         """
         profile, shape_inputs = self.builder.create_optimization_profile(), []
         layers = map(self.network.get_layer, range(self.network.num_layers))
@@ -92,7 +98,10 @@ class Setup:
             known = ranges.get(tensor.name, {})
             if tensor.is_shape_tensor:
                 if not known.get("values"):
-                    raise WorkerError(f"the input '{tensor.name}' sets a shape; give samples of it")
+                    raise WorkerError(
+                        f"the input '{tensor.name}' is a shape tensor, so the optimization "
+                        "profile needs its values. Give samples that include it"
+                    )
                 profile.set_shape_input(tensor.name, *known["values"])
                 shape_inputs.append(tensor.name)
                 needed = True
@@ -107,7 +116,7 @@ class Setup:
         api = self._trt.api
         for name in settings["flags"]:
             if not hasattr(api.BuilderFlag, name):
-                raise SetupError(f"{self._trt.name} has no {name}. Use TensorRT 10")
+                raise SetupError(f"{self._trt.name} does not support {name}. Use TensorRT 10")
             self.config.set_flag(getattr(api.BuilderFlag, name))
         self._set_ranges(layers, settings.get("ranges", {}))
         wide, loose = settings["precisions"].get("float32", ()), settings.get("loose_constants", ())
@@ -124,9 +133,9 @@ class Setup:
             self.config.set_flag(getattr(api.BuilderFlag, f"{how}_PRECISION_CONSTRAINTS"))
 
     def _set_ranges(self, layers: LayerMap, ranges: Dict[str, float]) -> None:
-        """Set the INT8 ranges.
+        """Set the INT8 dynamic ranges.
 
-        The builder may use INT8 for a layer whose tensors all have one, and for no other.
+        The builder can only use INT8 for a layer if all of its tensors have a range.
         """
         given = [self.network.get_input(i) for i in range(self.network.num_inputs)]
         for tensor in given + [tensor for layer in layers.layers for tensor in outputs_of(layer)]:
@@ -134,7 +143,10 @@ class Setup:
                 tensor.set_dynamic_range(-ranges[tensor.name], ranges[tensor.name])
 
     def _pin(self, layers: LayerMap, index: int, dtype: Any) -> bool:
-        """Shapes, integers and booleans are left alone. Return whether the precision was set."""
+        """Constrain a layer's precision and output types, and return whether the precision was set.
+
+        Shape, integer and boolean tensors keep their types.
+        """
         layer, floats = layers.layers[index], (self._trt.api.float32, dtype)
         if layer.type.name in _UNTYPED:
             return False
@@ -149,7 +161,8 @@ class Setup:
             layer.precision = dtype
             self.choices["precisions"].append(f"{layers.names[index]}:{dtype.name}")
         if any(map(is_data, outputs)):
-            # An output with no type of its own would take the layer's, even a plugin's indices.
+            # Set every output's type. Otherwise an integer output, such as a plugin's indices,
+            # would take the layer's precision.
             kinds = [dtype if is_data(tensor) else tensor.dtype for tensor in outputs]
             for position, kind in enumerate(kinds):
                 layer.set_output_type(position, kind)
@@ -176,11 +189,11 @@ class Setup:
 
 
 def create_network(trt: TensorRT, builder: Any, typing: Optional[str] = None) -> Any:
-    """Create an empty network. With no `typing`, the network is strongly typed where it can be."""
+    """Create an empty network. Without `typing`, it is strongly typed if the release allows."""
     flags = trt.api.NetworkDefinitionCreationFlag
     if (typing or trt.typings[0]) == "weak":
         return builder.create_network(1 << int(flags.EXPLICIT_BATCH) if trt.before(10, 0) else 0)
-    strong = getattr(flags, "STRONGLY_TYPED", None)  # where it is gone, all networks are
+    strong = getattr(flags, "STRONGLY_TYPED", None)  # without this flag, it is the default
     return builder.create_network(0 if strong is None else 1 << int(strong))
 
 
@@ -188,7 +201,7 @@ def create_config(trt: TensorRT, builder: Any, settings: Dict[str, Any]) -> Any:
     config = builder.create_builder_config()
     if not settings.get("tf32"):
         config.clear_flag(trt.api.BuilderFlag.TF32)
-    if trt.before(8, 4):  # its default is 0, which rules out many kernels
+    if trt.before(8, 4):  # the default workspace is 0, which rules out many kernels
         config.max_workspace_size = settings.get("workspace") or 1 << 30
     elif settings.get("workspace"):
         config.set_memory_pool_limit(trt.api.MemoryPoolType.WORKSPACE, settings["workspace"])

@@ -22,7 +22,6 @@ def probe(job: Dict[str, Any], folder: str) -> Dict[str, Any]:
             device = open_device(job.get("cuda"))
         except WorkerError as error:
             obstacle = f"a GPU is present, but {error}"
-    if facts["gpu_present"]:
         facts.update(describe_board())
     if device:
         facts.update(gpu=device.name, cuda_library=device.library, cuda_driver=device.driver)
@@ -40,12 +39,12 @@ def _try(module: str, device: Optional[Device], obstacle: str) -> Dict[str, Any]
         trt = TensorRT(module)
     except WorkerError as error:
         return dict(found, obstacle=str(error))
-    found.update(version=trt.api.__version__, builds=trt.is_rtx)  # only it builds with no GPU
+    found.update(version=trt.api.__version__, builds=trt.is_rtx)  # only RTX builds without a GPU
     if device is None:
         return dict(found, obstacle=obstacle)
     try:
         _smoke_test(trt, device)
-    except Exception as error:  # the bindings raise TypeError where a constructor fails
+    except Exception as error:  # the bindings raise TypeError if a constructor fails
         reason = trt.errors[0] if trt.errors and not isinstance(error, WorkerError) else error
         major, minor = device.capability
         refusal = (
@@ -54,7 +53,7 @@ def _try(module: str, device: Optional[Device], obstacle: str) -> Dict[str, Any]
             "supports this GPU"
         )
         if trt.is_rtx and major == 9:
-            refusal += "; on Hopper, tensorrt-rtx==1.4.0.76 runs"
+            refusal += ". On Hopper, tensorrt-rtx==1.4.0.76 works"
         return dict(found, obstacle=refusal)
     if not trt.is_rtx:
         found["dla_cores"] = trt.api.Builder(trt.logger).num_DLA_cores
@@ -73,4 +72,4 @@ def _smoke_test(trt: TensorRT, device: Device) -> None:
     (result,) = engine.infer({"x": np.array([[-1, 0, 1, 2]])}).values()
     device.milliseconds(engine.launch)
     if result.tolist() != [[0, 0, 1, 2]]:
-        raise WorkerError("a one-layer engine gives the wrong answer")
+        raise WorkerError("a one-layer engine gives wrong outputs")

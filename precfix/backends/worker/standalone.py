@@ -1,4 +1,4 @@
-"""The command line of the build script that is handed over."""
+"""The command line of build_engine.py, the standalone build script that precfix writes."""
 
 import argparse
 import importlib.util
@@ -8,52 +8,61 @@ from typing import Any, Dict, List, Optional, Sequence, Tuple
 
 from .inspector import read_back, tag_layers
 from .network import Setup
-from .trt import MODULES, TensorRT, WorkerError, deserialize, publish, read_optional, typings_of
+from .trt import (
+    MODULES,
+    TensorRT,
+    WorkerError,
+    deserialize,
+    read_optional,
+    typings_of,
+    write_atomically,
+)
 from .trtexec import trtexec_command
 
 Settings = Dict[str, Any]
 
 
-def choose_settings(offered: List[Settings], module: str, version: Tuple[int, ...]) -> Settings:
-    """The first that suits. A recipe's `why` says what is wrong with releases before `since`."""
+def choose_settings(builds: List[Settings], module: str, version: Tuple[int, ...]) -> Settings:
+    """Return the first build settings that this TensorRT release supports.
+
+    In each entry, `since` is the oldest release that works, and `why` says why older ones do not.
+    """
     typings = typings_of(module, version)
     release = (11, 0) if module == "tensorrt_rtx" else version
-    typed = [settings for settings in offered if settings["typing"] in typings]
+    typed = [settings for settings in builds if settings["typing"] in typings]
     for settings in typed:
         if release >= tuple(settings["since"]):
             return settings
     if typed:
         raise WorkerError(f"this TensorRT {typed[-1]['why']}")
     raise WorkerError(
-        f"this TensorRT has no {offered[0]['typing']} typing, which these files need. "
-        "Run precfix again, with the board's --jetpack or --tensorrt and no --typing"
+        f"this TensorRT does not support {builds[0]['typing']} typing, which these files need. "
+        "Run precfix again without --typing, and name this release with --jetpack or --tensorrt"
     )
 
 
 def prepare(
-    offered: List[Settings], folder: str, plugins: Optional[Sequence[str]] = None
+    builds: List[Settings], folder: str, plugins: Optional[Sequence[str]] = None
 ) -> Tuple[TensorRT, Settings, Setup]:
-    """Parse the model, and set the builder up as the plan says. `plugins` replace the plan's."""
-    wanted = (offered[0]["module"], *MODULES)
+    """Parse the model, and configure the builder for the plan. `plugins` override the plan's."""
+    wanted = (builds[0]["module"], *MODULES)
     installed = [name for name in wanted if importlib.util.find_spec(name)]
     if not installed:
-        raise WorkerError(f"{sys.executable} has no TensorRT. Use a Python that has")
-    libraries = [os.path.abspath(path) for path in plugins or ()] or offered[0]["plugins"]
+        raise WorkerError(f"{sys.executable} has no TensorRT. Use a Python that has it installed")
+    libraries = [os.path.abspath(path) for path in plugins or ()] or builds[0]["plugins"]
     trt = TensorRT(installed[0], [os.path.join(folder, path) for path in libraries])
-    settings: Settings = dict(
-        choose_settings(offered, installed[0], trt.version), plugins=libraries
-    )
+    settings: Settings = dict(choose_settings(builds, installed[0], trt.version), plugins=libraries)
     return trt, settings, _set_up(trt, settings, folder)
 
 
 def _set_up(trt: TensorRT, settings: Settings, folder: str) -> Setup:
     try:
         setup = Setup(trt, os.path.join(folder, settings["model"]), settings)
-    except TypeError as error:  # the bindings raise it where a constructor fails
+    except TypeError as error:  # the bindings raise it if a constructor fails
         raise trt.failure(f"{trt.name} cannot start") from error
     timings = settings["timings"]
     if timings and setup.use_timings(read_optional(os.path.join(folder, timings))) is None:
-        _warn(f"{timings} is of another GPU or release, so the kernels are timed anew")
+        _warn(f"{timings} is from another GPU or TensorRT release, so kernels are timed again")
     if setup.map and settings["max_dla_segments"]:
         tag_layers(trt, setup, setup.map)
     return setup
@@ -64,14 +73,14 @@ def _warn(message: str) -> None:
 
 
 def _check_segments(trt: TensorRT, settings: Settings, setup: Setup, engine: Any) -> None:
-    """Refuse an engine that takes more of the DLA core's loadables than the plan allows."""
+    """Raise WorkerError if the engine has more DLA segments (loadables) than the plan allows."""
     limit = settings["max_dla_segments"]
     if not (setup.map and limit):
         return
     _runtime, loaded = deserialize(trt, engine, settings.get("dla_core"))
     segments = read_back(trt, setup, setup.map, loaded)["loadables"]
     if segments is None:
-        _warn("the engine's inspector cannot be read, so its segments on DLA were not counted")
+        _warn("the engine inspector's output cannot be read, so the DLA segments were not counted")
     elif segments > limit:
         raise WorkerError(
             f"the engine has {segments} segments on DLA, and the plan allows {limit}, so it was "
@@ -80,29 +89,41 @@ def _check_segments(trt: TensorRT, settings: Settings, setup: Setup, engine: Any
         )
 
 
-def main(offered: List[Settings], fallbacks: List[Settings], folder: str) -> None:
-    """Run the script. `fallbacks` build the plan with its depthwise INT8 layers in FP16."""
+def main(builds: List[Settings], fallbacks: List[Settings], folder: str) -> None:
+    """Run the script.
+
+    `fallbacks` are tried if the build fails. They keep the depthwise INT8 layers in FP16.
+    """
     parser = argparse.ArgumentParser(description="Build the engine as precfix planned it.")
-    parser.add_argument("engine", nargs="?", help=f"the file to write ({offered[0]['engine']})")
-    parser.add_argument("--plugin", action="append", metavar="LIB", help="replaces the plan's")
-    parser.add_argument("--trtexec", action="store_true", help="only print trtexec's command")
+    parser.add_argument(
+        "engine", nargs="?", help=f"the engine file to write (default: {builds[0]['engine']})"
+    )
+    parser.add_argument(
+        "--plugin",
+        action="append",
+        metavar="LIB",
+        help="a plugin library to load instead of the plan's; can be repeated",
+    )
+    parser.add_argument(
+        "--trtexec", action="store_true", help="print the trtexec command instead of building"
+    )
     try:
-        _carry_out(offered, fallbacks, folder, parser.parse_args())
+        _run(builds, fallbacks, folder, parser.parse_args())
     except (WorkerError, OSError) as error:
         sys.exit(f"error: {error}.")
     except KeyboardInterrupt:
         sys.exit(130)
 
 
-def _carry_out(
-    offered: List[Settings], fallbacks: List[Settings], folder: str, given: argparse.Namespace
+def _run(
+    builds: List[Settings], fallbacks: List[Settings], folder: str, given: argparse.Namespace
 ) -> None:
-    engine = given.engine or os.path.join(folder, offered[0]["engine"])
+    engine = given.engine or os.path.join(folder, builds[0]["engine"])
     if not given.engine and not given.trtexec and os.path.exists(engine):
         raise WorkerError(f"{engine} exists. To replace it, give that path as an argument")
     if engine.lower().endswith(".onnx"):
-        raise WorkerError(f"{engine} would be replaced by the engine. Give the file to write")
-    trt, settings, setup = prepare(offered, folder, given.plugin)
+        raise WorkerError(f"{engine} would be overwritten. Give the engine's path, not the model's")
+    trt, settings, setup = prepare(builds, folder, given.plugin)
     if not given.trtexec:
         try:
             built = setup.build()
@@ -115,10 +136,13 @@ def _carry_out(
             setup = _set_up(trt, settings, folder)
             built = setup.build()
         _check_segments(trt, settings, setup, built)
-        publish(engine, built)
-        print(f"Wrote {engine}. A build may pick other kernels: check it with `precfix verify`.")
+        write_atomically(engine, built)
+        print(
+            f"Wrote {engine}. Each build picks its own kernels, so check it with `precfix verify`."
+        )
     elif trt.is_rtx:
         raise WorkerError("TensorRT-RTX has no trtexec")
     else:
         command = trtexec_command(settings, trt.version, setup.choices)
-        sys.stdout.buffer.write(f"{command}\n".encode())  # whatever the locale
+        # UTF-8 in any locale
+        sys.stdout.buffer.write(f"{command}\n".encode())

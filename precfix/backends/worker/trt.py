@@ -1,4 +1,4 @@
-"""Load TensorRT, in whichever flavour is installed, and collect what it logs."""
+"""Load classic TensorRT or TensorRT-RTX and collect its log, and read and write its files."""
 
 import ctypes
 import hashlib
@@ -11,11 +11,11 @@ MODULES = ("tensorrt", "tensorrt_rtx")
 
 
 class WorkerError(Exception):
-    """A job failed for a reason that its message gives."""
+    """A job failed. The message gives the reason."""
 
 
 class SetupError(WorkerError):
-    """An error that every other job would meet too."""
+    """An error in the installation, which would make every other job fail too."""
 
 
 def version_of(text: str) -> Tuple[int, ...]:
@@ -23,7 +23,7 @@ def version_of(text: str) -> Tuple[int, ...]:
 
 
 def typings_of(module: str, version: Tuple[int, ...]) -> Tuple[str, ...]:
-    """The kinds of network that a release has, the better one first."""
+    """Return the typing modes that a release supports, with the preferred one first."""
     if module == "tensorrt_rtx" or version >= (11, 0):
         return ("strong",)
     return ("strong", "weak") if version >= (10, 0) else ("weak",)
@@ -32,7 +32,7 @@ def typings_of(module: str, version: Tuple[int, ...]) -> Tuple[str, ...]:
 class TensorRT:
     """The TensorRT module, with its logger and plugins.
 
-    `api` is the module. `errors` and `warnings` fill as TensorRT logs.
+    `api` is the module. `errors` and `warnings` collect the messages that TensorRT logs.
     """
 
     def __init__(self, module: str, plugins: Sequence[str] = ()) -> None:
@@ -54,22 +54,28 @@ class TensorRT:
         self.plugins = [self._load_plugin(path) for path in plugins]
 
     def before(self, *version: int) -> bool:
-        """Whether this is a classic TensorRT older than that. TensorRT-RTX counts from 1."""
+        """Whether this is a classic TensorRT older than `version`.
+
+        TensorRT-RTX has its own version numbers, which start at 1, and never counts as older.
+        """
         return not self.is_rtx and self.version < version
 
     def _load_plugin(self, path: str) -> ctypes.CDLL:
-        """A library registers its plugins as it loads, or else lists them for the registry."""
+        """Load a plugin library.
+
+        A library either registers its plugins when it loads, or exports a list for the registry.
+        """
         try:
             library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
         except OSError as error:
             raise SetupError(
                 f"a plugin library does not load ({error}). Build it for the processor and the "
-                "TensorRT that run the engine, and give the libraries that it needs before it"
+                "TensorRT release that run the engine, and list its dependencies before it"
             ) from error
         lists = hasattr(library, "getCreators") or hasattr(library, "getPluginCreators")
         if lists and not self.before(8, 6):
             self.api.get_plugin_registry().load_library(path)
-            del self.errors[:]  # a library that does both is told that its plugins exist
+            del self.errors[:]  # a library that does both causes harmless duplicate errors
         return library
 
     def _make_logger(self) -> Any:
@@ -89,6 +95,7 @@ class TensorRT:
         return Collector()
 
     def failure(self, what: str) -> WorkerError:
+        """Return an error that says what failed, followed by TensorRT's first logged errors."""
         return WorkerError(f"{what}: {' '.join(self.errors[:2]) or 'TensorRT gave no reason'}")
 
 
@@ -110,18 +117,18 @@ def read_optional(path: Optional[str]) -> bytes:
         return stream.read()
 
 
-def recall(path: Optional[str]) -> bytes:
-    """What `remember` wrote, or nothing if the file is absent or damaged."""
+def read_with_checksum(path: Optional[str]) -> bytes:
+    """Return what `write_with_checksum` wrote, or no bytes if the file is missing or damaged."""
     stored = read_optional(path)
     return stored[32:] if stored[:32] == hashlib.sha256(stored[32:]).digest() else b""
 
 
-def remember(path: str, data: Any) -> None:
-    publish(path, hashlib.sha256(data).digest() + bytes(data))
+def write_with_checksum(path: str, data: Any) -> None:
+    write_atomically(path, hashlib.sha256(data).digest() + bytes(data))
 
 
-def publish(path: str, data: Any) -> None:
-    """Write a file so that no reader ever sees a part of it."""
+def write_atomically(path: str, data: Any) -> None:
+    """Write a file so that a reader never sees it partly written."""
     partial = f"{path}.{uuid.uuid4().hex}.part"
     try:
         with open(partial, "wb") as stream:

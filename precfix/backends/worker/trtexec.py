@@ -1,4 +1,4 @@
-"""Say a recipe in trtexec's flags."""
+"""Convert build settings to trtexec flags."""
 
 import os
 import shlex
@@ -6,21 +6,27 @@ from typing import Any, Dict, List, Optional, Sequence, Tuple
 
 from .trt import WorkerError
 
-_TYPE_WORDS = {"FLOAT": "fp32", "HALF": "fp16", "INT32": "int32", "INT64": "int64", "BOOL": "bool"}
-# Linux refuses a longer argument.
+_TRTEXEC_TYPES = {
+    "FLOAT": "fp32",
+    "HALF": "fp16",
+    "INT32": "int32",
+    "INT64": "int64",
+    "BOOL": "bool",
+}
+# Linux rejects a command-line argument that is longer than this.
 _LONGEST_ARGUMENT = 131071
 
 
 class UnknownLayers(WorkerError):
-    """The command names layers, and trtexec ignores a name that is wrong."""
+    """The command needs exact layer names, which are unknown. trtexec ignores a wrong name."""
 
 
 def trtexec_command(
     settings: Dict[str, Any], version: Tuple[int, ...], choices: Optional[Dict[str, List[str]]]
 ) -> str:
-    """Write the trtexec command for these settings.
+    """Return the trtexec command for these settings, or raise WorkerError if there is none.
 
-    `choices` are a `Setup`'s, if that version has parsed the model. Raise why there is none.
+    `choices` is `Setup.choices`, or None if this TensorRT version has not parsed the model.
     """
     flags = [f"--onnx={settings['model']}", f"--saveEngine={settings['engine']}"]
     flags += [] if settings.get("tf32") else ["--noTF32"]
@@ -35,7 +41,7 @@ def trtexec_command(
         flags += [f"--useDLACore={settings['dla_core']}", "--allowGPUFallback"]
     flags += _layer_flags(settings, version, choices)
     flags += _shapes(settings, choices["shape_inputs"] if choices else [])
-    if version < (8, 4):  # its default is 16 MiB
+    if version < (8, 4):  # the default workspace is only 16 MiB
         flags.append(f"--workspace={(settings.get('workspace') or 1 << 30) >> 20}")
     elif settings.get("workspace"):
         flags.append(f"--memPoolSize=workspace:{settings['workspace'] >> 20}")
@@ -51,14 +57,16 @@ def trtexec_command(
 def _layer_flags(
     settings: Dict[str, Any], version: Tuple[int, ...], choices: Optional[Dict[str, List[str]]]
 ) -> List[str]:
-    pins, moves = any(settings.get("precisions", {}).values()), bool(settings.get("gpu_nodes"))
+    pins, off_dla = any(settings.get("precisions", {}).values()), bool(settings.get("gpu_nodes"))
     if pins and version < (8, 4):
         raise WorkerError(
-            "the plan sets the precision of layers, and --layerPrecisions came with 8.4"
+            "the plan sets the precision of layers, and --layerPrecisions needs TensorRT 8.4"
         )
-    if moves and version < (8, 6):
-        raise WorkerError("the plan keeps layers off DLA, and --layerDeviceTypes came with 8.6")
-    if not pins and not moves:
+    if off_dla and version < (8, 6):
+        raise WorkerError(
+            "the plan keeps layers off DLA, and --layerDeviceTypes needs TensorRT 8.6"
+        )
+    if not pins and not off_dla:
         return []
     if choices is None:
         raise UnknownLayers("only the board's parser knows the names of the layers")
@@ -75,41 +83,44 @@ def _layer_flags(
 
 def _typed(entries: Sequence[str]) -> List[Tuple[str, str]]:
     parts = (entry.rpartition(":") for entry in entries)
-    return [(name, _words(kinds.split("+"), "+")) for name, _, kinds in parts]
+    return [(name, _type_names(kinds.split("+"), "+")) for name, _, kinds in parts]
 
 
 def _pairs(pairs: Sequence[Tuple[str, str]], version: Tuple[int, ...]) -> str:
     for name, _ in pairs:
-        # From 10.0 a star is a wildcard, but in the parser's own names it matches only itself.
+        # From 10.0, "*" is a wildcard. The one in the parser's "(Unnamed Layer* 3)" is harmless.
         wild = name == "*" or (version >= (10, 0) and "*" in name.replace("Layer* ", ""))
         if wild or "," in name or "'" in name:
             raise WorkerError(f"trtexec cannot take a comma, a quote or a star in the name {name}")
     return ",".join(f"{name}:{value}" for name, value in pairs)
 
 
-def _words(kinds: Sequence[str], separator: str) -> str:
+def _type_names(kinds: Sequence[str], separator: str) -> str:
     for kind in kinds:
-        if kind not in _TYPE_WORDS:
-            raise WorkerError(f"trtexec has no word for the type {kind}")
-    return separator.join(_TYPE_WORDS[kind] for kind in kinds)
+        if kind not in _TRTEXEC_TYPES:
+            raise WorkerError(f"trtexec does not support the type {kind}")
+    return separator.join(_TRTEXEC_TYPES[kind] for kind in kinds)
 
 
 def _io_formats(settings: Dict[str, Any], version: Tuple[int, ...]) -> List[str]:
-    """Unless told otherwise, trtexec makes every float binding of a weak network FP32."""
+    """Return the flags for FP16 bindings.
+
+    Without them, trtexec makes every float binding of a weakly typed network FP32.
+    """
     flags = []
     for side, kinds in sorted(settings["bindings"].items()):
         if "HALF" in kinds:
             if "BOOL" in kinds and version < (10, 0):
-                raise WorkerError("it cannot set FP16 bindings beside boolean ones")
-            held = ["INT32" if k == "INT64" and version < (10, 0) else k for k in kinds]
-            flags.append(f"--{side}IOFormats={_words(held, ':chw,')}:chw")
+                raise WorkerError("trtexec before release 10 cannot mix FP16 and boolean bindings")
+            actual = ["INT32" if k == "INT64" and version < (10, 0) else k for k in kinds]
+            flags.append(f"--{side}IOFormats={_type_names(actual, ':chw,')}:chw")
     return flags
 
 
 def _shapes(settings: Dict[str, Any], shape_inputs: Sequence[str]) -> List[str]:
-    """Write the flags for the optimization profile.
+    """Return the flags for the optimization profile.
 
-    For an input that sets a shape, trtexec reads the sizes as its values.
+    For a shape tensor input, trtexec interprets the given dimensions as the tensor's values.
     """
     bounds = {name: settings["profile"][name]["shapes"] for name in settings["dynamic"]}
     bounds.update({name: settings["profile"][name]["values"] for name in shape_inputs})
