@@ -1,1 +1,1 @@
-"""The files that build and deploy a plan without precfix."""
+"""Write the files that build and deploy a repaired model without precfix."""

@@ -1,4 +1,4 @@
-"""The lines that DeepStream's nvinfer needs to run the engine."""
+"""Write the configuration that DeepStream's nvinfer needs to run the engine."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -24,6 +24,7 @@ def deepstream_config(
     options: Options,
     task: PictureTask | None,
 ) -> str:
+    """Return the text of deepstream.txt."""
     if refusal := _integer_picture(result):
         return "".join(f"{line}\n" for line in comment(refusal))
     lines = [*_comments(settings, result), "[property]", "gie-unique-id=1"]
@@ -44,39 +45,39 @@ def deepstream_config(
 
 
 def _integer_picture(result: Result) -> str | None:
-    """Explain why a model that takes pictures as integers gets no configuration."""
+    """Return the reason for writing no configuration, if the image input has an integer type."""
     first = result.inputs[0] if result.inputs else None
     if not first or len(first.shape) != 4 or "float" in first.type:
         return None
     return (
-        f"There is no configuration for this model. Its input '{first.name}' is {first.type}, and "
-        "nvinfer writes float32 into an input whatever its type. Export the model with a float32 "
-        "input, and repair that."
+        f"There is no configuration for this model. Its input '{first.name}' is {first.type}, but "
+        "nvinfer always writes float32 into the input buffer. Export the model with a float32 "
+        "input, and repair that model."
     )
 
 
 def binding_warnings(result: Result) -> list[str]:
-    """Warn of bindings that DeepStream would misread.
+    """Warn about 16-bit bindings, which DeepStream would misread.
 
-    Only a model that takes pictures may be meant for nvinfer.
+    Only a model with an image input gets the warning, since nvinfer runs no others.
     """
     half = [each for each in (*result.inputs, *result.outputs) if each.type in _HALF]
     if not half or not result.inputs or len(result.inputs[0].shape) != 4:
         return []
     return [
         f"The binding '{half[0].name}' is {half[0].type}. DeepStream's own preprocessing and "
-        "parsers use float32 whatever the binding, and would give garbage. For them, keep FP32 "
-        "bindings, or ask for them with --io-dtype fp32."
+        "parsers assume float32, and would give wrong results. To use them, keep FP32 bindings "
+        "(--io-dtype fp32)."
     ]
 
 
 def _comments(settings: Mapping[str, Any], result: Result) -> Iterator[str]:
     yield from comment(
-        "Lines for the configuration of nvinfer. Leave `onnx-file` out: with it, nvinfer answers "
-        "an engine that does not load by building its own, which does not follow the plan."
+        "Settings for DeepStream's nvinfer. Do not add `onnx-file`. If it is set and the engine "
+        "fails to load, nvinfer builds its own engine, which does not follow the plan."
     )
     if not result.platform.is_classic or result.verification.engine == "absent":
-        yield from comment(f"First build the engine with {SCRIPT}, where DeepStream runs.")
+        yield from comment(f"First build the engine with {SCRIPT} on the DeepStream machine.")
     for side, bindings in (("Input", result.inputs), ("Output", result.outputs)):
         for binding in bindings:
             yield from comment(f"{side} {binding.name}: {binding.type} {list(binding.shape)}")
@@ -84,14 +85,15 @@ def _comments(settings: Mapping[str, Any], result: Result) -> Iterator[str]:
         yield from comment(f"WARNING: {caution}")
     for path in settings["plugins"]:
         yield from comment(
-            f"Add {path} to LD_PRELOAD. `custom-lib-path` takes only one library, your parser's."
+            f"Add {path} to LD_PRELOAD. `custom-lib-path` takes only one library, and your output "
+            "parser may need it."
         )
 
 
 def _picture(sizes: Sequence[int], options: Options) -> Iterator[str]:
-    """Write the lines that describe the image.
+    """Yield the lines that describe the input image and its preprocessing.
 
-    nvinfer takes the sizes as channels, height and width in either layout.
+    nvinfer expects the dimensions as channels, height and width, for both NCHW and NHWC inputs.
     """
     is_last = sizes[0] not in CHANNEL_COUNTS and sizes[2] in CHANNEL_COUNTS
     is_last = options.image_layout == "nhwc" if options.image_layout else is_last
@@ -100,19 +102,20 @@ def _picture(sizes: Sequence[int], options: Options) -> Iterator[str]:
     yield f"network-input-order={int(is_last)}"
     if options.image_std is None:
         yield from comment(
-            "Add your net-scale-factor, offsets and model-color-format. precfix writes them where "
-            "it is given --image-mean and --image-std."
+            "Add your net-scale-factor, offsets and model-color-format. precfix writes them if you "
+            "give it --image-mean and --image-std."
         )
         return
     try:
         mean, deviation = normalisation(options, channels, required=True)
-    except InputError as error:  # the samples were arrays, so the result does not depend on it
+    except InputError as error:  # the samples were arrays, so the repair did not need it
         yield from comment(f"The preprocessing is left out. {error}")
         return
     if (spread := np.abs(deviation / deviation.mean() - 1).max()) > 0:
         yield from comment(
-            f"WARNING: nvinfer has one factor for all channels, so they are up to {spread:.1%} "
-            "off, which was not checked. For exact inputs, divide by the deviations in the model."
+            "WARNING: nvinfer uses one scale factor for all channels, so the inputs are up to "
+            f"{spread:.1%} off. precfix did not check the effect. For exact inputs, divide by the "
+            "standard deviations inside the model."
         )
     yield f"net-scale-factor={1 / float(deviation.mean()):.9g}"
     yield f"offsets={';'.join(f'{value:.7g}' for value in np.broadcast_to(mean, channels))}"
@@ -121,11 +124,11 @@ def _picture(sizes: Sequence[int], options: Options) -> Iterator[str]:
 
 
 def _resizing(options: Options) -> Iterator[str]:
-    """Write the lines that bring a picture to the input's size, and say what nvinfer cannot do."""
+    """Yield the lines that resize an image, with comments where nvinfer differs from precfix."""
     if options.image_resize == "smooth":
         yield from comment(
-            "nvinfer's bilinear filter does not smooth a picture as it shrinks; the samples were "
-            "smoothed. To check what nvinfer gives, repair with --image-resize bilinear."
+            "The samples were resized with antialiasing, which nvinfer's bilinear filter does not "
+            "do. To check the inputs that nvinfer produces, repair with --image-resize bilinear."
         )
     yield f"scaling-filter={int(options.image_resize != 'nearest')}"
     is_letterbox = options.image_fit.startswith("letterbox")
@@ -133,9 +136,11 @@ def _resizing(options: Options) -> Iterator[str]:
     if is_letterbox:
         if options.image_pad:
             yield from comment(
-                f"nvinfer always pads with 0; the samples had {options.image_pad}. To check what "
-                "nvinfer gives, repair with --image-pad 0."
+                f"nvinfer always pads with 0, but the samples used {options.image_pad}. "
+                "To check the inputs that nvinfer produces, repair with --image-pad 0."
             )
         yield f"symmetric-padding={int(options.image_fit == 'letterbox')}"
     elif options.image_fit == "crop":
-        yield from comment("nvinfer stretches pictures; the samples were cropped. Crop before it.")
+        yield from comment(
+            "The samples were cropped, but nvinfer stretches images. Crop them first."
+        )

@@ -1,6 +1,6 @@
-"""The lines that tell nvinfer what a model's outputs mean, and which parser can read them.
+"""Write the lines that tell nvinfer what a model's outputs mean, and which parser reads them.
 
-The keys, their values and the parsers' layouts are from the sources in NVIDIA/DeepStream.
+The keys, their values and the parsers' layouts come from the sources in NVIDIA/DeepStream.
 """
 
 from collections.abc import Iterator
@@ -17,7 +17,8 @@ _NMS, _NO_CLUSTERING = 2, 4
 _TO_BUILD = "Build it from tools/yolo_deepstream in NVIDIA's DeepStream repository"
 _FOR_COCO = f"{_TO_BUILD}, with NUM_CLASSES_YOLO set to your number of classes"
 _OBB = "NvDsInferParseCustomYoloV11OBB"
-# For boxes in pixels in one output, by its columns and whether they come before the boxes' axis.
+# The parsers for a single output with boxes in pixels. The key is the column layout, and whether
+# the column axis comes before the box axis.
 _PARSERS = {
     ("xywh,scores", True): ("NvDsInferParseYoloV11", _TO_BUILD),
     ("xywh,scores", False): ("NvDsInferParseCustomYoloV8", _FOR_COCO),
@@ -28,11 +29,11 @@ _PARSERS = {
 
 @dataclass(frozen=True)
 class PictureTask:
-    """What a model finds in a picture.
+    """The vision task of a model, as far as nvinfer needs to know it.
 
-    `classes` is None where neither the outputs nor any names tell their number. `is_usual` says
-    that a detector's boxes are in pixels, that a classifier gives probabilities, or that a
-    segmentation has its classes before height and width.
+    `classes` is None if neither the outputs nor the class names give the number of classes.
+    `is_usual` means that a detector's boxes are in pixels, that a classifier outputs probabilities,
+    or that a segmentation output has its class axis before height and width.
     """
 
     kind: Literal["detection", "classification", "segmentation"]
@@ -43,18 +44,22 @@ class PictureTask:
 
 
 def labels_text(task: PictureTask) -> str:
-    """Write the class names. nvinfer skips empty lines, and reads a semicolon as a separator."""
+    """Return the text of the labels file.
+
+    nvinfer skips empty lines and splits at semicolons, so both are replaced in the class names.
+    """
     names = (*task.names, *[""] * ((task.classes or 0) - len(task.names)))
     words = [one_line(name).replace(";", ",").strip() or str(i) for i, name in enumerate(names)]
     return (";" if task.kind == "classification" else "\n").join(words) + "\n"
 
 
 def task_lines(task: PictureTask | None) -> Iterator[str]:
-    """Write the last lines of `[property]`, and any group after it."""
+    """Yield the last lines of the `[property]` group, and any group that follows it."""
     if not task:
         yield from comment(
-            "precfix does not know what the outputs mean, so nvinfer hands them to your program. "
-            "With a parser of your own, set network-type to 0 for a detector or 1 for a classifier."
+            "precfix does not know what the outputs mean, so nvinfer passes the raw tensors to "
+            "your program. If you have your own parser, set network-type to 0 for a detector or 1 "
+            "for a classifier."
         )
         yield from ("network-type=100", "output-tensor-meta=1")
         return
@@ -71,8 +76,8 @@ def task_lines(task: PictureTask | None) -> Iterator[str]:
         yield from comment(
             "nvinfer's own parser reads these probabilities."
             if task.is_usual
-            else "nvinfer's own parser takes these logits for probabilities. It finds the right "
-            "class, but for true confidences, end the model with a Softmax."
+            else "nvinfer's own parser treats these logits as probabilities. It finds the right "
+            "class, but for correct confidences, end the model with a Softmax."
         )
 
 
@@ -82,15 +87,19 @@ def _detector(task: PictureTask, detector: Detector) -> Iterator[str]:
     if task.classes:
         yield f"num-detected-classes={task.classes}"
     else:
-        yield from comment("The outputs do not tell num-detected-classes. Add it.")
+        yield from comment(
+            "The number of classes is not known from the outputs. Add num-detected-classes."
+        )
     needs_nms = not detector.is_final
-    parser_does_nms = has_masks or "angle" in detector.columns  # nvinfer's knows upright boxes
+    parser_does_nms = (
+        has_masks or "angle" in detector.columns
+    )  # nvinfer's own NMS only handles axis-aligned boxes without masks.
     clusters = needs_nms and not parser_does_nms
     yield f"cluster-mode={_NMS if clusters else _NO_CLUSTERING}"
     key = "parse-bbox-instance-mask-func-name" if has_masks else "parse-bbox-func-name"
     columns = f"Each box has the columns {detector.layout}, which nvinfer's own parser cannot read."
     if parser:
-        yield from comment(f"{columns} This parser can. {parser[1]}, and add custom-lib-path.")
+        yield from comment(f"{columns} The parser below can. {parser[1]}, and add custom-lib-path.")
         yield f"{key}={parser[0]}"
     else:
         task_of_parser = ", and that does NMS" * (needs_nms and parser_does_nms)

@@ -1,4 +1,4 @@
-"""The files with which a plan is built and deployed without precfix."""
+"""Write the build scripts, the calibration cache and the DeepStream files for a plan."""
 
 import ast
 import pprint
@@ -49,16 +49,17 @@ from precfix.targets.formats import DLA_TARGETS, INT8_STEPS
 from precfix.targets.platforms import NEWEST, OLDEST, Release, show_release
 
 Settings = dict[str, Any]
-# The script is the worker's own code, so it cannot build otherwise than precfix does.
+# build_engine.py is assembled from these worker modules, so it builds exactly as precfix does.
 _SCRIPT_MODULES = ("trt", "layers", "network", "inspector", "trtexec", "standalone")
 _TENSORRT_TYPES = {"FLOAT16": "HALF", "BFLOAT16": "BF16", "DOUBLE": "FLOAT"}
-# No board can load an engine of TensorRT-RTX, so beside one the deployment files use this name.
+# A Jetson cannot load a TensorRT-RTX engine. If the output folder has one, the deployment files use
+# this name for the engine instead.
 _BOARD_ENGINE = "board.engine"
 # trtexec's flags change with these releases.
 _TRTEXEC_RELEASES = (OLDEST, (8, 4), (8, 6), (10, 0), NEWEST)
 _USUAL_RELEASE = (10, 3)
 _ASK_RELEASE = r"trtexec --help 2>&1 | sed -n 's/.*TensorRT v\([0-9]*\).*/\1/p' | head -n 1"
-_POLYGRAPHY = f'''"""The build of {SCRIPT}, as a network and a configuration for Polygraphy:
+_POLYGRAPHY = f'''"""Give Polygraphy the same network and builder configuration as {SCRIPT}. Usage:
 
     polygraphy convert {POLYGRAPHY} --model-type trt-network-script \\\\
         --trt-config-script {POLYGRAPHY} --output polygraphy.engine
@@ -90,12 +91,15 @@ def write_deployment_files(
     options: Options,
     task: PictureTask | None = None,
 ) -> list[Path]:
-    """The engine and its timing cache, where there are any, must be in `folder` already."""
+    """Write the deployment files into `folder`, and return their paths.
+
+    If there is an engine or a timing cache, it must already be in `folder`.
+    """
     configs = BuildConfigs(result.platform, result.environment, profile, options)
-    offered = list(_offered(configs, candidate, result, options))
+    builds = list(_builds(configs, candidate, result, options))
     shared = _shared_settings(folder, candidate, result, options)
-    settings = [shared | own for _, own in offered]
-    record = result.platform.is_classic and build_record(Cache(options.cache), offered[0][0])
+    settings = [shared | own for _, own in builds]
+    record = result.platform.is_classic and build_record(Cache(options.cache), builds[0][0])
     fallbacks = list(_fallbacks(configs, candidate, result, options))
     texts = {
         SCRIPT: _script(settings, [shared | own for _, own in fallbacks]),
@@ -110,16 +114,16 @@ def write_deployment_files(
         texts[CALIBRATION] = _calibration_cache(each["ranges"], release)
     for name, text in texts.items():
         (folder / name).write_text(text, encoding="utf-8", newline="\n")
-    models = {own["model"]: config.model for config, own in (*offered, *fallbacks)}
+    models = {own["model"]: config.model for config, own in (*builds, *fallbacks)}
     models.pop(MODEL, None)
     saved = [path for name in models for path in reversed(save(models[name], folder / name))]
     return [*saved, *(folder / name for name in texts)]
 
 
 def _calibration_cache(ranges: Mapping[str, float], release: Release) -> str:
-    """Write the ranges as TensorRT's calibration cache.
+    """Return the ranges in the format of TensorRT's calibration cache.
 
-    DLA takes only the entropy calibrator's name, whatever chose the ranges.
+    The header always names the entropy calibrator, because DLA accepts no other.
     """
     steps = (
         f"{one_line(n)}: {struct.pack('>f', top / INT8_STEPS).hex()}\n" for n, top in ranges.items()
@@ -127,14 +131,14 @@ def _calibration_cache(ranges: Mapping[str, float], release: Release) -> str:
     return f"TRT-{_number(release)}-EntropyCalibration2\n{''.join(steps)}"
 
 
-def _offered(
+def _builds(
     configs: BuildConfigs, candidate: Candidate, result: Result, options: Options
 ) -> Iterator[tuple[BuildConfig, Settings]]:
-    """The ways to build the plan, the best first, each with the first release that it suits."""
+    """Yield the ways to build the plan, best first, each with the oldest release that it suits."""
     platform, target = result.platform, candidate.plan.target
     if platform.is_classic:
         config = configs.of(candidate)
-        why = f"is older than the plan's, {platform}. Run precfix again for this release"
+        why = f"is older than the plan's release, {platform}. Run precfix again for this one"
         yield config, _own_settings(config, platform.release, why)
         typings = ["strong"] * (config.is_weak and options.typing == "auto")
     else:
@@ -152,21 +156,21 @@ def _offered(
 def _fallbacks(
     configs: BuildConfigs, candidate: Candidate, result: Result, options: Options
 ) -> Iterator[tuple[BuildConfig, Settings]]:
-    """The ways to build the plan with its depthwise Convs in FP16, if it has any in INT8.
+    """Yield the ways to build the plan with its depthwise INT8 Convs in FP16, if it has any.
 
-    The script cannot change a model's types, so these come with models of their own.
+    The script cannot change a model's types, so these builds have their own model files.
     """
     if layers := depthwise_layers(candidate.structure.model, candidate.plan):
         fallback = replace(candidate, plan=with_layers(candidate.plan, layers))
-        for config, own in _offered(configs, fallback, result, options):
+        for config, own in _builds(configs, fallback, result, options):
             yield config, own | {"model": SCALED_FALLBACK if config.is_weak else FALLBACK}
 
 
 def _first_release(typing: str, target: str) -> tuple[Release, str]:
     if typing == "strong" and target in DLA_TARGETS:
-        return NEWEST, "takes no strongly typed network on DLA. Run precfix with no --typing"
+        return NEWEST, "does not support strong typing on DLA. Run precfix without --typing"
     if typing == "strong" or target == "bf16":
-        return (10, 0), "has no BF16. Run precfix with --target fp16"
+        return (10, 0), "does not support BF16. Run precfix with --target fp16"
     return OLDEST, f"is older than {show_release(OLDEST)}"
 
 
@@ -178,9 +182,9 @@ def _own_settings(config: BuildConfig, since: Release, why: str) -> Settings:
 def _shared_settings(
     folder: Path, candidate: Candidate, result: Result, options: Options
 ) -> Settings:
-    """Gather the settings that all builds share.
+    """Return the settings that all builds share.
 
-    For a board, plugins are sought beside the files.
+    If the files are for another machine, they expect the plugin libraries in the same folder.
     """
     model, found = candidate.model, result.environment
     is_elsewhere = options.host or (result.platform.is_classic and not found.builds)
@@ -224,7 +228,7 @@ def _script(settings: list[Settings], fallbacks: list[Settings]) -> str:
 
 
 def _inlined(module: str) -> str:
-    """A module of the worker, without what it imports from the others."""
+    """Return the source of a worker module, without its imports from the other worker modules."""
     source = (WORKER / f"{module}.py").read_text(encoding="utf-8")
     siblings = [n for n in ast.parse(source).body if isinstance(n, ast.ImportFrom) and n.level]
     dropped = {line for n in siblings for line in range(n.lineno, (n.end_lineno or n.lineno) + 1)}
@@ -259,7 +263,7 @@ def _trtexec_script(
 
 
 def _number(release: Release) -> int:
-    """Number a release as trtexec prints it: 8502 for 8.5.2, and 100300 for 10.3.0."""
+    """Return a release's number as trtexec prints it: 8500 for 8.5, and 100300 for 10.3."""
     return release[0] * (1000 if release < (10, 0) else 10000) + release[1] * 100
 
 
@@ -270,9 +274,9 @@ def _trtexec_lines(
         return trtexec_command(choose_settings(settings, "tensorrt", release), release, choices)
     except UnknownLayers:
         return (
-            "# trtexec ignores a layer name that is wrong, so the board's own parser gives them.\n"
+            "# trtexec ignores wrong layer names, so get the exact names from this TensorRT.\n"
             f'command=$(python3 {SCRIPT} --trtexec) || exit\neval "$command"'
         )
     except WorkerError as error:
-        reason = one_line(f"There is no trtexec command: {error}. Try {SCRIPT}.")
+        reason = one_line(f"trtexec cannot build this plan: {error}. Try {SCRIPT}.")
         return f"echo {shlex.quote(reason)} >&2\nexit 1"

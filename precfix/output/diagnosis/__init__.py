@@ -1,1 +1,1 @@
-"""Name the cause of wrong outputs: in the model, or in the user's buffers."""
+"""Find the cause of wrong outputs, either in the model or in the user's buffers."""

@@ -1,7 +1,8 @@
 """Explain wrong outputs that a user's own program got from a correct engine.
 
-The usual cause is a buffer of the wrong type: an FP16 engine still has FP32 bindings. Each such
-mistake is played through on the FP32 model, and the one that reproduces the outputs is named.
+The usual cause is a buffer of the wrong type, because an FP16 engine still has FP32 bindings. Each
+possible mistake is simulated on the FP32 model, and the one that reproduces the outputs is
+reported.
 """
 
 import math
@@ -27,22 +28,24 @@ _LIMITS = {
 
 
 def reinterpret(values: Array, dtype: np.dtype[Any], count: int) -> Array:
-    """The same bytes as `count` values of another type. Bytes that are missing are zero."""
+    """Reinterpret the bytes as `count` values of another type. Missing bytes count as zero."""
     data = np.zeros(count * dtype.itemsize, np.uint8)
     given = np.ascontiguousarray(values).reshape(-1).view(np.uint8)[: data.size]
     data[: given.size] = given
     return data.view(dtype)
 
 
-def _others(dtype: np.dtype[Any]) -> list[np.dtype[Any]]:
+def _confusable_types(dtype: np.dtype[Any]) -> list[np.dtype[Any]]:
     return [np.dtype(name) for name in _CONFUSED.get(dtype.kind, ()) if name != dtype.name]
 
 
 def as_read(observed: Array, binding: np.dtype[Any], like: Array) -> Array | None:
-    """What the program saw, in the output's shape. None if the number of values is off."""
+    """Return what the program saw, in the output's shape, or None if the size differs."""
     if observed.dtype == np.uint8 and binding != np.uint8:  # raw bytes
         fitting = [
-            t for t in (binding, *_others(binding)) if observed.size == like.size * t.itemsize
+            t
+            for t in (binding, *_confusable_types(binding))
+            if observed.size == like.size * t.itemsize
         ]
         observed = reinterpret(observed, fitting[0], like.size) if fitting else observed[:0]
     return observed.reshape(like.shape) if observed.size == like.size else None
@@ -54,48 +57,57 @@ def explain(
     bindings: Mapping[str, np.dtype[Any]],
     run: Callable[[Sample], Mapping[str, Any] | None],
 ) -> list[str]:
-    """Name the mistakes that reproduce `observed`, or nothing if none does."""
-    for mistakes, fed in _feedings(sample, bindings):
+    """Describe the mistakes that reproduce `observed`. The list is empty if none does."""
+    for mistakes, fed in _input_mistakes(sample, bindings):
         if (outputs := run(fed)) is None:
             continue
         readings = [
-            _reading(name, outputs[name], got, bindings[name]) for name, got in observed.items()
+            _output_mistake(name, outputs[name], got, bindings[name])
+            for name, got in observed.items()
         ]
         if None not in readings:
             return [*mistakes, *filter(None, readings)]
     return []
 
 
-def _feedings(
+def _input_mistakes(
     sample: Sample, bindings: Mapping[str, np.dtype[Any]]
 ) -> Iterator[tuple[list[str], Sample]]:
-    """The sample as it is, then with each input, and with all alike, written in another type."""
+    """Yield each way that the program may have filled the inputs, with messages that describe it.
+
+    The correct sample comes first. Then each input alone, and all together, get a wrong type.
+    """
     yield [], sample
     names = [name for name in sample if name in bindings]
     for group in dict.fromkeys([*((name,) for name in names), tuple(names)]):
-        for dtype in dict.fromkeys(t for name in group for t in _others(bindings[name])):
-            wrong = [name for name in group if dtype in _others(bindings[name])]
+        for dtype in dict.fromkeys(t for name in group for t in _confusable_types(bindings[name])):
+            wrong = [name for name in group if dtype in _confusable_types(bindings[name])]
             with np.errstate(all="ignore"):
                 fed = {
                     name: reinterpret(sample[name].astype(dtype), bindings[name], sample[name].size)
                     for name in wrong
                 }
-            said = [
+            messages = [
                 f"The program writes {dtype.name} bytes into the input '{name}', whose binding is "
                 f"{bindings[name].name}. Fill the buffer with {bindings[name].name}."
                 for name in wrong
             ]
-            yield said, {**sample, **{k: v.reshape(sample[k].shape) for k, v in fed.items()}}
+            yield messages, {**sample, **{k: v.reshape(sample[k].shape) for k, v in fed.items()}}
 
 
-def _reading(name: str, produced: Array, observed: Array, binding: np.dtype[Any]) -> str | None:
-    """Empty if the output was read rightly, a message if wrongly, None if neither fits."""
+def _output_mistake(
+    name: str, produced: Array, observed: Array, binding: np.dtype[Any]
+) -> str | None:
+    """Describe how the program misread an output.
+
+    Return an empty string if it was read correctly, and None if no wrong type explains the values.
+    """
     with np.errstate(all="ignore"):
         written = produced.astype(binding)
     seen = as_read(observed, binding, written)
     if seen is not None and _close(written, seen):
         return ""
-    for dtype in _others(binding):
+    for dtype in _confusable_types(binding):
         if _is_misread(written, observed, dtype):
             return (
                 f"The program reads the output '{name}' as {dtype.name}, but its binding is "
@@ -105,7 +117,7 @@ def _reading(name: str, produced: Array, observed: Array, binding: np.dtype[Any]
 
 
 def _is_misread(written: Array, observed: Array, dtype: np.dtype[Any]) -> bool:
-    """Turn the values back into the bytes they were read from, and read those rightly."""
+    """Whether `observed` is what reading the bytes of `written` as `dtype` would give."""
     if observed.dtype == np.uint8:
         if observed.size != written.size * dtype.itemsize:
             return False
@@ -133,7 +145,7 @@ def _close(want: Array, got: Array) -> bool:
 
 
 def impossible_values(model: Model, name: str, values: Array) -> str | None:
-    """Flag values that the output's last operator cannot produce from any input."""
+    """Return a message if the output has values that its last operator can never produce."""
     node = model.producers.get(name)
     while node and node.kind in (MOVEMENT | {"Cast"}) - {"Concat", "Where", "Trilu"}:
         node = model.producers.get(node.inputs[0])
@@ -153,7 +165,7 @@ def impossible_values(model: Model, name: str, values: Array) -> str | None:
     if not outside.size:
         return None
     return (
-        f"The output '{name}' holds {outside[np.argmax(np.abs(outside))]:.6g}, which its last "
-        f"operator, {node.op}, cannot produce: it gives {limits[0]:g} to {limits[1]:g}. "
-        "No loss of precision does that; the buffer or its type is wrong."
+        f"The output '{name}' contains {outside[np.argmax(np.abs(outside))]:.6g}, which its last "
+        f"operator, {node.op}, cannot produce: its range is {limits[0]:g} to {limits[1]:g}. "
+        "Reduced precision cannot cause that, so the buffer or its type is wrong."
     )

@@ -1,4 +1,4 @@
-"""Name the nodes at which reduced precision first fails, and those downstream of them."""
+"""Find the nodes at which reduced precision first fails, and the nodes downstream of them."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -13,16 +13,16 @@ from precfix.model.graph.model import Node
 from precfix.model.graph.weights import Weight
 from precfix.results import Cause, Fault
 
-# Underflow is named once the values that matter have lost this many bits.
+# Underflow is reported once the significant values have lost this many bits.
 _BITS_LOST = 5
 
 
 def range_faults(
     stats: Statistics, specials: SpecialConstants, headroom: float, *, underflow: bool
 ) -> Iterator[Fault]:
-    """Yield at most one fault a node, in the graph's order.
+    """Yield at most one fault per node, in graph order.
 
-    Most underflow is harmless, so the caller asks for it only where it has been seen to matter.
+    Most underflow is harmless, so the caller sets `underflow` only if it was found to matter.
     """
     finder = _Finder(stats, specials, headroom)
     for name in stats.structure.rules:
@@ -33,7 +33,7 @@ def range_faults(
 
 
 def rounding_fault(stats: Statistics, node: Node) -> Fault:
-    """Describe a node that the search had to pin although its values are in range."""
+    """Describe a node that needs higher precision although its values are in range."""
     target = stats.structure.target
     tensor = next((name for name in (*node.outputs, *node.inputs) if name in stats.ranges), "")
     peak, share = stats.ranges.get(tensor, Range()).peak, None
@@ -44,7 +44,7 @@ def rounding_fault(stats: Statistics, node: Node) -> Fault:
 
 
 def exactness_faults(stats: Statistics) -> Iterator[Fault]:
-    """One for each reason, at the first node that it applies to."""
+    """Yield one fault for each reason that values must be exact, at the first affected node."""
     for reason, name in {why: name for name, why in reversed(list(stats.exact.items()))}.items():
         fault = rounding_fault(stats, stats.model.nodes[name])
         yield replace(fault, cause="exactness", share=None, detail=reason)
@@ -53,7 +53,7 @@ def exactness_faults(stats: Statistics) -> Iterator[Fault]:
 def inheritors(stats: Statistics, faults: list[Fault]) -> tuple[str, ...]:
     """List the nodes downstream of the faults.
 
-    A lack of headroom has done no damage yet, so nothing inherits from it.
+    A lack of headroom has not corrupted any values yet, so it does not affect later nodes.
     """
     model, roots = stats.model, {fault.node for fault in faults}
     damaging = (model.nodes[fault.node] for fault in faults if fault.cause != "headroom")
@@ -73,9 +73,7 @@ class _Finder:
         self._masks = {use for group in specials.masks for use in group.uses}
         self._bounds = set(specials.bounds)
         rare = {name: found.reach for name, found in stats.ranges.items()}
-        self._beyond: dict[str, Mapping[str, float]] = {
-            "rows of a table that no sample picks": rare
-        }
+        self._beyond: dict[str, Mapping[str, float]] = {"table rows that no sample looks up": rare}
         self._beyond |= {f"{label} inputs": peaks for label, peaks in stats.input_ranges.items()}
 
     def _fault(
@@ -88,7 +86,7 @@ class _Finder:
             weight = self._model.weights.get(node.operands[slot]) if slot >= 0 else None
             use, label = (node.name, slot), self._format.label
             if weight is None or (use in self._bounds and use not in self._epsilons):
-                continue  # a bound that turns infinite still bounds nothing
+                continue  # a bound that becomes infinite is harmless
             requirement = self._stats.requirements.get(use)
             peak = requirement.peak if requirement else peak_of(weight.array())
             name = node.operands[slot]
@@ -99,14 +97,14 @@ class _Finder:
                 detail = f"the {kind} '{name}' becomes infinite in {label}"
                 return self._fault(node, "constant", peak, share, detail)
             if use in self._epsilons and peak <= self._format.smallest / 2:
-                detail = f"the epsilon '{name}' rounds to zero in {label}, so a zero row breaks"
+                detail = f"the epsilon '{name}' rounds to zero in {label}, so an all-zero row fails"
                 return self._fault(node, "constant", peak, 1.0, detail)
         return None
 
     def overflow(self, node: Node) -> Fault | None:
         ranges, largest = self._stats.ranges, self._format.largest
         arriving = [name for name in node.operands if name in ranges]
-        # A tensor that enters from an input, or from a node that stays in FP32, has no other owner.
+        # Blame this node for an operand that comes from a model input or from an FP32 node.
         owned = [name for name in arriving if not self._is_reduced(name)]
         inherited = max((ranges[n].peak for n in arriving if n not in owned), default=0.0)
         known = [name for name in (*owned, *node.outputs) if name in ranges]
@@ -145,8 +143,8 @@ class _Finder:
         around = (ranges[name].peak for name in (*node.inputs, *node.outputs) if name in ranges)
         if not result or result.accumulator <= largest or max(around) > largest / self._headroom:
             return None
-        verb = "may reach" if node.kind in SUMMING else "reach"
-        detail = f"sums inside its kernel {verb} {result.accumulator:.3g}, though its output fits"
+        verb = "may reach" if node.kind in SUMMING else "reaches"
+        detail = f"its accumulator {verb} {result.accumulator:.3g}, although its output fits"
         return self._fault(node, "accumulator", result.accumulator, None, detail)
 
     def underflow(self, node: Node) -> Fault | None:
