@@ -1,4 +1,4 @@
-"""A check that ends early, and one that goes on from there."""
+"""Checks that stop early, and later checks that continue from there."""
 
 from types import SimpleNamespace
 
@@ -15,8 +15,8 @@ class Samples(list):
     labels = digests = property(list)
 
 
-def judge_of(errors, folder):
-    """A judge, and the list of the samples that it has run."""
+def comparator_for(errors, folder):
+    """Return a comparator, and the list of the samples that it has run."""
     ran = []
 
     def outputs(candidate, samples, indices):
@@ -41,19 +41,19 @@ def test_ending_early_never_changes_the_outcome(seed, tmp_path):
     rng = np.random.default_rng(seed)
     errors = 0.004 * np.exp(rng.normal(0, 0.3, 16) + rng.normal(0, 0.5))
     early, whole = (
-        judge_of(errors, tmp_path)[0].check("it", to_the_end=end) for end in (False, True)
+        comparator_for(errors, tmp_path)[0].check("it", to_the_end=end) for end in (False, True)
     )
     assert early.holds == whole.holds and whole.samples == 16
 
 
 def test_a_check_ends_once_its_candidate_is_broken_and_can_be_finished_later(tmp_path):
-    judge, ran = judge_of([0.001, 0.5, 0.001, 0.002], tmp_path)
-    assert judge.check("it", to_the_end=False).broken and ran == [0, 1]
-    assert judge.check("it").samples == 4 and ran == [0, 1, 2, 3]
+    comparator, ran = comparator_for([0.001, 0.5, 0.001, 0.002], tmp_path)
+    assert comparator.check("it", to_the_end=False).broken and ran == [0, 1]
+    assert comparator.check("it").samples == 4 and ran == [0, 1, 2, 3]
 
 
 def test_a_later_check_runs_only_the_samples_that_it_left_out(tmp_path):
-    judge, ran = judge_of([0.001, 0.001, 0.001, 0.008], tmp_path)
-    assert judge.check("it", range(3)).holds
-    found = judge.check("it")
+    comparator, ran = comparator_for([0.001, 0.001, 0.001, 0.008], tmp_path)
+    assert comparator.check("it", range(3)).holds
+    found = comparator.check("it")
     assert (ran, found.samples, found.error) == ([0, 1, 2, 3], 4, pytest.approx(0.008))

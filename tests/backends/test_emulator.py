@@ -1,4 +1,4 @@
-"""The emulator against measured kernels, and against sums that are rounded step by step."""
+"""Compare the emulator with measured kernels, and with accumulators rounded at every step."""
 
 import json
 from dataclasses import replace
@@ -20,7 +20,7 @@ EMULATED = {"backend": "emulator", "no_engine": True}
 
 @pytest.mark.parametrize("release", sorted(MEASURED))
 @pytest.mark.parametrize("name", KERNELS)
-def test_no_measured_kernel_errs_much_more_than_its_emulation(name, release):
+def test_no_measured_kernel_has_a_much_larger_error_than_its_emulation(name, release):
     if not (measured := MEASURED[release].get(name, {}).get("error")):
         pytest.skip("it was not measured")
     kernel = KERNELS[name]
@@ -38,7 +38,7 @@ def test_no_measured_kernel_errs_much_more_than_its_emulation(name, release):
         ("y = Conv(x, w, b)", "1,32,8,8", 5),
     ],
 )
-def test_a_running_sum_errs_as_one_that_is_rounded_at_every_step(body, shape, offset, repair):
+def test_an_accumulator_has_the_error_of_rounding_at_every_step(body, shape, offset, repair):
     example = Example(
         f"(float[{shape}] x) => (y) {{ {body} }}",
         lambda rng: {"x": offset + rng.normal(size=json.loads(f"[{shape}]"))},
@@ -58,7 +58,7 @@ def test_a_softmax_of_one_value_adds_no_error(repair):
     assert median("s = Softmax<axis=1>(x)  y = Mul(s, x)") == pytest.approx(median("y = Neg(x)"))
 
 
-def test_a_sum_whose_length_is_not_fixed_errs_alike(repair):
+def test_a_sum_of_dynamic_length_has_the_same_error(repair):
     def median(length):
         text = f"(float[8,{length}] x) => (y) {{ t = Transpose(x)  s = Sin(t)  y = MatMul(x, s) }}"
         return repair(Example(text, zoo.normal(8, 1024))).verification.accuracy.outputs["y"].median

@@ -36,7 +36,7 @@ _OWNERS = []  # a network lives only as long as its builder and its parser
 
 
 def named(graph):
-    """Name every node, and return the tensors that each defines."""
+    """Name every node, and return each node's output tensors."""
     nodes = {}
     for node in graph.node:
         node.name = node.name or f"makes {node.output[0]}"
@@ -100,7 +100,7 @@ def test_a_node_whose_result_was_renamed_is_found_by_its_layer():
     assert layers.of_node["passes it on"] == []
 
 
-def test_a_pin_that_matches_nothing_fails():
+def test_a_precision_constraint_that_matches_no_layer_fails():
     network, nodes = parsed(GEMMS)
     with pytest.raises(WorkerError, match=r"'ghost'.*made no layer"):
         LayerMap(network, nodes | {"ghost": ["nothing"]}).require(["gemm", "ghost"])
@@ -112,7 +112,7 @@ def test_metadata_gives_names_with_brackets_and_from_branches():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_pins_leave_shapes_integers_and_booleans_alone(tmp_path, monkeypatch):
+def test_precision_constraints_leave_shapes_integers_and_booleans_alone(tmp_path, monkeypatch):
     """TensorRT-RTX rejects or lacks the calls, but its network shows to which layers they go."""
     for owner, name, stub in (
         (trt.ILayer, "precision", property(fset=lambda *_: None)),
@@ -154,7 +154,7 @@ def test_pins_leave_shapes_integers_and_booleans_alone(tmp_path, monkeypatch):
 
 @pytest.mark.builds
 def test_tensorrt_rtx_says_why_it_refuses_a_custom_operator(tmp_path, monkeypatch):
-    """Release 1.4 takes no plugin at all. Later ones look in vain for the stand-in's."""
+    """Release 1.4 supports no plugins. Later ones do, but cannot find the fake's plugin."""
     monkeypatch.setenv("PRECFIX_TENSORRT", "tensorrt_rtx")
     rig = Rig(tmp_path, CUSTOM, plugin=(twice_plugin(tmp_path),))
     old = trt.__version__.startswith("1.4.")

@@ -28,8 +28,8 @@ LARGE = Example(
 )
 
 
-def troubled(fault):
-    """The stand-in's builder reads the fault from a node's name."""
+def with_fault(fault):
+    """Return a model that makes the fake builder crash, hang or wait, by naming a node so."""
     return replace(LARGE, text=LARGE.text.replace("first", fault))
 
 
@@ -55,17 +55,17 @@ def rig(tmp_path):
 
 
 def worker_of(machine, builds):
-    """The process of the build that follows this many, the probe's included."""
+    """Return the process id of the build after the first `builds`, which include the probe's."""
     return wait_for(lambda: machine.events("build")[builds:])[0]["pid"]
 
 
 def test_a_crash_or_a_hang_costs_one_job(anywhere, rig, machine):
     made = rig(LARGE, **anywhere)
     with pytest.raises(CandidateError, match="ended with SIGSEGV"):
-        made.backend.build(candidate_for(troubled("crash")))
+        made.backend.build(candidate_for(with_fault("crash")))
     impatient = rig(LARGE, build_timeout=2, **anywhere)
     with pytest.raises(CandidateError, match=r"did not finish in 2 s \(see --build-timeout\)"):
-        impatient.backend.build(candidate_for(troubled("hang")))
+        impatient.backend.build(candidate_for(with_fault("hang")))
     assert not any(is_running(event["pid"]) for event in machine.events("build"))
     assert is_right(made, made.candidate())
 
@@ -73,7 +73,7 @@ def test_a_crash_or_a_hang_costs_one_job(anywhere, rig, machine):
 def test_a_killed_build_is_tried_once_more(anywhere, rig, machine):
     made = rig(LARGE, build_timeout=60, **anywhere)
     with ThreadPoolExecutor() as pool:
-        doomed = pool.submit(made.backend.build, candidate_for(troubled("hang")))
+        doomed = pool.submit(made.backend.build, candidate_for(with_fault("hang")))
         worker = worker_of(machine, 1)
         assert is_right(made, made.candidate())  # another job runs beside it
         os.kill(worker, signal.SIGKILL)
@@ -85,8 +85,8 @@ def test_a_killed_build_is_tried_once_more(anywhere, rig, machine):
 
 def test_no_child_outlives_a_killed_client(anywhere, machine, tmp_path, request):
     code = (
-        "from pathlib import Path; from tests.backends.test_remote import Rig, troubled\n"
-        f"rig = Rig(Path({str(tmp_path)!r}), troubled('hang'), **{anywhere!r})\n"
+        "from pathlib import Path; from tests.backends.test_remote import Rig, with_fault\n"
+        f"rig = Rig(Path({str(tmp_path)!r}), with_fault('hang'), **{anywhere!r})\n"
         "rig.backend.build(rig.candidate())"
     )
     with subprocess.Popen([sys.executable, "-c", code], cwd=Path(__file__).parents[2]) as client:
@@ -125,7 +125,7 @@ def test_real_engines_are_built_through_ssh(server, rig, tmp_path):
 
 
 def test_a_job_that_a_dropped_connection_cut_short_is_run_again(board, rig, server, machine):
-    made = rig(troubled("wait"), **board)
+    made = rig(with_fault("wait"), **board)
     with ThreadPoolExecutor() as pool:
         build = pool.submit(made.backend.build, made.candidate())
         first = worker_of(machine, 1)
@@ -135,10 +135,10 @@ def test_a_job_that_a_dropped_connection_cut_short_is_run_again(board, rig, serv
         assert build.result().bytes > 0
 
 
-def test_a_job_that_finished_as_the_connection_dropped_is_not(
+def test_a_job_that_finished_as_the_connection_dropped_is_not_run_again(
     board, rig, server, machine, tmp_path
 ):
-    made = rig(troubled("wait"), **board)
+    made = rig(with_fault("wait"), **board)
     with ThreadPoolExecutor() as pool:
         build = pool.submit(made.backend.build, made.candidate())
         worker, client = worker_of(machine, 1), server.clients[-1]
@@ -159,12 +159,12 @@ def test_a_lost_board_ends_the_run_and_keeps_what_was_finished(board, rig, serve
     os.kill(server.clients[-1], signal.SIGKILL)
     with pytest.raises(BackendError, match=r"was lost: .*No route to host") as caught:
         made.backend.build(made.candidate(fp32=["first"]))
-    assert not isinstance(caught.value, CandidateError)  # the candidate is not at fault
+    assert not isinstance(caught.value, CandidateError)  # the candidate did not cause the error
     server.down.unlink()
     assert rig(LARGE, **board).backend.built(made.candidate())
 
 
-def test_paths_stay_text_and_a_talkative_login_does_no_harm(board, rig, server, tmp_path):
+def test_paths_are_not_interpreted_and_login_output_is_ignored(board, rig, server, tmp_path):
     odd = "a b'c\"; touch hit; $(touch hit) `touch hit`"
     write_script(server.home / odd, f'printf "Welcome"; exec {board["host_python"]} "$@"')
     library = twice_plugin(tmp_path).rename(tmp_path / f"{odd}.so")
@@ -195,7 +195,7 @@ def test_a_host_cannot_be_a_flag_or_a_command(host):
         parse_option("host", host)
 
 
-def test_the_board_drops_what_has_long_gone_unused(board, rig, tmp_path):
+def test_the_board_deletes_the_least_recently_used_files(board, rig, tmp_path):
     root = tmp_path / "board/v2/board"
     (root / "jobs/lost").mkdir(parents=True)
     (root / "inputs").mkdir()

@@ -1,4 +1,4 @@
-"""The real worker on the stand-in for each TensorRT version: typing, DLA, bindings and plugins."""
+"""The real worker on each version of the fake TensorRT: typing, DLA, bindings and plugins."""
 
 import numpy as np
 import pytest
@@ -64,7 +64,7 @@ def untagged(names):
 
 
 @pytest.mark.parametrize("version", VERSIONS)
-def test_pins_hold_and_engines_are_timed_on_each_version(rig, version):
+def test_precision_constraints_work_and_engines_are_timed_on_each_version(rig, version):
     made, machine = rig(HOT_BIAS, version, {"workspace": 64})
     plain, pinned = made.candidate(), made.candidate(fp32=HOT)
     assert not is_right(made, plain)
@@ -97,13 +97,13 @@ def test_the_fp32_baseline_sets_no_flag(rig):
 
 
 @pytest.mark.parametrize("version", ["8.5.2.2", "10.3.0"])
-def test_a_pin_that_the_builder_ignores_is_reported(rig, version):
+def test_a_precision_constraint_that_the_builder_ignores_is_reported(rig, version):
     made, _ = rig(HOT_BIAS, version, {"typing": "weak"}, disobeys=True)
     (warning,) = made.backend.build(made.candidate(fp32=["shrink", "view"])).warnings
     assert "does not keep" in warning and "'view'" in warning
 
 
-def test_shifts_at_the_ends_stay_wide_under_weak_typing(rig):
+def test_scaling_at_inputs_and_outputs_stays_in_fp32_under_weak_typing(rig):
     made, _ = rig(zoo.LARGE_INPUT_AND_OUTPUT, "8.6.2")
     solved = precfix.repair(
         zoo.LARGE_INPUT_AND_OUTPUT.model(),
@@ -133,7 +133,7 @@ def test_an_input_can_set_a_shape(rig, version):
     assert is_right(made, made.candidate())
     assert len({found.shape for found in made.outputs(made.candidate())}) > 1
     narrowed = any(
-        "'to' holds INT32" in text for text in made.backend.built(made.candidate()).warnings
+        "'to' is INT32" in text for text in made.backend.built(made.candidate()).warnings
     )
     assert narrowed == version.startswith("8")
 
@@ -166,11 +166,11 @@ def test_the_rtx_runtime_works_with_either_cuda_library(rig, library, monkeypatc
 @pytest.mark.parametrize(
     ("version", "options", "message"),
     [
-        ("8.6.2", {"typing": "strong"}, "8.6.2 has no strong typing"),
-        ("11.4.1", {"typing": "weak"}, "11.4.1 has no weak typing"),
-        ("8.5.2.2", {"target": "bf16"}, "has no BF16"),
+        ("8.6.2", {"typing": "strong"}, "8.6.2 does not support strong typing"),
+        ("11.4.1", {"typing": "weak"}, "11.4.1 does not support weak typing"),
+        ("8.5.2.2", {"target": "bf16"}, "does not support BF16"),
         ("10.3.0", {"dla_core": 2}, "Give --dla-core 0 or 1"),
-        ("10.3.0", {"target": "dla", "typing": "strong"}, "no strongly typed network on DLA"),
+        ("10.3.0", {"target": "dla", "typing": "strong"}, "not support strong typing on DLA"),
     ],
 )
 def test_what_a_version_cannot_do_is_refused_at_once(rig, version, options, message):
@@ -210,7 +210,7 @@ def test_an_engine_that_leaves_dla_idle_says_so(rig):
     assert "every layer on the GPU" in build.warnings[0]
 
 
-def test_an_unreadable_inspector_costs_the_confirmation_and_not_the_engine(rig):
+def test_an_unreadable_inspector_gives_a_warning_and_keeps_the_engine(rig):
     made, _ = rig(CNN, dla_cores=1, garbles=True)
     build = made.backend.build(made.candidate(target="dla", gpu=["conv1"]))
     assert (build.on_gpu, build.loadables) == (("conv1", "sin"), None)
@@ -286,7 +286,7 @@ def test_a_whole_repair_keeps_a_plugin_that_mishandles_fp16_in_fp32(tmp_path, mo
     assert plain.accuracy.error == 1
 
 
-def test_a_whole_repair_moves_the_layer_that_dla_spoils(tmp_path, monkeypatch):
+def test_a_whole_repair_moves_the_layer_that_is_wrong_on_dla_to_the_gpu(tmp_path, monkeypatch):
     FakeTensorRT(tmp_path, dla_cores=1, wrong_on_dla=["conv2"]).install(monkeypatch)
     result = precfix.repair(CNN.model(), CNN.samples(), target="dla", output=tmp_path / "out")
     assert result.verification.proven and result.dla.confirmed

@@ -1,6 +1,7 @@
-"""A machine with classic TensorRT and a GPU, played by the packages in `site` for the real worker.
+"""A fake machine with classic TensorRT and a GPU, on which the real worker runs.
 
-It shows that the worker makes the calls that each version has. It shows nothing about kernels.
+The packages in `site` replace TensorRT and CUDA. They check that the worker only makes calls that
+each version has, and say nothing about real kernels.
 """
 
 import json
@@ -34,12 +35,18 @@ void fake_plugin_Twice(float *values, long count, int is_half) {
 
 
 class FakeTensorRT:
-    """`falls_back` names layers that quietly leave DLA, and `wrong_on_dla` those that it spoils.
+    """The settings of a fake machine, and the log of what the worker did on it.
 
-    A builder that `disobeys` ignores precision constraints; one that `refuses` rejects the GPU.
-    An inspector that `garbles` gives broken JSON. A `lucky` builder finds FP32 the faster, and a
-    process that loads more than `most_engines` is killed. The layers in `no_int8_kernel` fail a
-    build in which they are INT8.
+    The settings that inject faults are:
+
+        falls_back      layers that silently fall back from DLA to the GPU
+        wrong_on_dla    layers that give wrong results on DLA
+        no_int8_kernel  layers that fail the build if they are in INT8
+        disobeys        the builder ignores precision constraints
+        refuses         the builder rejects the GPU
+        garbles         the inspector returns broken JSON
+        lucky           the builder finds FP32 faster than FP16, which hides FP16 faults
+        most_engines    a process that loads more engines than this is killed
     """
 
     def __init__(self, folder, version="10.3.0", **settings):
@@ -65,7 +72,7 @@ class FakeTensorRT:
         return {"PYTHONPATH": str(SITE), "FAKE_TENSORRT": json.dumps(self.settings)}
 
     def install(self, monkeypatch):
-        """Workers that start from now on find the stand-in."""
+        """Make workers that start from now on import the fake."""
         for name, value in self.variables.items():
             monkeypatch.setenv(name, value)
         monkeypatch.setenv("PRECFIX_TENSORRT", self.settings["module"])
@@ -77,7 +84,7 @@ class FakeTensorRT:
 
 
 def twice_plugin(folder, extra=""):
-    """A library with the stand-in's operator Twice, which is right in FP32 and 0 in FP16."""
+    """Build a plugin library for the operator Twice, which is right in FP32 and gives 0 in FP16."""
     if not shutil.which("cc"):
         pytest.skip("no C compiler")
     path = folder / "libtwice.so"

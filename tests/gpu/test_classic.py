@@ -39,12 +39,12 @@ TOKENS = Example(
 )
 
 
-def test_operators_of_today_pass_through_the_host(on_host):
+def test_recent_operators_build_through_the_host(on_host):
     result = on_host(MODERN_CNN)
     assert result.verification.proven and result.builds <= 3
 
 
-def test_operators_of_today_pass_through_the_files(repair, host, tmp_path):
+def test_recent_operators_build_with_the_script(repair, host, tmp_path):
     repair(MODERN_CNN, jetpack="5.1")
     done = script(tmp_path / "out", python=PYTHON)
     assert done.returncode == 0, done.stderr
@@ -57,7 +57,9 @@ def test_a_scaled_skip_connection_is_not_scrambled(on_host):
     assert result.verification.proven and not result.plan.pinned
 
 
-def test_a_pin_is_kept_and_a_rebuild_takes_the_timing_cache(on_host, host, tmp_path):
+def test_a_precision_constraint_is_kept_and_a_rebuild_uses_the_timing_cache(
+    on_host, host, tmp_path
+):
     example = zoo.CONV_OVERFLOW
     result = on_host(example, keep_fp32="hot", max_builds=1)
     assert result.verification.proven and "hot" in result.engine_types.fp32
@@ -112,7 +114,7 @@ def test_a_plugin_of_tensorrt_itself_runs(host, tmp_path):
     assert result.verification.proven
 
 
-def test_int8_is_faster_and_errs_as_emulated_with_ranges_and_with_the_cache(
+def test_int8_is_faster_and_has_the_emulated_error_with_ranges_and_with_the_cache(
     on_host, host, tmp_path
 ):
     result, out = on_host(LARGE, target="int8"), tmp_path / "out"
@@ -138,7 +140,7 @@ def test_convs_with_a_silu_in_fp16_build_beside_int8(repair, host, tmp_path):
     assert precfix.verify(*given, tolerance=0.3, **host).verification.proven
 
 
-def test_q_and_dq_err_as_emulated(repair, host, tmp_path):
+def test_q_and_dq_have_the_emulated_error(repair, host, tmp_path):
     emulated = repair(LARGE, target="int8").verification.accuracy.error
     given = LARGE.model(), tmp_path / "out/plan.yaml", LARGE.samples()
     result = precfix.apply(*given, output=tmp_path / "again", **host)

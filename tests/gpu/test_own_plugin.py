@@ -41,7 +41,7 @@ def with_squash(gain, slow_bits):
 
 
 def right_outputs(example, samples, folder):
-    """Computed with NumPy, so that nothing rests on the plugin's own FP32 path."""
+    """Save reference outputs from NumPy, so the test does not rely on the plugin's FP32 path."""
     folder.mkdir()
     u, v = (example.weights[name][:, :, 0, 0] for name in "uv")
     for index, sample in enumerate(samples):

@@ -64,14 +64,14 @@ def test_finalists_are_measured_beside_both_baselines(
     "CONV_SILU LAYER_NORM RMS_NORM FUSED_NORM ATTENTION TWO_MASKS BATCH_NORM EPSILON BRANCH "  # noqa: SIM905
     "TINY_VALUES LARGE_INPUT_AND_OUTPUT HEALTHY".split(),
 )
-def test_repairs_hold_on_the_engine_with_no_fp32_node(name, repair_on_gpu):
+def test_repairs_pass_on_the_engine_with_no_fp32_node(name, repair_on_gpu):
     result = repair_on_gpu(getattr(zoo, name), strategies="scale,constants")
     assert result.verification.proven
     assert result.plan.fp32_nodes == ()
 
 
 @pytest.mark.parametrize("name", ["LOG_SUM_EXP", "ANGLES"])
-def test_pins_and_rewrites_hold_on_the_engine(name, repair_on_gpu):
+def test_precision_constraints_and_rewrites_pass_on_the_engine(name, repair_on_gpu):
     result = repair_on_gpu(getattr(zoo, name))
     assert result.verification.proven
     assert any(t.accuracy.holds for k, t in engines(result).items() if k != "FP32")
@@ -87,7 +87,7 @@ def test_faults_inside_kernels_are_repaired(name, repair_on_gpu):
     if result.environment.module == "tensorrt_rtx":  # other releases have other kernels
         assert not measured["plain FP16"].accuracy.passed
     assert result.verification.proven
-    if name != "CANCELLING_CONV":  # its FP16 sum loses the digits too, so its one node needs FP32
+    if name != "CANCELLING_CONV":  # its FP16 accumulator also loses precision, so it needs FP32
         assert any(
             t.accuracy.passed for k, t in measured.items() if k not in ("FP32", "plain FP16")
         )
@@ -127,7 +127,7 @@ def test_a_scale_passes_through_an_activation_on_the_engine(op, repair_on_gpu):
     assert result.verification.proven and not engines(result)["plain FP16"].accuracy.passed
 
 
-# Its sums are so short that no kernel rounds on the way.
+# Its sums are so short that no kernel rounds its accumulator.
 SHORT_OFFSET = Example(
     "(float[64,16] x) => (float[64,64] y) { y = MatMul(x, w) }",
     lambda rng: {"x": 1024 + rng.integers(-20, 20, (64, 16)).astype(float)},
@@ -135,7 +135,7 @@ SHORT_OFFSET = Example(
 )
 
 
-def test_rounded_weights_hold_on_the_engine(repair_on_gpu):
+def test_rounded_weights_pass_on_the_engine(repair_on_gpu):
     result = repair_on_gpu(SHORT_OFFSET, strategies="round")
     assert result.verification.proven and result.plan.rounded_weights
 

@@ -1,4 +1,4 @@
-"""A GPU that is a dictionary: memory at addresses that are not the host's, and a clock."""
+"""A fake GPU: device memory in a dictionary, and a simulated clock."""
 
 import json
 import os

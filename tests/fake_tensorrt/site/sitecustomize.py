@@ -1,4 +1,4 @@
-"""Make the stand-in's driver the one that ctypes finds."""
+"""Make ctypes load the fake CUDA driver."""
 
 import ctypes
 

@@ -1,4 +1,4 @@
-"""TensorRT-RTX's way of preparing an engine to run, over the stand-in for TensorRT 11."""
+"""A fake TensorRT-RTX: its runtime configuration API, on top of the fake TensorRT 11."""
 
 import enum
 

@@ -47,7 +47,7 @@ def script(folder, *arguments, python=sys.executable):
 
 
 def trtexec(folder, release=100300):
-    """The outcome of trtexec.sh, with a trtexec that prints its arguments."""
+    """Run trtexec.sh with a fake trtexec that prints its arguments."""
     greeting = f"&&&& RUNNING TensorRT.trtexec [TensorRT v{release}] # trtexec"
     body = f'[ "$1" = --help ] && echo "{greeting}"\nprintf "%s\\n" "$@"'
     write_script(folder / "bin/trtexec", body)
@@ -199,10 +199,10 @@ def test_each_version_gets_its_own_flags(version, changes, present, absent):
 @pytest.mark.parametrize(
     ("version", "changes", "layers", "reason"),
     [
-        ((8, 2), {}, ["a"], "--layerPrecisions came with 8.4"),
-        ((8, 5), {"gpu_nodes": ["a"]}, ["a"], "--layerDeviceTypes came with 8.6"),
+        ((8, 2), {}, ["a"], "--layerPrecisions needs TensorRT 8.4"),
+        ((8, 5), {"gpu_nodes": ["a"]}, ["a"], "--layerDeviceTypes needs TensorRT 8.6"),
         ((8, 6), {}, ["a,b"], "cannot take a comma"),
-        ((8, 5), {"bindings": {"input": ["HALF", "BOOL"]}}, ["a"], "beside boolean"),
+        ((8, 5), {"bindings": {"input": ["HALF", "BOOL"]}}, ["a"], "FP16 and boolean"),
         ((10, 3), {}, ["a*"], "a star"),
         ((10, 3), {}, ["layer" * 20] * 2000, "more layers than fit"),
     ],
@@ -259,14 +259,14 @@ def test_deepstream_resizes_as_the_samples_were(given, lines, remarks, repair, t
     assert [rest.split(".")[0] for rest in text.split("repair with ")[1:]] == remarks
 
 
-def test_what_deepstream_cannot_do_is_said(repair, tmp_path):
+def test_deepstream_limitations_are_reported(repair, tmp_path):
     result = repair(picture_model(1, 3, 8, 8), io_dtype="fp16", image_std=(0.2, 0.25, 0.3))
     text = " ".join((tmp_path / "out/deepstream.txt").read_text().replace("#", "").split())
     assert "keep FP32 bindings" in text and "up to 20.0% off" in text
     assert any("DeepStream" in warning for warning in result.warnings)
 
 
-def test_preprocessing_that_no_sample_needed_costs_no_result(repair, tmp_path):
+def test_invalid_preprocessing_that_no_sample_needed_does_not_fail_the_repair(repair, tmp_path):
     assert repair(picture_model(1, 3, 8, 8), image_std=(0.2, 0.3)).passed
     text = (tmp_path / "out/deepstream.txt").read_text()
     assert "The preprocessing is left out" in text and "net-scale-factor=" not in text

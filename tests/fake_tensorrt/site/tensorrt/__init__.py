@@ -1,4 +1,4 @@
-"""A strict stand-in for classic TensorRT, 8.2 to 11, that computes with NumPy.
+"""A strict fake of classic TensorRT, 8.2 to 11, that computes with NumPy.
 
 Its names are those of NVIDIA's Python bindings at the tags 8.2.1, 8.5.2, v8.6.1, v10.3.0 and
 v11.1. What the chosen version lacks is absent, and no unknown attribute can be set.

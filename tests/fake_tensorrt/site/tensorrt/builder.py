@@ -187,7 +187,7 @@ class Builder(Strict):
         bounds = config._profile._shapes.values() if config._profile else ()
         able = config.can_run_on_DLA(layer) and layer._computes == DataType.HALF
         layer._on_dla = wanted and able and all(low == high for low, _, high in bounds)
-        # As on a board, where the builder may fall back without a word once a core is full.
+        # As on a board, where the builder may fall back silently once a DLA core is full.
         layer._on_dla &= layer.name.partition("<")[0] not in gpu.SETTINGS["falls_back"]
         layer._spoiled = layer.name.partition("<")[0] in gpu.SETTINGS["wrong_on_dla"]
         if wanted and not able:
@@ -202,6 +202,6 @@ def _misbehave(names):
     if "crash" in names:
         os.kill(os.getpid(), signal.SIGSEGV)
     if "hang" in names:
-        ctypes.PyDLL(None).sleep(120)  # holds Python's lock, as some of TensorRT's calls do
+        ctypes.PyDLL(None).sleep(120)  # holds the GIL, as some of TensorRT's calls do
     while "wait" in names and not os.path.exists(gpu.SETTINGS["log"] + ".go"):
         time.sleep(0.01)

@@ -27,7 +27,7 @@ def _steps(a, x, scale):
 
 
 def _quantize(a, x, scale, zero):
-    """The whole numbers stay floats."""
+    """Quantize, but keep the integer results in a float array."""
     return np.clip(np.rint(x / _steps(a, x, scale)), -128, 127)
 
 
@@ -54,7 +54,7 @@ def _plain(kind, function):
 
 
 def plugin(op):
-    """A stand-in plugin is a C function `fake_plugin_<op>(float *, long, int is_half)`."""
+    """Find a fake plugin, which is a C function `fake_plugin_<op>(float *, long, int is_half)`."""
     return getattr(ctypes.CDLL(None), f"fake_plugin_{op}", None)
 
 

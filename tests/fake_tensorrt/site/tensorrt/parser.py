@@ -89,7 +89,7 @@ class OnnxParser(Strict):
         self._tensors[node.outputs[0]] = last._output
 
     def _gemm(self, node, inputs, dtype):
-        """Only the product takes the node's name."""
+        """Add a Gemm's layers. Only the matrix multiplication gets the node's name."""
         assert not node.attributes, "the stand-in's Gemm has no attributes"
         add = self._network._add
         product = add("MatMul", inputs[:2], dtype)

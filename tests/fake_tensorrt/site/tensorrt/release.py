@@ -1,4 +1,4 @@
-"""Which release is played, and the means to leave out what it lacks."""
+"""The TensorRT release that is being faked, and helpers to hide the API that it lacks."""
 
 import enum
 
@@ -25,7 +25,10 @@ def names(title, always, **ranges):
 
 
 class Strict:
-    """`_writable` has each public attribute that may be set, with the versions that have it."""
+    """A base class that rejects unknown attributes.
+
+    `_writable` lists each public attribute that may be set, with the versions that have it.
+    """
 
     _writable = {}  # noqa: RUF012
 

@@ -1,4 +1,4 @@
-"""Engines and their contexts: the calls by binding number until 10, and by name from 8.5."""
+"""Engines and contexts, with the API by binding index (before 10) and by name (from 8.5)."""
 
 import ctypes
 import pickle
@@ -20,7 +20,7 @@ def _rounded(values, dtype, saturate=False):
 
 
 def _quantized(layer, operands):
-    """The builder gives each result's weights a scale of their own, and leaves a bias alone."""
+    """Quantize a layer's operands. Weights get one scale per output channel, and a bias none."""
     for slot, (tensor, values) in enumerate(zip(layer._inputs, operands)):
         top = tensor._range
         if slot == 1 and not top and layer._op in ("Conv", "MatMul"):

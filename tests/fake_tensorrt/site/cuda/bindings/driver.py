@@ -1,6 +1,6 @@
 """Each call returns a status, and then its results.
 
-As with release 13 on JetPack 6, cuEventElapsedTime is not to be had.
+As with release 13 on JetPack 6, cuEventElapsedTime is not available.
 """
 
 import ctypes
