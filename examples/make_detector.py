@@ -1,4 +1,4 @@
-"""Write a small detector in the form of an Ultralytics export, with pictures and labels for it.
+"""Write a small detector in the form of an Ultralytics export, with images and labels for it.
 
 It finds red, green and blue squares. `retrained.onnx` is the same graph with other weights.
 """
@@ -16,7 +16,7 @@ NAMES = {0: "red", 1: "green", 2: "blue"}
 
 
 def detector(seed: int = 0) -> onnx.ModelProto:
-    """Each cell's mean colour is spread over many channels, and read back as three scores."""
+    """Build the model. It spreads each cell's mean colour over many channels, then scores it."""
     rng = np.random.default_rng(seed)
     spread = rng.uniform(0, 1, (CHANNELS, 3)) ** 3
     mixing = np.eye(CHANNELS) + rng.uniform(0, 0.05, (CHANNELS, CHANNELS))

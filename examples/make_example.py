@@ -1,4 +1,4 @@
-"""Write a small CNN that is right in FP32 and overflows in FP16, with eight sample images."""
+"""Write a small CNN that is correct in FP32 and overflows in FP16, with eight sample images."""
 
 from pathlib import Path
 
@@ -21,7 +21,7 @@ overflow (float[1,3,32,32] image) => (float[1,10] logits) {
     [head]   logits = MatMul(i, head_w)
 }
 """
-# Each weight's shape, and by about how much it enlarges its input.
+# Each weight's shape, and the approximate gain of its layer.
 WEIGHTS = {
     "stem_w": ((16, 3, 3, 3), 3.0),
     "block1_w": ((32, 16, 3, 3), 6.0),

@@ -1,1 +1,1 @@
-"""Read, check and hold the inputs that a model is repaired on."""
+"""Read, validate and store the input samples that a model is repaired on."""

@@ -1,4 +1,4 @@
-"""Hold a sample against the model's inputs, and convert it where nothing is lost."""
+"""Validate a sample against the model's inputs, and convert it to their shapes and types."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -15,32 +15,34 @@ from precfix.samples.shapes import Sizes, fits, show
 
 
 def checked(model: Model, label: str, sample: Mapping[str, Any]) -> Sample:
+    """Return the sample in the shapes and types of the model's inputs, or raise InputError."""
     check_input_names(model, label, sample)
-    return {name: _tensor(model, label, name, sample[name]) for name in model.graph.inputs}
+    return {name: _checked_tensor(model, label, name, sample[name]) for name in model.graph.inputs}
 
 
 def check_input_names(model: Model, label: str, names: Collection[str]) -> None:
     wanted = model.graph.inputs
     if missing := [name for name in wanted if name not in names]:
         raise InputError(
-            f"Sample {label} lacks the input '{missing[0]}'. It holds "
-            f"{', '.join(map(str, names)) or 'nothing'}; the model takes {', '.join(wanted)}. "
+            f"Sample {label} lacks the input '{missing[0]}'. It contains "
+            f"{', '.join(map(str, names)) or 'nothing'}, but the model takes {', '.join(wanted)}. "
             "Save each array under its input's name."
         )
     if extra := [name for name in names if name not in wanted]:
+        suggestion = nearest(extra[0], wanted) if wanted else ""
         raise InputError(
-            f"Sample {label} holds '{extra[0]}', which is no input of the model. Remove the "
-            f"array or correct its name. {nearest(extra[0], wanted) if wanted else ''}".strip()
+            f"Sample {label} contains '{extra[0]}', which is not an input of the model. Remove "
+            f"the array or correct its name. {suggestion}".strip()
         )
 
 
 def only_input(model: Model, what: str) -> str:
-    """The input that an array without a name is for."""
+    """Return the name of the model's only input, to which an unnamed array belongs."""
     if len(inputs := model.graph.inputs) != 1:
         raise InputError(
-            f"{what} is one array without a name, but the model takes {len(inputs)} inputs "
-            f"({', '.join(inputs)}). Save them by name with numpy.savez, or give "
-            "--load-inputs NAME:FILE for each."
+            f"{what} is a single unnamed array, but the model takes {len(inputs)} inputs "
+            f"({', '.join(inputs)}). Save the arrays by name with numpy.savez, or give "
+            "--load-inputs NAME:FILE for each input."
         )
     return inputs[0]
 
@@ -50,15 +52,15 @@ def as_array(label: str, name: str, value: Any) -> Array:
         return np.asarray(value)
     except (ValueError, TypeError, RuntimeError, OverflowError) as error:
         raise InputError(
-            f"Sample {label} gives '{name}' as something that is no array "
+            f"The value of '{name}' in sample {label} cannot be converted to an array "
             f"({first_line(error)}). Give a NumPy array."
         ) from error
 
 
 def fitted_shape(model: Model, label: str, name: str, sizes: Sizes) -> Sizes:
-    """Find the shape in which an input takes an array.
+    """Return the shape in which the input accepts an array of shape `sizes`.
 
-    `sizes` if the input takes them. A batch axis that is missing is added.
+    A missing batch axis is added. If the array does not fit, the error suggests the likely cause.
     """
     declared = model.interface[name].shape
     for shape in (sizes, (1, *sizes)):
@@ -86,13 +88,16 @@ def _shape_remedy(sizes: Sizes, declared: Shape) -> str:
     if len(sizes) > 1 and fits((*sizes[:-2], sizes[-1], sizes[-2]), declared):
         return "Its last two axes look swapped: save array.swapaxes(-1, -2)."
     if fits(sizes[1:], declared) or (sizes and declared and fits(sizes[1:], declared[1:])):
-        return "If it stacks several samples, each input must stack the same number of whole ones."
+        return (
+            "If it stacks several samples, every input must stack the same number of complete "
+            "samples."
+        )
     if math.prod(sizes) == math.prod(size for size in declared if isinstance(size, int)):
         return "It has the right number of values, so reshape it."
     return "Save the sample in that shape."
 
 
-def _tensor(model: Model, label: str, name: str, value: Any) -> Any:
+def _checked_tensor(model: Model, label: str, name: str, value: Any) -> Any:
     declared = model.interface[name]
     if not declared.dtype:
         return value
@@ -101,7 +106,7 @@ def _tensor(model: Model, label: str, name: str, value: Any) -> Any:
     check_size(f"'{name}' in sample {label}", shape, wanted.itemsize)
     converted = _convert(array.reshape(shape), declared.dtype)
     if converted is None:
-        cause = "Some values would change. " if array.dtype.kind in "iuf" else ""
+        cause = "Some values would change in a cast. " if array.dtype.kind in "iuf" else ""
         if array.dtype == np.uint8 and declared.dtype in FLOATS:
             cause = "These look like pixels that were not yet normalised. "
         raise InputError(
@@ -112,9 +117,9 @@ def _tensor(model: Model, label: str, name: str, value: Any) -> Any:
 
 
 def _convert(array: Array, onnx_type: int) -> Array | None:
-    """Cast an array to the input's type.
+    """Cast an array to the input's type, or return None if that would lose information.
 
-    A float may be rounded to another width. Any other change must keep every value.
+    Rounding from one float type to another is allowed. Any other cast must preserve every value.
     """
     dtype = numpy_type(onnx_type)
     if array.dtype == dtype or (dtype.kind == "O" and array.dtype.kind == "U"):

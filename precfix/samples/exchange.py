@@ -23,8 +23,8 @@ _RERUN = "Save one FP32 run with `polygraphy run MODEL --onnxrt --save-outputs F
 def _content(path: Path, remedy: str) -> Any:
     if path.stat().st_size > MAX_JSON_BYTES:
         raise InputError(
-            f"{path} is over the limit of {MAX_JSON_BYTES >> 30} GiB for JSON. "
-            "Save each sample in a file of its own, and give the folder."
+            f"{path} is over the limit of {MAX_JSON_BYTES >> 30} GiB for a JSON file. Save each "
+            "sample in a separate file, and give the folder."
         )
     try:
         return json.loads(path.read_bytes())
@@ -33,7 +33,7 @@ def _content(path: Path, remedy: str) -> Any:
 
 
 def read_json_outputs(path: Path) -> list[dict[str, Any]]:
-    """The outputs for each sample, of the one runner whose results Polygraphy saved."""
+    """Read each sample's outputs from a Polygraphy results file, which must have one runner."""
     content = _content(path, _RERUN)
     try:
         runs = {
@@ -41,23 +41,28 @@ def read_json_outputs(path: Path) -> list[dict[str, Any]]:
         }
         stored = [{k: v["values"] for k, v in step.items()} for step in next(iter(runs.values()))]
     except (KeyError, TypeError, ValueError, StopIteration):
-        raise InputError(f"{path} does not hold Polygraphy's outputs. {_RERUN}") from None
+        raise InputError(f"{path} does not contain Polygraphy's outputs. {_RERUN}") from None
     if len(runs) > 1:
         raise InputError(
-            f"{path} holds the outputs of {len(runs)} runners ({', '.join(map(str, runs))}), and "
-            f"does not say which is right. {_RERUN}"
+            f"{path} contains the outputs of {len(runs)} runners ({', '.join(map(str, runs))}), "
+            f"so precfix cannot tell which is the reference. {_RERUN}"
         )
     return [{k: np.asarray(_decoded(path, k, v, _RERUN)) for k, v in s.items()} for s in stored]
 
 
 def read_json(path: Path) -> Iterator[dict[str, Any]]:
-    """A list of samples, or one. Polygraphy decodes only the arrays, so no pickle reaches it."""
+    """Yield the samples in a JSON file, which contains one sample or a list of them.
+
+    Only NumPy arrays are passed to Polygraphy's decoder, so it never loads a pickle.
+    """
     content = _content(path, _RESAVE)
     if isinstance(content, dict) and "lst" in content:
-        raise InputError(f"{path} holds outputs, as --save-outputs writes them. {_RESAVE}")
+        raise InputError(f"{path} contains outputs from --save-outputs, not inputs. {_RESAVE}")
     for sample in content if isinstance(content, list) else [content]:
         if not isinstance(sample, dict):
-            raise InputError(f"{path} is not a list of samples that name their inputs. {_RESAVE}")
+            raise InputError(
+                f"{path} is not a list of samples that map input names to arrays. {_RESAVE}"
+            )
         yield {name: _decoded(path, name, value) for name, value in sample.items()}
 
 
@@ -66,27 +71,31 @@ def _decoded(path: Path, name: str, value: Any, remedy: str = _RESAVE) -> Any:
         return value
     if "tensor" in value:
         raise InputError(
-            f"{path} holds '{name}' as a PyTorch tensor, and precfix loads no pickle. {remedy}"
+            f"{path} stores '{name}' as a pickled PyTorch tensor, and precfix does not load "
+            f"pickles. {remedy}"
         )
     if not isinstance(data := value.get("array"), str) or not data.startswith(_NPY_STARTS):
-        raise InputError(f"{path} holds '{name}' in a form that is no array. {remedy}")
+        raise InputError(f"'{name}' in {path} is not stored as a NumPy array. {remedy}")
     from polygraphy.json import from_json
 
     try:
         return from_json(json.dumps({"array": data, "polygraphy_class": "ndarray"}))
     except Exception as error:  # it passes on whatever NumPy raises
         raise InputError(
-            f"'{name}' in {path} is damaged or holds Python objects. {remedy}"
+            f"'{name}' in {path} is damaged or contains Python objects. {remedy}"
         ) from error
 
 
 def read_test_data(model: Model, files: Sequence[Path]) -> dict[str, Any]:
-    """One sample. Tensors go by their names if those are the model's, and else by their order."""
+    """Read one sample from the input_N.pb files of an ONNX test data set.
+
+    Tensors are matched to inputs by name if their names are the model's, and otherwise by order.
+    """
     inputs = model.graph.inputs
     if len(files) != len(inputs):
         raise InputError(
-            f"{files[0].parent} gives {len(files)} input files, but the model takes "
-            f"{len(inputs)} ({', '.join(inputs)}). Give one input_N.pb for each."
+            f"{files[0].parent} has {len(files)} input_N.pb file(s), but the model takes "
+            f"{len(inputs)} ({', '.join(inputs)}). Give one file for each input."
         )
     read = [_read_proto(model, name, file) for name, file in zip(inputs, files, strict=True)]
     names = [name for name, _ in read]
@@ -104,10 +113,12 @@ def _read_proto(model: Model, name: str, path: Path) -> tuple[str, Any]:
     kind = container.WhichOneof("value") if container else None
     try:
         if kind == "sequence_type":
-            return name, numpy_helper.to_list(_whole(onnx.SequenceProto.FromString(data)))
+            return name, numpy_helper.to_list(_self_contained(onnx.SequenceProto.FromString(data)))
         if kind == "optional_type":
-            return name, numpy_helper.to_optional(_whole(onnx.OptionalProto.FromString(data)))
-        tensor = _whole(onnx.TensorProto.FromString(data))
+            return name, numpy_helper.to_optional(
+                _self_contained(onnx.OptionalProto.FromString(data))
+            )
+        tensor = _self_contained(onnx.TensorProto.FromString(data))
         return tensor.name, numpy_helper.to_array(tensor)
     except (DecodeError, ValueError, TypeError, KeyError, IndexError, OverflowError) as error:
         raise InputError(
@@ -116,12 +127,12 @@ def _read_proto(model: Model, name: str, path: Path) -> tuple[str, Any]:
         ) from error
 
 
-def _whole(message: Any) -> Any:
-    """Refuse a message that points to other files, which ONNX would open."""
+def _self_contained(message: Any) -> Any:
+    """Return the message, or raise ValueError if it has external data, which ONNX would open."""
     if getattr(message, "data_location", None) == onnx.TensorProto.EXTERNAL:
         raise ValueError("its values are stored in another file")
     for field, value in message.ListFields():
         if field.message_type:
             for item in [value] if hasattr(value, "ListFields") else value:
-                _whole(item)
+                _self_contained(item)
     return message

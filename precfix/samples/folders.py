@@ -1,4 +1,4 @@
-"""Tell what a file, a folder or a glob holds, and read the samples in it."""
+"""Detect the format of the samples in a file, a folder or a glob, and read them."""
 
 import os
 import re
@@ -28,11 +28,11 @@ _FORMS = "Give .npz, .npy, Polygraphy's .json, ONNX test data or images."
 
 @dataclass(frozen=True)
 class Reader:
-    """Each method yields samples whose types are yet to be checked.
+    """Reads samples from files and from memory. Their types are validated later.
 
-    A sample must hold the inputs of `model`, and may hold the `optional` ones too. A `deep` reader
-    goes on below a folder that holds samples itself. `seen` has the files that were read, or that
-    a warning has counted.
+    A sample must contain the inputs of `model`, and may contain the `optional` inputs too. A `deep`
+    reader also searches the subfolders of a folder that contains samples itself. `seen` lists the
+    files that have been read or that a warning has already mentioned.
     """
 
     model: Model
@@ -44,23 +44,23 @@ class Reader:
     seen: set[Path] = field(default_factory=set)
 
     def taking(self, names: Collection[str]) -> Model:
-        """The model with those optional inputs that are among `names`."""
+        """Return the model, with those optional inputs added that are among `names`."""
         if not (more := [name for name in self.optional if name in names]):
             return self.model
         inputs = tuple(n for n in self.model.interface if n in (*self.model.graph.inputs, *more))
         return replace(self.model, graph=replace(self.model.graph, inputs=inputs))
 
     def paths(self, given: Sequence[Path]) -> Labelled:
-        """Read files, folders and globs. A warning counts the files of samples that were left."""
+        """Read files, folders and globs, and warn about sample files that were not read."""
         found = [(match, path) for path in given for match in matches(path)]
         chosen = [(each, path) for each, path in found if each == path or not self._is_own(each)]
         if not (paths := [each for each, _ in chosen]):
-            raise InputError(f"{given[0]} matches only results of precfix. {_FORMS}")
+            raise InputError(f"{given[0]} matches only files that precfix wrote. {_FORMS}")
         root = Path(os.path.commonpath([os.path.abspath(path) for path in paths]))
         root = root if root.is_dir() else root.parent
         files = [path for path in paths if not path.is_dir()]
         if strange := [file for file in files if not _is_sample(file)]:
-            raise _unknown(strange[0])
+            raise _unknown_format(strange[0])
         yield from self._files(files, root, alone=len(paths) == 1)
         for folder, path in (pair for pair in chosen if pair[0].is_dir()):
             yield from replace(self, deep=is_recursive(path))._given_folder(folder, root)
@@ -80,10 +80,13 @@ class Reader:
             empty = False
             yield sample
         if empty:
-            raise InputError(" ".join([f"{folder} holds no samples.", *warnings, _FORMS]))
+            raise InputError(" ".join([f"{folder} contains no samples.", *warnings, _FORMS]))
 
     def _unread(self, paths: Iterable[Path]) -> Iterator[str]:
-        """Warn of files that may be samples. Most JSON files and test outputs are none."""
+        """Warn about files that look like samples but were not read.
+
+        ONNX test outputs are ignored, and so are JSON files unless some samples came from JSON.
+        """
         has_json = any(kind(file) == ".json" for file in self.seen)
         unread = [
             file
@@ -95,11 +98,11 @@ class Reader:
         if unread:
             yield (
                 f"{len(unread)} of the files among the inputs were not read, such as {unread[0]}. "
-                "If they are samples, name them with --inputs too; DIR/** reads every depth."
+                "If they are samples, add them to --inputs. DIR/** reads all subfolders."
             )
 
     def _is_own(self, path: Path) -> bool:
-        """Whether this is a result or the cache of precfix, or lies in one."""
+        """Whether the path is, or is inside, an output or cache folder of precfix."""
         if not path.is_dir():
             return is_result_file(path)
         named = filter(None, (self.options.output, self.options.cache))
@@ -111,14 +114,14 @@ class Reader:
     def columns(self, files: Mapping[str, Sequence[Path]]) -> Labelled:
         """Read samples from a list of files for each input.
 
-        The nth sample is made of each input's nth file. A single file serves all samples.
+        The nth sample consists of each input's nth file. A single file is used for all samples.
         """
         longest = max(files.values(), key=len)
         count = len(longest)
         if short := [name for name, column in files.items() if len(column) not in (1, count)]:
             raise InputError(
-                f"The input '{short[0]}' has {len(files[short[0]])} files where another has "
-                f"{count}. Give each input the same number, or one file for all samples."
+                f"The input '{short[0]}' has {len(files[short[0]])} files, but another input has "
+                f"{count}. Give each input the same number of files, or one file for all samples."
             )
         root = Path(os.path.commonpath([os.path.abspath(path.parent) for path in longest]))
         for index, first in enumerate(longest):
@@ -126,21 +129,22 @@ class Reader:
             yield from self._named(_label(first, root), row, alone=count == 1)
 
     def stack(self, name: str, path: Path, files: ExitStack) -> Stack:
-        """One input's values, from an .npy file or a raw one."""
+        """Open an .npy or raw file that contains the values of one input."""
         self.seen.add(path)
         if kind(path) == ".npy":
             return open_npy(path, files)
         if kind(path) in (".npz", ".json", *IMAGES, *_PICKLES):
             raise InputError(
-                f"{path} is neither raw nor .npy, so it cannot be given for '{name}' alone. "
-                "Give it with --inputs."
+                f"{path} is neither a raw file nor .npy, so it cannot be given for the single "
+                f"input '{name}'. Give it with --inputs instead."
             )
         return InMemory(read_raw(self.model, self.options, name, path))
 
     def _folder(self, folder: Path, root: Path, above: tuple[Path, ...]) -> Labelled:
-        """Read a folder of samples. `above` are the real folders that have led here.
+        """Read a folder of samples.
 
-        Only the likeliest kind is read, so that labels can lie beside samples.
+        Only the most likely file format is read, so that label files can be in the same folder.
+        `above` lists the resolved parent folders, which prevents loops through symbolic links.
         """
         inside, trail = self._entries(folder), (*above, folder.resolve())
         folders = [path for path in inside if path.is_dir() and path.resolve() not in trail]
@@ -178,7 +182,7 @@ class Reader:
             images = {_label(path, root): path for path in group}
             yield from read_images(self.model, self.options, images)
         others = [path for path in files if kind(path) not in IMAGES]
-        # A glob may find the files of each sample in a folder of their own.
+        # A glob may match one folder per sample, with one file per input in each.
         apart = len(self.model.graph.inputs) + len(self.optional) > 1 and not self._by_input(others)
         for _, group in groupby(others, lambda path: apart and path.parent):
             together = list(group)
@@ -193,9 +197,13 @@ class Reader:
         return self.taking(self.optional if len(files) > len(self.model.graph.inputs) else ())
 
     def _by_input(self, paths: Sequence[Path]) -> dict[str, Path] | None:
-        """The paths that are named after the inputs, if each input has just one."""
+        """Map each input to the path that is named after it, or return None if that is unclear."""
         found = {
-            name: [p for p in paths if _plain(p.name if p.is_dir() else p.stem) == _plain(name)]
+            name: [
+                p
+                for p in paths
+                if _as_file_name(p.name if p.is_dir() else p.stem) == _as_file_name(name)
+            ]
             for name in (*self.model.graph.inputs, *self.optional)
         }
         found = {name: each for name, each in found.items() if each or name not in self.optional}
@@ -219,20 +227,20 @@ class Reader:
         elif kind(path) == ".npz":
             with ExitStack() as files:
                 stacks: Mapping[str, Stack] = open_npz(path, files)
-                if list(stacks) == ["arr_0"]:  # numpy.savez names an array so if it has no name
+                if list(stacks) == ["arr_0"]:  # numpy.savez's name for an unnamed array
                     stacks = {only_input(self.model, str(path)): stacks["arr_0"]}
                 yield from unstacked(self.taking(stacks), self.options, label, stacks, alone=alone)
         else:
             yield from self._named(label, {only_input(self.model, str(path)): path}, alone=alone)
 
     def arrays(self, label: str, sample: object, *, alone: bool) -> Labelled:
-        """A sample in memory: a mapping, or one array for a model with one input."""
+        """Read a sample from memory: a mapping, or one array for a model with one input."""
         if hasattr(sample, "shape"):
             sample = {only_input(self.model, f"Sample {label}"): sample}
         if not isinstance(sample, Mapping):
             raise InputError(
-                f"Sample {label} is a {type(sample).__name__}. "
-                "Give each sample as a dictionary from input names to arrays."
+                f"Sample {label} has the type {type(sample).__name__}. Give each sample as a "
+                "dictionary from input names to arrays."
             )
         model = self.taking(sample)
         if sample.keys() == set(model.graph.inputs) and all(map(model.dtype, sample)):
@@ -243,7 +251,7 @@ class Reader:
 
 
 def without_inputs(model: Model, names: Collection[str]) -> Model:
-    """A model for readers alone, which asks for fewer inputs."""
+    """Return the model without these inputs. It cannot run, and is only for reading samples."""
     rest = tuple(name for name in model.graph.inputs if name not in names)
     return replace(model, graph=replace(model.graph, inputs=rest))
 
@@ -252,8 +260,8 @@ def _is_sample(path: Path) -> bool:
     return path.is_file() and kind(path) in (*ARRAYS, *IMAGES, *_RAW, ".json", ".pb")
 
 
-def _plain(name: str) -> str:
-    """Simplify a name. A file's name cannot hold all that an input's can, such as a slash."""
+def _as_file_name(name: str) -> str:
+    """Replace the characters that an input's name may have but a file's may not, such as '/'."""
     return re.sub(r"[^\w.-]", "_", name)
 
 
@@ -262,11 +270,15 @@ def _label(path: Path, root: Path) -> str:
     return path.name if path == root else path.relative_to(root).as_posix()
 
 
-def _unknown(path: Path) -> InputError:
+def _unknown_format(path: Path) -> InputError:
     if kind(path) in _PICKLES:
-        return InputError(f"{path} is a pickle, and precfix loads none. Save it with numpy.savez.")
+        return InputError(
+            f"{path} is a pickle, and precfix does not load pickles. Save the arrays with "
+            "numpy.savez."
+        )
     if kind(path) == ".py":
         return InputError(f"{path} is a script. Give it with --data-loader-script.")
     return InputError(
-        f"precfix cannot tell what {path} holds. {_FORMS} For raw bytes, use --load-inputs."
+        f"precfix does not recognise the format of {path}. {_FORMS} For raw bytes, use "
+        "--load-inputs."
     )

@@ -1,4 +1,4 @@
-"""Turn image files into samples: (pixel - mean) / deviation, in the model's size and layout."""
+"""Convert image files to samples: (pixel - mean) / deviation, in the model's size and layout."""
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,24 +20,17 @@ from precfix.samples.placement import Placement, placed
 from precfix.samples.shapes import show
 from precfix.samples.stacks import Labelled
 
-__all__ = [
-    "CHANNEL_COUNTS",
-    "Placement",
-    "batch_size",
-    "normalisation",
-    "opened",
-    "read_batch",
-    "read_images",
-]
-
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 CHANNEL_COUNTS = frozenset(_MODES)
 _TIFF_BITS = 258  # the tag BitsPerSample
 
 
 @dataclass(frozen=True)
-class _Frame:
-    """What the model takes. `batch` is None without a batch axis; `size` is width and height."""
+class _ImageFormat:
+    """The image format of the model's input.
+
+    `batch` is None if the input has no batch axis. `size` is the width and the height.
+    """
 
     batch: int | None
     channels: int
@@ -46,9 +39,9 @@ class _Frame:
 
 
 def read_images(model: Model, options: Options, files: Mapping[str, Path]) -> Labelled:
-    """Read images as samples.
+    """Read image files as samples of one batch each.
 
-    `files` are given by label. The last batch is filled from the start.
+    `files` maps labels to paths. An incomplete last batch is filled with the first images.
     """
     batch, paths = batch_size(model, options), cycle(files.values())
     for label in list(files)[::batch]:
@@ -56,18 +49,18 @@ def read_images(model: Model, options: Options, files: Mapping[str, Path]) -> La
 
 
 def batch_size(model: Model, options: Options) -> int:
-    """Count the pictures that one sample holds."""
-    return _frame(model, options).batch or 1
+    """Return the number of images in one sample."""
+    return _image_format(model, options).batch or 1
 
 
 def read_batch(
     model: Model, options: Options, paths: Sequence[Path]
 ) -> tuple[Sample, list[Placement]]:
-    """Read at most one batch of pictures as a sample, and tell where each was put.
+    """Read at most one batch of images as a sample, and return it with each image's placement.
 
-    A short batch is filled by repeating its pictures.
+    An incomplete batch is filled by repeating its images.
     """
-    frame, name = _frame(model, options), model.graph.inputs[0]
+    frame, name = _image_format(model, options), model.graph.inputs[0]
     mean, deviation = normalisation(options, frame.channels, required=model.is_float(name))
     batch = frame.batch or 1
     if frame.size:
@@ -79,11 +72,12 @@ def read_batch(
     return sample, list(placements)
 
 
-def _frame(model: Model, options: Options) -> _Frame:
+def _image_format(model: Model, options: Options) -> _ImageFormat:
     if len(names := model.graph.inputs) != 1:
         raise InputError(
-            f"Images fill one input, but the model needs {len(names)} ({', '.join(names)}). "
-            "Give each of the others with --load-inputs NAME:FILE.npy."
+            f"Images can fill only one input, but the model has {len(names)} "
+            f"({', '.join(names)}). Give each of the other inputs with --load-inputs "
+            "NAME:FILE.npy."
         )
     name = names[0]
     declared = model.interface[name].shape
@@ -97,28 +91,31 @@ def _frame(model: Model, options: Options) -> _Frame:
     first, last = shape[-3] in _MODES, shape[-1] in _MODES
     if not options.image_layout and first == last:
         raise InputError(
-            f"The shape {show(shape)} of '{name}' does not tell where 1, 3 or 4 channels are. "
-            "Give --image-layout nchw or nhwc."
+            f"The shape {show(shape)} of '{name}' does not show which axis has the 1, 3 or 4 "
+            "channels. Give --image-layout nchw or nhwc."
         )
     first = options.image_layout == "nchw" if options.image_layout else first
     channels, height, width = shape[-3:] if first else (shape[-1], *shape[-3:-1])
     if isinstance(channels, int) and channels not in _MODES:
         raise InputError(
-            f"In that layout '{name}', of shape {show(shape)}, has {channels} channels, and "
-            "images have 1, 3 or 4. Correct --image-layout, or give arrays with --inputs."
+            f"With this --image-layout, '{name}' of shape {show(shape)} has {channels} channels, "
+            "but images have 1, 3 or 4. Correct --image-layout, or give arrays with --inputs."
         )
     batch = None if len(shape) == 3 else shape[0] if isinstance(shape[0], int) else 1
     height, width = options.image_size or (height, width)
     size = (width, height) if isinstance(width, int) and isinstance(height, int) else None
     if size is None and (batch or 1) > 1:
-        raise InputError("The images of one batch need one size. Give --image-size.")
-    return _Frame(batch, channels if isinstance(channels, int) else 3, first, size)
+        raise InputError(
+            "All images in a batch must have the same size, but the model's height or width is "
+            "dynamic. Give --image-size."
+        )
+    return _ImageFormat(batch, channels if isinstance(channels, int) else 3, first, size)
 
 
 def normalisation(options: Options, channels: int, *, required: bool) -> tuple[Array, Array]:
-    """Give the mean and the deviation, in units of pixels.
+    """Return the mean and the standard deviation for pixel values in 0..255.
 
-    The scale decides whether a model overflows, so none is assumed.
+    There is no default for a float input, because the scale decides whether the model overflows.
     """
     if required and options.image_std is None:
         raise InputError(
@@ -129,12 +126,12 @@ def normalisation(options: Options, channels: int, *, required: bool) -> tuple[A
     if not {len(mean), len(deviation)} <= {1, channels}:
         raise InputError(
             f"--image-mean and --image-std take one number, or one for each of {channels} "
-            "channels. Correct their length."
+            "channels. Correct the number of values."
         )
     fractions, largest_mean = deviation.max() < 1, np.abs(mean).max()
     if largest_mean > 1 if fractions else 0 < largest_mean < 1:
         raise InputError(
-            "One of --image-mean and --image-std looks meant for pixels in 0..1, and the other "
+            "One of --image-mean and --image-std seems to be for pixels in 0..1, and the other "
             "for 0..255. Give both for 0..255, such as 127.5 and 127.5."
         )
     unit = 255 if fractions else 1
@@ -154,13 +151,13 @@ def opened(path: Path, remedy: str) -> Iterator[ImageFile.ImageFile]:
         raise InputError(f"{path} is not a usable image ({first_line(error)}). {remedy}") from error
 
 
-def _pixels(path: Path, frame: _Frame, options: Options) -> tuple[Array, Placement]:
-    """Height, width and channels."""
+def _pixels(path: Path, frame: _ImageFormat, options: Options) -> tuple[Array, Placement]:
+    """Load one image as an HWC array in the input's size, and return it with its placement."""
     with opened(path, "Remove it, or save the preprocessed sample as .npy.") as stored:
-        if _is_deep(stored):
+        if _has_over_8_bits(stored):
             raise ValueError("it has more than 8 bits in a channel")
         if getattr(stored, "n_frames", 1) > 1 and stored.format != "MPO":
-            raise ValueError("it holds several pictures")
+            raise ValueError("it contains several images")
         image = (ImageOps.exif_transpose(stored) or stored).convert(_MODES[frame.channels])
         pixels, placement = placed(image, frame.size, options)
     if options.image_order == "bgr" and frame.channels > 1:
@@ -168,8 +165,11 @@ def _pixels(path: Path, frame: _Frame, options: Options) -> tuple[Array, Placeme
     return pixels, placement
 
 
-def _is_deep(stored: ImageFile.ImageFile) -> bool:
-    """Pillow cuts colour to 8 bits as it decodes, so only its decoder's settings tell."""
+def _has_over_8_bits(stored: ImageFile.ImageFile) -> bool:
+    """Whether an image has more than 8 bits per channel.
+
+    Pillow reduces colour images to 8 bits as it decodes them, so this reads the decoder's settings.
+    """
     settings = stored.tile[0][3] if stored.tile else ()
     first, *others = settings if isinstance(settings, tuple) and settings else (settings,)
     if stored.format == "PPM" and others and others[0] > 255:  # the largest value

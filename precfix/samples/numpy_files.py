@@ -43,13 +43,13 @@ class StoredArray:
             self._by_columns, self._dtype = header[1:]
             if self._dtype.hasobject:
                 raise InputError(
-                    f"{where} holds Python objects, and precfix loads no pickle. Save plain "
-                    "arrays with numpy.savez(file, name=array), in one file for each sample."
+                    f"{where} contains Python objects, and precfix does not load pickles. Save "
+                    "plain arrays with numpy.savez(file, name=array), one file per sample."
                 )
             if min(self.shape, default=0) < 0 or not self._dtype.itemsize:
                 raise ValueError("its header is damaged")
             if math.prod(self.shape) * self._dtype.itemsize > size - stream.tell():
-                raise ValueError("it ends early")
+                raise ValueError("it is truncated")
 
     def pieces(self, count: int, shape: Sizes) -> Iterator[Array]:
         if self._by_columns:

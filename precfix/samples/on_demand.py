@@ -1,18 +1,20 @@
-"""Pictures as samples that are read only when they are needed, so that thousands take no room."""
+"""Image samples that are read only when needed, so that thousands of them take no extra space."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from precfix.model.graph.model import Model, Sample
 from precfix.options import Options
-from precfix.samples.images import Placement, batch_size, read_batch
+from precfix.samples.images import batch_size, read_batch
+from precfix.samples.placement import Placement
 from precfix.samples.store import SampleSet, digest_of
 
 
 class PictureSet(SampleSet):
-    """Each sample is one batch of the `chosen` pictures, whose indices `batches` has.
+    """A sample set in which each sample is one batch of the `chosen` images.
 
-    A sample's `placements` and its digest are known once it has been read.
+    `batches` lists the image indices of each sample. A sample's `placements` and its digest are
+    known only after it has been read.
     """
 
     is_kept = False

@@ -1,4 +1,4 @@
-"""List the files that a path or a glob stands for, in the order in which they are read."""
+"""Expand paths and globs to lists of files, in the order in which they are read."""
 
 import glob
 import re
@@ -9,7 +9,7 @@ from precfix.errors import InputError
 
 
 def in_order(paths: Iterable[Path]) -> list[Path]:
-    """Sort paths by folder, and by their numbers. 2.npz comes before 10.npz."""
+    """Sort paths by folder and then by name, in natural order: 2.npz comes before 10.npz."""
 
     def key(path: Path) -> list[str]:
         parts = (str(path.parent), path.name)
@@ -19,12 +19,12 @@ def in_order(paths: Iterable[Path]) -> list[Path]:
 
 
 def entries(folder: Path) -> list[Path]:
-    """List a folder, without what file managers and archivers leave behind."""
+    """List a folder, without hidden files and the metadata that archivers add."""
     return in_order(p for p in folder.iterdir() if not p.name.startswith((".", "__MACOSX")))
 
 
 def files_below(folder: Path, listing: Callable[[Path], list[Path]] = entries) -> Iterator[Path]:
-    """Yield every file at any depth, each folder's own first. Links may form a circle."""
+    """Yield the files in a folder and then in its subfolders, without looping on symbolic links."""
     waiting, visited = [folder], set()
     while waiting:
         if (real := (current := waiting.pop()).resolve()) not in visited:
@@ -39,7 +39,7 @@ def is_recursive(path: Path) -> bool:
 
 
 def matches(path: Path) -> list[Path]:
-    """Expand a glob. What lies in a folder that matches too is left to that folder."""
+    """Expand a glob. With `**`, a match is left out if a folder above it matches too."""
     if path.exists():
         return [path]
     found = in_order(map(Path, glob.glob(str(path), recursive=True)))
@@ -54,8 +54,8 @@ def matches(path: Path) -> list[Path]:
 
 
 def column(path: Path) -> list[Path]:
-    """List the files of one input: a file, a glob, or all that are in a folder at any depth."""
+    """List the files for one input, given as a file, a glob or a folder with its subfolders."""
     below = (files_below(each) if each.is_dir() else [each] for each in matches(path))
     if not (found := [file for files in below for file in files if file.is_file()]):
-        raise InputError(f"{path} holds no files. Check the path.")
+        raise InputError(f"{path} contains no files. Check the path.")
     return found

@@ -1,4 +1,4 @@
-"""Find the pictures in a folder, and tell whether they or the arrays beside them are meant."""
+"""Find the images in a folder, and decide whether they or the arrays there are the samples."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,8 @@ IMAGES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".gif", ".tga"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".tif", ".tiff"),
 )
-# These may hold more than 8 bits without saying so, or need a decoder that Pillow lacks.
+# These formats are not read. They need a decoder that Pillow lacks, or may have more than 8 bits
+# per channel without Pillow reporting it.
 _OTHER_IMAGES = (
     *(".heic", ".heif", ".avif", ".jxl", ".jp2", ".exr", ".hdr", ".dcm", ".psd"),
     *(".dng", ".cr2", ".cr3", ".nef", ".arw"),
@@ -19,17 +20,18 @@ _OTHER_IMAGES = (
 
 
 def kind(path: Path) -> str:
+    """Return the file's extension in lower case."""
     return path.suffix.lower()
 
 
 def asks_for_pictures(options: Options) -> bool:
-    """Tell whether the user's own options choose the pictures where arrays lie beside them."""
+    """Whether the options select the images in a folder that has both images and arrays."""
     return bool(options.image_std or options.image_mean or options.image_size)
 
 
 @dataclass(frozen=True)
 class Contents:
-    """The files in a folder and in all below it."""
+    """The images, arrays and unsupported images in a folder and its subfolders."""
 
     folder: Path
     pictures: Sequence[Path]
@@ -44,21 +46,21 @@ class Contents:
         return Contents(folder, *groups)
 
     def means_pictures(self, asked: bool) -> bool:
-        """Tell whether the pictures in a folder are the samples.
+        """Whether the images are the samples, and not the arrays.
 
-        A mean.npy may lie beside pictures, and previews beside arrays.
+        A folder of images may include a mean.npy, and a folder of arrays may include previews.
         """
         return bool(self.pictures) and bool(asked or len(self.pictures) > len(self.arrays))
 
     def warnings(self, asked: bool) -> Iterator[str]:
         if self.unreadable:
-            yield self._skipped(self.unreadable, "pictures", "Save them as PNG or JPEG.")
+            yield self._skipped(self.unreadable, "images", "Save them as PNG or JPEG.")
         if self.means_pictures(asked) and self.arrays:
-            remedy = "The pictures were. To read the arrays, name them, as in DIR/*.npy."
+            remedy = "The images were read instead. To read the arrays, name them, as in DIR/*.npy."
             yield self._skipped(self.arrays, "arrays", remedy)
         elif self.pictures and not self.means_pictures(asked):
-            remedy = "The arrays were. To read the pictures, give --image-std."
-            yield self._skipped(self.pictures, "pictures", remedy)
+            remedy = "The arrays were read instead. To read the images, give --image-std."
+            yield self._skipped(self.pictures, "images", remedy)
 
     def _skipped(self, files: Sequence[Path], what: str, remedy: str) -> str:
         example = os.path.relpath(files[0], self.folder)

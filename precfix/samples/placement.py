@@ -1,4 +1,4 @@
-"""Bring a picture to the input's size as a deployed pipeline does, and say where it went."""
+"""Resize an image to the input's size as a deployed pipeline does, and record the mapping."""
 
 from dataclasses import dataclass
 
@@ -15,10 +15,9 @@ _PILLOW_FILTERS = {"smooth": Image.Resampling.BILINEAR, "nearest": Image.Resampl
 
 @dataclass(frozen=True)
 class Placement:
-    """How one picture was put in the input. Each pair has x, or the width, first.
+    """The mapping from an image's pixels to the input's. Each pair has x, or the width, first.
 
-    A point of the picture lies at `point * scale + offset` in the input. A crop's offset is
-    negative.
+    A point of the image is at `point * scale + offset` in the input. A crop has a negative offset.
     """
 
     picture: _Size
@@ -27,13 +26,16 @@ class Placement:
     offset: tuple[float, float] = (0.0, 0.0)
 
     def in_picture(self, corners: Array) -> Array:
-        """Map boxes from the input's pixels to the picture's, and clip them to the picture."""
+        """Map boxes from the input's pixels to the image's, and clip them to the image."""
         moved = (corners - np.tile(self.offset, 2)) / np.tile(self.scale, 2)
         return np.asarray(moved.clip(0, np.tile(self.picture, 2)))
 
 
 def placed(image: Image.Image, size: _Size | None, options: Options) -> tuple[Array, Placement]:
-    """Give the input's pixels as height, width and channels. No size means its own."""
+    """Fit an image to `size`, and return it as an HWC array with its placement.
+
+    If `size` is None, the image keeps its own size.
+    """
     size = size or image.size
     whole, target = np.array(image.size), np.array(size)
     taken, filled, corner = whole, target, np.zeros(2, int)
@@ -56,7 +58,7 @@ def placed(image: Image.Image, size: _Size | None, options: Options) -> tuple[Ar
 
 
 def _resized(image: Image.Image, size: _Size, box: _Box, method: str) -> Array:
-    """Resize the part of a picture that lies within `box`."""
+    """Resize the part of an image that lies within `box`."""
     if method in _PILLOW_FILTERS:
         return np.atleast_3d(np.asarray(image.resize(size, _PILLOW_FILTERS[method], box)))
     left, top, right, bottom = box
@@ -69,7 +71,7 @@ def _resized(image: Image.Image, size: _Size, box: _Box, method: str) -> Array:
 def interpolated(values: Array, axis: int, places: Array) -> Array:
     """Interpolate between the two nearest values, as OpenCV's INTER_LINEAR does on each axis.
 
-    The first value's centre is at 0.5. Beyond the outer centres, the outer values hold.
+    The first value's centre is at 0.5. Positions beyond the outer centres get the edge values.
     """
     last = values.shape[axis] - 1
     places = (places - 0.5).clip(0, last)

@@ -17,13 +17,16 @@ _INTEGER_WIDTHS = {1: "8-bit", 2: "int16", 4: "int32 or float32", 8: "int64 or f
 
 
 def read_raw(model: Model, options: Options, name: str, path: Path) -> Array:
-    """Read a file of raw bytes.
+    """Read a file of raw bytes as the value of one input.
 
-    Only the exact size is taken, since nothing else in the file shows a wrong type.
+    The file must have exactly the expected size, because nothing else would reveal a wrong type.
     """
     declared = model.interface[name]
     if not declared.dtype or (dtype := numpy_type(declared.dtype)).kind == "O":
-        raise InputError(f"The input '{name}' has no raw form. Give samples with --inputs.")
+        raise InputError(
+            f"The input '{name}' is not a numeric tensor, so it cannot be read from raw bytes. "
+            "Give samples with --inputs."
+        )
     shape = opt_shape(model, options, name)
     check_size(f"The input '{name}'", shape, dtype.itemsize)
     size, wanted = path.stat().st_size, math.prod(shape) * dtype.itemsize
@@ -49,7 +52,7 @@ def _likely_cause(model: Model, name: str, shape: Sizes, size: int, wanted: int)
             sizes = "x".join(map(str, (shape[0] * count, *shape[1:])))
             causes.append(f"a larger batch: give --shapes {name}:{sizes}")
         else:
-            causes.append(f"{count} samples: save each in a file of its own")
+            causes.append(f"{count} samples: save each in a separate file")
     if causes:
-        return f"It probably holds {'. Or it holds '.join(causes)}."
+        return f"It probably contains {'. Or it contains '.join(causes)}."
     return "Write it with array.tofile, with no header, or give its shape with --shapes."

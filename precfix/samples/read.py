@@ -1,4 +1,4 @@
-"""Gather the samples that the options point to."""
+"""Collect the samples from all the sources that the options name."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -39,9 +39,10 @@ def has_inputs(options: Options) -> bool:
 def gather(
     model: Model, options: Options, folder: Path, wants_pictures: bool | None = None
 ) -> SampleSet:
-    """Read each sample once, check it, and keep it in `folder`.
+    """Read each sample once, validate it, and store it in `folder`.
 
-    `wants_pictures` decides where pictures and arrays lie together. By default the options do.
+    `wants_pictures` selects the images in a folder that has both images and arrays. By default the
+    image options decide.
     """
     check_flags(model, options)
     state, real = state_pairs(model, options), has_inputs(options)
@@ -56,7 +57,7 @@ def gather(
     for label, sample in labelled:
         samples.append(label, sample)
     if not len(samples):
-        raise InputError("The inputs hold no sample. Give at least one.")
+        raise InputError("The inputs contain no samples. Give at least one.")
     samples.warnings += reader.warnings
     if real:
         add_derived(model, options, samples)
@@ -68,7 +69,8 @@ def _real_samples(reader: Reader) -> Iterator[tuple[str, Sample]]:
         for index, (label, sample) in enumerate(_from_all_sources(reader)):
             if index == MAX_SAMPLES:
                 raise InputError(
-                    f"The inputs hold over {MAX_SAMPLES:,} samples. Take fewer with --max-samples."
+                    f"The inputs contain more than {MAX_SAMPLES:,} samples, which is the limit. "
+                    "Read fewer with --max-samples."
                 )
             yield label, checked(reader.taking(sample), label, sample)
 
@@ -80,7 +82,7 @@ def _readable() -> Iterator[None]:
     except OSError as error:
         raise InputError(
             f"Cannot read the inputs {error.filename}: {error.strerror}. Check the path and its "
-            "rights."
+            "permissions."
         ) from error
 
 
@@ -90,7 +92,7 @@ def _from_all_sources(reader: Reader) -> Labelled:
     for file in (file for file in options.load_inputs if file.name):
         if file.name not in model.graph.inputs:
             raise InputError(
-                f"--load-inputs names '{file.name}', which is no input of the model. "
+                f"--load-inputs names '{file.name}', which is not an input of the model. "
                 f"{nearest(file.name, model.graph.inputs)}"
             )
         columns.setdefault(file.name, []).extend(column(file.path))
@@ -108,12 +110,12 @@ def _from_all_sources(reader: Reader) -> Labelled:
 def _shared_value(reader: Reader, name: str, paths: list[Path]) -> Any:
     """Read an input that all samples share.
 
-    --load-inputs may give the inputs that other samples lack, such as an image's size.
+    --load-inputs can supply an input that the other samples lack, such as the size of the image.
     """
     if len(paths) > 1:
         raise InputError(
-            f"Beside other samples, --load-inputs takes one file for '{name}', not {len(paths)}. "
-            "Give one, or give every input with --load-inputs."
+            f"When it adds an input to other samples, --load-inputs takes one file for '{name}', "
+            f"not {len(paths)}. Give one file, or give every input with --load-inputs."
         )
     with ExitStack() as files:
         stack = reader.stack(name, paths[0], files)

@@ -1,4 +1,4 @@
-"""Outputs from elsewhere: as the reference, or as the user's own program got them."""
+"""Read the outputs that --reference and --observed name: saved files, or another model's."""
 
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
@@ -22,12 +22,15 @@ from precfix.samples.store import SampleSet
 
 
 def read_outputs(model: Model, path: Path) -> dict[str, Array]:
-    """An .npz by output name or, for a model with one output, an .npy or raw bytes as uint8."""
+    """Read one sample's outputs from an .npz file, by output name.
+
+    For a model with one output, the file may also be .npy, or raw bytes, which are read as uint8.
+    """
     outputs = model.graph.outputs
     if kind(path) != ".npz" and len(outputs) > 1:
         raise InputError(
-            f"{path} holds one array, and the model has {len(outputs)} outputs. Save an .npz "
-            f"with the names {', '.join(outputs)}; raw bytes may go in it as uint8."
+            f"{path} contains one array, but the model has {len(outputs)} outputs. Save an .npz "
+            f"with the names {', '.join(outputs)}. Raw bytes can be stored in it as uint8."
         )
     return _named(model, path, _arrays(path))
 
@@ -38,15 +41,15 @@ def _named(model: Model, path: Path, found: dict[str, Array]) -> dict[str, Array
         found = dict(zip(outputs, found.values(), strict=True))
     if not found or found.keys() - set(outputs):
         raise InputError(
-            f"{path} holds {', '.join(found) or 'nothing'}, but the model's outputs are "
+            f"{path} contains {', '.join(found) or 'nothing'}, but the model's outputs are "
             f"{', '.join(outputs)}. Save each array under its output's name."
         )
     for name, array in found.items():
         is_text = type_name(model.dtype(name)) == "object"
         if model.dtype(name) and array.dtype.kind not in ("US" if is_text else "biuf"):
             raise InputError(
-                f"{path} gives '{name}' as {array.dtype.name}, but the output holds "
-                f"{'text' if is_text else 'real numbers'}. Save the values that the model gave."
+                f"{path} gives '{name}' as {array.dtype.name}, but the output contains "
+                f"{'text' if is_text else 'real numbers'}. Save the values that the model returned."
             )
     return found
 
@@ -67,9 +70,9 @@ def _arrays(path: Path) -> dict[str, Array]:
 
 
 class SavedReference:
-    """One file a sample, in the order in which a folder of samples is read, or Polygraphy's JSON.
+    """Reference outputs from Polygraphy's JSON, or from one file per sample.
 
-    Only the outputs in `judged` must be fit to compare with.
+    The files in a folder are sorted as samples are. Only the outputs in `judged` are validated.
     """
 
     def __init__(self, model: Model, path: Path, samples: int, judged: Collection[str]) -> None:
@@ -79,19 +82,20 @@ class SavedReference:
             self._files = [file for file in entries(path) if kind(file) in ARRAYS]
         if self._runs and len(self._runs) != samples:
             raise InputError(
-                f"{path} holds the outputs for {len(self._runs)} samples, and there are {samples}. "
-                "Give --inputs the file that the same run wrote with --save-inputs."
+                f"{path} contains the outputs for {len(self._runs)} samples, and there are "
+                f"{samples}. Give --inputs the file that the same Polygraphy run wrote with "
+                "--save-inputs."
             )
         if not self._runs and len(self._files) != samples:
             raise InputError(
-                f"--reference gives {len(self._files)} files for {samples} samples. "
-                "Save one .npz for each, or give the file of Polygraphy's --save-outputs."
+                f"--reference gives {len(self._files)} files for {samples} samples. Save one .npz "
+                "per sample, or give the file from Polygraphy's --save-outputs."
             )
 
     def outputs(self, index: int, own: Mapping[str, Any]) -> dict[str, Array]:
-        """Give one sample's saved outputs.
+        """Return one sample's saved outputs.
 
-        `own` are the model's results on that sample, which say how to read raw bytes.
+        `own` are the model's outputs on that sample. They give the type and shape of raw bytes.
         """
         file = self._files[0 if self._runs else index]
         if self._runs:
@@ -102,43 +106,44 @@ class SavedReference:
             if name not in found:
                 raise InputError(f"{file} lacks the output '{name}'. Save every output in it.")
             if self._model.dtype(name):
-                found[name] = _like(own[name], found[name])
+                found[name] = _converted_like(own[name], found[name])
                 if name in self._judged:
                     self._check(file, name, own[name], found[name])
         return found
 
     def _check(self, file: Path, name: str, own: Array, saved: Array) -> None:
-        """Check one saved output.
+        """Validate the shape and the values of one saved output.
 
-        A dynamic axis may differ, as where two runtimes keep different numbers of boxes.
+        A dynamic axis may differ, for example when two runtimes keep different numbers of boxes.
         """
         may_differ = saved.ndim == own.ndim and fits(saved.shape, self._model.value(name).shape)
         if saved.shape != own.shape and not may_differ:
             raise InputError(
                 f"{file} gives '{name}' as {saved.dtype.name}{show(saved.shape)}, but the model "
-                f"gives {own.dtype.name}{show(own.shape)}. Save the output in that form."
+                f"gives {own.dtype.name}{show(own.shape)}. Save the output in that type and shape."
             )
         if saved.dtype.kind == "f" and np.isnan(saved).any():
             raise InputError(
-                f"{file} holds NaN in '{name}', so it cannot be the right answer. "
-                "Save the outputs of a run in FP32."
+                f"{file} contains NaN in '{name}', so it cannot be the reference. Save the "
+                "outputs of a run in FP32."
             )
 
 
 def is_model(reference: Path | None) -> bool:
+    """Whether --reference names an ONNX model, and not saved outputs."""
     return reference is not None and kind(reference) == ".onnx"
 
 
 class ModelReference:
-    """The outputs of another model with the same inputs, such as a quantized model's original."""
+    """Reference outputs from a model with the same inputs, such as a quantized one's original."""
 
     def __init__(self, model: Model, original: Model, samples: SampleSet) -> None:
         ours, theirs = model.graph, original.graph
         if set(ours.inputs) != set(theirs.inputs) or not set(ours.outputs) <= set(theirs.outputs):
             raise InputError(
-                f"--reference maps ({', '.join(theirs.inputs)}) to ({', '.join(theirs.outputs)}), "
-                f"but the model ({', '.join(ours.inputs)}) to ({', '.join(ours.outputs)}). Give "
-                "the model that this one was made from."
+                f"The --reference model maps ({', '.join(theirs.inputs)}) to "
+                f"({', '.join(theirs.outputs)}), but this model maps ({', '.join(ours.inputs)}) "
+                f"to ({', '.join(ours.outputs)}). Give the model that this one was made from."
             )
         self._original, self._samples, self._session = original, samples, list[CpuSession]()
 
@@ -148,14 +153,14 @@ class ModelReference:
             found = self._session[0].run(self._samples.get(index))
         except RuntimeFailure as error:
             raise InputError(
-                f"--reference does not run on sample {self._samples.labels[index]}: {error}. Give "
-                "the model that this one was made from."
+                f"The --reference model does not run on sample {self._samples.labels[index]}: "
+                f"{error}. Give the model that this one was made from."
             ) from error
         return {name: found[name] for name in own}
 
 
-def _like(own: Array, saved: Array) -> Array:
-    """Read raw bytes in the output's type, and restore axes that leave no doubt about the order."""
+def _converted_like(own: Array, saved: Array) -> Array:
+    """Read raw bytes in the type of `own`, and reshape to its shape where that is unambiguous."""
     is_raw = saved.dtype == np.uint8 and saved.ndim == 1 and not own.dtype.hasobject
     if is_raw and saved.size == own.nbytes:
         saved = saved.view(own.dtype)

@@ -1,4 +1,4 @@
-"""Load and call users' Python functions, so that their failures become messages."""
+"""Load and call the user's Python functions, and report their exceptions as input errors."""
 
 import sys
 import traceback
@@ -18,7 +18,10 @@ def name_of(function: Function) -> str:
 
 @contextmanager
 def users_code(what: str) -> Iterator[None]:
-    """What it prints goes to stderr, since stdout may be JSON."""
+    """Run the user's code, and turn an exception into an InputError that names `what`.
+
+    Anything that the code prints goes to stderr, because stdout may be used for JSON.
+    """
     try:
         with redirect_stdout(sys.stderr):
             yield
@@ -29,14 +32,14 @@ def users_code(what: str) -> Iterator[None]:
         frames = traceback.extract_tb(error.__traceback__)[2:]
         where = f" at {frames[0].filename}, line {frames[0].lineno}" if frames else ""
         raise InputError(
-            f"{what} failed{where} ({type(error).__name__}: {first_line(error)}). Correct it."
+            f"{what} failed{where} ({type(error).__name__}: {first_line(error)}). Fix that code."
         ) from error
 
 
 def load_function(function: Function) -> Callable[..., Any]:
-    """Import a user's function.
+    """Import a user's function from a script, or return it if it is already a function.
 
-    The script may import its neighbours, and may be named like any installed module.
+    The script may import modules from its own folder, and may have the name of an installed module.
     """
     if not isinstance(function, Script):
         return function
@@ -54,7 +57,8 @@ def load_function(function: Function) -> Callable[..., Any]:
         with users_code(f"The script {function.path}"):
             exec(compile(source, function.path, "exec", dont_inherit=True), vars(module))
     finally:
-        # Last in the path, the folder still serves imports inside functions and shadows nothing.
+        # Move the folder to the end of the path. Imports inside the script's functions still find
+        # it there, and it cannot shadow an installed module.
         sys.path[:] = [*(entry for entry in sys.path if entry != folder), folder]
     found: Callable[..., Any] | None = getattr(module, function.name, None)
     if not callable(found):

@@ -1,4 +1,4 @@
-"""The min, opt and max shape of each input, from flags or else from the samples."""
+"""Find the min, opt and max shape of each input, from the flags or else from the samples."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -14,15 +14,18 @@ from precfix.samples.limits import check_size
 from precfix.samples.store import SampleSet, Shapes
 
 Sizes = tuple[int, ...]
-# An integer input this small may be a shape, for which TensorRT wants the range of its values.
+# An integer input this small may be a shape tensor, for which TensorRT needs a range of values.
 _LONGEST_SHAPE = 8
-# Some exporters write these for every open dimension, whether or not they are equal.
+# Some exporters give every dynamic dimension one of these names, so they imply no equal sizes.
 _NAMELESS = ("", "?", "-1", "None")
 
 
 @dataclass(frozen=True)
 class Bounds:
-    """One input's shapes in the optimization profile. Each is the min, the opt and the max."""
+    """One input's entry in the optimization profile.
+
+    `shapes` are its min, opt and max shape. `values` are the same for the values of a shape tensor.
+    """
 
     shapes: tuple[Sizes, Sizes, Sizes]
     values: tuple[Sizes, Sizes, Sizes] | None = None
@@ -32,12 +35,14 @@ Profile = Mapping[str, Bounds]
 
 
 def show(shape: Shape | None) -> str:
+    """Format a shape for a message."""
     if shape is None:
         return "[...]"
     return f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
 
 
 def fits(sizes: Sizes, declared: Shape | None) -> bool:
+    """Whether `sizes` has the rank and the static dimensions of the declared shape."""
     if declared is None:
         return True
     fixed = (a == b for a, b in zip(sizes, declared, strict=False) if isinstance(b, int))
@@ -45,6 +50,7 @@ def fits(sizes: Sizes, declared: Shape | None) -> bool:
 
 
 def check_flags(model: Model, options: Options) -> None:
+    """Raise InputError if a shape flag names an unknown input or contradicts the model."""
     flags = {
         "--shapes": options.shapes,
         "--min-shapes": options.min_shapes,
@@ -68,7 +74,7 @@ def check_flags(model: Model, options: Options) -> None:
 
 
 def with_flags(model: Model, shapes: Shapes, given: Shapes) -> Shapes:
-    """Return `shapes`, changed as a flag asks. A dimension with a name changes in every input."""
+    """Return `shapes` with the `given` ones applied. A named dimension changes in every input."""
     named = _named_sizes(model, given)
 
     def follow(name: str, sizes: Sizes) -> Sizes:
@@ -88,12 +94,15 @@ def _named_sizes(model: Model, given: Shapes) -> Mapping[Dimension, int]:
 
 
 def opt_shapes(model: Model, options: Options) -> Shapes:
-    """The shapes to use where there are no samples."""
+    """Return the shape of each input for a run without samples."""
     return {name: opt_shape(model, options, name) for name in model.graph.inputs}
 
 
 def opt_shape(model: Model, options: Options, name: str) -> Sizes:
-    """The likeliest flag decides. An open first axis is a batch of 1."""
+    """Return one input's opt shape from the flags. A dynamic first axis defaults to 1.
+
+    --opt-shapes takes precedence, followed by --shapes, --max-shapes and --min-shapes.
+    """
     declared = model.interface[name].shape
     sizes: list[int | None] = [None] * len(declared or ())
     for given in (options.min_shapes, options.max_shapes, options.shapes, options.opt_shapes):
@@ -112,14 +121,14 @@ def opt_shape(model: Model, options: Options, name: str) -> Sizes:
             what = f"the size of axis {axis}" + (f", '{dimension}'," if dimension else "")
         example = "x".join(str(size or "SIZE") for size in sizes) or "1x3x224x224"
         raise InputError(
-            f"The input '{name}' has shape {show(declared)}, which leaves {what} open. "
-            f"Set it with --shapes {name}:{example}, or give .npz samples with --inputs."
+            f"The input '{name}' has shape {show(declared)}, so {what} is unknown. Set it with "
+            f"--shapes {name}:{example}, or give .npz samples with --inputs."
         )
     return tuple(size or 0 for size in sizes)
 
 
 def timing_sample(samples: SampleSet, options: Options) -> int:
-    """The sample to time on: one of the shape that was asked for, or else of the commonest."""
+    """Choose the sample to time on: one with the requested shape, or else the most common shape."""
     asked = {**options.shapes, **options.opt_shapes}
     counts = Counter(tuple(shapes.items()) for shapes in samples.shapes)
 
@@ -132,6 +141,7 @@ def timing_sample(samples: SampleSet, options: Options) -> int:
 
 
 def find_profile(model: Model, options: Options, samples: SampleSet | None) -> Profile:
+    """Build the optimization profile from the flags and the samples' shapes."""
     opt = samples.shapes[timing_sample(samples, options)] if samples else opt_shapes(model, options)
     opt = with_flags(model, opt, {**options.shapes, **options.opt_shapes})
     seen = {name: _seen_shapes(name, sizes, samples) for name, sizes in opt.items()}
@@ -149,8 +159,8 @@ def find_profile(model: Model, options: Options, samples: SampleSet | None) -> P
                 a <= b <= c for a, b, c in zip(low, shape, high, strict=True)
             ):
                 raise InputError(
-                    f"The shape {show(shape)} of '{name}' {source} lies outside {show(low)} to "
-                    f"{show(high)}. Widen --min-shapes or --max-shapes."
+                    f"The shape {show(shape)} of '{name}' {source} lies outside the profile, "
+                    f"which is {show(low)} to {show(high)}. Widen --min-shapes or --max-shapes."
                 )
         values = _value_bounds(model, name, high, samples) if samples else None
         profile[name] = Bounds((low, best, high), values)
@@ -158,13 +168,13 @@ def find_profile(model: Model, options: Options, samples: SampleSet | None) -> P
 
 
 def _seen_shapes(name: str, opt: Sizes, samples: SampleSet | None) -> Mapping[Sizes, str]:
-    """Each shape, and where it comes from."""
+    """Map each shape that the input has to a phrase that says where it comes from."""
     found = {opt: "for timing"}
     for label, shapes in zip(samples.labels, samples.shapes, strict=True) if samples else ():
         if len(shape := shapes.get(name, opt)) != len(opt):
             raise InputError(
-                f"Sample {label} gives '{name}' the shape {show(shape)}, of another rank than "
-                f"{show(opt)}. An engine takes only one rank, so reshape the sample."
+                f"Sample {label} gives '{name}' the shape {show(shape)}, whose rank differs from "
+                f"that of {show(opt)}. An engine accepts only one rank, so reshape the sample."
             )
         found[shape] = f"in sample {label}"
     return found

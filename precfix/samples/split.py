@@ -1,4 +1,8 @@
-"""Decide which samples are evidence of new inputs, and which of them a plan may be fitted to."""
+"""Decide which samples count as independent evidence, and split them into fitted and held out.
+
+A unit of evidence is one independent input: a sample, a group of near-duplicates, or under --state
+a sequence or a part of one.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -13,24 +17,26 @@ from precfix.results import FEWEST_STEPS
 from precfix.samples.duplicates import first_alike
 from precfix.samples.store import DERIVED, SampleSet
 
-_FEWEST_UNITS = 8
-# Ranges and weights gain little from more units than this.
-_MOST_FITTED = 64
-# With fewer held-out units than this, cross-fitting makes evidence of the fitted ones too.
+_MIN_UNITS = 8
+# Fitting INT8 ranges and weights to more units than this gains little.
+_MAX_FITTED = 64
+# With fewer held-out units than this, cross-fitting lets the fitted units count as evidence too.
 _ENOUGH_HELD_OUT = 32
 
 
 @dataclass(frozen=True)
 class Split:
-    """Indices of samples. `distinct` has all but the `copies`, with the counted ones first.
+    """The indices of the samples, grouped by how they are used.
 
-    `counted` are the real samples that are not `blank`, each with the number of its unit of
-    evidence. `alike` of them are nearly the same as an earlier one, and share its unit.
+    `distinct` lists all samples except the exact `copies`, with the counted ones first. `counted`
+    maps each real sample that is not `blank` (all zeros) to its unit of evidence. `alike` is the
+    number of near-duplicates among them, which share the unit of an earlier sample.
 
-    Under --state, `short` sequences cannot show drift. Beside longer ones they are not counted, and
-    where there are `only_short` ones, nothing is proven.
+    Under --state, `short` is the number of sequences that are too short to show drift. They are not
+    counted if there are longer ones. If there are `only_short` ones, the result is unproven.
 
-    If other pictures are `scored` and nothing else is checked, no sample needs to be held out.
+    `scored` means that the only check is a score on separate labelled images, so no sample needs to
+    be held out.
     """
 
     distinct: tuple[int, ...]
@@ -43,16 +49,16 @@ class Split:
     scored: bool = False
 
     def evidence(self, indices: Iterable[int]) -> int:
-        """How many units of evidence these samples are."""
+        """Count the units of evidence among these samples."""
         return len({self.counted[index] for index in indices if index in self.counted})
 
     @cached_property
     def fitted(self) -> tuple[int, ...]:
-        """The samples that INT8 ranges, equalization and weights come from: every other unit."""
+        """The samples to fit INT8 ranges, equalization and weights to: up to half the units."""
         if self.scored:
             return self.distinct
         units = [*dict.fromkeys(self.counted.values())]
-        chosen = set(units[:: max(2, -(-len(units) // _MOST_FITTED))])
+        chosen = set(units[:: max(2, -(-len(units) // _MAX_FITTED))])
         return tuple(i for i, unit in self.counted.items() if unit in chosen) or self.distinct
 
     @cached_property
@@ -61,7 +67,7 @@ class Split:
         return tuple(index for index in self.counted if index not in fitted)
 
     def wants_twin(self, held_out: Iterable[int]) -> bool:
-        """Whether these are few enough for a second fit, to them, to be worth its time."""
+        """Whether so few samples are held out that a second fit, on them, is worth its time."""
         return 0 < self.evidence(held_out) < _ENOUGH_HELD_OUT
 
     def warnings(self) -> Iterator[str]:
@@ -70,20 +76,24 @@ class Split:
         if self.alike:
             yield (
                 f"{self.alike} of the samples are nearly the same as others, like the frames of "
-                "one clip, and count only once. Samples of more scenes would prove more."
+                "one clip, and count only once. Add samples of more scenes for stronger evidence."
             )
         if self.short and not self.only_short:
             yield (
-                f"{self.short} of the sequences have under {FEWEST_STEPS} steps, too few to show "
-                "drift. They must pass, but are no evidence."
+                f"{self.short} of the sequences have fewer than {FEWEST_STEPS} steps, which is "
+                "too short to show drift. They must pass, but do not count as evidence."
             )
         if not self.counted:
             yield "Every sample is all zeros, which proves nothing. Give real inputs with --inputs."
         elif self.blank:
-            yield f"{self.blank} of the samples are all zeros. They must pass, but are no evidence."
+            yield (
+                f"{self.blank} of the samples are all zeros. They must pass, but do not count as "
+                "evidence."
+            )
 
 
 def split_samples(samples: SampleSet) -> Split:
+    """Find the copies, near-duplicates, all-zero samples and short sequences in a sample set."""
     first: dict[tuple[str, ...], list[int]] = {}
     for steps in samples.sequences:
         first.setdefault(tuple(samples.digests[step] for step in steps), steps)
@@ -103,11 +113,13 @@ def split_samples(samples: SampleSet) -> Split:
 
 
 def _units(sequences: list[list[int]]) -> dict[int, int]:
-    """Steps depend on each other, so a sequence counts once. Few are cut into stretches.
+    """Map each step to its unit of evidence.
 
-    Where the error drifts, the stretches differ, and that makes the bound ask for more margin.
+    The steps of a sequence depend on each other, so it counts as one unit. If there are only a few
+    sequences, each is cut into several units. A drifting error makes those units differ, which
+    raises the margin that the error bound requires.
     """
-    parts = -(-_FEWEST_UNITS // max(1, len(sequences)))
+    parts = -(-_MIN_UNITS // max(1, len(sequences)))
     return {
         step: steps[0] + place * min(parts, len(steps)) // len(steps)
         for steps in sequences
@@ -116,7 +128,7 @@ def _units(sequences: list[list[int]]) -> dict[int, int]:
 
 
 def _blank(samples: SampleSet, indices: list[int]) -> set[int]:
-    """Samples of zeros, apart from settings such as a mask of ones that all samples share."""
+    """Find the all-zero samples, ignoring shared constant inputs such as a mask of ones."""
     zeros, settings = set(), set()
     for index in indices:
         given = {k: v for k, v in samples.get(index).items() if k not in samples.state.values()}
@@ -129,7 +141,7 @@ def _blank(samples: SampleSet, indices: list[int]) -> set[int]:
 
 
 def _arrays(sample: Sample) -> Sample:
-    """The numeric inputs. Of a sample with any other kind, nothing is known to be zero."""
+    """Return the non-empty inputs, or none if the sample has an input that is not numeric."""
     numeric = all(isinstance(v, np.ndarray) and v.dtype.kind not in "OUS" for v in sample.values())
     return {name: values for name, values in sample.items() if numeric and values.size}
 

@@ -1,4 +1,4 @@
-"""Cut arrays that hold many samples into single ones, reading one at a time."""
+"""Split arrays that stack many samples into single samples, reading one at a time."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -20,11 +20,13 @@ class Stack(Protocol):
     def shape(self) -> Sizes: ...
 
     def pieces(self, count: int, shape: Sizes) -> Iterator[Array]:
-        """All the values, in order, as `count` arrays of `shape`."""
+        """Yield all the values, in order, as `count` arrays of `shape`."""
 
 
 @dataclass(frozen=True)
 class InMemory:
+    """A stack whose values are already loaded."""
+
     array: Array
 
     @property
@@ -38,9 +40,9 @@ class InMemory:
 def unstacked(
     model: Model, options: Options, label: str, stacks: Mapping[str, Stack], *, alone: bool
 ) -> Labelled:
-    """Yield the samples in arrays that may be stacks.
+    """Yield the samples in a set of arrays, which may each stack several samples.
 
-    `alone` says that these arrays are all that was given, so flags may set their batch size.
+    `alone` means that no other samples were given, so the shape flags may set the batch size.
     """
     check_input_names(model, label, stacks)
     cuts = {
@@ -61,7 +63,7 @@ def unstacked(
 
 
 def _cut(model: Model, name: str, sizes: Sizes, options: Options | None) -> tuple[int, Sizes]:
-    """How many samples an array holds, and the shape of each."""
+    """Return the number of samples in an array, and the shape of each."""
     declared = model.interface[name].shape
     if not sizes or declared is None:
         return 1, sizes

@@ -1,4 +1,4 @@
-"""Hold samples and outputs on disk, so that memory does not grow with their number."""
+"""Store samples and outputs on disk, so that memory use does not grow with their number."""
 
 import copy
 import hashlib
@@ -14,14 +14,14 @@ from precfix.model.graph.model import Sample
 from precfix.model.graph.weights import array_digest
 
 Shapes = Mapping[str, tuple[int, ...]]
-# The start of the label of a sample that was made from a real one.
+# The label of a sample that was resized from a real one starts with this.
 DERIVED = "derived from "
 # NumPy reads a file's header with `ast`, which Python 3.11 cannot run in two threads at once.
 _LOADING = threading.Lock()
 
 
 class ArrayStore:
-    """A list of dictionaries of arrays. What .npy cannot hold stays in memory."""
+    """A list of dictionaries of arrays, on disk. Values that .npy cannot store stay in memory."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -57,10 +57,11 @@ class ArrayStore:
 
 
 class SampleSet:
-    """Checked samples, each with a label of its own. `random` says that precfix made them up.
+    """Validated samples, each with a unique label. `random` means that they are synthetic.
 
-    They form `sequences`, in which each output in `state` feeds an input of the next step. Such
-    samples hold the state of the FP32 model. A plain sample is a sequence of one.
+    The samples form `sequences`, in which each output in `state` feeds an input of the next step.
+    The stored samples contain the FP32 model's state. Without state, each sample is a sequence of
+    one step.
     """
 
     is_kept = True  # whether a host keeps the samples for the next engine
@@ -87,19 +88,19 @@ class SampleSet:
 
     @property
     def derived(self) -> int:
-        """How many of the samples were made from others, to reach a shape."""
+        """The number of samples that were resized from real ones."""
         return sum(label.startswith(DERIVED) for label in self.labels)
 
     def mark(self, index: int) -> str:
-        """A short hash, by which a plan remembers the samples that it was fitted to."""
+        """Return the short hash by which a plan records that it was fitted to this sample."""
         return self.digests[index][:12]
 
     def follows(self, index: int, earlier: int) -> bool:
-        """Whether that is the next step of the same sequence."""
+        """Whether `index` is the step after `earlier` in the same sequence."""
         return 0 <= earlier == index - 1 and self._sequence_of[index] == self._sequence_of[earlier]
 
     def whole(self, indices: Iterable[int]) -> list[int]:
-        """Every step of the sequences that these samples belong to."""
+        """Return every step of the sequences that these samples belong to."""
         chosen = dict.fromkeys(self._sequence_of[index] for index in indices)
         return [step for sequence in chosen for step in self.sequences[sequence]]
 
@@ -108,7 +109,7 @@ class SampleSet:
             self.sequences.append([])
         self.sequences[-1].append(len(self))
         self._sequence_of.append(len(self.sequences) - 1)
-        # A file's name may hold bytes that no report can be written with.
+        # A file's name may contain bytes that are not UTF-8, which a report could not store.
         label = label.encode(errors="backslashreplace").decode()
         while self._repeats[label]:
             self._repeats[label] += 1

@@ -1,4 +1,4 @@
-"""Sequences for models with state, whose outputs are fed back as inputs."""
+"""Build sequences of samples for stateful models, whose outputs are fed back as inputs."""
 
 import posixpath
 from collections.abc import Iterator, Mapping
@@ -18,11 +18,14 @@ from precfix.samples.shapes import fits, show, with_flags
 from precfix.samples.stacks import Labelled
 from precfix.samples.store import SampleSet
 
-_ALIKE = 0.6
+_MIN_NAME_SIMILARITY = 0.6
 
 
 def state_pairs(model: Model, options: Options) -> dict[str, str]:
-    """The input that each output feeds. Names may hold colons, so each split is tried."""
+    """Parse --state into a map from each output to the input that it feeds.
+
+    Tensor names may contain colons, so every colon is tried as the separator.
+    """
     graph, pairs = model.graph, dict[str, str]()
     for text in options.state:
         cuts = (place for place, letter in enumerate(text) if letter == ":")
@@ -30,30 +33,32 @@ def state_pairs(model: Model, options: Options) -> dict[str, str]:
         found = next((s for s in splits if s[0] in graph.outputs and s[1] in graph.inputs), None)
         if found is None:
             raise InputError(
-                f"--state {text} is not OUTPUT:INPUT of this model. Its outputs are "
-                f"{', '.join(graph.outputs)}, and its inputs {', '.join(graph.inputs)}."
+                f"--state {text} is not OUTPUT:INPUT for this model. Use one of its outputs "
+                f"({', '.join(graph.outputs)}) and one of its inputs ({', '.join(graph.inputs)})."
             )
         output, name = found
         if pairs.get(output, name) != name or name in {v for k, v in pairs.items() if k != output}:
             raise InputError(f"--state names '{output}' or '{name}' twice. Keep one pair for each.")
         if not model.dtype(name) or model.dtype(output) != model.dtype(name):
             raise InputError(
-                f"--state {text} needs tensors of one type, but these are "
-                f"{type_name(model.dtype(output))} and {type_name(model.dtype(name))}. Correct it."
+                f"--state {text} needs two tensors of the same type, but these are "
+                f"{type_name(model.dtype(output))} and {type_name(model.dtype(name))}. Name "
+                "another pair."
             )
         pairs[output] = name
     if pairs and (plugins := plugin_nodes(model)):
         raise InputError(
-            f"--state runs the model on the CPU, which cannot compute '{plugins[0].name}' "
-            f"({plugins[0].kind}). Save the state in each sample, and leave --state out."
+            "--state runs the model on the CPU, which cannot compute the plugin layer "
+            f"'{plugins[0].name}' ({plugins[0].kind}). Save the state in each sample, and leave "
+            "--state out."
         )
     return pairs
 
 
 def with_folders_as_steps(labelled: Labelled) -> Labelled:
-    """Label a sample that has a folder to itself with that folder's name.
+    """Label a sample that is alone in its folder with the folder's name.
 
-    The folder is then one step of the sequence around it, and not a sequence of its own.
+    The folder then counts as one step of its parent folder's sequence, and not as a sequence.
     """
     for folder, steps in groupby(labelled, lambda step: posixpath.dirname(step[0])):
         first = list(islice(steps, 2))
@@ -66,7 +71,7 @@ def with_folders_as_steps(labelled: Labelled) -> Labelled:
 def add_sequences(
     samples: SampleSet, labelled: Iterator[tuple[str, Sample]], model: Model, options: Options
 ) -> None:
-    """Give each step the state that FP32 has reached. A new folder starts a new sequence."""
+    """Add the samples, each with the FP32 model's state at that step. Each folder is a sequence."""
     session, folder, fed = CpuSession(model), None, dict[str, Array]()
     for label, sample in labelled:
         continues, folder = posixpath.dirname(label) == folder, posixpath.dirname(label)
@@ -80,19 +85,19 @@ def add_sequences(
         except RuntimeFailure as error:
             raise InputError(
                 f"ONNX Runtime cannot run the FP32 model on sample {label} with its state: "
-                f"{error}. Check --state, and give the first state's shape with --shapes."
+                f"{error}. Check --state, and set the initial state's shape with --shapes."
             ) from error
         fed = {name: outputs[output] for output, name in samples.state.items()}
         for output, name in samples.state.items():
             if not fits(fed[name].shape, declared := model.interface[name].shape):
                 raise InputError(
-                    f"The output '{output}' has shape {show(fed[name].shape)}, and the input "
+                    f"The output '{output}' has shape {show(fed[name].shape)}, but the input "
                     f"'{name}' takes {show(declared)}. Correct --state."
                 )
 
 
 def _zeros(model: Model, options: Options, name: str, sample: Sample) -> Array:
-    """A dimension that neither a flag nor another input sets is 1."""
+    """Return an initial state of zeros. A dynamic size that no flag or other input sets is 1."""
     declared = model.interface[name]
     least = {name: tuple(d if isinstance(d, int) else 1 for d in declared.shape or ())}
     shapes = {other: np.shape(given) for other, given in sample.items()}
@@ -101,7 +106,7 @@ def _zeros(model: Model, options: Options, name: str, sample: Sample) -> Array:
 
 
 class Feedback:
-    """Follows one run over samples, and gives each step the state that the run itself has made."""
+    """Tracks one run over the samples, and feeds each step the state that this run computed."""
 
     def __init__(self, samples: SampleSet) -> None:
         self._samples, self._index = samples, -1
@@ -109,7 +114,7 @@ class Feedback:
         self._outputs: Mapping[str, Any] = {}
 
     def state_for(self, index: int) -> dict[str, Array]:
-        """A step that is run again gets the same state again."""
+        """Return the state for a step. A step that is run again gets the same state again."""
         if index != self._index:
             pairs = self._samples.state if self._samples.follows(index, self._index) else {}
             self._state = {name: self._outputs[output] for output, name in pairs.items()}
@@ -117,14 +122,15 @@ class Feedback:
         return self._state
 
     def note(self, outputs: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Remember a step's outputs for the next step, and return them."""
         self._outputs = outputs
         return outputs
 
 
 def likely_state(model: Model, sample: Sample, outputs: Mapping[str, Any]) -> dict[str, str]:
-    """Outputs that plainly match an input, by type and shape and by what they depend on.
+    """Guess the state pairs: outputs that depend on an input and have its type and shape.
 
-    The first input is the data, so a match of its shape must be borne out by the names.
+    The first input is usually the data, so a pair with that input's shape also needs similar names.
     """
     if len(sample) < 2 or len(outputs) < 2:
         return {}
@@ -134,7 +140,7 @@ def likely_state(model: Model, sample: Sample, outputs: Mapping[str, Any]) -> di
         for output in model.downstream([name]).intersection(outputs):
             made = outputs[output]
             likeness = SequenceMatcher(None, name.lower(), output.lower()).ratio()
-            named = likeness >= _ALIKE and (name != first or "state" in name.lower())
+            named = likeness >= _MIN_NAME_SIMILARITY and (name != first or "state" in name.lower())
             if model.dtype(output) and (made.shape, made.dtype) == kind and (kind != data or named):
                 matches.append((-likeness, output, name))
     pairs: dict[str, str] = {}

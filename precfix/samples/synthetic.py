@@ -1,4 +1,4 @@
-"""Seeded inputs with the structure of pictures and sounds, for when the user gives none."""
+"""Generate seeded synthetic inputs that resemble images and audio, for when none are given."""
 
 from collections.abc import Iterator
 
@@ -14,20 +14,20 @@ from precfix.samples.shapes import Sizes, opt_shapes, with_flags
 
 COUNT = 8
 _DEFAULT_RANGE = (0.0, 1.0)
-# What float inputs often hold besides, from the narrowest range to the widest.
+# Other common ranges of float inputs, from the narrowest to the widest.
 _USUAL_RANGES = {
     "normalised": (-2.7, 2.7),
     "0..255": (0.0, 255.0),
     "16-bit audio": (-32768.0, 32767.0),
 }
-_SAMPLES_A_RANGE = 4
+_SAMPLES_PER_RANGE = 4
 _SHORTEST_SIDE, _SHORTEST_CLIP = 8, 64
 
 
 def random_samples(model: Model, options: Options) -> Iterator[tuple[str, Sample]]:
-    """Make up samples.
+    """Yield synthetic samples.
 
-    Most have the opt shape. One each has the least and the largest, where flags give those.
+    Most have the opt shape. One has the min shape and one the max shape, if flags set those.
     """
     rng, usual = np.random.default_rng(options.seed), opt_shapes(model, options)
     shapes = [with_flags(model, usual, given) for given in (options.min_shapes, options.max_shapes)]
@@ -37,7 +37,7 @@ def random_samples(model: Model, options: Options) -> Iterator[tuple[str, Sample
 
 
 def usual_ranges(model: Model, like: Sample, seed: int) -> dict[str, list[Sample]]:
-    """Make, for each usual range, samples like the given one whose float inputs fill that range."""
+    """Generate samples for each common input range, with the shapes and other inputs of `like`."""
     rng, floats = np.random.default_rng(seed), list(filter(model.is_float, model.graph.inputs))
     may_be_audio = any(_may_be_audio(like[name].shape) for name in floats)
 
@@ -48,7 +48,7 @@ def usual_ranges(model: Model, like: Sample, seed: int) -> dict[str, list[Sample
         return {**like, **{name: np.asarray(values, np.float32) for name, values in drawn.items()}}
 
     return {
-        label: [sample(index, *bounds) for index in range(_SAMPLES_A_RANGE)]
+        label: [sample(index, *bounds) for index in range(_SAMPLES_PER_RANGE)]
         for label, bounds in _USUAL_RANGES.items()
         if floats and (may_be_audio or "audio" not in label)
     }
@@ -57,16 +57,17 @@ def usual_ranges(model: Model, like: Sample, seed: int) -> dict[str, list[Sample
 def _may_be_audio(sizes: Sizes) -> bool:
     """Guess whether an input is audio.
 
-    A waveform has a long axis, and not the height, width and channels of a picture.
+    A waveform has a long axis, and not the height, width and channels of an image.
     """
     is_picture = len(sizes) >= 4 and sum(size >= _SHORTEST_SIDE for size in sizes[1:]) >= 2
     return max(sizes, default=0) >= _SHORTEST_CLIP and not is_picture
 
 
 def _pattern(sizes: Sizes, index: int, rng: np.random.Generator) -> Array:
-    """Values in 0..1: in turn waves under noise, noise, hard edges, and a bright, even field.
+    """Generate values in 0..1: noisy waves, noise, hard edges or a bright field, by `index`.
 
-    Filters add up what is smooth and cancel noise, so noise alone understates their results.
+    A filter amplifies smooth signals and cancels noise, so noise alone would underestimate the
+    range of its output.
     """
     noise, phase = rng.random(sizes), rng.uniform(0, 2 * np.pi)
     for axis, size in enumerate(sizes):
@@ -83,7 +84,10 @@ def _draw(
 ) -> Array:
     declared = model.interface[name]
     if not declared.dtype or (dtype := numpy_type(declared.dtype)).kind == "O":
-        raise InputError(f"precfix cannot make up values for '{name}'. Give samples with --inputs.")
+        raise InputError(
+            f"precfix cannot generate synthetic values for '{name}', which is not a numeric "
+            "tensor. Give samples with --inputs."
+        )
     check_size(f"The input '{name}'", sizes, dtype.itemsize)
     if model.is_float(name):
         low, high = options.input_range or _DEFAULT_RANGE
@@ -100,7 +104,7 @@ def _draw(
 
 
 def _table_rows(model: Model, tensor: str) -> int | None:
-    """The size of the smallest table that the tensor indexes."""
+    """Return the size of the smallest table that the tensor indexes through a Gather."""
     found = []
     for node, index in model.uses(tensor):
         if node.kind == "Gather" and index == 1:

@@ -1,1 +1,1 @@
-"""Load a model, and bring it into the one FP32 form that plans refer to."""
+"""Load a model, and convert it to the normalised FP32 form that plans refer to."""

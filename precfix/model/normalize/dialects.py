@@ -1,4 +1,4 @@
-"""Put what exporters write into the forms that ONNX and TensorRT take. The function is kept."""
+"""Rewrite exporter-specific nodes into equivalent forms that ONNX and TensorRT accept."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,15 +16,17 @@ _FIRST_OPSET_WITH_ERF = 9
 
 
 def has_lengths(node: Node) -> bool:
+    """Whether the node is an RNN, GRU or LSTM with a `sequence_lens` input."""
     return node.kind in RECURRENT and any(node.inputs[_LENGTHS : _LENGTHS + 1])
 
 
 def has_factors(node: Node) -> bool:
+    """Whether the node is a Gemm whose alpha or beta is not 1."""
     return node.kind == "Gemm" and any(node.attribute(name, 1.0) != 1 for name in _FACTORS)
 
 
 def standardized(model: Model) -> Model:
-    """Return the model itself if nothing in it needs a change."""
+    """Rewrite the nonstandard nodes. If there are none, return the same model object."""
     kinds = RECURRENT | {"Erfc", "Range"}
     if not any(node.kind in kinds or has_factors(node) for node in model.nodes.values()):
         return model
@@ -53,9 +55,9 @@ class _Editor:
         yield from made
 
     def _erfc(self, node: Node) -> list[Node]:
-        """Replace Erfc.
+        """Replace Erfc with 1 - Erf.
 
-        Keras writes GELU with TensorFlow's Erfc, which is 1 - Erf and which ONNX lacks.
+        Keras exports GELU with TensorFlow's Erfc operator, which ONNX does not define.
         """
         unary = len(node.inputs) == len(node.outputs) == 1 and self._model.is_float(node.inputs[0])
         if not unary or self._model.opset < _FIRST_OPSET_WITH_ERF:
@@ -68,7 +70,10 @@ class _Editor:
         ]
 
     def _gemm(self, node: Node) -> list[Node]:
-        """TensorRT applies alpha and beta in FP32 only. As Muls, they fold into the weights."""
+        """Move a Gemm's alpha and beta into Mul nodes, which then fold into the weights.
+
+        TensorRT applies these attributes only in FP32.
+        """
         sources = (self._model.producers.get(name) for name in node.inputs)
         quantized = any(source and source.op == "DequantizeLinear" for source in sources)
         if quantized or not self._model.is_float(node.inputs[0]):
@@ -85,7 +90,7 @@ class _Editor:
     def _range(self, node: Node) -> list[Node]:
         """Make a Range's limits scalars.
 
-        Runtimes take limits of shape [1], but ONNX's check wants scalars.
+        Runtimes accept limits of shape [1], but ONNX's checker requires scalars.
         """
         made, inputs = [], list(node.inputs)
         for index, name in enumerate(node.inputs):
@@ -95,7 +100,7 @@ class _Editor:
         return [*made, replace(node, inputs=tuple(inputs))] if made else [node]
 
     def _without_full_lengths(self, node: Node) -> Node:
-        """Drop the `sequence_lens` that say nothing, since with them TensorRT needs FP32."""
+        """Drop `sequence_lens` if every sequence has full length. With it, TensorRT needs FP32."""
         shape = self._model.value(node.inputs[0]).shape
         if not has_lengths(node) or not shape:
             return node
@@ -113,7 +118,7 @@ class _Editor:
     def _with_state(self, node: Node) -> list[Node]:
         """Add a missing initial state.
 
-        TensorRT would make the default initial state of a GRU or an RNN in FP32.
+        TensorRT would create the default initial state of a GRU or an RNN in FP32.
         """
         hidden, batch_first = node.attribute("hidden_size"), bool(node.attribute("layout"))
         needless = node.op == "LSTM" or any(node.inputs[_LENGTHS:])

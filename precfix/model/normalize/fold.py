@@ -24,7 +24,7 @@ _NEVER = RANDOM | {"QuantizeLinear", "DequantizeLinear", "Dropout"}
 _SELECTIONS = frozenset({"NonZero", "Compress", "Unique", "Slice", "Reshape", "Squeeze"})
 # A result that is larger than this and than its operands is cheaper to compute than to store.
 _MAX_GROWTH_ELEMENTS = 2**21
-# All results together may be this much larger than a few copies of the weights.
+# The folded results together may use this many spare bytes plus a few times the weights' size.
 _SPARE_BYTES, _COPIES = 2**28, 3
 _TINY_ELEMENTS = 64
 # Each round can reveal shapes that allow more folding. Whatever is left is still correct.
@@ -32,6 +32,7 @@ _MAX_ROUNDS = 12
 
 
 def fold(model: Model) -> Model:
+    """Replace the nodes that compute only from constants with their results."""
     room = _SPARE_BYTES + _COPIES * sum(weight.nbytes for weight in model.weights.values())
     for _ in range(_MAX_ROUNDS):
         folder = _Folder(model, room)
@@ -93,7 +94,7 @@ class _Folder:
         return {name: Weight.of(value) for name, value in results.items()}
 
     def _expected_size(self, node: Node, part: Model) -> float:
-        """The largest result's size, found before any memory is spent on it."""
+        """Predict the size of the node's largest result, without computing it."""
         shapes = [self._model.value(name).static_shape for name in part.graph.outputs]
         if None in shapes:  # the operands have only just become constant
             try:

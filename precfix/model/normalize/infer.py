@@ -1,4 +1,4 @@
-"""Work out each tensor's type and, where it can be known, its shape."""
+"""Infer each tensor's type and, where possible, its shape."""
 
 from dataclasses import replace
 
@@ -9,17 +9,17 @@ from precfix.model.onnx_io.export import skeleton
 from precfix.model.onnx_io.parse import graphs, read_value
 from precfix.model.runtime.session import CpuSession, RuntimeFailure
 
-# A Loop's body is given the trip number and the condition before the values that it carries.
+# A Loop body's inputs are the iteration number, the condition and then the loop-carried values.
 _FIRST_CARRIED = 2
 
 
 def infer(model: Model) -> Model:
-    """Infer from the inputs alone, since the shapes that files declare inside are often stale."""
+    """Infer types and shapes from the inputs alone, since a file's inner shapes are often stale."""
     values = {name: replace(value, shape=None) for name, value in model.values.items()}
     kept, ranked = [*model.graph.inputs], list[str]()
     for node in model.nodes.values():
         for body in node.bodies.values():
-            # What a Loop carries may grow from trip to trip, whatever its body declares.
+            # A loop-carried value may grow with each iteration, whatever the body declares.
             fixed = _FIRST_CARRIED if node.kind == "Loop" else len(body.inputs)
             kept += body.inputs[:fixed]
             ranked += (*body.inputs[fixed:], *body.outputs)
@@ -43,7 +43,7 @@ def _inferred(model: Model) -> dict[str, Value]:
         for info in graph.output:
             node = model.producers.get(info.name)
             if info.name in computed and (node is None or is_standard(node.op, node.domain)):
-                info.ClearField("type")  # a stale claim would stop the inference
+                info.ClearField("type")  # a stale type would stop the inference
     found = {}
     for graph in graphs(_with_shapes(proto).graph):
         for info in (*graph.input, *graph.value_info, *graph.output):
@@ -59,12 +59,12 @@ def _inferred(model: Model) -> dict[str, Value]:
 def _with_shapes(proto: onnx.ModelProto) -> onnx.ModelProto:
     try:
         return onnx.shape_inference.infer_shapes(proto, data_prop=True)
-    except onnx.shape_inference.InferenceError:  # value propagation trips over some valid models
+    except onnx.shape_inference.InferenceError:  # data propagation fails on some valid models
         return onnx.shape_inference.infer_shapes(proto)
 
 
 def _untyped_results(model: Model) -> list[str]:
-    """The results of custom operators whose type nothing declares."""
+    """List the outputs of custom operators that have no declared type."""
     return [
         name
         for node in model.nodes.values()
@@ -75,7 +75,7 @@ def _untyped_results(model: Model) -> list[str]:
 
 
 def _known_to_runtime(model: Model, names: list[str]) -> dict[str, Value]:
-    """Ask for the types of custom operators' results.
+    """Ask ONNX Runtime for the types of custom operators' outputs.
 
     ONNX Runtime knows the types of its own operators, such as those of `com.microsoft`.
     """
@@ -89,7 +89,7 @@ def _known_to_runtime(model: Model, names: list[str]) -> dict[str, Value]:
 
 
 def _guesses(model: Model, names: list[str]) -> dict[str, Value]:
-    """Take each result to have the type of its node's first float input, or else its first."""
+    """Guess that each output has the type of its node's first float input, or else first input."""
     found = {}
     for name in names:
         inputs = model.producers[name].inputs

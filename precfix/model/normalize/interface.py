@@ -1,4 +1,4 @@
-"""Hold the outputs that a file declares against those that its graph computes."""
+"""Compare the outputs that a file declares with those that its graph computes, and correct them."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,7 +8,7 @@ from precfix.model.graph.weights import FLOATS, type_name
 
 
 def declared(model: Model, name: str) -> Value:
-    """An input or output as the file declares it, apart from what the graph contradicts."""
+    """Return an input or output as declared, except for shapes that the graph contradicts."""
     said, found = model.interface[name], model.value(name)
     if not said.dtype and said.container is None:
         return found
@@ -26,9 +26,10 @@ def declared(model: Model, name: str) -> Value:
 
 
 def corrected(model: Model) -> Model:
-    """Correct the declared outputs.
+    """Correct the declared types and shapes of the outputs.
 
-    An output keeps its declared float type, which a Cast can give. Other claims may yield.
+    A float output keeps its declared float type, because a Cast can produce that. In any other
+    conflict, the inferred type or shape is used.
     """
     interface = dict(model.interface)
     for name in model.graph.outputs:
@@ -40,12 +41,14 @@ def corrected(model: Model) -> Model:
 
 
 def corrections(before: Model, after: Model) -> Iterator[str]:
+    """Yield a warning for each output whose declaration was corrected."""
     for name in dict.fromkeys(before.graph.outputs):
         said, found = before.interface[name], after.interface[name]
         if said.dtype and (said.dtype != found.dtype or said.shape not in (None, found.shape)):
             yield (
                 f"The output '{name}' is declared as {_show(said.dtype, said.shape)}, but the "
-                f"graph gives {_show(found.dtype, found.shape)}. The result declares the latter."
+                f"graph gives {_show(found.dtype, found.shape)}. The written model declares the "
+                "latter."
             )
 
 

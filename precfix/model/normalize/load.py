@@ -70,11 +70,11 @@ def read_model(source: Path | onnx.ModelProto) -> ModelFile:
 
 
 def normalized(model: Model) -> Model:
-    """The full-precision form of a model, which plans refer to and references come from."""
+    """Convert a model to the full-precision form that plans refer to and the reference runs."""
     for value in model.interface.values():
         if value.container is not None and element_type(value) in REDUCED | {DOUBLE}:
             opset = FIRST_OPSETS[str(type_proto(value).WhichOneof("value"))]
-            model = upgrade(model, opset, "a cast of its sequences or optionals")
+            model = upgrade(model, opset, "casting its sequences or optionals")
     model = upcast(with_finite_masks(model))
     # ONNX Runtime has FP64 kernels for only some operators.
     if _has_fp64(model) and not can_load(model):
@@ -93,8 +93,8 @@ def _has_fp64(model: Model) -> bool:
 
 def _fp64_warning(model: Model) -> list[str]:
     text = (
-        "The model computes in FP64, which TensorRT lacks. Inputs and outputs keep their types, "
-        "and everything between them is FP32 or less precise."
+        "The model computes in FP64, which TensorRT does not support. Inputs and outputs keep "
+        "their types, and all layers between them use FP32 or a lower precision."
     )
     return [text] if _has_fp64(model) else []
 
@@ -105,11 +105,11 @@ def _read_bytes(path: Path) -> bytes:
             raise InputError(f"{path} is a folder. Give the path of the .onnx file.")
         if (size := path.stat().st_size) >= MAX_FILE_BYTES:
             raise InputError(
-                f"{path} has {size:,} bytes, and an ONNX file ends at 2 GiB. Give the .onnx "
-                "file, not its data, or export the model with external data."
+                f"{path} has {size:,} bytes, but an ONNX file is limited to 2 GiB. Give the .onnx "
+                "file and not its data file, or export the model with external data."
             )
         if not path.is_file():
-            raise InputError(f"{path} is not a regular file. Save the model to one.")
+            raise InputError(f"{path} is not a regular file. Save the model to a file first.")
         return path.read_bytes()
     except FileNotFoundError as error:
         raise InputError(f"The model {path} does not exist. Check the path.") from error

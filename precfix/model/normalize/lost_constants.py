@@ -1,4 +1,4 @@
-"""What an earlier conversion to FP16 or BF16 has done to a model's constants."""
+"""Detect the constants that an earlier conversion to FP16 or BF16 has damaged."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,21 +18,22 @@ _CHOOSING = ("LogSoftmax", "TopK", "ReduceMax", "ReduceMin", "MaxPool", "GlobalM
 _FACTORS = frozenset({"Mul", "Div", "MatMul", "Gemm", "Conv", "ConvTranspose"})
 _SINGULAR_AT_ZERO = frozenset({"Sqrt", "Reciprocal", "Log"})
 _FINDINGS = {
-    "infinite": "hold Inf or NaN",
+    "infinite": "contain Inf or NaN",
     "clamped": "reach 65504, so they may have been clamped",
     "zero": "are zero, where a factor or an epsilon is expected",
-    "faint": "lie wholly below FP16's normal range",
+    "subnormal": "are entirely below FP16's normal range",
 }
 
 
 def warnings_for(model: Model) -> Iterator[str]:
+    """Yield warnings about FP16 and BF16 constants, and name those whose values were lost."""
     reduced = {name: weight for name, weight in model.weights.items() if weight.dtype in REDUCED}
     if not reduced:
         return
     types = " and ".join(sorted({type_name(weight.dtype) for weight in reduced.values()}))
     yield (
-        f"The model already holds {types} constants. The reference computes with them in FP32, so "
-        "what their rounding lost is not counted. Repair the FP32 original if you have it."
+        f"The model already contains {types} constants. The FP32 reference uses them as they are, "
+        "so their rounding error is not measured. Repair the FP32 original if you have it."
     )
     found = {name: _loss(model, name, weight) for name, weight in reduced.items()}
     for loss, finding in _FINDINGS.items():
@@ -43,9 +44,9 @@ def warnings_for(model: Model) -> Iterator[str]:
 
 
 def with_finite_masks(model: Model) -> Model:
-    """Give back a finite value to each mask factor that has overflowed.
+    """Replace each mask factor that has overflowed to infinity with FP16's largest finite value.
 
-    `(1 - keep) * -Inf` is NaN wherever `keep` is 1, so no model was written that way.
+    `(1 - keep) * -Inf` is NaN wherever `keep` is 1, so the original factor must have been finite.
     """
     weights = dict(model.weights)
     for name, weight in model.weights.items():
@@ -58,6 +59,7 @@ def with_finite_masks(model: Model) -> Model:
 
 
 def _loss(model: Model, name: str, weight: Weight) -> str | None:
+    """Return the key in `_FINDINGS` that describes the damage to a constant, if there is any."""
     if not weight.size:
         return None
     values = weight.array()
@@ -72,11 +74,11 @@ def _loss(model: Model, name: str, weight: Weight) -> str | None:
     if peak == FP16.largest:
         return None if _is_mask(model, name) else "clamped"
     factor = any(node.kind in _FACTORS and index < 2 for node, index in readers)
-    return "faint" if factor and peak < FP16.smallest_normal else None
+    return "subnormal" if factor and peak < FP16.smallest_normal else None
 
 
 def _is_mask(model: Model, name: str) -> bool:
-    """Whether each use hides values: from a Softmax and its kin, or from a choice among them."""
+    """Whether the constant only masks values out of a Softmax, TopK, maximum or the like."""
 
     def hides(node: Node, index: int) -> bool:
         flow = flow_of(model, node, index, negative=True)
@@ -96,7 +98,7 @@ def _needs_a_value(model: Model, node: Node, index: int) -> bool:
 
 
 def _readers(model: Model, tensor: str) -> Iterator[tuple[Node, int]]:
-    """The nodes that compute with a tensor, seen through Casts and data movement."""
+    """Yield the nodes that compute with a tensor, looking through Casts and data movement."""
     seen, pending = {tensor}, [tensor]
     while pending:
         for node, index in model.uses(pending.pop()):

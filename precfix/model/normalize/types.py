@@ -1,4 +1,4 @@
-"""Bring a model into the one form that the rest of precfix handles. Its function is kept."""
+"""Change a model's float types, and turn constants in attributes into weights."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -13,13 +13,13 @@ from precfix.model.onnx_io.containers import element_type, type_proto, with_elem
 from precfix.model.onnx_io.parse import read_value
 from precfix.targets.formats import FP32
 
-# These set the type of a node's result, and the others the type that it computes in.
+# These attributes set the type of a node's output. The others below set its compute type.
 RESULT_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 _TYPE_ATTRIBUTES = (*RESULT_TYPE_ATTRIBUTES, "stash_type", "precision", "softmax_precision")
 
 
 def retype(model: Model, old: frozenset[int], new: int) -> Model:
-    """Give every tensor of an `old` type the `new` one. The declared interface is remembered."""
+    """Give every tensor of an `old` type the `new` one. `model.interface` is left as it is."""
     names = Names.beside(model)
 
     def value_rule(value: Value) -> Value:
@@ -28,10 +28,7 @@ def retype(model: Model, old: frozenset[int], new: int) -> Model:
     values = {name: value_rule(value) for name, value in model.values.items()}
 
     def same_bits(node: Node) -> Iterator[Node]:
-        """Keep a BitCast's types.
-
-        A BitCast's meaning lies in its types, so it keeps them, between Casts.
-        """
+        """Put Casts around a BitCast, whose result depends on its original types."""
         (source,), (result,) = node.inputs, node.outputs
         if model.dtype(source) in old:
             node = replace(node, inputs=(names.fresh(f"{source}/bits"),))
@@ -70,7 +67,7 @@ def retype(model: Model, old: frozenset[int], new: int) -> Model:
 
 
 def upcast(model: Model) -> Model:
-    """Undo an earlier conversion to FP16 or BF16, as far as that can be done, Casts and all."""
+    """Undo an earlier conversion to FP16 or BF16 as far as possible, and remove its Casts."""
     types = {element_type(value) for value in model.values.values()}
     if REDUCED.isdisjoint(types | {weight.dtype for weight in model.weights.values()}):
         return model
@@ -86,7 +83,7 @@ def upcast(model: Model) -> Model:
 
 
 def _without(model: Model, idle: set[str]) -> Model:
-    """Remove nodes that return their input. The model's inputs and outputs keep their names."""
+    """Remove the `idle` nodes, which return their input. The model's I/O names are preserved."""
     alias: dict[str, str] = {}
     removed = set()
     local = {name for node in model.graph.nodes for name in node.outputs}
@@ -119,9 +116,10 @@ def _resolved(alias: Mapping[str, str], name: str) -> str:
 
 
 def expose_constants(model: Model) -> Model:
-    """Turn values that hide in attributes or types into weights, which a plan can edit.
+    """Make implicit constants and types explicit, so that a plan can edit them.
 
-    CastLike becomes Cast, a float ConstantOfShape an Expand, and an old Clip's floor a Max.
+    CastLike becomes Cast, and a float ConstantOfShape becomes Expand. A Clip that has only a
+    positive `min` attribute, as in older opsets, becomes Max.
     """
     weights, names = dict(model.weights), Names.beside(model)
 

@@ -1,4 +1,4 @@
-"""Cast what a sequence or an optional holds. ONNX has no operator for it, so this takes a body."""
+"""Cast the tensors inside a sequence or an optional. ONNX needs a Loop or an If for this."""
 
 from dataclasses import dataclass, field, replace
 
@@ -15,13 +15,13 @@ FIRST_OPSETS = {"sequence_type": 13, "optional_type": 16}
 
 
 def content(value: Value) -> Value | None:
-    """What a sequence or an optional holds, or None for any other value."""
+    """Return the type that a sequence or an optional contains, or None for any other value."""
     kind = value.container.WhichOneof("value") if value.container else None
     return read_value(getattr(value.container, kind).elem_type) if kind in FIRST_OPSETS else None
 
 
 def element_type(value: Value) -> int:
-    """The type of a tensor, or of the tensors inside a sequence or an optional."""
+    """Return the type of a tensor, or of the tensors inside a sequence or an optional."""
     inner = content(value)
     return value.dtype if inner is None else element_type(inner)
 
@@ -31,6 +31,7 @@ def type_proto(value: Value) -> onnx.TypeProto:
 
 
 def with_elements(value: Value, dtype: int) -> Value:
+    """Return the value with the element type `dtype`, also inside a sequence or an optional."""
     if (inner := content(value)) is None:
         return replace(value, dtype=dtype)
     held = type_proto(with_elements(inner, dtype))
@@ -43,7 +44,7 @@ def with_elements(value: Value, dtype: int) -> Value:
 class ContainerCaster:
     """Writes the nodes that cast a container.
 
-    `values` and `weights` receive what the new nodes define.
+    `values` and `weights` collect the tensors and the constants that the new nodes define.
     """
 
     names: Names

@@ -1,4 +1,4 @@
-"""Turn a model back into ONNX."""
+"""Convert a `Model` back to an ONNX proto or file."""
 
 import hashlib
 import shutil
@@ -15,9 +15,9 @@ from precfix.model.graph.weights import Weight
 
 # Shape inference reads the values of small constants, so they always stay inside the file.
 INLINE_ELEMENTS = 1024
-# Protocol buffers end at 2 GiB. The rest is left for the nodes.
+# A protocol buffer is limited to 2 GiB. This leaves some of that for the nodes.
 SINGLE_FILE_BYTES = 2**31 - 2**26
-# So that a reader can map each weight in place.
+# External weights are aligned, so that a reader can memory-map each one without copying it.
 _ALIGNMENT = 64
 _GRAPH_TAG = bytes([onnx.ModelProto.GRAPH_FIELD_NUMBER << 3 | 2])  # 2: a length follows
 
@@ -48,7 +48,11 @@ def external(
 
 
 def to_proto(model: Model, place: WeightPlacement | None = None) -> onnx.ModelProto:
-    """Build the proto. `place` says where each large weight goes; None makes it a graph input."""
+    """Convert a model to a proto.
+
+    `place` returns the tensor to store for each large weight, or None to make it a graph input.
+    Without `place`, all weights are stored in the proto.
+    """
     model, proto = _with_own_results(model), onnx.ModelProto()
     proto.CopyFrom(model.header)
     _fill_graph(proto.graph, model.graph, model)
@@ -63,18 +67,18 @@ def to_proto(model: Model, place: WeightPlacement | None = None) -> onnx.ModelPr
 
 
 def skeleton(model: Model) -> onnx.ModelProto:
-    """The proto without its large weights, which is all that ONNX's own passes need."""
+    """Return the proto with its large weights as inputs, which is enough for ONNX's own passes."""
     return to_proto(model, lambda name, weight: None)
 
 
 def fingerprint(model: Model) -> str:
-    """A hash that two models share only if they would be saved alike."""
+    """Return a hash that two models share only if their saved files would be equal."""
     proto = to_proto(model, lambda name, weight: external(name, weight, weight.digest, 0, 0))
     return hashlib.sha256(proto.SerializeToString(deterministic=True)).hexdigest()
 
 
 def save(model: Model, path: Path) -> list[Path]:
-    """Write one file, or two where the weights exceed what one can hold, and return them."""
+    """Save the model, with external data if it is too large for one file, and return the files."""
     if sum(weight.nbytes for weight in model.weights.values()) < SINGLE_FILE_BYTES:
         _write_whole(model, path)
         return [path]
@@ -91,9 +95,10 @@ def save(model: Model, path: Path) -> list[Path]:
 
 
 def _write_whole(model: Model, path: Path) -> None:
-    """Write a weight at a time, since `onnx.save` takes three times the memory of them all.
+    """Write a single file one weight at a time. `onnx.save` needs three times their total memory.
 
-    A message's fields may come in any order, but its length comes first: hence the spool.
+    Protobuf allows fields in any order, but the graph's length must precede the graph. The graph is
+    therefore written to a temporary file first.
     """
     proto = to_proto(model, lambda name, weight: TensorProto())
     proto.graph.ClearField("initializer")
@@ -109,13 +114,13 @@ def _write_whole(model: Model, path: Path) -> None:
 
 
 def _varint(number: int) -> bytes:
-    """Seven bits a byte, the lowest first. A set top bit says that more follow."""
+    """Encode a number as a protobuf varint: seven bits per byte, starting with the lowest."""
     rest, low = divmod(number, 128)
     return bytes([low + 128]) + _varint(rest) if rest else bytes([low])
 
 
 def raw_bytes(weight: Weight) -> bytes:
-    """The weight as ONNX stores it, with four-bit types packed."""
+    """Return the weight's bytes as ONNX stores them, with four-bit types packed."""
     return bytes(numpy_helper.from_array(weight.array()).raw_data)
 
 
@@ -168,6 +173,6 @@ def _fill_graph(proto: onnx.GraphProto, graph: Graph, model: Model) -> None:
         for attribute in proto.node[-1].attribute if node.bodies else ():
             if body := node.bodies.get(attribute.name):
                 _fill_graph(attribute.g, body, model)
-        if not is_standard(node.op, node.domain):  # nothing else can tell its result's type
+        if not is_standard(node.op, node.domain):  # ONNX cannot infer its outputs' types
             inner = (name for name in node.outputs if name and name not in graph.outputs)
             proto.value_info.extend(value_info(name, model.value(name)) for name in inner)

@@ -1,4 +1,4 @@
-"""Inline a model's local functions, so that each call can have its own ranges, scales and pins."""
+"""Inline local functions, so that each call can have its own ranges, scales and precisions."""
 
 from collections.abc import Iterable
 
@@ -23,9 +23,9 @@ def inlined(proto: onnx.ModelProto) -> onnx.ModelProto:
 
 
 class _Defaults:
-    """ONNX's inliner ignores the defaults of attributes, so each call is given them outright.
+    """Writes default attribute values into each call, because ONNX's inliner ignores them.
 
-    Whether a nested call needs a default depends on what its caller was given. Each function is
+    Whether a nested call needs a default depends on the attributes of its caller. Each function is
     therefore copied once for every set of attributes that it is called without.
     """
 

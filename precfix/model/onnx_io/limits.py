@@ -1,4 +1,4 @@
-"""What a model may ask for. A small file can describe a huge model, so these are checked early."""
+"""Size limits for models, which are checked early because a small file can describe a huge one."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -9,7 +9,7 @@ import onnx
 from precfix.errors import InputError
 from precfix.model.graph.model import Model
 
-MAX_FILE_BYTES = 2**31  # where protocol buffers end
+MAX_FILE_BYTES = 2**31  # the size limit of a protocol buffer
 MAX_NESTING = 16
 MAX_CALL_DEPTH = 64
 MAX_NODES = 500_000
@@ -20,7 +20,7 @@ MAX_TRIPS = 100_000
 
 
 def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    """The given nodes and those in their bodies."""
+    """Yield the given nodes and the nodes in their bodies."""
     for node in nodes:
         yield node
         for attribute in node.attribute:
@@ -36,7 +36,7 @@ def too_deep() -> InputError:
 
 
 def check_expansion(proto: onnx.ModelProto) -> None:
-    """Count the nodes and the nesting that inlining will give, without inlining."""
+    """Check the node count and the nesting depth that inlining would give, without inlining."""
     functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
 
     @cache
@@ -74,7 +74,7 @@ def check_expansion(proto: onnx.ModelProto) -> None:
 
 
 def check_shape(name: str, shape: Iterable[object]) -> None:
-    """Dimensions that are not known yet count as 1."""
+    """Check a tensor's rank and number of elements. Unknown dimensions count as 1."""
     sizes = [max(size, 1) if isinstance(size, int) else 1 for size in shape]
     if len(sizes) > MAX_RANK:
         raise InputError(

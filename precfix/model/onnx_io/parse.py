@@ -15,11 +15,12 @@ from precfix.model.graph.weights import Weight
 from precfix.model.onnx_io.limits import MAX_NESTING, too_deep
 from precfix.model.onnx_io.tensors import TensorReader
 
-# What a model gets that uses only other domains, since a conversion may add Casts.
+# The opset for a model that imports only other domains. It needs one, since Casts may be added.
 _DEFAULT_OPSET = 13
 
 
 def read_value(proto: onnx.TypeProto) -> Value:
+    """Convert an ONNX type to a `Value`."""
     if not proto.HasField("tensor_type"):
         return Value(container=_detached(proto)) if proto.WhichOneof("value") else Value()
     tensor = proto.tensor_type
@@ -29,6 +30,7 @@ def read_value(proto: onnx.TypeProto) -> Value:
 
 
 def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    """Yield a graph and all the bodies nested in it."""
     yield graph
     for node in graph.node:
         for attribute in node.attribute:
@@ -39,7 +41,7 @@ def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
 def from_proto(
     proto: onnx.ModelProto, source: Path | None = None, held: Mapping[str, Weight] | None = None
 ) -> Model:
-    """Build the model. `held` gives the weights that `proto`, a skeleton, lists only as inputs."""
+    """Convert a proto to a `Model`. `held` supplies the weights that a skeleton lists as inputs."""
     reader = _Reader(proto.graph, source, held or {})
     graph = reader.graph(proto.graph, ChainMap(), 0)
     header = onnx.ModelProto(
@@ -53,7 +55,7 @@ def from_proto(
     header.metadata_props.extend(proto.metadata_props)
     opsets = {_domain(o.domain): o.version for o in proto.opset_import}
     if not all(0 < version < 2**31 for version in opsets.values()):
-        raise InputError(f"The model's opsets, {opsets}, are damaged. Export it again.")
+        raise InputError(f"The model's opset versions are invalid ({opsets}). Export it again.")
     opsets.setdefault("", _DEFAULT_OPSET)
     for domain, version in opsets.items():
         header.opset_import.add(domain=domain, version=version)

@@ -12,8 +12,8 @@ from precfix.errors import InputError, first_line
 from precfix.model.graph.weights import Array, numpy_type
 from precfix.model.onnx_io.limits import MAX_SPARSE_BYTES, all_nodes, check_shape
 
-# Each mapping holds a file descriptor, and some exporters write one file for every tensor.
-_MOST_MAPPED, _SMALLEST_MAPPED = 200, 2**20
+# Each memory map keeps a file descriptor open, and some exporters write one file per tensor.
+_MAX_MAPPED_FILES, _MIN_MAPPED_BYTES = 200, 2**20
 _CONSTANT_TYPES = {
     "value_float": np.float32,
     "value_floats": np.float32,
@@ -66,7 +66,7 @@ class TensorReader:
         return dense
 
     def constant(self, node: onnx.NodeProto) -> Array:
-        """The value of a Constant node."""
+        """Return the value of a Constant node."""
         if len(node.attribute) != 1 or len(node.output) != 1 or not node.output[0]:
             raise _damaged(node.name, "a Constant needs one value and one output")
         (attribute,) = node.attribute
@@ -83,7 +83,7 @@ class TensorReader:
             raise _damaged(node.output[0], first_line(error)) from error
 
     def attribute(self, proto: AttributeProto) -> AttributeProto:
-        """A copy that refers to no file, nor to the model's proto, which can then be freed."""
+        """Copy an attribute with its external data, so that the model's proto can be freed."""
         copy: AttributeProto = AttributeProto.FromString(proto.SerializeToString())
         for tensor in _in_attribute(copy):
             values = self.dense(tensor)
@@ -101,7 +101,8 @@ class TensorReader:
         length = int(entries.get("length", min(whole, len(stored) - offset) if packed else whole))
         if min(offset, length) < 0 or offset + length > len(stored):
             raise InputError(
-                f"{path} ends before the weight '{tensor.name}' does. Copy the file again, whole."
+                f"{path} is truncated: it ends before the end of the weight '{tensor.name}'. Copy "
+                "the complete file again."
             )
         data = stored[offset : offset + length]
         if packed:  # several values to a byte
@@ -113,18 +114,20 @@ class TensorReader:
     def _bytes(self, path: Path) -> Array:
         if path not in self._files:
             try:
-                if path.stat().st_size >= _SMALLEST_MAPPED and self._mapped < _MOST_MAPPED:
+                if path.stat().st_size >= _MIN_MAPPED_BYTES and self._mapped < _MAX_MAPPED_FILES:
                     self._mapped += 1
                     self._files[path] = np.asarray(np.memmap(path, np.uint8, "r"))
                 else:
                     self._files[path] = np.fromfile(path, np.uint8)
             except OSError as error:
-                raise InputError(f"Cannot read {path}: {error.strerror}. Check it.") from error
+                raise InputError(
+                    f"Cannot read {path}: {error.strerror}. Check the file and its permissions."
+                ) from error
         return self._files[path]
 
 
 def external_files(proto: onnx.ModelProto, source: Path | None) -> list[Path]:
-    """Every file that any tensor of the model is stored in, wherever that tensor appears."""
+    """List the external data files of all the model's tensors, wherever those appear."""
     nodes = [*proto.graph.node, *(node for function in proto.functions for node in function.node)]
     attributes = [attribute for node in all_nodes(nodes) for attribute in node.attribute]
     tensors = [tensor for attribute in attributes for tensor in _in_attribute(attribute)]
@@ -138,30 +141,31 @@ def external_files(proto: onnx.ModelProto, source: Path | None) -> list[Path]:
 def _external_file(tensor: TensorProto, source: Path | None) -> Path:
     """Find the file that holds a tensor's bytes.
 
-    It must lie in the model's folder, or beside the file that the model is a link to. The Hugging
-    Face cache keeps both as links into one folder of blobs.
+    It must be in the model's folder or, if the model is a symbolic link, next to its target. The
+    Hugging Face cache stores both files as links into one folder of blobs.
     """
     location = _location(tensor)
     if source is None:
         raise InputError(
-            f"The weight '{tensor.name}' is stored in '{location}', which a ModelProto cannot "
-            "locate. Pass the model's path instead."
+            f"The weight '{tensor.name}' is stored in '{location}', which cannot be located from "
+            "a ModelProto. Pass the model's path instead."
         )
     try:
         path, folder = (source.parent / location).resolve(), source.parent.resolve()
         inside = path.is_relative_to(folder) or path.parent == source.resolve().parent
         present = inside and path.is_file()
     except (OSError, RuntimeError, TypeError, ValueError) as error:
-        raise _damaged(tensor.name, f"{location!r} is no usable path") from error
+        raise _damaged(tensor.name, f"{location!r} is not a usable path") from error
     if not inside:
         raise InputError(
-            f"The weight '{tensor.name}' points to '{location}', outside the model's folder. "
-            "Copy the data beside the model, as a plain file and not a link, and name it so."
+            f"The weight '{tensor.name}' points to '{location}', outside the model's folder. Copy "
+            "the data into that folder as a regular file, not a link, and make the model refer to "
+            "that file."
         )
     if not present:
         raise InputError(
             f"The weight '{tensor.name}' is stored in {path}, which is missing. "
-            "Copy the model's data files beside it."
+            "Copy the model's data files into its folder."
         )
     return path
 

@@ -1,7 +1,7 @@
-"""Refuse a damaged model with its cause, before anything relies on it.
+"""Validate a model before it is used, and name the cause if it is damaged.
 
-ONNX's own check of a whole model is too strict: it rejects unsorted nodes, plugins, deprecated
-operators and stale shapes, all of which TensorRT takes.
+ONNX's own model checker is too strict: it rejects unsorted nodes, plugins, deprecated operators and
+stale shapes, all of which TensorRT accepts.
 """
 
 from collections import Counter
@@ -17,7 +17,7 @@ from precfix.model.onnx_io.parse import graphs
 
 
 def check_names(proto: onnx.ModelProto) -> None:
-    """Check the names. Names must be text, and no graph may define a tensor twice."""
+    """Check that all names are valid text, and that no graph defines a tensor twice."""
     for graph in graphs(proto.graph):
         if bad := next((name for name in _texts(proto, graph) if not isinstance(name, str)), None):
             raise _invalid(f"the text {bad!r:.80} is not UTF-8")
@@ -45,7 +45,7 @@ def _texts(proto: onnx.ModelProto, graph: onnx.GraphProto) -> Iterator[str]:
 
 
 def check_nodes(model: Model) -> None:
-    """Hold each standard node against its schema."""
+    """Check each standard node against its ONNX schema."""
     context = onnx.checker.C.CheckerContext()
     context.ir_version = min(model.header.ir_version, onnx.IR_VERSION)
     context.opset_imports = opsets = {o.domain: o.version for o in model.header.opset_import}
@@ -78,6 +78,7 @@ def _check_bodies(model: Model, node: Node) -> None:
 
 
 def check_types(model: Model) -> None:
+    """Check that every input has a type, and that every type is one that ONNX defines."""
     known = set(TensorProto.DataType.values())
     for name, value in model.values.items():
         untyped = name in model.graph.inputs and not value.dtype and value.container is None

@@ -1,4 +1,4 @@
-"""Pass tensors to and from the runtime: large ones, and those of types such as FP8 and INT4."""
+"""Pass large tensors, and those of types such as FP8 and INT4, to and from ONNX Runtime."""
 
 import ctypes
 import math
@@ -17,12 +17,12 @@ _LARGE = 2**20
 
 
 def is_native(dtype: int) -> bool:
-    """ONNX numbers its types in the order in which they came, and BF16 was the first of the new."""
+    """Whether NumPy itself has this type. In ONNX's numbering, BF16 is the first that it lacks."""
     return dtype < TensorProto.BFLOAT16
 
 
 def to_runtime(value: Any) -> Any:
-    """Wrap an array that the runtime would not take as it is."""
+    """Wrap an array in an OrtValue if ONNX Runtime does not accept its type directly."""
     if not isinstance(value, np.ndarray) or value.dtype.isbuiltin != 2:
         return value
     data = numpy_helper.from_array(value).raw_data
@@ -33,12 +33,14 @@ def to_runtime(value: Any) -> Any:
 
 
 def wrapped(value: Any) -> Any:
+    """Return any tensor as an OrtValue."""
     if isinstance(value, ort.OrtValue):
         return value
     return ort.OrtValue.ortvalue_from_numpy(np.asarray(value, order="C"))
 
 
 def from_runtime(value: Any) -> Array:
+    """Copy an OrtValue into an array."""
     if is_native(value.element_type()):
         return np.array(value.numpy())
     size = value.tensor_size_in_bytes()
@@ -50,9 +52,10 @@ def from_runtime(value: Any) -> Array:
 def run_into_arrays(
     session: ort.InferenceSession, feed: Mapping[str, Any], outputs: Mapping[str, Value]
 ) -> dict[str, Array] | None:
-    """Let the runtime write its large outputs into NumPy's memory, or return None if it cannot.
+    """Run a session with its large outputs bound to NumPy arrays, or return None if that fails.
 
-    With no arena it takes fresh small pages for each, and their faults can cost as much as the run.
+    Without an arena, ONNX Runtime allocates fresh small pages for each output, and the page faults
+    can take as long as the run itself.
     """
     shapes = {name: v.static_shape or () for name, v in outputs.items() if v.dtype == FLOAT}
     large = {name: shape for name, shape in shapes.items() if math.prod(shape) >= _LARGE}
@@ -71,7 +74,7 @@ def run_into_arrays(
             else:
                 binding.bind_output(name)
         session.run_with_iobinding(binding)
-    except Exception:  # such as a shape that was inferred wrongly; a plain run tells any real fault
+    except Exception:  # an inferred shape may be wrong; a normal run reports any real error
         return None
     found = zip(outputs, binding.get_outputs(), strict=True)
     return {name: arrays[name] if name in arrays else from_runtime(value) for name, value in found}

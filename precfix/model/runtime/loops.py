@@ -1,4 +1,7 @@
-"""Make an endless Loop an error. In FP16 a counter stalls at 2048, so candidates can have one."""
+"""Turn an endless Loop into an error.
+
+An FP16 counter stops increasing at 2048, so a converted model may loop forever.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,7 +16,10 @@ _MARK = "precfix/trip-limit/"
 
 
 def with_trip_limit(model: Model) -> Model:
-    """Each body looks up `trip // MAX_TRIPS` in a table of one entry, so a later trip fails."""
+    """Make every Loop fail after MAX_TRIPS iterations.
+
+    Each body looks up `trip // MAX_TRIPS` in a table with one entry, which is then out of bounds.
+    """
     if not any(node.kind == "Loop" for node in model.nodes.values()):
         return model
     names = Names.beside(model)
@@ -35,7 +41,7 @@ def with_trip_limit(model: Model) -> Model:
 
 
 def trip_failure(error: BaseException) -> str | None:
-    """Say what happened, if the runtime's error comes from the limit."""
+    """Return a plain message if the iteration limit caused this error, and otherwise None."""
     _, found, rest = str(error).partition(_MARK)
     name = rest.partition("' Status")[0]
-    return f"the Loop '{name}' passes the limit of {MAX_TRIPS:,} trips" if found else None
+    return f"the Loop '{name}' exceeds the limit of {MAX_TRIPS:,} iterations" if found else None

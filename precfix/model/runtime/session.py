@@ -27,10 +27,10 @@ from precfix.model.runtime.buffers import (
 )
 from precfix.model.runtime.loops import trip_failure, with_trip_limit
 
-# ONNX Runtime lags behind the IR versions that exporters stamp on files which need none of it.
+# Exporters often declare a newer IR version than ONNX Runtime accepts, without using its features.
 _NEWEST_IR = 10
-# Every supported release runs this one.
-_SURE_OPSET = 21
+# Every supported release of ONNX Runtime runs this opset.
+_FALLBACK_OPSET = 21
 _FATAL_ONLY = 4
 
 
@@ -39,7 +39,7 @@ class RuntimeFailure(Exception):
 
 
 def cpu_count() -> int:
-    """The cores to use. PRECFIX_THREADS lowers it, for runs that share a machine."""
+    """Return the number of cores to use. PRECFIX_THREADS sets it, for runs that share a machine."""
     if (given := os.environ.get("PRECFIX_THREADS", "")).isdecimal() and int(given):
         return int(given)
     return len(os.sched_getaffinity(0))
@@ -61,7 +61,8 @@ class CpuSession:
     ) -> None:
         """Open the session.
 
-        `lean` keeps no memory and no busy thread between runs, for when sessions are many.
+        A `lean` session keeps no memory arena and no spinning threads between runs, which matters
+        when many are open. `materialize` converts each large weight to the array that is fed.
         """
         options = ort.SessionOptions()
         # Optimisation would drop the Cast pairs that the emulator rounds with.
@@ -87,7 +88,10 @@ class CpuSession:
     def run(
         self, inputs: Mapping[str, Any], expected: Mapping[str, Value] | None = None
     ) -> dict[str, Any]:
-        """The outputs' `expected` types and shapes save time, and do no harm if they are wrong."""
+        """Run the model and return its outputs by name.
+
+        The outputs' `expected` types and shapes make the run faster, and are harmless if wrong.
+        """
         feed = {
             name: as_input(self._model, name, inputs[name]) for name in self._model.graph.inputs
         }
@@ -105,7 +109,7 @@ class CpuSession:
             raise RuntimeFailure(trip_failure(error) or first_line(error)) from error
 
     def output_types(self) -> dict[str, int]:
-        """Each output's element type as the runtime infers it, or 0 if it is no tensor."""
+        """Return each output's element type as the runtime infers it, or 0 for a non-tensor."""
         known = {f"tensor({name.lower()})": code for name, code in TensorProto.DataType.items()}
         return {output.name: known.get(output.type, 0) for output in self._session.get_outputs()}
 
@@ -120,13 +124,16 @@ def can_load(model: Model) -> bool:
 
 
 def _open(model: Model, options: ort.SessionOptions) -> ort.InferenceSession:
-    """The runtime lags behind ONNX's newest opset, and lacks some kernels in those before it."""
+    """Open a session, converting the model to an older opset if necessary.
+
+    ONNX Runtime may not support ONNX's newest opset, and lacks some kernels in other recent ones.
+    """
     try:
         return _start(_at_most(model, _newest_opset()), options)
     except Exception as error:
-        if model.opset > _SURE_OPSET and "NOT_IMPLEMENTED" in str(error):
+        if model.opset > _FALLBACK_OPSET and "NOT_IMPLEMENTED" in str(error):
             with suppress(Exception):
-                return _start(_at_most(model, _SURE_OPSET), options)
+                return _start(_at_most(model, _FALLBACK_OPSET), options)
         raise
 
 
@@ -154,13 +161,13 @@ def _newest_opset() -> int:
     options.log_severity_level, options.intra_op_num_threads = _FATAL_ONLY, 1
     ends = [[helper.make_tensor_value_info(name, TensorProto.FLOAT, [1])] for name in "xy"]
     graph = helper.make_graph([helper.make_node("Neg", ["x"], ["y"])], "probe", ends[0], ends[1])
-    for opset in range(onnx.defs.onnx_opset_version(), _SURE_OPSET, -1):
+    for opset in range(onnx.defs.onnx_opset_version(), _FALLBACK_OPSET, -1):
         with suppress(Exception):
             _start(
                 helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)]), options
             )
             return opset
-    return _SURE_OPSET
+    return _FALLBACK_OPSET
 
 
 def as_input(model: Model, name: str, value: Any) -> Any:
@@ -176,7 +183,10 @@ def as_input(model: Model, name: str, value: Any) -> Any:
 
 
 def fragment(model: Model, nodes: tuple[Node, ...], known: Mapping[str, Any]) -> Model:
-    """Make a model of `nodes` alone that returns all they compute from the tensors in `known`."""
+    """Build a model of only `nodes` that returns all their outputs.
+
+    The tensors in `known` give the types and ranks of its inputs.
+    """
     outputs = tuple(name for node in nodes for name in node.outputs if name)
     graph = Graph("fragment", (), outputs, nodes)
     weights = {name: model.weights[name] for name in graph.captures if name in model.weights}
@@ -192,7 +202,7 @@ def fragment(model: Model, nodes: tuple[Node, ...], known: Mapping[str, Any]) ->
 
 
 def _confirmed(shape: Shape | None, array: Array) -> Shape | None:
-    """The fixed sizes of an inferred shape, as far as a real tensor bears them out."""
+    """Return an inferred shape with only those static sizes that a real tensor confirms."""
     if shape is None or len(shape) != array.ndim:
         return None
     return tuple(a if a == b else None for a, b in zip(shape, array.shape, strict=True))

@@ -1,7 +1,7 @@
-"""Run a model a few nodes at a time and show every tensor, also inside bodies, to an observer.
+"""Run a model a few nodes at a time, and pass every tensor, also inside bodies, to observers.
 
-Only the tensors that later nodes need stay in memory. Observers run in a thread of their own, in
-the graph's order and one step behind the model.
+Only the tensors that later nodes need stay in memory. Observers run in a separate thread, in graph
+order and one step behind the model.
 """
 
 import ctypes
@@ -22,19 +22,22 @@ Tensors = ChainMap[str, Any]
 # Called with a node and the tensors around it. The node is None for a graph's inputs.
 Observer = Callable[[Node | None, tuple[str, ...], Mapping[str, Any]], None]
 
-_NODES_A_STEP = 12
+_NODES_PER_STEP = 12
 _THREAD_BUDGET = 512
 _BYTES_BETWEEN_TRIMS = 2**29
 
 
 def trim_heap() -> None:
-    """Small, lasting objects between freed tensors keep glibc from reusing or returning them."""
+    """Return freed heap memory to the operating system.
+
+    Small, long-lived objects between freed tensors keep glibc from reusing or releasing it.
+    """
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
 
-class _Behind:
-    """Does each job while the caller prepares the next."""
+class _Background:
+    """Runs one job at a time in a thread, while the caller prepares the next."""
 
     def __init__(self, pool: ThreadPoolExecutor) -> None:
         self._pool = pool
@@ -50,15 +53,17 @@ class _Behind:
 
 
 class Tracer:
+    """Runs a model in steps of a few nodes, so that observers can see each tensor."""
+
     def __init__(self, model: Model, materialize: Callable[[Weight], Array] = Weight.array) -> None:
         self._model, self._materialize = model, materialize
         self._sessions: dict[str, CpuSession] = {}
         self._freed = 0
-        steps = len(model.nodes) // _NODES_A_STEP + 1
+        steps = len(model.nodes) // _NODES_PER_STEP + 1
         self._threads = max(1, min(cpu_count(), 8, _THREAD_BUDGET // steps))
 
     def run(self, sample: Sample, *observers: Observer) -> dict[str, Any]:
-        """Return the model's outputs."""
+        """Run one sample, call the observers for each node, and return the model's outputs."""
         model = self._model
 
         def observe(node: Node | None, names: tuple[str, ...], tensors: Mapping[str, Any]) -> None:
@@ -67,7 +72,7 @@ class Tracer:
 
         inputs = [as_input(model, name, sample[name]) for name in model.graph.inputs]
         with ThreadPoolExecutor(1) as pool:
-            outputs = self._graph(model.graph, inputs, ChainMap(), observe, _Behind(pool))
+            outputs = self._graph(model.graph, inputs, ChainMap(), observe, _Background(pool))
         return dict(zip(model.graph.outputs, outputs, strict=True))
 
     def _value(self, name: str, tensors: Tensors) -> Any:
@@ -79,31 +84,31 @@ class Tracer:
         inputs: list[Any],
         outer: Tensors,
         observe: Observer,
-        behind: _Behind | None = None,
+        background: _Background | None = None,
     ) -> list[Any]:
         own = dict(zip(graph.inputs, inputs, strict=True))
         tensors = outer.new_child(own)
         observe(None, graph.inputs, tensors)
         last_use = {name: i for i, node in enumerate(graph.nodes) for name in node.needs}
         last_use |= dict.fromkeys(graph.outputs, len(graph.nodes))
-        for start in range(0, len(graph.nodes), _NODES_A_STEP):
-            step = graph.nodes[start : start + _NODES_A_STEP]
+        for start in range(0, len(graph.nodes), _NODES_PER_STEP):
+            step = graph.nodes[start : start + _NODES_PER_STEP]
             results = {name: self._model.value(name) for n in step for name in n.outputs if name}
             own.update(self._session(step, tensors).run(tensors, results))
-            if behind:
-                behind.start(partial(self._show, step, tensors.copy(), observe))
+            if background:
+                background.start(partial(self._observe_step, step, tensors.copy(), observe))
             else:
-                self._show(step, tensors, observe)
+                self._observe_step(step, tensors, observe)
             for name in [name for name in own if last_use.get(name, -1) < start + len(step)]:
                 self._freed += getattr(own.pop(name), "nbytes", 0)
             if self._freed > _BYTES_BETWEEN_TRIMS:
                 self._freed = 0
                 trim_heap()
-        if behind:
-            behind.wait()
+        if background:
+            background.wait()
         return [self._value(name, tensors) for name in graph.outputs]
 
-    def _show(self, step: tuple[Node, ...], tensors: Tensors, observe: Observer) -> None:
+    def _observe_step(self, step: tuple[Node, ...], tensors: Tensors, observe: Observer) -> None:
         for node in step:
             observe(node, node.outputs, tensors)
             if node.bodies:
