@@ -84,7 +84,7 @@ def board(server, machine, tmp_path):
 
 @pytest.fixture
 def checkout(tmp_path, monkeypatch):
-    """A copy of what the commands read, on a machine that shows no GPU."""
+    """Work in a copy of the examples and configs, with every GPU hidden."""
     folder = tmp_path / "checkout"
     for name in ("examples", "configs"):
         shutil.copytree(Path(__file__).parents[1] / name, folder / name)

@@ -1,4 +1,4 @@
-"""Made-up detections, written out in each layout that detectors are exported with."""
+"""Synthetic detections, written out in each layout that detectors are exported with."""
 
 from dataclasses import dataclass, replace
 
@@ -75,7 +75,7 @@ class Scene:
         return (self.xyxy / CELLS[:, 2:] - middles) * [-1, -1, 1, 1]
 
     def bins(self, count):
-        """Logits whose distribution has the distances as its mean."""
+        """Return logits whose distribution has the distances as its mean."""
         near = 1 - np.abs(self.distances.clip(0, count - 1)[..., None] - np.arange(count))
         return 6 + np.log(near.clip(2e-4)).reshape(len(CELLS), -1)
 
@@ -86,7 +86,7 @@ class Scene:
         return np.hstack([self.centres / strides - CELLS[:, :2], sizes])
 
     def finished(self, *columns, rows=5, padded=0):
-        """The objects, then other boxes, then zeros."""
+        """Return rows as after NMS: the objects, then other boxes, then zeros."""
         kept = [*self.objects, *np.setdiff1d(np.arange(400), self.objects)[: rows - 5]]
         return np.pad(np.column_stack(columns)[kept], ((0, padded), (0, 0)))[None]
 
@@ -109,7 +109,7 @@ def by_stride(name, *columns, flat=False):
 
 
 def with_anchors(s):
-    """YOLOv5 before its Sigmoid. Each cell's second anchor has its box, and the others nothing."""
+    """Write YOLOv5's outputs before the Sigmoid. Only each cell's second anchor has a box."""
     strides = CELLS[:, 2:]
     box = np.hstack([(s.offsets[:, :2] + 0.5) / 2, np.sqrt(s.sizes / strides / 2) / 2])
     rows = logit(np.column_stack([box, s.scores, s.given_an_object]).clip(1e-4, 1 - 1e-4))
@@ -119,7 +119,7 @@ def with_anchors(s):
 
 @dataclass(frozen=True)
 class Export:
-    """`parts` are those of a scene that it holds beside boxes, scores and classes."""
+    """One export format. `parts` are the scene's fields in it besides boxes, scores and classes."""
 
     write: object
     layout: str

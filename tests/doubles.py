@@ -27,13 +27,12 @@ FAKE_GPU = Environment(
 
 
 class FakeEngines:
-    """Computes as the emulator does, apart from what a test injects.
+    """A back end that computes as the emulator does, apart from the faults that a test injects.
 
-    `broken(plan)` is the share of a plan's outputs that is lost,
-    `noisy(plan)` is how many runs in five are spoilt a little,
-    `unbuildable(plan)` fails its build, and `milliseconds(plan)` is its latency, of which
-    `layer_times(candidate)` has each node's. `refused` are
-    the nodes that its builder keeps off DLA, beyond the documented ones.
+    `broken(plan)` is the relative error added to a plan's outputs, and `noisy(plan)` is how many
+    runs in five get a small extra error. `unbuildable(plan)` makes the build fail.
+    `milliseconds(plan)` is the engine's latency, and `layer_times(candidate)` that of each node.
+    `refused` lists the nodes that the builder keeps off DLA, in addition to the documented ones.
     """
 
     name = "tensorrt"
@@ -116,7 +115,7 @@ class FakeEngines:
 
 
 def with_tf32(model):
-    """The model with each product's operands rounded to 11 bits, as TF32 kernels do."""
+    """Round the operands of each Conv or GEMM layer to 11 bits, as TF32 kernels do."""
     weights = {"tf32": Weight.of(np.float32(2**13 + 1))}
 
     def rule(node):

@@ -1,4 +1,4 @@
-"""Ways to apply a plan directly, to judge a written file, and to draw random graphs and plans."""
+"""Helpers that apply a plan directly, check a written model, and draw random graphs and plans."""
 
 import numpy as np
 import onnx
@@ -35,7 +35,7 @@ def scales(exponents):
 
 
 def written(result):
-    """The repaired model, which must have passed and must be valid."""
+    """Load the repaired model, and assert that it passed and is valid."""
     assert result.passed, result.verification.accuracy.failure
     proto = onnx.load(result.files[0])
     onnx.checker.check_model(proto, full_check=True)
@@ -92,7 +92,7 @@ _BODIES = (
 
 @st.composite
 def examples(draw, gains=(1.0,), bodies=True, opset=17):
-    """A graph of up to seven steps, with shared weights and outputs that may feed other nodes."""
+    """Draw a graph of up to seven steps, with shared weights and outputs that feed other nodes."""
     gain = st.sampled_from(gains)
     weights = {"epsilon": 1e-5, "trips": np.int64(2), "yes": np.True_}
     for index in range(2):
@@ -121,7 +121,7 @@ def examples(draw, gains=(1.0,), bodies=True, opset=17):
 
 @st.composite
 def plans(draw, structure):
-    """Any pins, and any exponents that the rules allow."""
+    """Draw a plan with any precision constraints, and any exponents that the rules allow."""
     exponents = {}
     for name in structure.rules:
         node, exponent = structure.model.nodes[name], draw(st.sampled_from([0, -6, -1, 3, 16]))

@@ -1,4 +1,4 @@
-"""What kernels do to a typed ONNX model, step by step and with none of precfix's code."""
+"""Emulate how kernels round and accumulate in a typed ONNX model, with none of precfix's code."""
 
 import math
 
@@ -10,7 +10,7 @@ from tests.oracle import FLOAT, HALF, with_rounding
 
 
 def as_on_engine(model: onnx.ModelProto, *, tf32: bool = False) -> onnx.ModelProto:
-    """Round each FP16 tensor, and each FP16 sum after every 16 terms and every kernel position."""
+    """Round each FP16 tensor, and each FP16 accumulator after 16 terms or a kernel position."""
     model = onnx.shape_inference.infer_shapes(model)
     graph, nodes = model.graph, []
     values = {v.name: v.type.tensor_type for v in (*graph.input, *graph.value_info, *graph.output)}
@@ -56,7 +56,7 @@ def as_on_engine(model: onnx.ModelProto, *, tf32: bool = False) -> onnx.ModelPro
 
 
 def _masks(node, shape):
-    """One for each step, which keeps that step's terms of the second operand."""
+    """Return a mask for each accumulation step, which selects its terms of the second operand."""
     if node.op_type == "MatMul":
         steps = np.arange(shape[-2])[:, None] // 16
     else:

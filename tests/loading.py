@@ -1,4 +1,4 @@
-"""Models and options in the form that precfix's inner functions take."""
+"""Build models and options in the form that precfix's internal functions take."""
 
 from precfix.model.normalize.load import normalized, read_model
 from precfix.options import Options, parse_option

@@ -1,4 +1,4 @@
-"""Small models in ONNX text, and a way to judge a repaired one that shares no code with precfix."""
+"""Build small models from ONNX text, and measure a repaired one with none of precfix's code."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ def as_stored(value):
 
 
 def parse(text, opset=17, **weights):
-    """`text` begins at the signature: `(float[2] x) => (float[2] y) { y = Relu(x) }`."""
+    """Parse ONNX text from its signature on: `(float[2] x) => (float[2] y) { y = Relu(x) }`."""
     model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}]> test {text}')
     for name, value in weights.items():
         model.graph.initializer.append(numpy_helper.from_array(as_stored(value), name))
@@ -25,7 +25,7 @@ def parse(text, opset=17, **weights):
 
 
 def matrix(*shape, gain=1.0, seed=0):
-    """Weights that multiply the size of their input by about `gain`."""
+    """Return random weights that multiply the magnitude of their input by about `gain`."""
     fan_in = shape[0] if len(shape) == 2 else np.prod(shape[1:])
     return np.random.default_rng([seed, *shape]).normal(size=shape) * gain / np.sqrt(fan_in)
 
@@ -54,6 +54,6 @@ class Example:
 
 
 def emulated_error(original, repaired, samples):
-    """The largest relative L2 error over samples and outputs. NaN counts as infinite."""
+    """Return the largest relative L2 error over samples and outputs. NaN counts as infinite."""
     rounded = with_rounding(repaired)
     return max(error_of(run(original, sample), run(rounded, sample)) for sample in samples)

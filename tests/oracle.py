@@ -1,4 +1,4 @@
-"""Judge an ONNX file without any of precfix's code: emulate it, compare it, and parse it."""
+"""Check an ONNX file without any of precfix's code: emulate it, compare it, and parse it."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
 
 
 def _types(model: onnx.ModelProto) -> dict[str, int]:
-    """The element type of each plain tensor in a model whose shapes have been inferred."""
+    """Return the element type of each plain tensor in a model whose shapes have been inferred."""
     types = {}
     for graph in _graphs(model.graph):
         values = (*graph.input, *graph.output, *graph.value_info)
@@ -63,9 +63,9 @@ def _types(model: onnx.ModelProto) -> dict[str, int]:
 
 
 def with_rounding(model: onnx.ModelProto, rounded: Collection[int] = _NARROW) -> onnx.ModelProto:
-    """The model in FP32, where each tensor of a `rounded` type makes a round trip through it.
+    """Convert the model to FP32, and round each tensor of a `rounded` type through that type.
 
-    For FP32 tensors, that trip is through FP16.
+    If `rounded` includes FP32, those tensors are rounded through FP16.
     """
     model = onnx.shape_inference.infer_shapes(model)
     narrow = {n: HALF if t == FLOAT else t for n, t in _types(model).items() if t in rounded}
@@ -116,7 +116,7 @@ def _widen_tensor(tensor: TensorProto) -> None:
 
 
 def error_of(expected: Any, actual: Any, shapes_only: bool = False) -> float:
-    """The worst relative L2 error of a float output, or share of unequal values of another."""
+    """Return the worst relative L2 error, or for a non-float output the share of unequal values."""
     if isinstance(expected, list):
         if not isinstance(actual, list) or len(actual) != len(expected):
             return math.inf
@@ -138,7 +138,7 @@ def error_of(expected: Any, actual: Any, shapes_only: bool = False) -> float:
 
 
 def peak_in(model: onnx.ModelProto, sample: Mapping[str, Any]) -> float:
-    """The largest finite magnitude in any FP32 tensor of the main graph."""
+    """Return the largest finite magnitude in any FP32 tensor of the main graph."""
     model = onnx.shape_inference.infer_shapes(model)
     inner = [v for v in model.graph.value_info if v.type.tensor_type.elem_type == FLOAT]
     model.graph.output.extend(inner)
@@ -148,7 +148,7 @@ def peak_in(model: onnx.ModelProto, sample: Mapping[str, Any]) -> float:
 
 
 def fp32_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
-    """The nodes that compute in FP32 although ONNX defines them for FP16 too."""
+    """List the nodes that compute in FP32 although ONNX defines them for FP16 too."""
     model = onnx.shape_inference.infer_shapes(model)
     types, opsets = _types(model), {o.domain: o.version for o in model.opset_import}
     found = []
@@ -170,7 +170,7 @@ def _tensorrt() -> tuple[Any, Any, Any]:
 
 
 def tensorrt_refusal(model: onnx.ModelProto) -> str | None:
-    """Why TensorRT-RTX's parser refuses the model, or None if it takes it. Needs no GPU."""
+    """Return the errors of TensorRT-RTX's parser, or None if it accepts the model. Needs no GPU."""
     api, logger, builder = _tensorrt()
     network = builder.create_network(0)
     parser = api.OnnxParser(network, logger)

@@ -202,7 +202,7 @@ BRANCH = Example(
     },
 )
 
-# Faults inside kernels. No tensor of these models leaves the range.
+# These models overflow inside a kernel, although none of their tensors exceeds FP16's range.
 
 CANCELLING_MATMUL = Example(
     "(float[1,64] x) => (float[1,64] y) { [sum] y = MatMul(x, w) }",
@@ -252,7 +252,7 @@ def _encoder_layer(n, x, skip):
     {skip}"""
 
 
-# A transformer whose skip connection is scaled on its way to the sum with a product.
+# A transformer whose skip connection is scaled before it is added to the output of a MatMul.
 SCALED_SKIP = Example(
     f"""(int64[8,32] x) => (float[8,32,128] y) {{
     words = Gather(table, x)  used = Greater(x, zero)  wide = Unsqueeze(used, axes)

@@ -1,4 +1,4 @@
-"""What must hold for any graph and any plan. The examples are the same on every run."""
+"""Properties of any graph under any plan. The examples are the same on every run."""
 
 import tempfile
 from dataclasses import replace
@@ -92,7 +92,7 @@ def largest_fp16_value(proto, samples):
 
 @seeded(40)
 @given(examples(EXTREME_GAINS, bodies=False), st.sampled_from(["pin", "scale,constants,pin"]))
-def test_a_repair_is_right_and_no_fp32_node_can_go(example, strategies):
+def test_a_repair_is_accurate_and_needs_every_fp32_node(example, strategies):
     original, samples = example.model(), example.samples(3)
     with tempfile.TemporaryDirectory() as folder:
         common = {"backend": "emulator", "cache": Path(folder, "cache")}

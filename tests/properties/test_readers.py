@@ -83,7 +83,7 @@ def test_damaged_yaml_names_its_file(tmp_path, read, text, changes):
 
 
 def places(value):
-    """Each container in a document, with each of its keys."""
+    """List each container in a document with each of its keys."""
     keys = value if isinstance(value, dict) else range(len(value)) if type(value) is list else ()
     return [found for key in keys for found in [(value, key), *places(value[key])]]
 

@@ -1,4 +1,4 @@
-"""Every sample that a path or a glob stands for is read once, or else counted in a warning."""
+"""Every sample that a path or a glob matches is read once, or else counted in a warning."""
 
 from pathlib import Path
 
@@ -52,7 +52,7 @@ def test_a_folder_is_searched_to_any_depth():
     assert_holds(read(ONE, inputs="data"), SINGLES[:1])
 
 
-def test_two_stars_pass_over_results_and_what_was_kept_of_them():
+def test_two_stars_skip_output_folders_and_their_backups():
     write("data/0.npz", SINGLES[0])
     for folder in ("data/out", "data/out/kept-1"):
         write(f"{folder}/plan.weights.npz", {"nodes": np.zeros(1)})

@@ -66,7 +66,7 @@ def test_a_model_that_takes_bytes_gets_them_as_they_are(read, fit, corner):
     ("shape", "given", "message"),
     [
         ("1,3,6,5", {}, "say how its pixels are scaled"),
-        ("1,3,6,5", {"image_mean": 0.5, "image_std": 255}, "looks meant for pixels in 0..1"),
+        ("1,3,6,5", {"image_mean": 0.5, "image_std": 255}, "seems to be for pixels in 0..1"),
         ("1,3,6,5", {"image_std": "1,2"}, "each of 3 channels"),
         ("1,3,6,3", {"image_std": 1}, "Give --image-layout"),
         ("1,3,6,5", {"image_std": 1, "image_layout": "nhwc"}, "has 5 channels"),
@@ -80,7 +80,7 @@ def test_nothing_is_guessed(read, shape, given, message):
         read(shape, **given)
 
 
-def test_a_deep_or_damaged_image_is_refused(read, tmp_path):
+def test_a_16_bit_or_damaged_image_is_refused(read, tmp_path):
     Image.new("I;16", (4, 4), 4000).save(path := tmp_path / "images" / "cats" / "1.PNG")
     with pytest.raises(InputError, match="more than 8 bits"):
         read("1,1,4,5", image_std=1)
@@ -94,7 +94,7 @@ def byte_model(shape):
 
 
 def read_one(tmp_path, pixels, size, **given):
-    """Read a grey picture into an input of this height and width."""
+    """Read a grey image into an input of this height and width."""
     Image.fromarray(np.uint8(pixels)).save(path := tmp_path / "one.png")
     model = byte_model(f"1,1,{size[0]},{size[1]}")
     sample, (placement,) = read_batch(model, options(image_layout="nchw", **given), [path])
@@ -104,7 +104,7 @@ def read_one(tmp_path, pixels, size, **given):
 @pytest.mark.parametrize("resize", ["smooth", "bilinear", "nearest"])
 @pytest.mark.parametrize("fit", ["stretch", "crop", "letterbox", "letterbox-top-left"])
 @pytest.mark.parametrize("shape", [(90, 160), (160, 90)])
-def test_a_placement_leads_back_to_the_picture(shape, fit, resize, tmp_path):
+def test_a_placement_leads_back_to_the_image(shape, fit, resize, tmp_path):
     picture = np.zeros(shape)
     picture[40:70, 50:80] = 255
     given = {"image_fit": fit, "image_resize": resize, "image_pad": 0}
@@ -144,7 +144,7 @@ def test_a_smooth_crop_is_pillows(tmp_path):
     np.testing.assert_array_equal(pixels, expected)
 
 
-def test_a_short_batch_is_filled_with_its_own_pictures(tmp_path):
+def test_a_short_batch_is_filled_with_its_own_images(tmp_path):
     paths, model = [tmp_path / "a.png", tmp_path / "b.png"], byte_model("3,1,6,5")
     for value, path in enumerate(paths, 1):
         Image.new("L", (8 * value, 8), value).save(path)
@@ -154,7 +154,7 @@ def test_a_short_batch_is_filled_with_its_own_pictures(tmp_path):
     assert [each.picture for each in placements] == [(8, 8), (16, 8)]
 
 
-def test_a_plan_records_how_pictures_were_resized():
+def test_a_plan_records_how_images_were_resized():
     given = {"image_fit": "letterbox-top-left", "image_pad": 0, "image_resize": "nearest"}
     assert written_options(options(**given)).items() >= given.items()
 

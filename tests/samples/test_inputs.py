@@ -68,7 +68,7 @@ def test_a_stack_is_cut_into_samples(stored, name):
     assert_holds(read(ONE, inputs=name), [{"x": x} for x in X])
 
 
-def test_an_open_batch_is_cut_only_as_the_flags_say():
+def test_a_dynamic_batch_is_cut_only_as_the_flags_say():
     write("all.npy", X[:, 0])
     assert_holds(read(BATCHED, inputs="all.npy"), [{"x": X[:, 0]}])
     assert_holds(read(BATCHED, inputs="all.npy", shapes="x:1x3x4x5"), [{"x": x} for x in X])
@@ -171,23 +171,28 @@ def test_every_source_counts_parses_again_and_pickles(key, value):
         (ONE, "a.npy", X[0].ravel(), "right number of values"),
         (ONE, "a.npy", X[0].astype(np.uint8), "not yet normalised"),
         (ONE, "a.npy", np.float64(X[0]) * 1e300, "Some values would change"),
-        (ONE, "a.npy", np.array([{"x": X[0]}]), "loads no pickle"),
-        (ONE, "a.npy", X[:0], "hold no sample"),
+        (ONE, "a.npy", np.array([{"x": X[0]}]), "does not load pickles"),
+        (ONE, "a.npy", X[:0], "contain no samples"),
         (ONE, "a.pkl", X[0], "is a pickle"),
-        (ONE, "a.csv", X[0], "cannot tell what"),
+        (ONE, "a.csv", X[0], "does not recognise the format"),
         (ONE, "a.bin", X[0].astype(np.float16), "120 bytes.*takes 240.*float16"),
-        (ONE, "a.bin", X[:2], "float64 values.*Or it holds 2 samples"),
+        (ONE, "a.bin", X[:2], "float64 values.*Or it contains 2 samples"),
         (BATCHED, "a.bin", X, "--shapes x:3x3x4x5"),
-        (OPEN, "a.bin", X, "axis 1, 'T', open.*--shapes x:1xSIZE"),
+        (OPEN, "a.bin", X, "axis 1, 'T', is unknown.*--shapes x:1xSIZE"),
         (TWO, "a.npy", X[0], "takes 2 inputs"),
         (TWO, "a.npz", {"x": PAIRS[0]["x"]}, "lacks the input 'ids'"),
         (TWO, "a.npz", {**PAIRS[0], "id": X}, "Did you mean 'ids'"),
         (TWO, "a.npz", {**PAIRS[0], "ids": np.full((1, 4), 0.5)}, "Some values would change"),
         (TWO, "a.npz", {**PAIRS[0], "x": np.zeros((2, 4))}, "stack the same number"),
-        (TWO, "input_0.pb", PAIRS[0]["x"], "gives 1 input files"),
-        (ONE, "a.json", {"lst": []}, "holds outputs"),
-        (ONE, "a.json", [{"x": {"tensor": "", "polygraphy_class": "Tensor"}}], "loads no pickle"),
-        (ONE, "a.json", [{"x": [[1], [1, 2]]}], "no array"),
+        (TWO, "input_0.pb", PAIRS[0]["x"], "has 1 input_N.pb file"),
+        (ONE, "a.json", {"lst": []}, "contains outputs"),
+        (
+            ONE,
+            "a.json",
+            [{"x": {"tensor": "", "polygraphy_class": "Tensor"}}],
+            "does not load pickles",
+        ),
+        (ONE, "a.json", [{"x": [[1], [1, 2]]}], "cannot be converted to an array"),
     ],
 )
 def test_an_unusable_file_gets_its_likely_cause(text, name, stored, message):
@@ -219,8 +224,8 @@ def test_test_data_cannot_point_to_another_file():
     ("given", "message"),
     [
         ({"inputs": "absent"}, "do not exist"),
-        ({"inputs": "data"}, "holds no samples"),
-        ({"inputs": [1]}, "is a int"),
+        ({"inputs": "data"}, "contains no samples"),
+        ({"inputs": [1]}, "has the type int"),
         ({"load_inputs": "xx:data"}, "Did you mean 'x'"),
         ({"data_loader_script": lambda: None}, "returned NoneType"),
         ({"data_loader_script": lambda: (1 / 0 for _ in "a")}, "ZeroDivisionError"),
@@ -250,7 +255,7 @@ def test_a_stack_streams():
     ("given", "message"),
     [
         ({"inputs": "sparse.npy"}, "limit of 2 GiB"),
-        ({"inputs": "claims.npz"}, "ends early"),
+        ({"inputs": "claims.npz"}, "is truncated"),
         ({"inputs": "sparse.json"}, "limit of 1 GiB"),
         ({"shapes": "x:99999x99999"}, "limit of 2 GiB"),
         ({"inputs": {"x": [[1.0]]}, "max_shapes": "x:99999x99999"}, "limit of 2 GiB"),

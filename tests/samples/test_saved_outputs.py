@@ -50,14 +50,14 @@ def test_saved_outputs_whose_compressed_data_is_damaged_are_refused(repair, tmp_
     np.savez_compressed(path := tmp_path / "right.npz", y=RIGHT)
     data = bytearray(path.read_bytes())
     name, extra = (int.from_bytes(data[at : at + 2], "little") for at in (26, 28))
-    data[30 + name + extra] = 0xFF  # no kind of block begins so
+    data[30 + name + extra] = 0xFF  # an invalid deflate block type
     path.write_bytes(data)
     with pytest.raises(precfix.InputError, match=r"right\.npz is not a readable NumPy file"):
         repair(SCORER, inputs=[SAMPLE], reference=path)
 
 
 @pytest.mark.parametrize("name", ["right.npz", "right.npy", "right.raw"])
-def test_saved_outputs_are_held_to_the_limit_on_a_tensor(name, repair, tmp_path, monkeypatch):
+def test_saved_outputs_are_subject_to_the_tensor_size_limit(name, repair, tmp_path, monkeypatch):
     large = np.zeros(1024, np.float32)
     np.savez(tmp_path / "right.npz", y=large)
     np.save(tmp_path / "right.npy", large)
@@ -79,14 +79,14 @@ def test_saved_outputs_are_held_to_the_limit_on_a_tensor(name, repair, tmp_path,
     ],
     ids=["flat", "squeezed", "extra axis", "bytes", "big-endian doubles", "by columns"],
 )
-def test_a_reference_is_read_in_every_form_that_leaves_no_doubt(stored, tmp_path):
+def test_a_reference_is_read_in_every_unambiguous_form(stored, tmp_path):
     np.savez(path := tmp_path / "right.npz", y=stored(RIGHT / 2))
     assert verify(reference=path).verification.accuracy.error == pytest.approx(1, abs=1e-4)
 
 
 @pytest.mark.parametrize("option", ["reference", "observed"])
 @pytest.mark.parametrize("name", ["y.NPY", "y.NPZ", "y.bin"])
-def test_the_ending_tells_the_form_in_either_case(option, name, tmp_path):
+def test_the_extension_selects_the_format_in_upper_or_lower_case(option, name, tmp_path):
     with (path := tmp_path / name).open("wb") as file:
         {".NPY": np.save, ".NPZ": np.savez}.get(path.suffix, lambda f, y: y.tofile(f))(file, RIGHT)
     assert verify(**{option: path}).passed
@@ -94,9 +94,9 @@ def test_the_ending_tells_the_form_in_either_case(option, name, tmp_path):
 
 @pytest.mark.parametrize("option", ["reference", "observed"])
 @pytest.mark.parametrize("dtype", ["U8", "complex64", "V4"])
-def test_values_that_are_no_real_numbers_are_refused(option, dtype, tmp_path):
+def test_values_that_are_not_real_numbers_are_refused(option, dtype, tmp_path):
     np.save(path := tmp_path / "y.npy", np.zeros(RIGHT.shape, dtype))
-    with pytest.raises(precfix.InputError, match="the output holds real numbers"):
+    with pytest.raises(precfix.InputError, match="the output contains real numbers"):
         verify(**{option: path})
 
 
@@ -105,7 +105,7 @@ def test_values_that_are_no_real_numbers_are_refused(option, dtype, tmp_path):
     [
         (RIGHT.T, r"as float32\[16, 1, 2\], but the model gives float32\[2, 1, 16\]"),
         (RIGHT.astype(np.float16).reshape(-1).view(np.uint8), r"as uint8\[64\]"),
-        (RIGHT * np.nan, "holds NaN in 'y'"),
+        (RIGHT * np.nan, "contains NaN in 'y'"),
     ],
 )
 def test_a_reference_that_no_model_could_match_is_refused(values, message, tmp_path):
@@ -146,5 +146,5 @@ def test_polygraphys_saved_outputs_serve_as_the_reference(repair, tmp_path):
     doubled = polygraphy_outputs(path, ort=[2 * values for values in right])
     assert not repair(zoo.HEALTHY, reference=doubled).passed
     path.write_text("[1, 2]")
-    with pytest.raises(InputError, match="does not hold Polygraphy's outputs"):
+    with pytest.raises(InputError, match="does not contain Polygraphy's outputs"):
         repair(zoo.HEALTHY, reference=path)

@@ -61,7 +61,7 @@ def test_spellings(written):
         *("a:1,a:2", "a:99999999999", "a:Nx3,b:2", "a:[-1,3] b:[2]", {"a": "1xx3"}),
     ],
 )
-def test_what_is_no_shape_is_refused(written):
+def test_an_invalid_shape_is_refused(written):
     with pytest.raises(InputError, match="--shapes cannot be"):
         parse_option("shapes", written)
 
@@ -78,7 +78,7 @@ def test_flags_add_derived_samples_and_carry_over_by_the_dimensions_name(read):
     samples, profile = read(inputs=[sample(2, 3)], **flags)
     assert profile["mask"] == ((1, 1), (2, 4), (3, 5))
     assert samples.labels[1:] == [
-        f"derived from 0 at the {word} shape" for word in ("least", "largest", "usual")
+        f"derived from 0 at the {word} shape" for word in ("min", "max", "opt")
     ]
     assert samples.get(2)["x"].tolist() == [[0, 1, 2, 0, 1], [3, 4, 5, 3, 4], [0, 1, 2, 0, 1]]
     assert timing_sample(samples, options(**flags)) == 3
@@ -128,7 +128,7 @@ def test_a_corner_that_cannot_run_is_an_error_only_if_a_flag_names_it(read):
     [
         (
             {},
-            r"\[N, T\], which leaves the size of axis 1, 'T', open. Set it with --shapes x:1xSIZE",
+            r"\[N, T\], so the size of axis 1, 'T', is unknown. Set it with --shapes x:1xSIZE",
         ),
         ({"shapes": "z:1x2"}, "the model's inputs are x, mask"),
         ({"shapes": "x:1x2x3"}, r"the model declares \[N, T\]"),
@@ -143,8 +143,8 @@ def test_a_message_names_the_dimension_and_the_flag(read, given, message):
 
 def test_a_sum_that_overflows_only_at_the_largest_shape_is_repaired(repair, tmp_path):
     long = [{"x": np.full((4, 4096), 75, np.float32)}]
-    for flags, holds in (({}, False), ({"max_shapes": "x:4x4096"}, True)):
+    for flags, is_accurate in (({}, False), ({"max_shapes": "x:4x4096"}, True)):
         assert repair(SUMMING, **flags).passed
         repaired = onnx.load(tmp_path / "out" / "model.onnx")
-        assert (emulated_error(SUMMING.model(), repaired, long) < 1e-2) == holds
+        assert (emulated_error(SUMMING.model(), repaired, long) < 1e-2) == is_accurate
     assert [d.dim_param for d in repaired.graph.input[0].type.tensor_type.shape.dim] == ["N", "T"]

@@ -10,7 +10,7 @@ from tests.fake_tensorrt import FakeTensorRT
 from tests.models import Example, matrix
 from tests.oracle import runner, with_rounding
 
-# Each step adds little to a large sum, so one step is right and a hundred are not.
+# Each step adds a small value to a large sum, so one step is accurate and a hundred are not.
 METER = Example(
     """(float[1,8] x, float[1,16] state) => (float[1,4] y, float[1,16] next_state) {
     h = MatMul(x, w)  p = Sigmoid(h)  d = Mul(p, rate)  [sum] next_state = Add(state, d)
@@ -27,7 +27,7 @@ def stream(steps=160, seed=1):
 
 
 def drift(result, steps):
-    """The written model's error after a new sequence, by code that is not precfix's."""
+    """Measure the written model's error after a new sequence, with none of precfix's code."""
     ends = []
     for model in (METER.model(), with_rounding(onnx.load(result.files[0]))):
         step, state = runner(model), steps[0]["state"]

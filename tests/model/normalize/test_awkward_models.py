@@ -23,7 +23,7 @@ HOT = Example(f"(float[4,8] x) => (float[4,8] y) {{ {CORE} }}", normal(4, 8), WE
 
 
 @pytest.fixture
-def mend(repair):
+def repair_proto(repair):
     """Repair a proto that has been edited, on an example's samples."""
 
     def call(proto, example=HOT, **options):
@@ -57,11 +57,11 @@ def test_every_opset_is_repaired(opset, repair):
 
 
 @pytest.mark.parametrize("names", [("", "", ""), ("same",) * 3, ("卷积/1", "é ü", "a: #b\n")])
-def test_any_node_names_give_a_plan_that_applies_again(names, mend, tmp_path):
+def test_any_node_names_give_a_plan_that_applies_again(names, repair_proto, tmp_path):
     proto = HOT.model()
     for node, name in zip(proto.graph.node, names, strict=True):
         node.name = name
-    result = mend(proto, strategies="pin")
+    result = repair_proto(proto, strategies="pin")
     first = written(result)
     assert len(result.plan.pinned) == 3
     again = precfix.apply(
@@ -70,17 +70,17 @@ def test_any_node_names_give_a_plan_that_applies_again(names, mend, tmp_path):
     assert onnx.load(again.files[0]) == first
 
 
-def test_unsorted_nodes_are_sorted(mend):
+def test_unsorted_nodes_are_sorted(repair_proto):
     proto = HOT.model()
     proto.graph.node.reverse()
-    scaled_only(mend(proto))
+    scaled_only(repair_proto(proto))
 
 
-def test_weights_may_be_inputs_constants_or_sparse(mend):
+def test_weights_may_be_inputs_constants_or_sparse(repair_proto):
     proto = HOT.model()
     w, v = (numpy_helper.to_array(weight) for weight in proto.graph.initializer)
     proto.graph.input.append(helper.make_tensor_value_info("w", TensorProto.FLOAT, [8, 8]))
-    assert [value.name for value in scaled_only(mend(proto)).graph.input] == ["x"]
+    assert [value.name for value in scaled_only(repair_proto(proto)).graph.input] == ["x"]
     del proto.graph.initializer[:], proto.graph.input[1:]
     proto.graph.node.append(
         helper.make_node("Constant", [], ["w"], value=numpy_helper.from_array(w))
@@ -89,7 +89,7 @@ def test_weights_may_be_inputs_constants_or_sparse(mend):
         parts = numpy_helper.from_array(v.ravel(), "v"), numpy_helper.from_array(indices)
         del proto.graph.sparse_initializer[:]
         proto.graph.sparse_initializer.append(helper.make_sparse_tensor(*parts, v.shape))
-        scaled_only(mend(proto))
+        scaled_only(repair_proto(proto))
 
 
 def test_a_shared_weight_is_split_where_its_uses_differ(repair):
@@ -127,10 +127,10 @@ def test_a_stale_output_declaration_is_corrected(signature, shape, repair):
     assert "'y' is declared as" in warning
 
 
-def test_stale_inner_declarations_are_ignored(mend):
+def test_stale_inner_declarations_are_ignored(repair_proto):
     proto = HOT.model()
     proto.graph.value_info.append(helper.make_tensor_value_info("h", TensorProto.FLOAT16, [1, 2]))
-    scaled_only(mend(proto))
+    scaled_only(repair_proto(proto))
 
 
 def test_an_output_with_no_declared_shape_gets_one(repair):
@@ -200,9 +200,9 @@ def recurrent(op, lengths=None):
 
 @pytest.mark.parametrize("op", ["RNN", "GRU", "LSTM"])
 @pytest.mark.parametrize(("lengths", "narrow"), [(None, True), ([5, 5], True), ([5, 3], False)])
-def test_recurrent_nodes_are_narrow_unless_their_lengths_vary(op, lengths, narrow, mend):
+def test_recurrent_nodes_are_fp16_unless_their_lengths_vary(op, lengths, narrow, repair_proto):
     example, proto = recurrent(op, lengths)
-    result = mend(proto, example)
+    result = repair_proto(proto, example)
     assert result.fixed_nodes == ({} if narrow else {"cell": "TensorRT's parser"})
     assert result.plan.fp32_nodes == ()
     assert emulated_error(proto, written(result), example.samples(2)) < 1e-2
@@ -235,7 +235,7 @@ def test_tensorrt_parses_recurrent_nodes(op, lengths, target):
         "Gemm<beta=0.5>(m, m, m)",
     ],
 )
-def test_tensorrt_parses_operators_that_it_lacks_in_a_narrow_type(node, target):
+def test_tensorrt_parses_operators_that_it_lacks_in_16_bits(node, target):
     pytest.importorskip("tensorrt_rtx")
     proto = parse(f"(float[1,2,4,4] x, float[4,4] m) => (float[A,B,C,D] y) {{ y = {node} }}", 22)
     assert tensorrt_refusal(converted(structure_of(proto, target), Plan(target))) is None
@@ -280,7 +280,7 @@ def test_a_bitcast_keeps_its_types(repair):
     assert operators(written(result)) == ["BitCast"]
 
 
-def test_a_test_for_infinity_stays_one(repair):
+def test_a_comparison_with_infinity_is_preserved(repair):
     example = Example(
         """(float[8] x) => (float[8] y) { p = Greater(x, zero)  m = Where(p, x, lowest)
         hidden = Equal(m, lowest)  y = Where(hidden, zero, x) }""",
@@ -292,7 +292,7 @@ def test_a_test_for_infinity_stays_one(repair):
     assert result.plan.constants == result.plan.fp32_nodes == ()
 
 
-def test_the_runtimes_own_operators_get_their_true_types(mend):
+def test_the_runtimes_own_operators_get_their_true_types(repair_proto):
     example = Example(
         """(float[4,8] x) => (float[4,8] y) { q = com.microsoft.QuantizeLinear(x, step, zero)
         d = com.microsoft.DequantizeLinear(q, step, zero)  g = com.microsoft.Gelu(d)
@@ -303,11 +303,11 @@ def test_the_runtimes_own_operators_get_their_true_types(mend):
     proto = example.model()
     proto.opset_import.add(domain="com.microsoft", version=1)
     assert read_model(proto).model.dtype("q") == TensorProto.INT8
-    assert written(mend(proto, example)).opset_import[1].domain == "com.microsoft"
+    assert written(repair_proto(proto, example)).opset_import[1].domain == "com.microsoft"
 
 
 @pytest.mark.parametrize("opset", [9, 11, 13])
-def test_bf16_moves_an_old_model_to_the_opset_that_has_it(opset, repair):
+def test_bf16_upgrades_an_old_model_to_the_opset_that_has_it(opset, repair):
     example = Example(
         """(float[1,3,6,6] x) => (float[1,4,2,2] y) { [conv] c = Conv(x, k)  r = Clip(c)
         p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(r)  y = Softmax(p) }""",

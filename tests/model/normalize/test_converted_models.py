@@ -26,7 +26,7 @@ def draw(rng):
 
 
 def exact_error(original, result, samples):
-    """Against the original computed in FP32, where ONNX Runtime would round parts of it."""
+    """Measure the error against the original in FP32. ONNX Runtime would round parts of it."""
     exact, rounded = with_rounding(original, rounded=()), with_rounding(written(result))
     return max(error_of(run(exact, sample), run(rounded, sample)) for sample in samples)
 
@@ -39,7 +39,7 @@ def test_an_fp16_model_is_scaled_and_keeps_its_interface(repair):
     assert operators(written(result)) == ["MatMul", "MatMul"]
     assert exact_error(example.model(), result, example.samples(2, seed=9)) < 1e-2
     (warning,) = read_model(example.model()).warnings
-    assert "already holds float16" in warning
+    assert "already contains float16" in warning
 
 
 def test_a_mixed_model_loses_the_casts_that_it_does_not_need(repair):
@@ -82,7 +82,7 @@ def test_a_mask_factor_that_has_overflowed_is_made_finite(repair):
 @pytest.mark.parametrize(
     ("nodes", "value", "finding"),
     [
-        ("y = Mul(x, c)", np.inf, "hold Inf or NaN"),
+        ("y = Mul(x, c)", np.inf, "contain Inf or NaN"),
         ("y = Mul(x, c)", 65504, "clamped"),
         ("y = Mul(x, c)", 0, "are zero"),
         ("y = Mul(x, c)", 1e-7, "below FP16's normal range"),
@@ -168,7 +168,7 @@ def test_tensorrt_parses_a_repaired_quantized_model(real, repair):
     assert tensorrt_refusal(written(repair(quantized(real, np.int8)))) is None
 
 
-def test_an_overflow_inside_an_fp16_quantized_region_is_pinned(repair):
+def test_an_overflow_inside_an_fp16_quantized_region_is_kept_in_fp32(repair):
     example = Example(
         """(float16[4,8] x) => (float16[4,8] y) { k = DequantizeLinear(stored, unit)
         [inner] h = MatMul(x, k)  y = MatMul(h, v) }""",

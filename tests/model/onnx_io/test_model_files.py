@@ -1,4 +1,4 @@
-"""External data, the model's hash, damaged files, and the limits on what a file may ask for."""
+"""External data, the model's hash, damaged files, and the size limits for models."""
 
 import os
 import random
@@ -93,7 +93,12 @@ def test_external_data_cannot_leave_the_folder(place, route, tmp_path):
 
 @pytest.mark.parametrize(
     ("location", "message"),
-    [("gone.bin", "missing"), ("short.bin", "ends before"), ("", "missing"), ("a\0b", "no usable")],
+    [
+        ("gone.bin", "missing"),
+        ("short.bin", "ends before"),
+        ("", "missing"),
+        ("a\0b", "not a usable"),
+    ],
 )
 def test_unusable_external_data_is_named(location, message, tmp_path):
     VALUES[:3].tofile(tmp_path / "short.bin")
@@ -252,7 +257,7 @@ def test_models_past_the_limits_are_refused_under_a_cap_on_time_and_memory(tmp_p
         stream.truncate(2**32)
     os.mkfifo(tmp_path / "pipe.onnx")
     lines = loaded_under_a_cap([*paths, tmp_path / "huge.onnx", tmp_path / "pipe.onnx"])
-    expected = [*(text for text, _ in cases), "ends at 2 GiB", "not a regular file"]
+    expected = [*(text for text, _ in cases), "limited to 2 GiB", "not a regular file"]
     for text, line in zip(expected, lines, strict=True):
         assert text in line
 

@@ -44,7 +44,7 @@ def test_a_wrong_shape_does_no_harm(claimed, model):
     np.testing.assert_array_equal(traced(wrong, {"x": X, "i": np.array([3])})["n"], -X)
 
 
-def test_a_fault_of_the_sample_is_still_reported(model):
+def test_an_error_caused_by_the_sample_is_still_reported(model):
     with pytest.raises(RuntimeFailure, match="out of data bounds"):
         traced(model, {"x": X, "i": np.array([5000])})
 
