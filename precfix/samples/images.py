@@ -75,7 +75,7 @@ def read_batch(
 def _image_format(model: Model, options: Options) -> _ImageFormat:
     if len(names := model.graph.inputs) != 1:
         raise InputError(
-            f"Images can fill only one input, but the model has {len(names)} "
+            f"Images can fill only one input, but the model needs {len(names)} "
             f"({', '.join(names)}). Give each of the other inputs with --load-inputs "
             "NAME:FILE.npy."
         )
