@@ -1,4 +1,9 @@
-"""The README and docs/ stay true. docs/architecture.md says how their blocks are marked."""
+"""Check the README and docs/ against the program.
+
+Each page's `sh` and `python` blocks run in order, apart from `pip` and `pytest`. A block that needs
+a GPU, a board or the reader's own files is opened with `sh manual`. A command that should fail ends
+with `# exits 1`. A `text` block directly after a command is compared with its output.
+"""
 
 import re
 import shlex
@@ -20,14 +25,15 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(.*)\n((?s:.*?))^```\n(?:\n```text\n((?s:.*?))^```\n)?", re.MULTILINE)
 FLAG = re.compile(r"(?<![\w-])--[a-zA-Z][\w-]*")
-# Those of other programs, as the prose names them.
-FOREIGN_FLAGS = {"--save-inputs", "--save-outputs", "--trtexec", "--system-site-packages"}
+# Flags of other programs that the pages mention.
+FOREIGN_FLAGS = {"--save-inputs", "--save-outputs", "--system-site-packages"}
 FOREIGN_FLAGS |= {"--fp16", "--show"}
 FOREIGN_COMMAND = re.compile(
     r"\b(?:python3? -m \w|dask (?:worker|scheduler) |pip install )[^`&\n]*"
 )
 # These lines of a summary depend on which TensorRT is installed.
 LOCAL_LINES = ("Engine ", "Wrote ")
+MOST_WORDS = 16_000
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -41,7 +47,10 @@ def prose_of(page):
 
 
 def run_line(line):
-    """precfix runs in this process, since starting it costs more than these repairs."""
+    """Run one line of a shell block, and return what precfix printed.
+
+    precfix runs in this process, because starting it takes longer than these repairs.
+    """
     status = int(found[1]) if (found := re.search(r"# exits (\d+)$", line)) else 0
     printed = ""
     for command in line.split("&&"):
@@ -61,7 +70,7 @@ def unwrapped(text):
 
 
 def wording(line):
-    """Figures and the padding around them differ between machines."""
+    """Return a line without its figures and padding, which differ between machines."""
     return " ".join(re.sub(r"\d[\d.,e+-]*", "0", line).split())
 
 
@@ -111,8 +120,14 @@ def test_every_flag_exists(page):
 
 
 def test_every_key_of_a_plan_is_documented():
-    rows = re.findall(r"^\| (`.*?) \|", text_of(ROOT / "docs" / "plan.md"), re.MULTILINE)
-    assert set(PlanFile.__annotations__) <= set(re.findall(r"`(\w+)`", " ".join(rows)))
+    section = text_of(ROOT / "docs" / "plan.md").split("\n## plan.yaml\n")[1].split("\n#")[0]
+    entries = re.findall(r"^- (`.*?`): ", section, re.MULTILINE)
+    assert set(PlanFile.__annotations__) <= set(re.findall(r"`(\w+)`", " ".join(entries)))
+
+
+def test_the_manual_stays_within_its_word_limit():
+    words = {page.name: len(text_of(page).split()) for page in PAGES}
+    assert sum(words.values()) <= MOST_WORDS, words
 
 
 def test_the_summary_leads_with_the_answer_and_fits_100_columns(checkout):
