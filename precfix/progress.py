@@ -1,4 +1,4 @@
-"""How long steps tell their caller what they are doing. The library itself prints nothing."""
+"""Progress messages, which long steps pass to a callback. The library itself prints nothing."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,7 +6,7 @@ Progress = Callable[[str], None]
 
 
 class Step(str):
-    """A message of work that can be counted: `done` of `total` units."""
+    """A progress message with a count: `done` of `total` units of work."""
 
     done: int
     total: int
@@ -30,10 +30,11 @@ class Resume(str):
 
 
 class Stages:
-    """Turns the steps of several stages into those of one bar, whose total is fixed.
+    """A progress callback that merges the steps of several stages into one bar with a fixed total.
 
-    Each stage takes a part of the bar in proportion to its weight. It is not known how many counted
-    tasks a stage has, so each takes a share of what is left of it. The bar never goes back.
+    Each stage gets a part of the bar in proportion to its weight. The number of counted tasks in a
+    stage is not known in advance, so each task fills a fixed share of what is left of that part.
+    The bar never moves backwards.
     """
 
     TOTAL, _SHARE = 100, 0.2
@@ -45,6 +46,7 @@ class Stages:
         self._stage = 0
 
     def advance(self) -> None:
+        """Move the bar to the start of the next stage."""
         self._stage += 1
         self._done, self._last = sum(self._parts[: self._stage]), None
 

@@ -1,4 +1,4 @@
-"""What users of earlier releases typed and stored still works. The data is as those had it."""
+"""The commands and stored files of earlier releases still work. Those releases wrote the data."""
 
 import hashlib
 import json
@@ -75,7 +75,7 @@ def keys_of(value, path=""):
     return {path}.union(*(keys_of(item, f"{path}.{key}") for key, item in entries))
 
 
-def test_a_report_keeps_its_keys_but_for_those_in_the_changelog(checkout):
+def test_a_report_keeps_its_keys_except_those_in_the_changelog(checkout):
     precfix.repair(MODEL, INPUTS, **EMULATED)
     reports = OLD / "report.json", checkout / "precfix-out/report.json"
     old, new = (keys_of(json.loads(path.read_text())) for path in reports)

@@ -28,11 +28,14 @@ def test_repair_writes_its_files_and_a_short_summary(saved, cli, tmp_path):
     done = cli("repair", "model.onnx", "--target", "fp16", "--inputs", "inputs", "-o", "out", *CPU)
     assert done.returncode == 0
     lines = dict(line.split(maxsplit=1) for line in unwrapped(done.stdout).splitlines())
-    assert len(lines.keys() - {"Rung"}) <= 11
+    assert list(lines) == ["Verdict", "Cause", "Fix", "Cost", "Next"]
     assert lines["Verdict"].startswith("PASSED (emulated)")
     assert "overflow at hot (Conv" in lines["Cause"]
-    assert "no FP32 node" in lines["Fix"]
-    assert "an estimate, not a latency" in lines["Cost"]
+    assert "no layer falls back to FP32" in lines["Fix"]
+    assert lines["Cost"].startswith("estimated time")
+    assert "\x1b" not in done.stdout + done.stderr
+    done = cli(*done.args[3:], "--verbose")
+    lines = dict(line.split(maxsplit=1) for line in unwrapped(done.stdout).splitlines())
     assert "precfix apply" in lines["Engine"]
     assert "x float32[1, 3, 12, 12] 1,728 B" in lines["Bindings"]
     assert "\x1b" not in done.stdout + done.stderr
@@ -48,7 +51,7 @@ def test_diagnose_names_the_root_and_not_what_inherits(saved, cli, tmp_path):
     done = cli("diagnose", "model.onnx", "--inputs", "inputs")
     assert done.returncode == 1
     assert re.search(r"hot +Conv +overflow +8\.49e\+04 +0\.95%", done.stdout)
-    assert "relu2" not in done.stdout and "inherit the damage: 4" in done.stdout
+    assert "relu2" not in done.stdout and "inherit the error: 4" in done.stdout
     assert set(tmp_path.iterdir()) - before == {tmp_path / "cache"}
 
 
@@ -79,7 +82,7 @@ def test_if_nothing_passes_the_best_candidate_and_its_failure_are_given(saved, c
     assert re.search(r"FAILED \(emulated\): output 'y' is NaN or Inf .* on sample", done.stdout)
 
 
-def test_made_up_inputs_are_unproven_and_say_what_they_cover(saved, cli):
+def test_synthetic_inputs_are_unproven_and_say_what_they_cover(saved, cli):
     done = cli("repair", "model.onnx", *CPU)
     assert done.returncode == 0
     assert "UNPROVEN" in done.stdout and "warning: No --inputs" in done.stderr
@@ -196,4 +199,4 @@ def test_a_model_whose_every_output_is_random_is_unproven(repair):
     result = repair(noisy)
     assert result.passed and result.verification.verdict == "unproven"
     assert "only its spread was compared" in dict(summary(result))["Verdict"]
-    assert "worst row" not in dict(summary(result))["Verified"]
+    assert "worst row" not in str(summary(result))

@@ -30,7 +30,7 @@ def count_of(result):
     return result.verification.accuracy.samples - result.verification.derived
 
 
-def test_pictures_are_read_whatever_lies_beside_them(repair, tmp_path):
+def test_images_are_read_whatever_other_files_are_in_their_folder(repair, tmp_path):
     save_pictures(data := tmp_path / "data", 1)
     save_pictures(data / "cat", 3, ".JPG")
     save_pictures(data / "dog/old", 2, ".webp")
@@ -61,7 +61,7 @@ def test_16_bit_colour_is_not_cut_to_8_bits(repair, tmp_path):
         repair(HOT, inputs=tmp_path / "deep.png", image_std=16)
 
 
-def test_results_inside_the_inputs_are_no_samples(repair, tmp_path):
+def test_results_inside_the_inputs_are_not_read_as_samples(repair, tmp_path):
     save_pictures(data := tmp_path / "data", 4)
     given = {"inputs": data, "image_std": 1, "cache": data / "cache"}
     results = [repair(HOT, output=data / name, **given) for name in ("out", "out", "other")]

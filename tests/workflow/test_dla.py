@@ -88,7 +88,7 @@ def on_dla(*names, together=False):
 
 
 class QuickEngines(FakeEngines):
-    """Layer changes no value here, so one emulation serves all builds."""
+    """The placement changes no value here, so one emulation serves all builds."""
 
     def compute(self, candidate, samples, indices):
         if not hasattr(self, "_runs"):
@@ -201,7 +201,7 @@ def test_a_shufflenet_is_one_segment_and_its_plan_applies(chip, repair, tmp_path
 
 
 @pytest.mark.parametrize("limit", [1, 5])
-def test_the_limit_on_segments_holds_and_the_summary_advises(limit, repair):
+def test_the_limit_on_segments_is_kept_and_the_summary_advises(limit, repair):
     result = repair(SHUFFLENET, target="dla", strategies="scale", max_dla_segments=limit)
     assert 1 <= sum(part.device == "dla" for part in result.dla.segments) <= limit
     assert result.plan.max_dla_segments == limit
@@ -245,7 +245,7 @@ def test_dla_takes_every_node_that_a_scale_adds(repair, tmp_path):
         assert not dla_refusals(structure_of(onnx.load(tmp_path / "out" / name)).model, Platform())
 
 
-def test_a_pin_holds_for_all_that_its_node_becomes(repair):
+def test_keep_fp32_applies_to_every_node_that_a_rewrite_makes(repair):
     layers = repair(GATED, target="dla", keep_fp32="HardSwish").plan.fp32_nodes
     pinned = {layer.name for layer in layers if layer.reason == "user"}
     assert "swish" in pinned and all(name.startswith("swish") for name in pinned)

@@ -85,17 +85,17 @@ SILU = Example(
 
 
 def errors(example, folder, count=300):
-    """On new inputs, by ONNX Runtime's own Q/DQ and with each FP16 tensor rounded."""
+    """Return the errors on new inputs, with ONNX Runtime's own Q/DQ and FP16 tensors rounded."""
     ours = runner(with_rounding(onnx.load(folder / "model.onnx")))
     theirs = runner(example.model())
     return np.array([error_of(theirs(s), ours(s)) for s in example.samples(count, seed=9)])
 
 
-def holds(example, folder):
+def passes_on_new_inputs(example, folder):
     return np.mean(errors(example, folder) > 5e-2) <= 0.01
 
 
-def products(result):
+def int8_convs(result):
     return {"first", "second", "third", "fragile", "depthwise"} & result.plan.int8
 
 
@@ -104,31 +104,34 @@ def lines(result):
 
 
 @pytest.mark.parametrize("example", [RESIDUAL, UNEVEN, HOT], ids=["residual", "uneven", "hot"])
-def test_free_cures_keep_every_product_in_int8(example, repair, tmp_path):
+def test_zero_overhead_fixes_keep_every_conv_in_int8(example, repair, tmp_path):
     result = repair(example, target="int8")
     assert result.verification.verdict == "passed" and result.verification.tolerance == 5e-2
-    assert len(products(result)) == 3 and result.int8.share == 1 and not result.plan.fp32_nodes
-    assert holds(example, tmp_path / "out") and errors(example, tmp_path / "out", 5).min() > 2e-3
+    assert len(int8_convs(result)) == 3 and result.int8.share == 1 and not result.plan.fp32_nodes
+    assert (
+        passes_on_new_inputs(example, tmp_path / "out")
+        and errors(example, tmp_path / "out", 5).min() > 2e-3
+    )
 
 
 def test_uneven_channels_need_their_equalization(repair):
     assert "depthwise" not in repair(UNEVEN, target="int8", strategies="scale,round").plan.int8
 
 
-def test_only_the_layer_at_fault_returns_to_fp16(repair, tmp_path):
+def test_only_the_layer_that_causes_the_error_returns_to_fp16(repair, tmp_path):
     result = repair(FRAGILE, target="int8")
-    assert result.verification.verdict == "passed" and products(result) == {"first", "third"}
-    assert holds(FRAGILE, tmp_path / "out")
+    assert result.verification.verdict == "passed" and int8_convs(result) == {"first", "third"}
+    assert passes_on_new_inputs(FRAGILE, tmp_path / "out")
     assert not result.int8.all_int8.passed and result.int8.sensitivity[0].nodes == ("fragile",)
-    assert "2 of 3 layers" in lines(result)["INT8"] and "fragile" in lines(result)["INT8"]
+    assert "2 of 3 Conv or GEMM" in lines(result)["INT8"] and "fragile" in lines(result)["Cause"]
     assert "fragile" in (tmp_path / "out/report.html").read_text().partition('id="int8"')[2]
 
 
 def test_a_layer_can_be_kept_out_of_int8(repair):
-    assert products(repair(RESIDUAL, target="int8", keep_fp16="third")) == {"first", "second"}
+    assert int8_convs(repair(RESIDUAL, target="int8", keep_fp16="third")) == {"first", "second"}
 
 
-def test_where_no_layer_holds_fp16_is_delivered(repair):
+def test_where_no_layer_tolerates_int8_fp16_is_delivered(repair):
     result = repair(RESIDUAL, target="int8", tolerance=3e-3)
     assert result.verification.verdict == "passed" and not result.plan.int8
     assert "no layer holds" in lines(result)["INT8"]
@@ -137,7 +140,7 @@ def test_where_no_layer_holds_fp16_is_delivered(repair):
 def test_a_spent_budget_gives_the_best_rung_so_far_and_not_the_safest(repair):
     result = repair(FRAGILE, target="int8", time_budget=1e-3)
     assert result.verification.verdict == "passed" and not result.plan.pinned
-    assert products(result) and "fragile" not in products(result)
+    assert int8_convs(result) and "fragile" not in int8_convs(result)
 
 
 def test_rounding_to_cancel_lowers_the_error(repair, tmp_path):
@@ -187,7 +190,7 @@ def test_layers_too_small_to_gain_stay_in_fp16(repair):
     assert result.passed and not result.plan.int8 and "gains" in lines(result)["INT8"]
 
 
-def test_made_up_inputs_are_refused(repair):
+def test_synthetic_inputs_are_refused(repair):
     with pytest.raises(InputError, match="--inputs"):
         repair(RESIDUAL, target="int8", inputs=None)
 
@@ -208,7 +211,7 @@ def test_a_layer_can_be_taken_out_of_int8_by_hand(repair, tmp_path):
     path.write_text(yaml.safe_dump(plan))
     again = {"output": tmp_path / "again", "backend": "emulator", "no_engine": True}
     result = precfix.apply(RESIDUAL.model(), path, RESIDUAL.samples(), **again)
-    assert products(result) == {"first", "second"} and result.verification.accuracy.error < before
+    assert int8_convs(result) == {"first", "second"} and result.verification.accuracy.error < before
     del plan["int8_ranges"]["b"]
     path.write_text(yaml.safe_dump(plan))
     with pytest.raises(InputError, match="int8_ranges"):
@@ -221,8 +224,8 @@ def test_new_weights_get_new_ranges(repair, tmp_path):
     again = {"output": tmp_path / "again", "backend": "emulator", "no_engine": True}
     given = louder.model(), tmp_path / "out/plan.yaml", louder.samples()
     result = precfix.apply(*given, new_weights=True, **again)
-    assert result.passed and len(products(result)) == 3
-    assert holds(louder, tmp_path / "again")
+    assert result.passed and len(int8_convs(result)) == 3
+    assert passes_on_new_inputs(louder, tmp_path / "again")
 
 
 def test_a_batch_job_can_be_for_int8(cli, tmp_path):
@@ -240,7 +243,7 @@ def engines(monkeypatch, tmp_path, **behaviour):
 
 
 @pytest.mark.parametrize("in_int8", [1.0, 3.0], ids=["level", "slower than FP32"])
-def test_an_engine_that_is_no_faster_gives_way_to_fp16(in_int8, repair, monkeypatch, tmp_path):
+def test_an_engine_that_is_no_faster_is_replaced_by_fp16(in_int8, repair, monkeypatch, tmp_path):
     def milliseconds(plan):
         return in_int8 if plan.int8 else 2.0 if plan.pinned else 1.0
 
@@ -258,7 +261,7 @@ def test_a_layer_that_the_profile_shows_slower_leaves_int8(repair, monkeypatch, 
     behaviour = {"milliseconds": lambda p: sum(times(p).values())}
     behaviour["layer_times"] = lambda candidate: times(candidate.plan)
     result = repair(RESIDUAL, **engines(monkeypatch, tmp_path, **behaviour))
-    assert products(result) == {"first", "second"}
+    assert int8_convs(result) == {"first", "second"}
     assert result.verification.latency.median_ms == 2
 
 
@@ -266,14 +269,14 @@ def test_a_fault_that_only_the_engine_shows_is_found(repair, monkeypatch, tmp_pa
     behaviour = {"broken": lambda plan: 0.3 * ("second" in plan.int8)}
     behaviour["milliseconds"] = lambda plan: 9.0 - len(plan.int8)
     result = repair(RESIDUAL, tolerance=0.1, **engines(monkeypatch, tmp_path, **behaviour))
-    assert result.verification.proven and products(result) == {"first", "third"}
+    assert result.verification.proven and int8_convs(result) == {"first", "third"}
 
 
 def test_weak_typing_gets_ranges_and_precisions(repair, monkeypatch, tmp_path):
     machine = FakeTensorRT(tmp_path, "8.5.2.2").install(monkeypatch)
     given = {"inputs": FRAGILE.samples(16), "backend": "tensorrt", "no_engine": False}
     result = repair(FRAGILE, target="int8", **given)
-    assert result.verification.proven and products(result) == {"first", "third"}
+    assert result.verification.proven and int8_convs(result) == {"first", "third"}
     assert result.verification.backend == "tensorrt" and result.builds <= 3
     ranges = pytest.approx(dict(result.plan.int8_ranges))
     out = tmp_path / "out"
@@ -292,14 +295,14 @@ def test_weak_typing_gets_ranges_and_precisions(repair, monkeypatch, tmp_path):
     assert {"--int8", "--calib=calibration.cache"} <= set(trtexec(out, 8502).stdout.split())
 
 
-def test_on_dla_the_layers_between_the_products_are_int8_too(repair, tmp_path):
+def test_on_dla_the_layers_between_the_convs_are_int8_too(repair, tmp_path):
     result = repair(RESIDUAL, target="dla-int8", jetpack="5.1")
     assert result.verification.verdict == "passed" and result.dla.loadables == 1
     assert result.plan.int8 == {"first", "relu", "second", "sum", "relu2", "third"}
     assert "Quantize" not in str(onnx.load(tmp_path / "out/model.fp32.onnx").graph.node)
     flags = set(trtexec(tmp_path / "out", 8502).stdout.split())
     assert {"--int8", "--calib=calibration.cache", "--useDLACore=0"} <= flags
-    assert holds(RESIDUAL, tmp_path / "out")
+    assert passes_on_new_inputs(RESIDUAL, tmp_path / "out")
 
 
 def test_under_strong_typing_the_last_layer_on_dla_gives_int8_too(repair, tmp_path):
@@ -307,7 +310,7 @@ def test_under_strong_typing_the_last_layer_on_dla_gives_int8_too(repair, tmp_pa
     nodes = onnx.load(tmp_path / "out/model.onnx").graph.node
     (result,) = next(node.output for node in nodes if node.name == "third")
     assert [node.op_type for node in nodes if result in node.input] == ["QuantizeLinear"]
-    assert holds(RESIDUAL, tmp_path / "out")
+    assert passes_on_new_inputs(RESIDUAL, tmp_path / "out")
 
 
 @pytest.mark.builds
@@ -333,16 +336,16 @@ def quantized(tmp_path):
     return path, original
 
 
-def test_a_quantized_model_is_held_against_its_original(quantized, tmp_path):
+def test_a_quantized_model_is_compared_with_its_original(quantized, tmp_path):
     model, original = quantized
     given = {"backend": "emulator", "no_engine": True, "output": tmp_path / "out"}
     result = precfix.repair(model, FRAGILE.samples(), reference=original, **given)
-    assert result.verification.verdict == "passed" and products(result) == {"first", "third"}
+    assert result.verification.verdict == "passed" and int8_convs(result) == {"first", "third"}
     assert lines(result)["Against"] == "original.onnx"
-    assert holds(FRAGILE, tmp_path / "out")
+    assert passes_on_new_inputs(FRAGILE, tmp_path / "out")
 
 
-def test_a_quantized_model_with_no_original_says_what_it_was_held_against(quantized, tmp_path):
+def test_a_quantized_model_with_no_original_says_what_it_was_compared_with(quantized, tmp_path):
     given = {"backend": "emulator", "no_engine": True, "output": tmp_path / "out"}
     result = precfix.repair(quantized[0], FRAGILE.samples(), **given)
     assert "the quantized model itself" in lines(result)["Against"]

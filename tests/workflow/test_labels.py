@@ -1,6 +1,7 @@
-"""A budget in points on labelled pictures, in `repair`, `verify` and `apply`."""
+"""A budget in points on labelled images, in `repair`, `verify` and `apply`."""
 
 import json
+import re
 import tracemalloc
 
 import numpy as np
@@ -24,7 +25,7 @@ EMULATED = {"backend": "emulator", "no_engine": True}
 
 
 def drawn(count, seed):
-    """Noisy pictures of the patterns, and their classes."""
+    """Return noisy images of the patterns, and their classes."""
     rng, labels = np.random.default_rng(seed), np.arange(count) % CLASSES
     pixels = 128 + 30 * PATTERNS[labels] + rng.normal(size=(count, 3, 8, 8)) * 25
     return pixels.clip(0, 255).astype(np.uint8), labels
@@ -55,7 +56,7 @@ MODEL = classifier()
 
 
 def saved(folder, count, seed=0):
-    """Write pictures and their table, and return the options that read them."""
+    """Write images and their table, and return the options that read them."""
     (folder / "pictures").mkdir(parents=True)
     pixels, labels = drawn(count, seed)
     for index, picture in enumerate(pixels):
@@ -85,7 +86,7 @@ def top1(model, count=600):
     return 100 * np.mean(found == labels)
 
 
-def test_the_budget_buys_int8_that_the_tolerance_refuses(labelled, data, tmp_path):
+def test_the_budget_allows_int8_that_the_tolerance_refuses(labelled, data, tmp_path):
     result = labelled(max_drop=2)
     score, lines = result.verification.accuracy.score, dict(summary(result))
     assert result.verification.verdict == "passed" and result.verification.evidence is None
@@ -93,7 +94,9 @@ def test_the_budget_buys_int8_that_the_tolerance_refuses(labelled, data, tmp_pat
     assert top1(MODEL) - top1(onnx.load(result.files[0])) <= 3
     assert (score.name, score.pictures, score.budget) == ("top-1", 240 - 32, 2)
     assert score.low <= score.drop <= min(2, score.high) and abs(score.reference - top1(MODEL)) < 5
-    assert f"top-1 {score.score:.1f}, against {score.reference:.1f} in FP32" in lines["Verdict"]
+    assert f"from {score.reference:.1f} in FP32 to {score.score:.1f}" in lines["Verdict"]
+    assert lines["Verdict"].startswith("PASSED (emulated): top-1 ")
+    assert not re.search(r"\de-0|tolerance", str(summary(result, brief=True)))
     assert "95% interval" in lines["Score"] and "99 in 100" not in str(lines)
     strict = labelled(labels=None, max_samples=32, tolerance=0.005)
     assert len(strict.plan.int8) < len(result.plan.int8)
@@ -111,7 +114,7 @@ def test_each_listed_rung_has_its_own_score_and_few_are_scored(labelled, tmp_pat
 
 
 @pytest.mark.parametrize("given", [{"tolerance": 0.01}, {"check": "l2:0.01"}])
-def test_an_explicit_check_must_hold_too(given, labelled):
+def test_an_explicit_check_must_pass_too(given, labelled):
     result = labelled(classifier(offset=1.0), max_drop=5, **given)
     checked = result.verification
     assert checked.verdict == "passed" and checked.accuracy.error <= 0.01
@@ -125,7 +128,7 @@ def test_every_target_takes_labels(target, labelled):
     assert result.verification.accuracy.score.drop <= 3
 
 
-def test_the_last_batch_counts_each_picture_once(labelled):
+def test_the_last_batch_counts_each_image_once(labelled):
     assert labelled(classifier(batch=7)).verification.accuracy.score.pictures == 240 - 32
 
 
@@ -144,7 +147,7 @@ def test_verify_and_apply_score_as_repair_did(labelled, data, tmp_path):
         precfix.apply(MODEL, out / "plan.yaml", data["inputs"], output=tmp_path / "d", **EMULATED)
 
 
-def test_pictures_that_set_the_ranges_do_not_score_in_a_later_run(labelled, data, tmp_path):
+def test_images_that_set_the_ranges_do_not_score_in_a_later_run(labelled, data, tmp_path):
     labelled(max_drop=2)
     given = {"output": tmp_path / "again", "seed": 1, **data, **EMULATED}
     result = precfix.apply(MODEL, tmp_path / "out/plan.yaml", **given)
@@ -160,7 +163,7 @@ def test_labels_replace_the_tolerance_of_a_plan_that_had_none(labelled, data, tm
     assert precfix.verify(MODEL, tmp_path / "out/other.onnx", backend="emulator", **data).passed
 
 
-def test_nan_on_one_scored_picture_fails(data, tmp_path):
+def test_nan_on_one_scored_image_fails(data, tmp_path):
     pixels, _ = drawn(240, seed=0)
     darkest = np.sort(pixels.reshape(240, -1).mean(axis=1))[:2].mean() / 255
     other = classifier()
@@ -216,12 +219,12 @@ def test_options_that_cannot_work_get_a_message(given, message, labelled):
         labelled(**given)
 
 
-def test_few_pictures_prove_nothing(labelled):
+def test_few_images_prove_nothing(labelled):
     result = labelled(max_samples=40, max_drop=10)
-    assert "UNPROVEN" in (line := dict(summary(result))["Verdict"]) and "30 pictures" in line
+    assert "UNPROVEN" in (line := dict(summary(result))["Verdict"]) and "30 labelled images" in line
 
 
-def test_a_metric_gets_the_labels_and_its_miss_is_graded(labelled):
+def test_a_metric_gets_the_labels_and_a_miss_gets_a_finite_ratio(labelled):
     def accuracy(expected, actual, labels):
         return np.mean([actual[name]["y"].argmax() == labels[name] for name in actual])
 
@@ -234,7 +237,7 @@ def test_a_metric_gets_the_labels_and_its_miss_is_graded(labelled):
         labelled(metric=accuracy, labels=None, max_samples=8)
 
 
-def test_engines_score_all_pictures_and_the_emulator_some(tmp_path, monkeypatch):
+def test_engines_score_all_images_and_the_emulator_some(tmp_path, monkeypatch):
     def milliseconds(plan):
         return 9.0 - len(plan.int8) + len(plan.pinned)
 
@@ -246,7 +249,7 @@ def test_engines_score_all_pictures_and_the_emulator_some(tmp_path, monkeypatch)
     assert ("tensorrt", 368) in scored and ("emulator", 368) not in scored
 
 
-def test_a_host_keeps_none_of_the_scored_pictures(data, tmp_path, monkeypatch):
+def test_a_host_keeps_none_of_the_scored_images(data, tmp_path, monkeypatch):
     FakeTensorRT(tmp_path, "8.5.2.2").install(monkeypatch)
     monkeypatch.setattr("tempfile.tempdir", str(scratch := tmp_path / "scratch"))
     scratch.mkdir()
@@ -262,7 +265,7 @@ def test_a_host_keeps_none_of_the_scored_pictures(data, tmp_path, monkeypatch):
     assert check.verification.accuracy.score == result.verification.accuracy.score
 
 
-def test_scoring_shows_progress_and_holds_no_picture(tmp_path):
+def test_scoring_shows_progress_and_keeps_no_image_in_memory(tmp_path):
     model, steps = classifier(), []
     for size in model.graph.input[0].type.tensor_type.shape.dim[2:]:
         size.dim_value = 128
@@ -279,7 +282,7 @@ def test_scoring_shows_progress_and_holds_no_picture(tmp_path):
         return found
 
     few, many = peak(150), peak(600)
-    assert many - few < 450 * 3 * 128 * 128 / 4  # far less than the further pictures' pixels
+    assert many - few < 450 * 3 * 128 * 128 / 4  # far less than the additional images' pixels
     assert any(isinstance(step, Step) and step.done == step.total == 568 for step in steps)
 
 
@@ -292,7 +295,7 @@ def test_a_job_file_takes_labels(cli, data, tmp_path):
     assert json.loads(report.read_text())["verification"]["accuracy"]["score"]["budget"] == 2
 
 
-def test_a_job_whose_labels_name_its_pictures_is_not_taken_for_finished(cli, tmp_path):
+def test_a_job_whose_labels_name_its_images_is_not_taken_for_finished(cli, tmp_path):
     given = saved(tmp_path, 100)
     table = given["labels"].rename(tmp_path / "pictures/labels.csv")
     onnx.save(classifier(offset=1.0), tmp_path / "model.onnx")

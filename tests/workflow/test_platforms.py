@@ -1,4 +1,4 @@
-"""A plan is made for the board's TensorRT, and holds whichever precisions its builder picks."""
+"""A plan is made for the board's TensorRT, and passes whichever precisions its builder picks."""
 
 import re
 
@@ -128,7 +128,7 @@ def test_a_builder_that_picks_fp32_proves_no_plan(on_board, tmp_path):
     result = on_board(zoo.CONV_OVERFLOW, board={"lucky": True}, explore=True)
     lines = dict(summary(result))
     assert result.verification.proven and result.plan.scales
-    assert "by luck" in lines["Cause"] and "7 by the builder's own choice" in lines["Ran"]
+    assert "by chance" in lines["Cause"] and "7 by the builder's own choice" in lines["Ran"]
     plan = yaml.safe_load((tmp_path / "out/plan.yaml").read_text())
     (tmp_path / "bare.yaml").write_text(yaml.safe_dump(plan | {"scales": [], "rescales": []}))
     given = zoo.CONV_OVERFLOW.model(), tmp_path / "bare.yaml", zoo.CONV_OVERFLOW.samples()
@@ -136,7 +136,7 @@ def test_a_builder_that_picks_fp32_proves_no_plan(on_board, tmp_path):
     assert not bare.passed and "chose FP32" in bare.verification.accuracy.failure
 
 
-def test_pins_that_the_inspector_cannot_see_are_not_called_confirmed(on_board):
+def test_constraints_that_the_inspector_cannot_see_are_not_called_confirmed(on_board):
     result = on_board(HOT_BIAS, keep_fp32="gemm", max_builds=1)
     assert "cannot be confirmed" in dict(summary(result))["Ran"]
 

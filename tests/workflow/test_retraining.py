@@ -18,7 +18,7 @@ from tests.models import matrix, parse
 
 @pytest.fixture(scope="module")
 def first(tmp_path_factory):
-    """A folder with pictures, labels, and a repair for INT8 in `old`."""
+    """A folder with images, labels, and a repair for INT8 in `old`."""
     write_pictures(folder := tmp_path_factory.mktemp("retraining"), 80)
     given = {"labels": folder / "labels", "target": "int8", "output": folder / "old"}
     assert precfix.repair(export(), folder / "images", **given, **EMULATED).plan.int8

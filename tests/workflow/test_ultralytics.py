@@ -1,4 +1,4 @@
-"""From an Ultralytics export to DeepStream's configuration and the report's pictures."""
+"""From an Ultralytics export to DeepStream's configuration and the report's images."""
 
 import configparser
 import re
@@ -69,7 +69,7 @@ def test_the_preprocessing_comes_from_the_metadata_unless_flags_give_it(
     assert ("--image-std 255" in dict(summary(result))["Assumed"]) == ("image_std" not in flags)
 
 
-def test_a_plan_that_stretched_its_pictures_goes_on_stretching_them(run, pictures, tmp_path):
+def test_a_plan_that_stretched_its_images_keeps_stretching_them(run, pictures, tmp_path):
     first = run(export(), image_fit="stretch", image_resize="smooth")
     again = tmp_path / "again"
     applied = precfix.apply(export(), tmp_path / "plan.yaml", pictures, output=again, **EMULATED)
@@ -206,6 +206,6 @@ def test_a_uint8_input_gets_no_configuration(repair, tmp_path):
     assert all(line.startswith("#") for line in lines) and "uint8" in " ".join(lines)
 
 
-def test_the_report_has_no_pictures_of_a_model_that_takes_none(repair, tmp_path):
+def test_the_report_has_no_images_for_a_model_that_takes_none(repair, tmp_path):
     repair(zoo.HEALTHY)
     assert not re.search("data:image", (tmp_path / "out/report.html").read_text())

@@ -19,7 +19,7 @@ SAMPLE = SCORER.samples(1)[0]
 
 
 def misfed(dtype):
-    """What the model gives when its FP32 binding is filled with bytes of another type."""
+    """Return what the model gives when its FP32 binding is filled with bytes of another type."""
     buffer = np.zeros(32 * 4, np.uint8)
     data = SAMPLE["x"].astype(dtype).view(np.uint8).reshape(-1)[: buffer.size]
     buffer[: data.size] = data
@@ -69,7 +69,7 @@ def test_an_engine_that_cannot_be_run_here_says_so(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["seen.npy", "seen.raw"])
-def test_right_outputs_pass(name, observe):
+def test_correct_outputs_pass(name, observe):
     check = observe(RIGHT, name)
     assert check.passed and check.findings == ()
 
@@ -108,7 +108,7 @@ def test_fp32_bytes_in_an_fp16_binding_are_named(observe, repair):
     )
 
 
-def test_no_cause_is_made_up_for_other_mistakes(observe):
+def test_no_cause_is_invented_for_other_mistakes(observe):
     (finding,) = observe(RIGHT[:, ::-1].copy()).findings
     assert finding.startswith("No mix-up of buffer types")
     assert "holds 500" in observe(RIGHT * 0 + 500).findings[0]

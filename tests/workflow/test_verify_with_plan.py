@@ -1,4 +1,4 @@
-"""`verify` checks as the plan beside the candidate was checked."""
+"""`verify` takes its checks from the plan that is beside the candidate."""
 
 import pytest
 

@@ -1,1 +1,1 @@
-"""Present results: in the terminal and as files."""
+"""Present results in the terminal, as JSON and as an HTML report."""

@@ -1,4 +1,4 @@
-"""Put a comparison of two results into lines."""
+"""Format the outcome of `compare` as labelled lines of text."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -19,12 +19,12 @@ def comparison_lines(comparison: Comparison) -> Iterator[tuple[str, str]]:
     yield from change("Folders", lambda side: str(side.folder))
     yield from change("Verdict", _verdict)
     yield from change("Score", lambda s: None if s.score is None else f"{s.measure} {s.score:.1f}")
-    yield from change("Error", lambda side: None if side.error is None else f"{side.error:.1e}")
+    yield from change("L2 error", lambda side: None if side.error is None else f"{side.error:.1e}")
     yield from change("Time", _time)
     groups = defaultdict[tuple[str, str], list[str]](list)
     for layer in comparison.moved:
         if layer.name is None:
-            yield "Layers", f"{layer.old} -> {layer.new} for all that the plans do not list"
+            yield "Layers", f"{layer.old} -> {layer.new} for all layers that the plans do not list"
         else:
             groups[layer.old, layer.new].append(layer.name)
     for (old, new), names in groups.items():

@@ -1,4 +1,4 @@
-"""Results as JSON."""
+"""Convert results to JSON, for report.json and --json."""
 
 import json
 import math
@@ -16,7 +16,7 @@ _DERIVED = ("passed", "fp32_nodes", "gpu_nodes", "drop")
 
 
 def to_json(result: object) -> str:
-    """Write a result as JSON.
+    """Return a result as JSON text.
 
     JSON has no infinity, so an infinite figure is null, like one that was not measured.
     """
@@ -25,6 +25,7 @@ def to_json(result: object) -> str:
 
 
 def plain_data(value: Any) -> Any:
+    """Convert dataclasses, enums and paths to the types that JSON has."""
     if is_dataclass(value):
         names = [field.name for field in fields(value) if field.repr]
         names += [name for name in _DERIVED if hasattr(value, name)]

@@ -1,4 +1,7 @@
-"""Print results. Names from a model are always text, never markup or escape sequences."""
+"""Print results and progress in the terminal.
+
+Names from a model are always printed as text, and never act as markup or escape sequences.
+"""
 
 import re
 import time
@@ -12,8 +15,8 @@ from rich.progress import Progress as Bar
 from rich.table import Column, Table
 from rich.text import Text
 
-from precfix.output.report.summary import cause_text
-from precfix.output.report.words import Line, count, error_text, share_text
+from precfix.output.report.cause import cause_text
+from precfix.output.report.words import Line, Verbatim, count, error_text, share_text
 from precfix.progress import Pause, Progress, Reason, Resume, Step
 from precfix.results import Diagnosis
 
@@ -25,6 +28,7 @@ _QUIET_SECONDS = 15.0
 
 
 def safe(text: str, style: str = "") -> Text:
+    """Return the text with its control characters spelled out."""
     return Text(_CONTROL.sub(lambda found: repr(found[0])[1:-1], text), style)
 
 
@@ -33,23 +37,28 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def print_lines(lines: Iterable[Line]) -> None:
-    """Wrap the text beside its label. A name or a path is never cut, so that it can be copied."""
+    """Print each text beside its label, wrapped to the terminal's width.
+
+    A name, a path or a command is never split, so that it can be copied.
+    """
     out = console()
     width = (min(out.width, _COLUMNS) if out.is_terminal else _COLUMNS) - _LABEL_COLUMNS
     wrapper = TextWrapper(max(width, 1), break_long_words=False, break_on_hyphens=False)
     for label, text in lines:
         style = _STYLES.get(text.split(" ")[0], "") if label == "Verdict" else ""
-        for row, part in enumerate(wrapper.wrap(safe(text).plain)):
+        plain = safe(text).plain
+        for row, part in enumerate([plain] if isinstance(text, Verbatim) else wrapper.wrap(plain)):
             margin = ("" if row else label).ljust(_LABEL_COLUMNS)
             out.print(Text.assemble((margin, "bold"), (part, style)))
 
 
 def print_table(table: Table) -> None:
-    """Wide enough for any row: a name that is cut or wrapped cannot be searched for."""
+    """Print a table at its full width, since a name that is cut cannot be searched for."""
     Console(width=10_000, markup=False, emoji=False, highlight=False).print(table)
 
 
 def print_notice(kind: str, message: str) -> None:
+    """Print an error or a warning on stderr."""
     style = "bold red" if kind == "error" else "bold yellow"
     console(stderr=True).print(Text.assemble((f"{kind}: ", style), safe(message)))
 
@@ -63,11 +72,11 @@ def print_diagnosis(diagnosis: Diagnosis, *, everything: bool) -> None:
         out.print(safe(f"Cause: {cause_text(diagnosis)}."))
     if not diagnosis.faults:
         if not diagnosis.rounding:
-            where = " on made-up inputs" if diagnosis.random_inputs else ""
-            out.print(f"No node is at fault{where}.")
+            where = " on synthetic inputs" if diagnosis.random_inputs else ""
+            out.print(f"No layer causes an error{where}.")
         return
     shown = diagnosis.faults if everything else diagnosis.faults[:_MOST_FAULTS]
-    table = Table("Node", "Operator", "Cause", "Peak", "Share", "What happens", box=None)
+    table = Table("Layer", "Operator", "Cause", "Peak", "Share", "What happens", box=None)
     for fault in shown:
         figures = f"{fault.peak:.3g}", share_text(fault.share)
         table.add_row(*map(safe, (fault.node, fault.op, fault.cause, *figures, fault.detail)))
@@ -75,12 +84,16 @@ def print_diagnosis(diagnosis: Diagnosis, *, everything: bool) -> None:
     if len(shown) < len(diagnosis.faults):
         out.print(f"... and {len(diagnosis.faults) - len(shown)} more; --verbose lists them all.")
     roots = count(len(diagnosis.faults), "root cause")
-    out.print(f"{roots}; nodes that only inherit the damage: {len(diagnosis.inheritors)}.")
+    out.print(f"{roots}; layers that only inherit the error: {len(diagnosis.inheritors)}.")
 
 
 @contextmanager
 def progress_display(*, verbose: bool) -> Iterator[Progress]:
-    """A bar on a terminal. In a log, a line for each kind of step, or each step if `verbose`."""
+    """Yield a callback that shows progress on stderr.
+
+    A terminal gets a bar, and a log gets a line for each kind of step. With `verbose`, both get a
+    line for every step.
+    """
     err = console(stderr=True)
     if err.is_terminal and not verbose:
         text = RenderableColumn(table_column=Column(no_wrap=True, overflow="ellipsis", ratio=1))

@@ -1,4 +1,4 @@
-"""Each figure that is shown was measured."""
+"""The summary and the report show only figures that were really computed."""
 
 import json
 

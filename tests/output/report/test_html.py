@@ -41,8 +41,8 @@ MARKUP = """</td></script><script>document.title='run'</script><img src=x>&amp;"
 QUIET = "--disable-gpu --disable-quic --disable-background-networking --disable-component-update"
 
 
-def made_up(size=40, name="hot"):
-    """A result with every part, as from a board. The node `name`, at two thirds, overflows."""
+def synthetic_result(size=40, name="hot"):
+    """Return a full result as from a board. The node `name`, two thirds in, overflows."""
     hot, peaks = 2 * size // 3, 10 ** np.random.default_rng(0).uniform(0, 3, size)
     tensors = [
         TensorProfile(f"t{i}", f"/net/n{i}", "Conv", peak, peak / 300, 0, "fp16", 1e-3, 1e-3)
@@ -125,7 +125,7 @@ def show(browser, tmp_path):
     assert problems == []
 
 
-def test_a_real_repair_is_told_verdict_first_and_as_emulated(repair, show):
+def test_a_real_repair_shows_the_verdict_first_and_marks_it_as_emulated(repair, show):
     result = repair(zoo.CONV_OVERFLOW)
     page = show(result, java_script_enabled=False)
     assert page.inner_text("h1").startswith("PASSED (emulated)")
@@ -147,7 +147,7 @@ def test_an_applied_plan_has_only_the_sections_that_it_has_data_for(repair, tmp_
 
 
 def test_a_result_from_a_board_shows_latencies_segments_and_the_winner(show):
-    page = show(made_up())
+    page = show(synthetic_result())
     assert sections(page.content()) == [
         *("devices", "ranges", "errors", "causes", "candidates"),
         *("changes", "bindings", "environment"),
@@ -165,7 +165,7 @@ def test_a_result_from_a_board_shows_latencies_segments_and_the_winner(show):
 def test_names_stay_text_and_fit_a_phone(show):
     name = MARKUP + "\x00\u202e\ud800" + "x" * 300
     shown = MARKUP + r"\x00\u202e\ud800" + "x" * 300
-    page = show(made_up(name=name), width=400)
+    page = show(synthetic_result(name=name), width=400)
     assert page.title().startswith(shown)
     assert (page.locator("script").count(), page.locator("img").count()) == (1, 0)
     for part in ("ranges", "errors", "causes", "candidates", "changes", "devices", "bindings"):
@@ -174,7 +174,7 @@ def test_names_stay_text_and_fit_a_phone(show):
 
 
 def test_one_overflow_among_5000_tensors_can_be_seen_pointed_at_and_found(show):
-    page = show(made_up(5000))
+    page = show(synthetic_result(5000))
     chart = page.locator("#ranges .chart")
     pixels = np.asarray(Image.open(io.BytesIO(chart.screenshot())).convert("RGB"))
     plotted = pixels[:, : int(pixels.shape[1] * (1 - figure.RIGHT / figure.WIDTH))]
@@ -182,9 +182,9 @@ def test_one_overflow_among_5000_tensors_can_be_seen_pointed_at_and_found(show):
     before, after = (half.sum(axis=0) for half in np.array_split(red, 2))
     assert before.max() > 20 > after.max()
     chart.click(position={"x": int(before.argmax()), "y": 100})
-    assert "Node hot" in page.inner_text("#ranges figcaption")
+    assert "Layer hot" in page.inner_text("#ranges figcaption")
     page.keyboard.press("ArrowRight")
-    assert "Node /net/n3334" in page.inner_text("#ranges figcaption")
+    assert "Layer /net/n3334" in page.inner_text("#ranges figcaption")
 
     page.click("text=Show all 5,000 tensors")
     visible = page.locator("#tensor-table tbody tr:not([hidden])")
@@ -193,8 +193,8 @@ def test_one_overflow_among_5000_tensors_can_be_seen_pointed_at_and_found(show):
     assert [text.split()[0] for text in visible.all_inner_texts()] == ["5000"]
 
 
-def test_a_large_model_renders_quickly_and_always_alike():
-    result = made_up(5000)
+def test_a_large_model_renders_quickly_and_always_the_same():
+    result = synthetic_result(5000)
     first, started = render(result), time.process_time()
     assert render(result) == first
     assert time.process_time() - started < 2
@@ -204,7 +204,7 @@ def test_a_large_model_renders_quickly_and_always_alike():
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("value", [0.0, 1e-45, 3e38, math.inf, math.nan])
 def test_extreme_values_are_drawn(value):
-    result = made_up(1)
+    result = synthetic_result(1)
     tensor = replace(result.tensors[0], peak=value, finest=value, error_before=value)
     trial = Trial("only", "emulator", Accuracy(value, value, 1), 0, 0, 0.0, chosen=True)
     text = render(replace(result, tensors=(tensor,), candidates=(trial,), plan=Plan("bf16")))
@@ -213,7 +213,7 @@ def test_extreme_values_are_drawn(value):
 
 
 def test_a_failure_and_an_unmet_strict_check_are_not_shown_as_success():
-    result = made_up()
+    result = synthetic_result()
     failed = replace(result.verification, verdict="failed", accuracy=BROKEN)
     for checked in (failed, replace(result.verification, backend="emulator", strict=True)):
         assert '<header class="failed">' in render(replace(result, verification=checked))
@@ -224,7 +224,9 @@ def test_every_field_of_the_environment_is_shown():
     class Richer(Environment):
         dla_clock: int = 0
 
-    assert "<dt>DLA clock</dt><dd>0</dd>" in render(replace(made_up(), environment=Richer()))
+    assert "<dt>DLA clock</dt><dd>0</dd>" in render(
+        replace(synthetic_result(), environment=Richer())
+    )
 
 
 def test_matplotlib_is_imported_late_and_its_users_settings_are_kept(tmp_path):
@@ -242,7 +244,7 @@ assert sys.modules["matplotlib"].rcParams["text.usetex"] and "matplotlib.pyplot"
 
 
 @pytest.mark.parametrize("breaks", [False, True])
-def test_the_pictures_show_both_sides_and_class_names_stay_text(breaks, show, tmp_path):
+def test_the_images_show_both_sides_and_class_names_stay_text(breaks, show, tmp_path):
     write_pictures(tmp_path, 8)
     name, model = "</text><img src=x>&amp;", export()
     model.metadata_props[2].value = str(dict.fromkeys(range(3), name))
@@ -259,7 +261,7 @@ def test_the_pictures_show_both_sides_and_class_names_stay_text(breaks, show, tm
     assert [each[: len(name)] for each in fp32.locator("text").all_text_contents()] == [name] * 5
     assert plan.locator("rect").count() == (0 if breaks else 5)
     assert ("NaN or Inf" in plan.inner_text()) == breaks
-    # Each box lies on a bright square of the picture.
+    # Each box lies on a bright square of the image.
     shot = np.array(Image.open(io.BytesIO(fp32.locator("svg").screenshot())).convert("RGB"))
     for box in fp32.locator("rect").all():
         x, y = (int((float(box.get_attribute(axis)) + 5) * len(shot) / 64) for axis in "xy")

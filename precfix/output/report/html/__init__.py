@@ -1,4 +1,4 @@
-"""report.html: one file that needs no network, and no script to be read."""
+"""Render report.html, a single file that can be read offline and with JavaScript turned off."""
 
 from precfix.output.report.html.report import render
 

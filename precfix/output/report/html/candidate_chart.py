@@ -1,4 +1,4 @@
-"""Accuracy against speed. Latencies and estimates never share an axis."""
+"""Plot each candidate's error against its time. Latencies and estimates never share an axis."""
 
 from __future__ import annotations
 
@@ -49,7 +49,9 @@ def candidate_chart(trials: Sequence[Trial], tolerance: float) -> Markup:
         for index, group in enumerate(groups):
             left = ink.LEFT + index * width
             axes = ink.panel(figure, 20, 180, left, left + width - _GAP)
-            ink.y_axis(axes, bottom, top, {} if index else ticks, "" if index else "error")
+            ink.y_axis(
+                axes, bottom, top, {} if index else ticks, "" if index else "relative L2 error"
+            )
             last = group is groups[-1]
             axes.axhspan(bottom, height(tolerance), color=ink.BLUE, alpha=0.06, linewidth=0)
             ink.limit(axes, tolerance, f"tolerance {tolerance:g}" if last else "", ink.INK)
@@ -103,7 +105,7 @@ def _points(axes: Axes, group: Numbered, heights: list[float]) -> None:
 def _labels(axes: Axes, group: Numbered, points: list[tuple[float, float]]) -> None:
     """Label the points.
 
-    Each point gets its number in the table, unless an earlier label is in the way.
+    Each point is labelled with its row number in the table, unless an earlier label is in the way.
     """
     (left, right), (bottom, top) = axes.get_xlim(), axes.get_ylim()
     across, up = (right - left) * _LABEL_SIZE[0], (top - bottom) * _LABEL_SIZE[1]

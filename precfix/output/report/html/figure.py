@@ -1,7 +1,7 @@
 """Draw with matplotlib, and return SVG to put in a page.
 
-Logarithmic axes are linear axes of exponents: matplotlib's own take longer to lay out than the
-rest of the report takes to write. No name from a model is ever drawn.
+Logarithmic axes are drawn as linear axes of exponents, because matplotlib's own take longer to lay
+out than the rest of the report takes to write. No name from a model is ever drawn.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-# These stay apart for readers who confuse red and green.
+# Readers with red-green colour blindness can tell these colours apart.
 BLUE, RED, AMBER, PURPLE = "#2a6fb0", "#c8372d", "#d9930d", "#7b52ab"
 INK, GREY = "#1c2530", "#66717e"
 
@@ -82,7 +82,7 @@ def panel(
 
 
 def decades(low: float, high: float) -> dict[float, str]:
-    """Ticks at powers of ten, by their exponents."""
+    """Return tick labels for powers of ten, keyed by their exponents."""
     step = max(1, math.ceil((high - low) / _MOST_TICKS))
     exponents = range(math.ceil(low / step) * step, math.floor(high) + 1, step)
     return {exponent: f"1e{exponent}" if exponent else "1" for exponent in exponents}
@@ -96,7 +96,7 @@ def y_axis(axes: Axes, low: float, high: float, ticks: dict[float, str], label: 
 
 
 def limit(axes: Axes, value: float, label: str, colour: str, align: str = "center") -> None:
-    """A level across the chart, named in the right margin. One that is off the chart is omitted."""
+    """Draw a horizontal line with a label in the right margin, unless it is off the chart."""
     level, (low, high) = math.log10(value), axes.get_ylim()
     if low <= level <= high:
         axes.axhline(level, color=colour, linewidth=0.8, linestyle=(0, (4, 2)))

@@ -1,4 +1,4 @@
-"""What the page draws of a sample: the picture, and each side's boxes, masks or classes."""
+"""The data for the report's gallery: images, with the boxes, masks or classes found in them."""
 
 import base64
 import io
@@ -15,14 +15,14 @@ _GOLDEN_ANGLE = 137.5  # which keeps the hues of neighbouring classes apart
 
 @dataclass(frozen=True)
 class Box:
-    """A detection in the input's pixels. It is turned about its centre by `degrees`."""
+    """A detection in the input's pixels. It is rotated about its centre by `degrees`."""
 
     corners: tuple[float, ...]
     degrees: float
     label: int
     text: str
     points: tuple[tuple[float, float], ...] = ()
-    mask: str | None = None  # a picture that fills the box
+    mask: str | None = None  # the URI of an image that fills the box
 
     @property
     def colour(self) -> str:
@@ -31,7 +31,7 @@ class Box:
 
 @dataclass(frozen=True)
 class Findings:
-    """What FP32 or the plan finds in a picture. `mask` is a picture that covers all of it."""
+    """What FP32 or the plan finds in an image. `mask` is the URI of an overlay for all of it."""
 
     caption: str
     boxes: tuple[Box, ...] = ()
@@ -40,7 +40,7 @@ class Findings:
 
 @dataclass(frozen=True)
 class Pair:
-    """One picture, with the input's width and height, and the findings of FP32 and of the plan."""
+    """One image, with the input's width and height, and the findings of FP32 and of the plan."""
 
     label: str
     picture: str
@@ -50,18 +50,19 @@ class Pair:
 
 
 def colour_of(label: int) -> str:
+    """Return the CSS colour of a class."""
     return f"hsl({label * _GOLDEN_ANGLE % 360:.0f},85%,50%)"
 
 
 def picture_uri(pixels: Array) -> str:
-    """Encode height, width and three channels in 0..255 as a small JPEG."""
+    """Encode an HWC image with values in 0..255 as the data URI of a small JPEG."""
     image = Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
     image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
     return _uri(image, "jpeg")
 
 
 def mask_uri(labels: Array) -> str:
-    """Encode each pixel's class as its colour. A negative one is transparent."""
+    """Encode a map of classes as the data URI of a PNG. Negative classes are transparent."""
     step = -(-max(labels.shape) // (_LONGEST_SIDE // 2))
     present, places = np.unique(small := labels[::step, ::step], return_inverse=True)
     colours = [

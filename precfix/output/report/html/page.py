@@ -1,4 +1,4 @@
-"""Fill a template. Whatever comes from a model or a job file stays text."""
+"""Fill an HTML template. Text from a model or a job file is always escaped."""
 
 import base64
 import functools
@@ -13,13 +13,14 @@ from precfix import __version__
 
 
 def printable(text: str) -> str:
-    """Spell out characters that XML and UTF-8 cannot hold, or that reorder the text around them."""
+    """Spell out characters that are invalid in XML or UTF-8, or that reorder nearby text."""
     if text.isprintable():
         return text
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
 def fill(template: str, **values: Any) -> str:
+    """Render the template of this name with these values."""
     return _environment().get_template(template).render(values)
 
 

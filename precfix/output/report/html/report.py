@@ -1,25 +1,30 @@
-"""Put a result's page together."""
+"""Assemble the HTML report of a result."""
 
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from precfix.output.report.cause import cause_text
+from precfix.output.report.fix import chosen_trial
 from precfix.output.report.html import figure, tables
 from precfix.output.report.html.candidate_chart import candidate_chart
 from precfix.output.report.html.gallery import Pair
 from precfix.output.report.html.page import fill
 from precfix.output.report.html.tensor_charts import error_chart, range_chart
-from precfix.output.report.summary import RUNG, cause_text, summary
-from precfix.output.report.words import count, error_text, work_text
+from precfix.output.report.ladder import ladder_legend
+from precfix.output.report.measure import deciding_ratio, is_task_check, limit_name, ratio_name
+from precfix.output.report.summary import summary
+from precfix.output.report.verdict import where_text
+from precfix.output.report.words import count, error_text, ratio_text, work_text
 from precfix.results import Result
 from precfix.targets.formats import plain_label
 
 # These lines of the summary have a place of their own on the page.
-_SHOWN_ELSEWHERE = (RUNG, "Verdict", "Bindings", "Wrote", "On GPU")
+_SHOWN_ELSEWHERE = ("Ladder", "", "Rung", "Verdict", "Bindings", "Wrote", "On GPU")
 
 
 def render(result: Result, gallery: Sequence[Pair] = ()) -> str:
-    """Sections for which the result has no data are left out."""
+    """Return the report's HTML. Sections for which the result has no data are left out."""
     checked, lines = result.verification, summary(result)
     tolerance = checked.tolerance
     return fill(
@@ -40,7 +45,9 @@ def render(result: Result, gallery: Sequence[Pair] = ()) -> str:
         candidate_chart=result.candidates
         and tolerance
         and candidate_chart(result.candidates, tolerance),
-        ladder=tables.ladder(result.ladder, on_dla=bool(result.dla)),
+        ladder=tables.ladder(result),
+        ladder_legend=ladder_legend(checked),
+        is_task_check=is_task_check(checked),
         error_sources=tables.error_sources(result.error_sources),
         classes=tables.classes(checked.accuracy.score if checked.accuracy else None),
         changes=tables.changes(result),
@@ -71,25 +78,27 @@ def _trace(result: Result, tolerance: float) -> dict[str, Any]:
 
 
 def _figures(result: Result) -> Iterator[tuple[str, str]]:
-    """The few numbers that a reader came for, each with what it is."""
+    """Yield the main numbers for the page's header, each with its caption."""
     checked, plan = result.verification, result.plan
     if accuracy := checked.accuracy:
-        where = "emulated" if checked.backend == "emulator" else "on the engine"
+        where = where_text(checked)
         if score := accuracy.score:
             yield (
                 f"{score.score:.1f}",
                 f"{score.name}, {where}, against {score.reference:.1f} in FP32",
             )
-        if accuracy.error is not None and not checked.by_labels:
-            kind = "error" if math.isfinite(accuracy.error) else "result"
-            yield error_text(accuracy).removeprefix("error "), f"{kind}, {where}"
+        if accuracy.error == math.inf:
+            yield error_text(accuracy), f"result, {where}"
+        elif not (checked.by_labels or checked.only_spread):
+            ratio = ratio_text(deciding_ratio(checked, accuracy))
+            yield ratio, f"of {limit_name(checked)}: {ratio_name(checked)}, {where}"
         if metric := accuracy.metric:
             yield f"{metric.score:.4g}", f"{metric.name}, against {metric.reference:.4g} in FP32"
     if checked.latency:
         yield f"{checked.latency.median_ms:.3f} ms", "median latency"
-    elif not result.dla and (chosen := next((t for t in result.candidates if t.chosen), None)):
-        yield f"{chosen.estimated_cost:.2f}x", f"estimated cost against {plain_label(plan.target)}"
-    yield count(len(plan.fp32_nodes), "node"), "kept in FP32"
+    elif not result.dla and (chosen := chosen_trial(result)):
+        yield f"{chosen.estimated_cost:.2f}x", f"estimated time against {plain_label(plan.target)}"
+    yield count(len(plan.fp32_nodes), "layer"), "kept in FP32"
     yield count(len(plan.exponents), "tensor"), "scaled by a power of two"
     if result.int8:
         yield work_text(result.int8.share), "of the multiply-adds in INT8"

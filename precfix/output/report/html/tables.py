@@ -1,15 +1,15 @@
-"""A result's figures as tables of plain text."""
+"""Build the report's tables from a result. Their cells are plain text."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from itertools import starmap
 
+from precfix.output.report.ladder import ladder_columns
 from precfix.output.report.words import (
-    basis_text,
     count,
     error_text,
-    rate_text,
+    rounded_text,
     share_text,
     work_text,
 )
@@ -20,7 +20,6 @@ from precfix.results import (
     Fault,
     Int8Use,
     LabelScore,
-    ListedRung,
     OutputErrors,
     Result,
     TensorProfile,
@@ -31,13 +30,13 @@ from precfix.targets.precision import Precision
 _WIDEST_NAMES = 56
 _MOST_STEPS = 8
 _LEAST_GROWTH = 2.0
-_ROUNDING = 2.0**-10  # an error this small is no rise
+_ROUNDING = 2.0**-10  # an error this small is ordinary FP16 rounding
 _ENVIRONMENT_LABELS = {
     "module": "TensorRT module",
     "version": "TensorRT version",
     "builds": "Builds engines",
     "runs": "Runs engines",
-    "obstacle": "Why none runs",
+    "obstacle": "Why no engine runs",
 }
 _ACRONYMS = ("gpu", "cuda", "dla")
 
@@ -52,7 +51,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Table:
-    """A heading that ends in `#` stands over figures, and one that ends in `@` over names."""
+    """A table. A heading that ends in `#` marks a column of numbers, and `@` one of names."""
 
     headings: tuple[str, ...]
     rows: tuple[Row, ...]
@@ -63,14 +62,14 @@ class Table:
         return [(heading.rstrip("#@"), kinds.get(heading[-1], "")) for heading in self.headings]
 
     def width(self, column: int) -> int:
-        """The characters that a column of names needs for few of them to wrap."""
+        """Return the width, in characters, at which few of the names in a column wrap."""
         cells = (row.cells[column] for row in self.rows)
         longest = max(len(cell if isinstance(cell, str) else "".join(cell[:1])) for cell in cells)
         return min(longest, _WIDEST_NAMES // sum(name.endswith("@") for name in self.headings))
 
 
 def table(headings: str, rows: Iterable[Row]) -> Table:
-    """Columns in which every cell is empty are left out."""
+    """Make a table from headings that are separated by `|`, and leave out its empty columns."""
     names, found = headings.split("|"), tuple(rows)
     used = [i for i in range(len(names)) if any(row.cells[i] for row in found)]
     if len(used) < len(names):
@@ -82,7 +81,7 @@ def faults(found: Sequence[Fault]) -> Table:
     rows = (
         Row((f.node, f.op, f.cause, f"{f.peak:.3g}", share_text(f.share), f.detail)) for f in found
     )
-    return table("Node@|Operator|Cause|Peak#|Share#|What happens", rows)
+    return table("Layer@|Operator|Cause|Peak#|Share#|What happens", rows)
 
 
 def tensors(profiles: Sequence[TensorProfile], largest: float) -> Table:
@@ -94,14 +93,14 @@ def tensors(profiles: Sequence[TensorProfile], largest: float) -> Table:
         return Row(cells, "bad" if t.peak > largest else "")
 
     return table(
-        "No.#|Node@|Tensor@|Operator|Stored as|Finest#|Peak#|Stored peak#"
+        "No.#|Layer@|Tensor@|Operator|Stored as|Smallest#|Peak#|Stored peak#"
         "|Error before#|Error after#",
         (row(position, tensor) for position, tensor in enumerate(profiles, 1)),
     )
 
 
 def error_steps(profiles: Sequence[TensorProfile], onset: int | None) -> Table:
-    """The tensors at which plain conversion's worst error so far grows most, in graph order."""
+    """List the tensors at which plain conversion's error grows most, in graph order."""
     worst, steps = 0.0, []
     for index, tensor in enumerate(profiles):
         growth = tensor.error_before / max(worst, _ROUNDING)
@@ -113,7 +112,7 @@ def error_steps(profiles: Sequence[TensorProfile], onset: int | None) -> Table:
         t = profiles[index]
         errors = (f"{error:.1e}" for error in (earlier, t.error_before, t.error_after))
         rows.append(Row((str(index + 1), t.node, t.op, *errors), "bad" if index == onset else ""))
-    return table("No.#|Node@|Operator|Worst until then#|Error here#|After the repair#", rows)
+    return table("No.#|Layer@|Operator|Worst until then#|Error here#|After the repair#", rows)
 
 
 def outputs(accuracy: Accuracy | None) -> Table:
@@ -122,7 +121,7 @@ def outputs(accuracy: Accuracy | None) -> Table:
         return Row((name, str(found.failed), *errors), "bad" if found.failed else "")
 
     rows = starmap(row, accuracy.outputs.items() if accuracy else ())
-    return table("Output@|Failing samples#|Median error#|Worst error#", rows)
+    return table("Output@|Failing samples#|Median L2 error#|Worst L2 error#", rows)
 
 
 def candidates(trials: Sequence[Trial]) -> Table:
@@ -147,40 +146,17 @@ def candidates(trials: Sequence[Trial]) -> Table:
         return Row(cells, "chosen" if t.chosen else "")
 
     return table(
-        "No.#|Candidate|Checked on|Result|Error#|Latency, ms#|Spread, ms#|Estimated cost#"
-        "|FP32 nodes#|Inserted nodes#|Build#|Engine size#",
+        "No.#|Candidate|Checked on|Result|L2 error#|Latency, ms#|Spread, ms#|Estimated cost#"
+        "|FP32 layers#|Inserted layers#|Build#|Engine size#",
         (row(number, trial) for number, trial in enumerate(trials, 1)),
     )
 
 
-def ladder(rungs: Sequence[ListedRung], *, on_dla: bool) -> Table:
-    name = next((rung.score.name for rung in rungs if rung.score), None)
-
-    def scored(score: LabelScore | None) -> tuple[str, ...]:
-        if not score:
-            return ("",) * 4 if name else ()
-        interval = f"{score.low:.1f} to {score.high:.1f}"
-        return f"{score.score:.1f}", f"{score.drop:.2f}", interval, str(score.pictures)
-
-    def row(rung: ListedRung) -> Row:
-        cells = (
-            rung.file or "",
-            rung.label,
-            "" if on_dla else f"{'' if rung.latency else 'about '}{rung.time:.2f}x",
-            f"{rung.latency.median_ms:.3f}" if rung.latency else "",
-            *scored(rung.score),
-            "" if rung.error is None else f"{rung.error:.1e}",
-            "" if rung.failure_rate is None else rate_text(rung.failure_rate),
-            basis_text(rung),
-        )
-        return Row(cells, "chosen" if rung.chosen else "")
-
-    scores = f"{name}#|Drop#|95% interval#|Pictures#|" if name else ""
-    return table(
-        f"File|Plan|Time against FP32#|Latency, ms#|{scores}Worst error#|Expected to fail#|"
-        "Errors from",
-        map(row, rungs),
-    )
+def ladder(result: Result) -> Table:
+    columns = ladder_columns(result)
+    headings = (name + "#" * (name not in ("Source", "File", "Plan")) for name in columns)
+    rows = zip(result.ladder, zip(*columns.values(), strict=True), strict=True)
+    return Table(tuple(headings), tuple(Row(cells, "chosen" * rung.chosen) for rung, cells in rows))
 
 
 def classes(score: LabelScore | None) -> Table:
@@ -189,8 +165,11 @@ def classes(score: LabelScore | None) -> Table:
 
 
 def error_sources(sources: Sequence[ErrorSource]) -> Table:
-    rows = (Row((s.node, s.op, s.cause, share_text(s.share), f"{s.left:.0%}")) for s in sources)
-    return table("Node@|Operator|What is rounded|Share#|Left in the chosen plan#", rows)
+    rows = (
+        Row((s.node, s.op, rounded_text(s.cause), share_text(s.share), f"{s.left:.0%}"))
+        for s in sources
+    )
+    return table("Layer@|Operator|What is rounded|Share#|Left in the chosen plan#", rows)
 
 
 def changes(result: Result) -> Table:
@@ -210,26 +189,26 @@ def _changes(result: Result) -> Iterator[tuple[str, str | tuple[str, ...], str]]
         yield f"{count(len(scale.tensors), 'tensor')} {how}", scale.tensors, scale.reason
     for rescale in plan.rescales:
         what = f"Input {rescale.input} read at a scale of 2^{rescale.exponent}"
-        yield what, rescale.node, "the scales around it leave a choice"
+        yield what, rescale.node, "the neighbouring scales allow more than one value"
     for edit in plan.constants:
         verb, why = "clamped", f"the {edit.reason} must stay finite in {plan.format.label}"
         if edit.reason == "epsilon":
             verb, why = "raised", "an epsilon that rounds to zero gives NaN on a zero row"
         yield f"Input {edit.input} {verb} to {edit.value:.4g}", edit.node, why
-    for pin in plan.fp32_nodes:
-        yield f"Kept in {pin.dtype.label}", pin.name, pin.reason
+    for kept in plan.fp32_nodes:
+        yield f"Kept in {kept.dtype.label}", kept.name, kept.reason
     if summed := tuple(x.name for x in plan.layers if x.dtype is Precision.FP16_FP32_SUM):
-        yield "Adds up in FP32", summed, "an FP16 running sum is rounded at every step"
+        yield "Accumulates in FP32", summed, "an FP16 accumulator is rounded at every step"
     for name in plan.split_products:
-        yield "Split, for more precision", name, "TensorRT rounds FP32 products to TF32"
+        yield "Uses 3xTF32", name, "TensorRT rounds the inputs of FP32 Conv and GEMM layers to TF32"
     if in_int8 := tuple(layer.name for layer in plan.layers if layer.name in plan.int8):
-        yield "Quantized to INT8", in_int8, "the plan holds with these"
+        yield "Quantized to INT8", in_int8, "the plan passes with margin with these layers in INT8"
     if rounded := [w.node for w in plan.weights_in_use if w.input == 1]:
         yield "Weights rounded with compensation", tuple(rounded), "their rounding errors cancel"
     for moved in plan.gpu_nodes:
         yield "Runs on the GPU", moved.name, moved.reason
     for name, reason in result.fixed_nodes.items():
-        yield "Left as it was", name, reason
+        yield "Type left unchanged", name, reason
 
 
 def segments(dla: DlaUse, result: Result) -> Table:
@@ -238,7 +217,7 @@ def segments(dla: DlaUse, result: Result) -> Table:
     for number, part in enumerate(dla.segments, 1):
         why = "; ".join(dict.fromkeys(reasons[name] for name in part.nodes if name in reasons))
         rows.append(Row((str(number), part.device.upper(), work_text(part.share), part.nodes, why)))
-    return table("No.#|Device|Share#|Nodes@|Why on the GPU", rows)
+    return table("No.#|Device|Share#|Layers@|Why on the GPU", rows)
 
 
 def sensitivity(use: Int8Use) -> Table:
@@ -253,7 +232,7 @@ def sensitivity(use: Int8Use) -> Table:
         )
         for each in use.sensitivity
     )
-    return table("Layer@|Its error alone, over the limit#|Multiply-adds#|Runs in", rows)
+    return table("Layer@|Error/tolerance ratio of this layer alone#|Multiply-adds#|Runs in", rows)
 
 
 def off_dla(dla: DlaUse) -> Table:
@@ -261,7 +240,7 @@ def off_dla(dla: DlaUse) -> Table:
         Row((each.op or "any", str(each.nodes), work_text(each.share), each.reason, each.remedy))
         for each in dla.off_dla
     ]
-    return table("Operator|Nodes#|Share#|Why on the GPU|What to change", rows)
+    return table("Operator|Layers#|Share#|Why on the GPU|What to change", rows)
 
 
 def bindings(result: Result) -> Table:

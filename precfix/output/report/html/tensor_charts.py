@@ -1,4 +1,4 @@
-"""Ranges and errors along the graph.
+"""Plot the range and the error of each tensor, in the order of the graph.
 
 Where tensors outnumber the columns, a column shows the extremes of those in it, so that one bad
 tensor among thousands stays visible.
@@ -29,6 +29,7 @@ _LOWEST, _HIGHEST, _LOWEST_ERROR = -14.0, 14.0, -6.0
 
 
 def range_chart(tensors: Sequence[TensorProfile], target: Format, headroom: float) -> Markup:
+    """Plot each tensor's range against the format's limits, before and after the repair."""
     peaks, finest = _logs([t.peak for t in tensors]), _logs([t.finest for t in tensors])
     finest = np.where(np.isnan(finest), peaks, finest)
     shift = np.array([t.exponent for t in tensors]) * math.log10(2)
@@ -83,13 +84,13 @@ def error_chart(tensors: Sequence[TensorProfile], tolerance: float, onset: int |
 
 
 def _logs(values: Sequence[float]) -> Values:
-    """NaN for zero, which has no place on the axis."""
+    """Return the base-10 logarithms, with NaN for zero so that it is not drawn."""
     array = np.clip(np.array(values, np.float64), 0, 1e300)
     return np.asarray(np.log10(np.where(array > 0, array, np.nan)))
 
 
 def _columns(count: int) -> tuple[Values, Values]:
-    """The index of each column's first tensor, and the columns' edges on the axis."""
+    """Return the index of each column's first tensor, and the columns' edges on the axis."""
     bounds = np.linspace(0, count, min(count, _COLUMNS) + 1).round().astype(int)
     return bounds[:-1], bounds + 0.5
 
@@ -131,7 +132,7 @@ def _bars(
 
 
 def _fill(axes: Axes, outlines: Values, colour: str) -> None:
-    """One path for all bars, which is many times smaller and quicker than one for each."""
+    """Draw all bars as one path, which is much smaller and faster than a path for each."""
     from matplotlib.patches import PathPatch
     from matplotlib.path import Path
 
@@ -143,5 +144,5 @@ def _limits(axes: Axes, target: Format, headroom: float) -> None:
     ink.limit(axes, target.largest, f"{target.label} overflows", ink.RED, "bottom")
     if headroom > 1:
         ink.limit(axes, target.largest / headroom, f"headroom {headroom:g}", ink.AMBER, "top")
-    ink.limit(axes, target.smallest_normal, "bits are lost", ink.GREY)
+    ink.limit(axes, target.smallest_normal, "subnormal", ink.GREY)
     ink.limit(axes, target.smallest, "rounds to zero", ink.GREY)

@@ -1,4 +1,4 @@
-// Adds filters to long tables and a readout to the charts. The page is whole without them.
+// Adds filters to long tables and a readout to the charts. The page can be read without them.
 "use strict";
 
 const LEAST_FILTERED = 21;
@@ -45,7 +45,7 @@ function addReadout(figure, table) {
   const width = 1 - left - Number(figure.dataset.right);
   const chart = figure.querySelector(".chart");
   const cursor = element("div", { className: "cursor", hidden: true });
-  const caption = element("figcaption", {}, "Point at a tensor to name it. After a click, the arrow keys step.");
+  const caption = element("figcaption", {}, "Point at a tensor to see its name. After a click, the arrow keys move between tensors.");
   caption.ariaLive = "polite";
   chart.append(cursor);
   figure.append(caption);

@@ -1,0 +1,89 @@
+"""Say what was wrong with the model, and how it does without a fix."""
+
+import math
+
+from precfix.output.report.measure import drop_text, outcome_text
+from precfix.output.report.words import rounded_text, share_text
+from precfix.results import Diagnosis, ErrorSource, Fault, Int8Use, Result
+from precfix.targets.formats import plain_label
+
+# Causes that produce NaN come first, and those that have done no damage yet come last.
+_SEVERITY = (
+    "overflow",
+    "constant",
+    "underflow",
+    "exactness",
+    "plugin",
+    "rounding",
+    "accumulator",
+    "headroom",
+)
+_CAUSE_NAMES = {
+    "constant": "a constant out of range",
+    "plugin": "a plugin that is wrong in FP16",
+    "headroom": "too little headroom",
+}
+
+
+def cause_text(diagnosis: Diagnosis) -> str | None:
+    """Name the main cause, or return None if the diagnosis has found none.
+
+    Rounding is the main cause if fixing the ranges leaves most of plain conversion's error.
+    """
+    faults, rounding, plain = diagnosis.faults, diagnosis.rounding, diagnosis.plain
+    if rounding and (not faults or (plain and (plain.error or math.inf) <= 2 * rounding.error)):
+        share, named = rounding.weights_share, [f for f in faults if f.cause == "rounding"]
+        source = "weights" if share >= 0.5 else "activations and accumulators"
+        place = "spread over many layers"
+        if named and (share < 0.5 or named[0].op in ("Conv", "Gemm", "MatMul")):
+            place = f"most at {named[0].node} ({named[0].op})"
+        return f"rounding of {source} ({max(share, 1 - share):.0%} of the error), {place}"
+    if not faults:
+        return None
+    first = min(faults, key=lambda fault: _SEVERITY.index(fault.cause))
+    text = _fault_text(first) + (f" and {len(faults) - 1} more" if faults[1:] else "")
+    return f"{text}: {first.detail}" if first.cause in ("headroom", "exactness") else text
+
+
+def _fault_text(fault: Fault) -> str:
+    share = f", {share_text(fault.share)} of values" if fault.share is not None else ""
+    cause = _CAUSE_NAMES.get(fault.cause, fault.cause)
+    return f"{cause} at {fault.node} ({fault.op}, peak {fault.peak:.3g}{share})"
+
+
+def cause_and_baseline(result: Result, diagnosis: Diagnosis) -> str:
+    """Name the causes, and say how plain conversion does in the measure of the verdict."""
+    checked, label, emulated = result.verification, plain_label(diagnosis.target), diagnosis.plain
+    engines = (t for t in result.candidates if t.label == label and t.backend != "emulator")
+    built = next(engines, None)
+    plain, where = (built.accuracy, "on the engine") if built else (emulated, "emulated")
+    causes = [cause_text(diagnosis), result.int8 and _int8_cause(result.int8)]
+    if not plain or (checked.by_labels and plain.passed and not (plain.score or plain.metric)):
+        # The search scores plain conversion on the labelled images only if it needs to.
+        return "; ".join(filter(None, causes)) or "none found"
+    baseline = f"{label} {outcome_text(checked, plain)} ({where})"
+    if built and built.engine_types and plain.passed and emulated and emulated.broken:
+        baseline += ", but only by chance: this build chose FP32 for some layers, and without them "
+        baseline += f"it {outcome_text(checked, emulated)} (emulated)"
+    if not causes[0] and not plain.holds and (checked.evidence or not plain.passed):
+        causes[0] = "no single layer causes the error"
+        if emulated and emulated.holds and not plain.broken:
+            causes[0] = "rounding inside the kernels, which the emulator does not show"
+    return f"{'; '.join(filter(None, causes)) or 'none found'}; {baseline}"
+
+
+def _int8_cause(use: Int8Use) -> str | None:
+    """Say why some layers left INT8, if they did so for the sake of accuracy."""
+    if not use.all_int8 or use.all_int8.holds:
+        return None
+    worst = f", most at {use.sensitivity[0].nodes[0]}" if use.sensitivity else ""
+    outcome = "the margin is too small" if use.all_int8.passed else "the check fails"
+    if use.all_int8.score:
+        outcome = drop_text(use.all_int8.score)
+    return f"INT8 rounding{worst}: with every layer in INT8, {outcome} (emulated)"
+
+
+def source_text(source: ErrorSource) -> str:
+    """Say how much of the error one layer's rounding causes."""
+    rounded = rounded_text(source.cause)
+    return f"{share_text(source.share)} is from the {rounded} of {source.node} ({source.op})"
