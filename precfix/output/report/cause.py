@@ -57,7 +57,7 @@ def cause_and_baseline(result: Result, diagnosis: Diagnosis) -> str:
     engines = (t for t in result.candidates if t.label == label and t.backend != "emulator")
     built = next(engines, None)
     plain, where = (built.accuracy, "on the engine") if built else (emulated, "emulated")
-    causes = [cause_text(diagnosis), result.int8 and _int8_cause(result.int8)]
+    causes = [cause_text(diagnosis), _int8_cause(result.int8)]
     if not plain or (checked.by_labels and plain.passed and not (plain.score or plain.metric)):
         # The search scores plain conversion on the labelled images only if it needs to.
         return "; ".join(filter(None, causes)) or "none found"
@@ -72,9 +72,9 @@ def cause_and_baseline(result: Result, diagnosis: Diagnosis) -> str:
     return f"{'; '.join(filter(None, causes)) or 'none found'}; {baseline}"
 
 
-def _int8_cause(use: Int8Use) -> str | None:
+def _int8_cause(use: Int8Use | None) -> str | None:
     """Say why some layers left INT8, if they did so for the sake of accuracy."""
-    if not use.all_int8 or use.all_int8.holds:
+    if not use or not use.all_int8 or use.all_int8.holds:
         return None
     worst = f", most at {use.sensitivity[0].nodes[0]}" if use.sensitivity else ""
     outcome = "the margin is too small" if use.all_int8.passed else "the check fails"

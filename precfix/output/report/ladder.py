@@ -79,10 +79,16 @@ def ladder_legend(checked: Verification) -> str:
 
 def ladder_lines(result: Result, *, brief: bool) -> Iterator[Line]:
     columns = [[heading, *cells] for heading, cells in ladder_columns(result, brief=brief).items()]
-    marks = ("CHOSEN" if r.chosen else r.label * (r.label == FP32_LABEL) for r in result.ladder)
-    columns.append(["", *marks])
+    columns.append(["", *(_mark(rung, brief=brief) for rung in result.ladder)])
     aligned = ([cell.ljust(max(map(len, column))) for cell in column] for column in columns)
     legend = ladder_legend(result.verification)
     yield "Ladder", f"to use another plan, give its file to `precfix apply`. {legend}"
     for number, cells in enumerate(zip(*aligned, strict=True)):
         yield f"Rung {number}" if number else "", Verbatim("  ".join(cells).rstrip())
+
+
+def _mark(rung: ListedRung, *, brief: bool) -> str:
+    """Mark the chosen rung, and the FP32 baseline where the table does not name the plans."""
+    if rung.chosen:
+        return "CHOSEN"
+    return FP32_LABEL if brief and rung.label == FP32_LABEL else ""
