@@ -54,7 +54,7 @@ def cli(tmp_path):
         command = [sys.executable, "-m", "precfix", *map(str, arguments)]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, **keywords)
         assert "Traceback" not in done.stderr
-        assert "failed inside" not in done.stderr
+        assert "hit an internal error" not in done.stderr
         return done
 
     return call

@@ -1,4 +1,9 @@
-"""Convert a typed model to an FP32 model that rounds wherever its engine would."""
+"""Convert a typed model to an FP32 model that rounds wherever its engine would.
+
+A tensor core rounds its accumulator after every 16 terms. Doing that on the CPU would be slow, so
+`model/precision/sums.py` approximates it. DLA's accumulators are wider than FP32, and are not
+rounded.
+"""
 
 import math
 from collections.abc import Collection
@@ -8,13 +13,8 @@ from precfix.model.graph.model import Model, Names, Node
 from precfix.model.graph.operators import COMPUTE_BOUND, EXACT, MATRIX_PRODUCTS
 from precfix.model.graph.weights import FLOAT, REDUCED
 from precfix.model.normalize.types import retype
-from precfix.model.precision.sums import (
-    Writer,
-    in_attention,
-    in_tf32,
-    may_sum_in_fp16,
-    write_fp16_sum,
-)
+from precfix.model.precision.fusion import in_attention
+from precfix.model.precision.sums import Writer, in_tf32, may_sum_in_fp16, write_fp16_sum
 from precfix.targets.formats import FP16
 from precfix.targets.kernels import Kernels
 

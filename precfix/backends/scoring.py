@@ -169,8 +169,8 @@ class Scoring:
                 "The --metric gives the FP32 model a score of 0 or NaN, so any plan would pass. "
                 "Check the function, and check that the --image options match the model's training."
             )
-        grade, scores = metric.grade(expected, actual)
-        return _Outcome(grade.ratio, grade.why, metric=scores)
+        result, scores = metric.error_ratio(expected, actual)
+        return _Outcome(result.ratio, result.why, metric=scores)
 
     def _complete_reference(self, count: int, progress: Progress) -> None:
         with self._lock:  # several engines may be scored in parallel

@@ -196,7 +196,7 @@ class Comparison:
         metric, recorded = self._criteria.metric, self._recorded
         # The user's metric is not called on outputs that have NaN, Inf or a wrong shape.
         if metric and recorded and self.worst < math.inf and metric.tells(recorded[0]):
-            result, scores = metric.grade(*recorded)
+            result, scores = metric.error_ratio(*recorded)
             return _worst(worst, result), scores
         return worst, None
 

@@ -205,7 +205,7 @@ class TaskMetric:
             "outputs, such as 1 - loss."
         )
 
-    def grade(self, expected: Recording, actual: Recording) -> tuple[ErrorRatio, MetricScore]:
+    def error_ratio(self, expected: Recording, actual: Recording) -> tuple[ErrorRatio, MetricScore]:
         """Return the metric's error/tolerance ratio, and the scores of both models."""
         baseline, score = self.baseline(expected), self._score(expected, actual)
         scores = MetricScore(self._name, baseline, score)

@@ -10,10 +10,10 @@ from precfix.cli.batch import batch
 from precfix.cli.compare import compare
 from precfix.cli.doctor import doctor
 from precfix.cli.flags import with_options
-from precfix.cli.running import execute
+from precfix.cli.running import execute, execute_and_summarize
 
 if TYPE_CHECKING:
-    from precfix.results import Check, Diagnosis, Result
+    from precfix.results import Diagnosis
 
 app = typer.Typer(
     help="Repair ONNX models that are correct in FP32 but wrong as FP16, INT8 or DLA TensorRT "
@@ -50,13 +50,6 @@ def _root(
     pass
 
 
-def _show_result(result: "Result") -> None:
-    from precfix.output.report.summary import summary
-    from precfix.output.report.terminal import print_lines
-
-    print_lines(summary(result))
-
-
 @app.command()
 @with_options("repair")
 def repair(model: ModelPath, **options: Any) -> None:
@@ -64,7 +57,7 @@ def repair(model: ModelPath, **options: Any) -> None:
 
     Writes the repaired ONNX model, its engine, a report, and a plan that records the fix.
     """
-    result = execute(precfix.repair, model, show=_show_result, **options)
+    result = execute_and_summarize(precfix.repair, model, **options)
     raise typer.Exit(0 if result.passed else 1)
 
 
@@ -99,13 +92,7 @@ def verify(
     Exits with status 1 if the accuracy check fails.
     """
 
-    def show(check: "Check") -> None:
-        from precfix.output.report.summary import check_summary
-        from precfix.output.report.terminal import print_lines
-
-        print_lines(check_summary(check))
-
-    check = execute(precfix.verify, model, candidate, show=show, **options)
+    check = execute_and_summarize(precfix.verify, model, candidate, **options)
     raise typer.Exit(0 if check.passed else 1)
 
 
@@ -122,7 +109,7 @@ def apply(
 
     With --inputs, also checks the accuracy again.
     """
-    result = execute(precfix.apply, model, plan, show=_show_result, **options)
+    result = execute_and_summarize(precfix.apply, model, plan, **options)
     raise typer.Exit(0 if result.passed else 1)
 
 

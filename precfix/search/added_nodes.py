@@ -14,7 +14,7 @@ import numpy as np
 
 from precfix.model.graph.model import Node
 from precfix.model.graph.weights import Array
-from precfix.repairs.int8.exponents import Evening
+from precfix.repairs.int8.exponents import EqualizationOption
 from precfix.search.emulated import Found
 from precfix.search.evaluator import Evaluator
 from precfix.search.ladder import Ladder
@@ -29,8 +29,11 @@ _PRICES = np.logspace(-3, 9, 241)  # in the whole model's time for all the error
 
 
 def worth_their_time(
-    ways: Mapping[str, Sequence[Evening]], found: Found, ladder: Ladder, emulator: Evaluator
-) -> dict[str, Evening]:
+    ways: Mapping[str, Sequence[EqualizationOption]],
+    found: Found,
+    ladder: Ladder,
+    emulator: Evaluator,
+) -> dict[str, EqualizationOption]:
     """Choose the regions that add nodes. In `found`, each has the first of its `ways`."""
     times, errors = _Times(found.start), _errors(found.start, ladder)
     allowed = _allowed(found.best, ladder, emulator) ** 2

@@ -67,7 +67,7 @@ def engine_search(
 def _has_fault(proposal: Proposal, engines: EngineEvaluator) -> bool:
     """Whether the engine is wrong by more than rounding can explain."""
     accuracy = accuracy_of(proposal, engines)
-    on_dla_alone = not accuracy.holds and any(map(engines.holds, on_gpu(proposal)))
+    on_dla_alone = not accuracy.has_margin and any(map(engines.holds, on_gpu(proposal)))
     emulated = engines.emulator.trial(proposal)
     unexplained = emulated and accuracy.typical > _UNEXPLAINED * emulated.accuracy.typical
     if emulated and accuracy.score:

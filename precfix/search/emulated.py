@@ -139,7 +139,7 @@ def _rounded_if_it_helps(scaled: Proposal, ladders: Ladders, emulator: Evaluator
     rounded = with_rounded_weights(scaled, emulator)
     if rounded is scaled or not (after := emulator.accuracy(rounded)) or not after.samples:
         return scaled
-    if after.holds:
+    if after.has_margin:
         return rounded
     shares, tolerance = ladders.of(rounded).shares, scaled.problem.options.effective_tolerance
     before, left = (each.error(scaled.precision) for each in (shares.before_compensation, shares))
@@ -157,7 +157,9 @@ def fp32_baseline(original: Problem) -> Proposal | None:
 def is_acceptable(proposal: Proposal, evaluator: Evaluator) -> bool:
     """FP32 is what the user would otherwise ship, so it needs only to pass the samples."""
     trial = evaluator.trial(proposal)
-    return bool(trial and (trial.accuracy.passed if proposal.is_baseline else trial.accuracy.holds))
+    return bool(
+        trial and (trial.accuracy.passed if proposal.is_baseline else trial.accuracy.has_margin)
+    )
 
 
 def _standing(proposal: Proposal, emulator: Evaluator) -> tuple[bool, tuple[float, ...], int]:

@@ -2,6 +2,9 @@
 
 Each is fitted to half of the samples, so that the others can judge it. Where those are few, a twin
 is fitted to them in turn.
+
+Scales need no held-out samples, and come from the ranges of all of them. They are powers of two,
+which change no digit, and `--headroom` is their margin.
 """
 
 from collections.abc import Callable, Collection, Sequence

@@ -5,12 +5,12 @@ from dataclasses import replace
 from precfix.calibration.statistics import Statistics
 from precfix.model.graph.model import Model, Node
 from precfix.model.graph.operators import CONVS
+from precfix.model.precision.fusion import fused_groups
 from precfix.plan import Layer, Plan
 from precfix.repairs.int8.given import Quantized
 from precfix.repairs.int8.groups import (
     ALSO_ON_DLA,
     QUANTIZABLE,
-    fused_groups,
     gains_on_gpu,
     is_depthwise,
     weight_axis,

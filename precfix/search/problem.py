@@ -11,7 +11,8 @@ from precfix.calibration.statistics import Statistics
 from precfix.model.graph.model import Node
 from precfix.model.graph.operators import MATRIX_PRODUCTS, WITH_TF32
 from precfix.model.graph.plugins import plugin_nodes
-from precfix.model.precision.sums import in_attention, may_sum_in_fp16
+from precfix.model.precision.fusion import in_attention
+from precfix.model.precision.sums import may_sum_in_fp16
 from precfix.options import Options
 from precfix.plan import Layer, Plan
 from precfix.repairs.cost import FUSED, WEAKLY_TYPED, Costs

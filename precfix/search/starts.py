@@ -75,7 +75,7 @@ def most_promising(proposals: list[Proposal], evaluator: Evaluator) -> Proposal:
 
     def standing(proposal: Proposal) -> tuple[bool, float, bool]:
         accuracy = accuracy_of(proposal, evaluator)
-        return accuracy.broken, proposal.price, not accuracy.holds
+        return accuracy.broken, proposal.price, not accuracy.has_margin
 
     level = [p for p in proposals if standing(p) == min(map(standing, proposals))]
     if not evaluator.holds(level[0]):  # rewrites round less, which the weights' error may hide

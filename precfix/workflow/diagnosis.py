@@ -57,7 +57,7 @@ def diagnosis(session: Session, outcome: Outcome) -> Diagnosis:
 def _rounding(outcome: Outcome) -> Rounding | None:
     start = outcome.found.scaled
     trial = outcome.emulator.trial(start)
-    if not trial or trial.accuracy.holds:
+    if not trial or trial.accuracy.has_margin:
         return None
     if (error := trial.accuracy.error) is None or not math.isfinite(error):
         return None

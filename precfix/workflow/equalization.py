@@ -9,7 +9,7 @@ from precfix.calibration.ranges import Ranges
 from precfix.model.graph.model import Model, Node
 from precfix.plan import Plan
 from precfix.repairs.int8.equalize import equalized
-from precfix.repairs.int8.exponents import Evening, evenings
+from precfix.repairs.int8.exponents import EqualizationOption, equalization_options
 from precfix.repairs.int8.groups import gains_on_gpu, weight_axis
 from precfix.repairs.int8.regions import channel_regions
 from precfix.repairs.rewrites import BEFORE_INT8, applicable
@@ -60,7 +60,7 @@ class _Forms:
     def __init__(self, session: Session, problem: Problem) -> None:
         self._session, self._problem = session, problem
         self._names: tuple[str, ...] = ()
-        self._model, self.ways = problem.stats.model, dict[str, list[Evening]]()
+        self._model, self.ways = problem.stats.model, dict[str, list[EqualizationOption]]()
         if problem.quantized or not problem.allows("rewrite"):
             return
         stage = [n for n in BEFORE_INT8 if n not in problem.rewrites and not problem.placer]
@@ -70,7 +70,7 @@ class _Forms:
         given = problem.stats.ranges, problem.named, bool(problem.placer)
         self.ways = dict(_ways(session, self._model, *given))
 
-    def with_ways(self, chosen: Mapping[str, Evening]) -> Problem:
+    def with_ways(self, chosen: Mapping[str, EqualizationOption]) -> Problem:
         """The problem in which the regions that are not `chosen` add no node."""
         session, problem, names, model = self._session, self._problem, self._names, self._model
         ways = {name: chosen.get(name, each[0]).exponents for name, each in self.ways.items()}
@@ -107,7 +107,7 @@ def with_new_exponents(session: Session, plan: Plan, profile: Profile) -> Plan:
 
 def _ways(
     session: Session, model: Model, ranges: Ranges, named: set[str], on_dla: bool
-) -> Iterator[tuple[str, list[Evening]]]:
+) -> Iterator[tuple[str, list[EqualizationOption]]]:
     if not (regions := channel_regions(Editor(model))):
         return
     session.progress("Measuring each channel")
@@ -131,4 +131,4 @@ def _ways(
     for name, region in regions.items():
         # DLA would store the scaled gate, which is uneven, in INT8.
         if not (on_dla and region.excitations):
-            yield name, evenings(model, region, uses, named)
+            yield name, equalization_options(model, region, uses, named)

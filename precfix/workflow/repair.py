@@ -159,7 +159,7 @@ def _verification(
         # A trial that only the margin rejected would have less need of one with more samples.
         tried = (outcome.emulator.trials | outcome.evaluator.trials).values()
         faster = (each for each in tried if each.estimated_cost < trial.estimated_cost)
-        near = any(t.accuracy.passed and not t.accuracy.holds for t in (trial, *faster))
+        near = any(t.accuracy.passed and not t.accuracy.has_margin for t in (trial, *faster))
         checked = replace(checked, evidence=replace(checked.evidence, wants_samples=near))
     return replace(
         checked,

@@ -72,6 +72,7 @@ def _listed(outcome: Outcome, rung: Rung, measured: list[Rung], *, chosen: bool)
     if trial:
         accuracy = trial.accuracy
         listed = replace(listed, error=accuracy.error, backend=trial.backend, score=accuracy.score)
+        listed = replace(listed, ratio=accuracy.bound if has_rate else accuracy.ratio)
         return replace(listed, failure_rate=accuracy.failure_rate if has_rate else None)
     if (best := outcome.trial(outcome.best)) and (score := best.accuracy.score):
         # Only FP32 is listed with no trial then, and the drops are counted from its score.
@@ -83,7 +84,8 @@ def _listed(outcome: Outcome, rung: Rung, measured: list[Rung], *, chosen: bool)
     factor = rung.error / nearest.error
     rate = _scaled_rate(trial.accuracy, factor) if has_rate else None
     error = trial.accuracy.error and trial.accuracy.error * factor
-    return replace(listed, error=error, failure_rate=rate)
+    ratio = factor * (trial.accuracy.bound if has_rate else trial.accuracy.ratio)
+    return replace(listed, error=error, failure_rate=rate, ratio=ratio)
 
 
 def _scaled_rate(accuracy: Accuracy, factor: float) -> float:

@@ -98,4 +98,4 @@ def test_one_fp16_step_is_no_near_tie(repair):
 
 def test_the_summary_names_the_rule_that_decided(repair):
     result = repair(headed(8, 50, "y = Add(h, m)", m=np.full(50, 30.0)))
-    assert dict(summary(result))["Rule"].startswith("variation of 'y' decided, at ")
+    assert dict(summary(result))["Rule"].count("check on variation of 'y', at ") == 1

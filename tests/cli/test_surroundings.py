@@ -46,7 +46,7 @@ def test_previews_beside_arrays_are_mentioned(repair, tmp_path):
     _, inputs = HOT.save(tmp_path)
     save_pictures(inputs, 2)
     result = repair(HOT, inputs=inputs)
-    assert count_of(result) == 8 and "2 pictures" in str(result.warnings)
+    assert count_of(result) == 8 and "2 images" in str(result.warnings)
 
 
 def test_16_bit_colour_is_not_cut_to_8_bits(repair, tmp_path):

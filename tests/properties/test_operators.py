@@ -14,7 +14,7 @@ def test_a_seeded_sample_is_repaired():
     run = {name: found for name, found in judged.items() if found.outcome != operators.SKIPPED}
     others = {name: found for name, found in run.items() if found.outcome != operators.PASSED}
     assert len(run) > 50
-    assert all("holds NaN in FP32" in found.detail for found in others.values()), others
+    assert all("contains NaN in FP32" in found.detail for found in others.values()), others
     assert len(others) <= 0.05 * len(run)
 
 

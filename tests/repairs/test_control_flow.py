@@ -167,11 +167,13 @@ COUNTING = Example(
 def test_a_counter_that_stalls_in_fp16_is_kept_in_fp32_without_a_hang(repair, monkeypatch):
     monkeypatch.setattr(loops, "MAX_TRIPS", 200)
     result = repair(COUNTING, inputs=COUNTING.samples(1))
-    assert "passes the limit" in result.diagnosis.plain.failure
+    assert "exceeds the limit" in result.diagnosis.plain.failure
     assert result.passed
     assert {"count", "step"} <= result.plan.pinned
 
 
 def test_an_endless_loop_is_refused(repair):
-    with pytest.raises(precfix.InputError, match="Loop 'count' passes the limit of 100,000 trips"):
+    with pytest.raises(
+        precfix.InputError, match="Loop 'count' exceeds the limit of 100,000 iterations"
+    ):
         repair(COUNTING, inputs=[{"x": np.float32(-1e30)}])

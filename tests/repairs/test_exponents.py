@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from precfix.repairs.int8.exponents import ChannelUse, evenings
+from precfix.repairs.int8.exponents import ChannelUse, equalization_options
 from precfix.repairs.int8.regions import channel_regions
 from precfix.repairs.rewrites.matching import Editor
 from tests.loading import loaded
@@ -16,7 +16,9 @@ def part_of_the_range(peaks, runners_up):
     model, ones = loaded(TEXT, u=np.ones((8, 8, 1, 1)), v=np.ones((8, 1, 1, 1))), np.ones(8)
     peaks, runners_up = np.array(peaks, float), np.array(runners_up, float)
     use = ChannelUse(runners_up, peaks, peaks**2 / 9, np.where(peaks > 99, 1e-6, 1), 1e-9 * ones)
-    (way,) = evenings(model, channel_regions(Editor(model))["depthwise"], {"depthwise": use}, set())
+    (way,) = equalization_options(
+        model, channel_regions(Editor(model))["depthwise"], {"depthwise": use}, set()
+    )
     factors = np.exp2(way.exponents)
     return 1 / factors / (peaks / factors).max()
 

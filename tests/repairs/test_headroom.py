@@ -65,7 +65,7 @@ def test_a_row_of_a_table_that_no_sample_picks_fits(repair):
         {"table": table, "gain": 10.0},
     )
     result = repair(example)
-    assert not result.plan.pinned and "rows of a table" in result.diagnosis.faults[0].detail
+    assert not result.plan.pinned and "table rows" in result.diagnosis.faults[0].detail
     assert emulated_error(example.model(), written(result), [{"ids": np.arange(88, 100)}]) < 1e-2
 
 

@@ -62,7 +62,7 @@ def test_the_summary_and_the_report_list_a_ladder_around_the_chosen_plan(repair,
     assert [rung.time for rung in rungs] == sorted(rung.time for rung in rungs)
     assert rungs[place - 1].failure_rate > 0.01 >= rungs[place].failure_rate
     assert (rungs[-1].label, rungs[-1].time) == ("FP32", 1)
-    assert lines[f"Rung {place + 1}"].startswith("CHOSEN about")
+    assert (row := lines[f"Rung {place + 1}"]).startswith("est. ") and row.endswith("CHOSEN")
     listed = json.loads((tmp_path / "out/report.json").read_text())["ladder"]
     page = (tmp_path / "out/report.html").read_text()
     assert all(rung["file"] in page for rung in listed) and len(listed) == len(rungs)
@@ -94,7 +94,7 @@ def test_the_report_names_the_rounding_that_makes_most_of_the_error(repair):
     result = repair(example)
     first = result.error_sources[0]
     assert (first.node, first.cause, first.left) == ("stem", "running sum", 0) and first.share > 0.6
-    assert "is from the running sum of stem (Conv)" in dict(summary(result))["Error"]
+    assert "is from the FP16 accumulator of stem (Conv)" in dict(summary(result))["Error"]
 
 
 ONE_PRODUCT = Example(

@@ -159,14 +159,14 @@ def test_an_error_that_many_nodes_share_keeps_its_margin(repair):
 def test_more_samples_buy_a_faster_plan_and_the_summary_says_so(repair):
     few, many = (repair(DRIFT, inputs=DRIFT.samples(count), tolerance=0.0095) for count in (8, 64))
     assert len(many.plan.fp32_nodes) < len(few.plan.fp32_nodes)
-    assert "more samples may buy a faster plan" in dict(summary(few))["Evidence"]
-    assert "would not buy" in dict(summary(repair(zoo.CONV_OVERFLOW)))["Evidence"]
+    assert "more samples may allow a faster plan" in dict(summary(few))["Evidence"]
+    assert "would not allow" in dict(summary(repair(zoo.CONV_OVERFLOW)))["Evidence"]
 
 
 def test_a_board_that_builds_only_the_emulators_plan_gets_the_same_advice(on_engines):
     result, engines = on_engines(DRIFT, {"milliseconds": lambda plan: 1})
     assert result.verification.proven and len(engines.plans) <= 3
-    assert "more samples may buy a faster plan" in dict(summary(result))["Evidence"]
+    assert "more samples may allow a faster plan" in dict(summary(result))["Evidence"]
 
 
 def test_samples_that_pass_with_too_little_margin_leave_the_plan_unproven(repair):
@@ -195,7 +195,7 @@ def test_rounding_of_activations_is_named_with_its_place(repair):
     result = repair(CANCELLING)
     assert result.plan.pinned == {"up", "down"} and not result.plan.rounded_weights
     assert (
-        "rounding of activations and sums (100% of the error), most at up"
+        "rounding of activations and accumulators (100% of the error), most at up"
         in dict(summary(result))["Cause"]
     )
 

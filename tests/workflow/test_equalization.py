@@ -8,7 +8,7 @@ import precfix
 from tests import zoo
 from tests.graphs import operators
 from tests.models import Example, matrix
-from tests.workflow.test_int8 import holds
+from tests.workflow.test_int8 import passes_on_new_inputs
 
 WIDTH = 64
 SHAPE = (1, WIDTH, 12, 12)
@@ -54,7 +54,7 @@ def test_uneven_channels_behind_an_activation_reach_int8(name, repair, tmp_path)
     assert "second" not in repair(example, target="int8", strategies="scale,round").plan.int8
     result = repair(example, target="int8")
     assert result.verification.verdict == "passed" and result.int8.share == 1
-    assert holds(example, tmp_path / "out")
+    assert passes_on_new_inputs(example, tmp_path / "out")
 
 
 def test_the_quantizer_after_a_relu6_replaces_its_bounds(repair, tmp_path):
@@ -107,7 +107,9 @@ def test_a_concat_of_unlike_scales_reaches_int8(activation, repair, tmp_path):
             "v": matrix(WIDTH, 2 * WIDTH, 3, 3) / np.repeat([1, 500], WIDTH)[:, None, None],
         },
     )
-    assert "last" in repair(example, target="int8").plan.int8 and holds(example, tmp_path / "out")
+    assert "last" in repair(example, target="int8").plan.int8 and passes_on_new_inputs(
+        example, tmp_path / "out"
+    )
 
 
 def test_on_dla_an_added_node_stays_there(repair):

@@ -91,7 +91,7 @@ def errors(example, folder, count=300):
     return np.array([error_of(theirs(s), ours(s)) for s in example.samples(count, seed=9)])
 
 
-def holds(example, folder):
+def passes_on_new_inputs(example, folder):
     return np.mean(errors(example, folder) > 5e-2) <= 0.01
 
 
@@ -108,7 +108,10 @@ def test_zero_overhead_fixes_keep_every_conv_in_int8(example, repair, tmp_path):
     result = repair(example, target="int8")
     assert result.verification.verdict == "passed" and result.verification.tolerance == 5e-2
     assert len(int8_convs(result)) == 3 and result.int8.share == 1 and not result.plan.fp32_nodes
-    assert holds(example, tmp_path / "out") and errors(example, tmp_path / "out", 5).min() > 2e-3
+    assert (
+        passes_on_new_inputs(example, tmp_path / "out")
+        and errors(example, tmp_path / "out", 5).min() > 2e-3
+    )
 
 
 def test_uneven_channels_need_their_equalization(repair):
@@ -118,7 +121,7 @@ def test_uneven_channels_need_their_equalization(repair):
 def test_only_the_layer_that_causes_the_error_returns_to_fp16(repair, tmp_path):
     result = repair(FRAGILE, target="int8")
     assert result.verification.verdict == "passed" and int8_convs(result) == {"first", "third"}
-    assert holds(FRAGILE, tmp_path / "out")
+    assert passes_on_new_inputs(FRAGILE, tmp_path / "out")
     assert not result.int8.all_int8.passed and result.int8.sensitivity[0].nodes == ("fragile",)
     assert "2 of 3 Conv or GEMM" in lines(result)["INT8"] and "fragile" in lines(result)["Cause"]
     assert "fragile" in (tmp_path / "out/report.html").read_text().partition('id="int8"')[2]
@@ -222,7 +225,7 @@ def test_new_weights_get_new_ranges(repair, tmp_path):
     given = louder.model(), tmp_path / "out/plan.yaml", louder.samples()
     result = precfix.apply(*given, new_weights=True, **again)
     assert result.passed and len(int8_convs(result)) == 3
-    assert holds(louder, tmp_path / "again")
+    assert passes_on_new_inputs(louder, tmp_path / "again")
 
 
 def test_a_batch_job_can_be_for_int8(cli, tmp_path):
@@ -299,7 +302,7 @@ def test_on_dla_the_layers_between_the_convs_are_int8_too(repair, tmp_path):
     assert "Quantize" not in str(onnx.load(tmp_path / "out/model.fp32.onnx").graph.node)
     flags = set(trtexec(tmp_path / "out", 8502).stdout.split())
     assert {"--int8", "--calib=calibration.cache", "--useDLACore=0"} <= flags
-    assert holds(RESIDUAL, tmp_path / "out")
+    assert passes_on_new_inputs(RESIDUAL, tmp_path / "out")
 
 
 def test_under_strong_typing_the_last_layer_on_dla_gives_int8_too(repair, tmp_path):
@@ -307,7 +310,7 @@ def test_under_strong_typing_the_last_layer_on_dla_gives_int8_too(repair, tmp_pa
     nodes = onnx.load(tmp_path / "out/model.onnx").graph.node
     (result,) = next(node.output for node in nodes if node.name == "third")
     assert [node.op_type for node in nodes if result in node.input] == ["QuantizeLinear"]
-    assert holds(RESIDUAL, tmp_path / "out")
+    assert passes_on_new_inputs(RESIDUAL, tmp_path / "out")
 
 
 @pytest.mark.builds
@@ -339,7 +342,7 @@ def test_a_quantized_model_is_compared_with_its_original(quantized, tmp_path):
     result = precfix.repair(model, FRAGILE.samples(), reference=original, **given)
     assert result.verification.verdict == "passed" and int8_convs(result) == {"first", "third"}
     assert lines(result)["Against"] == "original.onnx"
-    assert holds(FRAGILE, tmp_path / "out")
+    assert passes_on_new_inputs(FRAGILE, tmp_path / "out")
 
 
 def test_a_quantized_model_with_no_original_says_what_it_was_compared_with(quantized, tmp_path):

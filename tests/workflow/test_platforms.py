@@ -67,7 +67,7 @@ def test_a_named_jetpack_gets_files_for_its_parser_and_no_engine(on_board, tmp_p
         assert (tmp_path / "again" / name).read_bytes() == (out / name).read_bytes()
     assert built_by_script(MODERN, tmp_path, "8.5.2.2", monkeypatch).verification.proven
     FakeTensorRT(tmp_path, "8.2.1.9").install(monkeypatch)
-    assert "older than the plan's, JetPack 5.1.2" in script(out).stderr
+    assert "older than the plan's release, JetPack 5.1.2" in script(out).stderr
 
 
 def test_with_no_board_named_the_files_suit_each_release(repair, tmp_path, monkeypatch):
@@ -75,7 +75,7 @@ def test_with_no_board_named_the_files_suit_each_release(repair, tmp_path, monke
     assert {"LayerNormalization", "Gelu"} < set(operators(onnx.load(tmp_path / "out/model.onnx")))
     assert built_by_script(MODERN, tmp_path, "8.2.1.9", monkeypatch).verification.proven
     assert "--stronglyTyped" in trtexec(tmp_path / "out", 100300).stdout
-    assert "came with 8.4" in trtexec(tmp_path / "out", 8201).stderr
+    assert "needs TensorRT 8.4" in trtexec(tmp_path / "out", 8201).stderr
     FakeTensorRT(tmp_path, "8.5.2.2").install(monkeypatch)
     assert "norm/Pow:fp32" in trtexec(tmp_path / "out", 8502).stdout
 
@@ -106,7 +106,7 @@ def test_a_rebuild_says_when_the_timing_cache_is_refused(on_board, tmp_path, mon
     assert not script(tmp_path / "out", str(tmp_path / "same.engine")).stderr
     (tmp_path / "out/timing.cache").write_text("of another GPU")
     done = script(tmp_path / "out", str(tmp_path / "other.engine"))
-    assert done.returncode == 0 and "timing.cache is of another GPU" in done.stderr
+    assert done.returncode == 0 and "timing.cache is from another GPU" in done.stderr
 
 
 def test_a_reduction_that_is_only_respelled_is_counted(repair):
@@ -167,9 +167,9 @@ def test_the_workstations_engine_is_not_where_a_board_looks(repair, tmp_path):
         ({"jetpack": "4.4"}, "give one of 4.6, 5.0"),
         ({"jetpack": "8.0"}, "name its TensorRT with --tensorrt"),
         ({"tensorrt": "7.1"}, "a release from 8.2 on"),
-        ({"jetpack": "5.1", "target": "bf16"}, "has no BF16"),
+        ({"jetpack": "5.1", "target": "bf16"}, "does not support BF16"),
         ({"jetpack": "7", "target": "dla"}, "cannot use DLA"),
-        ({"tensorrt": 11, "typing": "weak"}, "has no weak typing"),
+        ({"tensorrt": 11, "typing": "weak"}, "does not support weak typing"),
     ],
 )
 def test_what_a_named_board_cannot_do_is_refused(options, words, repair):

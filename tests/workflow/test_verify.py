@@ -111,7 +111,7 @@ def test_fp32_bytes_in_an_fp16_binding_are_named(observe, repair):
 def test_no_cause_is_invented_for_other_mistakes(observe):
     (finding,) = observe(RIGHT[:, ::-1].copy()).findings
     assert finding.startswith("No mix-up of buffer types")
-    assert "holds 500" in observe(RIGHT * 0 + 500).findings[0]
+    assert "contains 500" in observe(RIGHT * 0 + 500).findings[0]
 
 
 def test_io_dtype_changes_the_bindings_and_apply_keeps_it(repair, tmp_path):

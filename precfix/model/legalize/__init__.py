@@ -2,6 +2,10 @@
 
 The rewritten model computes the same function. A `Refusal` describes a node that the parser rejects
 or misreads, and a rule replaces that node with ones that the parser supports.
+
+Legalization runs before any range is measured, so scales and precision constraints cover the new
+nodes too. An operator with no rule of its own, such as Attention, is replaced by the function that
+defines it in ONNX. The names of those nodes can change with the `onnx` package.
 """
 
 from collections.abc import Collection, Iterator

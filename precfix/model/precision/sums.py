@@ -15,7 +15,6 @@ import numpy as np
 from precfix.model.graph.model import Model, Names, Node, make_node
 from precfix.model.graph.operators import CONVS, MATRIX_PRODUCTS
 from precfix.model.graph.weights import FLOAT, Array, Weight
-from precfix.model.precision.fusion import in_attention as in_attention
 from precfix.targets.formats import FP16
 from precfix.targets.kernels import TERMS_A_STEP, Kernels, SumKind
 

@@ -65,16 +65,16 @@ def cause_and_baseline(result: Result, diagnosis: Diagnosis) -> str:
     if built and built.engine_types and plain.passed and emulated and emulated.broken:
         baseline += ", but only by chance: this build chose FP32 for some layers, and without them "
         baseline += f"it {outcome_text(checked, emulated)} (emulated)"
-    if not causes[0] and not plain.holds and (checked.evidence or not plain.passed):
+    if not causes[0] and not plain.has_margin and (checked.evidence or not plain.passed):
         causes[0] = "no single layer causes the error"
-        if emulated and emulated.holds and not plain.broken:
+        if emulated and emulated.has_margin and not plain.broken:
             causes[0] = "rounding inside the kernels, which the emulator does not show"
     return f"{'; '.join(filter(None, causes)) or 'none found'}; {baseline}"
 
 
 def _int8_cause(use: Int8Use | None) -> str | None:
     """Say why some layers left INT8, if they did so for the sake of accuracy."""
-    if not use or not use.all_int8 or use.all_int8.holds:
+    if not use or not use.all_int8 or use.all_int8.has_margin:
         return None
     worst = f", most at {use.sensitivity[0].nodes[0]}" if use.sensitivity else ""
     outcome = "the margin is too small" if use.all_int8.passed else "the check fails"

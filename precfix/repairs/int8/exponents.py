@@ -46,7 +46,7 @@ class ChannelUse:
 
 
 @dataclass(frozen=True, eq=False)
-class Evening:
+class EqualizationOption:
     """One way to equalize a region, with the squared error that it leaves in each layer.
 
     It adds a node next to each of the nodes in `beside`.
@@ -61,9 +61,9 @@ class Evening:
         return sum(self.errors.values())
 
 
-def evenings(
+def equalization_options(
     model: Model, region: Region, uses: Mapping[str, ChannelUse], named: set[str]
-) -> list[Evening]:
+) -> list[EqualizationOption]:
     """List the ways to equalize a region for the layers in `uses`.
 
     The first way costs no latency, and changes the region only if that is clearly better. The
@@ -76,9 +76,11 @@ def evenings(
         if reader.node.name in uses
     ]
 
-    def option(exponents: Array) -> Evening:
+    def option(exponents: Array) -> EqualizationOption:
         moved = (n for t, n in region.growing.items() if exponents[region.channels[t]].any())
-        return Evening(exponents, {p.name: p.error(exponents) for p in layers}, tuple(moved))
+        return EqualizationOption(
+            exponents, {p.name: p.error(exponents) for p in layers}, tuple(moved)
+        )
 
     found, reaches = [option(np.zeros(len(region.fixed), int))], _reaches(region, layers)
     for movable in _movable(region, reaches[0] > 0, named):

@@ -7,7 +7,6 @@ import numpy as np
 from precfix.model.graph.model import Model, Node
 from precfix.model.graph.weights import Array
 from precfix.model.precision.fusion import FUSED_ACTIVATIONS
-from precfix.model.precision.fusion import fused_groups as fused_groups
 from precfix.targets.formats import INT8_STEPS
 
 QUANTIZABLE = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})

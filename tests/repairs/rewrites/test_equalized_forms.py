@@ -157,5 +157,5 @@ def test_what_dla_takes_stays_on_it(name):
 
 def test_an_exponent_for_a_channel_that_cannot_move_is_refused():
     proto = build("NCHW", "c = Concat<axis=1>(x, a)  [last] y = Conv(c, wide)")
-    with pytest.raises(InputError, match="do not fit the node 'last'"):
+    with pytest.raises(InputError, match="do not fit the layer 'last'"):
         equalized(structure_of(proto).model, {"last": [1] * 8})
