@@ -23,7 +23,7 @@ from precfix.model.onnx_io.export import to_proto
 from precfix.options.config import gather_options
 from precfix.progress import silent
 from precfix.search.budget import Budget
-from precfix.workflow.repair import search
+from precfix.workflow.repair import run_search
 from precfix.workflow.session import open_session
 from tests.kernels import as_on_engine
 from tests.oracle import error_of, fp32_nodes, runner
@@ -99,7 +99,7 @@ def _cost_over_cheapest(model: onnx.ModelProto, samples: list[Sample], judge: _J
         given = _EMULATED | {"inputs": samples, "tolerance": judge.tolerance, "cache": folder}
         with open_session(model, gather_options("repair", None, given), silent) as session:
             session.begin_search()
-            outcome = search(session, Budget(), session.platform, None)
+            outcome = run_search(session, Budget(), session.platform, None)
             faster = (
                 r.proposal for r in outcome.ladder.rungs if r.proposal.time < outcome.best.time
             )

@@ -1,4 +1,4 @@
-"""Build ladders of plans, measure their rungs, and choose. Nothing here knows TensorRT.
+"""Build ladders of plans, measure their rungs, and choose the fastest that passes.
 
-`emulated.py` has the steps on the emulator, and `built.py` those on engines.
+Start reading at `search.py`. Nothing in this package knows TensorRT.
 """

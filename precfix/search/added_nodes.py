@@ -1,9 +1,9 @@
-"""Decide where equalization is worth a node more, from a ladder that was climbed with none.
+"""Decide where equalization is worth an added node, from a ladder that was climbed without any.
 
-At a price of time for squared error, a product costs the lesser of two things: the time that it
-loses in FP16, and the price of its error in INT8. A region takes the way of evening it out for
-which its products and its added nodes cost least. The price is the one that uses up the error which
-the ladder's trials have allowed.
+A price converts squared error into time. At a given price, a Conv or GEMM layer costs the smaller
+of the time that it loses in FP16 and the price of its error in INT8. Each region takes the
+equalization option for which its layers and its added nodes cost least. The price is chosen so that
+the plan uses up the error which the ladder's trials have shown to be acceptable.
 """
 
 import math
@@ -15,35 +15,34 @@ import numpy as np
 from precfix.model.graph.model import Node
 from precfix.model.graph.weights import Array
 from precfix.repairs.int8.exponents import EqualizationOption
-from precfix.search.emulated import Found
 from precfix.search.evaluator import Evaluator
 from precfix.search.ladder import Ladder
+from precfix.search.outcome import Finalist
 from precfix.search.problem import Proposal
-from precfix.search.starts import accuracy_of
 from precfix.targets.precision import Precision
 
-# The model is searched again only if added nodes may save this part of the time.
+# The model is searched again only if added nodes may save this fraction of the time.
 _WORTH_A_SEARCH = 0.02
-_LEAST_USED = 0.01  # of its limit, by a plan that a task check finds flawless
-_PRICES = np.logspace(-3, 9, 241)  # in the whole model's time for all the error that is allowed
+_LEAST_USED = 0.01  # the share of its limit that is assumed for a plan with no measured error
+_PRICES = np.logspace(-3, 9, 241)  # unit: the model's time per allowed squared error
 
 
 def worth_their_time(
     ways: Mapping[str, Sequence[EqualizationOption]],
-    found: Found,
+    finalist: Finalist,
     ladder: Ladder,
     emulator: Evaluator,
 ) -> dict[str, EqualizationOption]:
-    """Choose the regions that add nodes. In `found`, each has the first of its `ways`."""
-    times, errors = _Times(found.start), _errors(found.start, ladder)
-    allowed = _allowed(found.best, ladder, emulator) ** 2
-    allowed -= ladder.error_of(found.start.without_int8) ** 2
+    """Choose the regions that add nodes. In `finalist`, each has the first of its `ways`."""
+    times, errors = _Times(finalist.start), _errors(finalist.start, ladder)
+    allowed = _allowed(finalist.best, ladder, emulator) ** 2
+    allowed -= ladder.error_of(finalist.start.without_int8) ** 2
     if allowed <= 0:
         return {}
     prices = _PRICES * times.whole / allowed
 
     def priced(products: Mapping[str, float], added: Sequence[Node] = ()) -> Array:
-        """The time and the error at each price."""
+        """Return the time and the error at each price."""
         lost = np.array([*map(times.lost_in_fp16, products)])[:, None]
         error = np.array([*products.values()])[:, None]
         is_int8 = prices * error < lost
@@ -53,9 +52,9 @@ def worth_their_time(
     before = after = priced(errors)
     chosen: dict[str, Array] = {}
     for name, (first, *others) in ways.items():
-        # A product that could not be INT8, as behind a Concat of unlike scales, may now be.
+        # A layer that could not be INT8, such as one after a Concat of unequal scales, now may be.
         now = priced({k: errors.get(k, math.inf) for k in first.errors})
-        # The ladder knows of errors that add up, and of clipping, so its shares may be larger.
+        # The ladder's shares include correlated errors and clipping, so they may be larger.
         excess = {k: max(1, errors.get(k, 0) / v) if v else 1 for k, v in first.errors.items()}
         then = (priced({k: v * excess[k] for k, v in x.errors.items()}, x.beside) for x in others)
         options = np.array([now, *then])
@@ -73,14 +72,14 @@ def absolute_time(proposal: Proposal) -> float:
 
 
 def _allowed(best: Proposal, ladder: Ladder, emulator: Evaluator) -> float:
-    """The predicted error at which a plan would no longer be accepted."""
-    accuracy, error = accuracy_of(best, emulator), ladder.error_of(best)
+    """Return the predicted error at which a plan would no longer be accepted."""
+    accuracy, error = emulator.measured(best), ladder.error_of(best)
     used = min(1.0, max(accuracy.bound, accuracy.ratio, _LEAST_USED))
     return min([error / used, *(rung.error for rung in ladder.rungs if rung.error > error)])
 
 
 def _errors(start: Proposal, ladder: Ladder) -> dict[str, float]:
-    """The squared error from the operands of each group's first node, if the group is in INT8."""
+    """Return the squared error that quantizing each group's operands causes."""
     errors = {names[0]: 0.0 for names in start.planner.int8_groups.values()}
     for each, share in ladder.shares.values.items():
         if each.node in errors and each.cause.startswith("INT8"):
@@ -89,7 +88,7 @@ def _errors(start: Proposal, ladder: Ladder) -> dict[str, float]:
 
 
 class _Times:
-    """What single changes add to the estimated time of the start, which has all it can in INT8."""
+    """Estimates how single changes affect the time of a start that is entirely in INT8."""
 
     def __init__(self, start: Proposal) -> None:
         self._costs, self._groups = start.planner.costs, start.planner.int8_groups
@@ -107,10 +106,10 @@ class _Times:
         return max(0.0, sum(self._gain(name) + self._of_edges[name] for name in group))
 
     def added_beside(self, node: Node) -> float:
-        """An added node takes as long as the activation that it stands beside.
+        """Return the time that a node adds when it is inserted next to an activation.
 
-        It takes that activation out of its Conv's kernel, and so out of INT8. But a Clip's Relu
-        stays there, and the Q behind it does the work of its Min.
+        It takes as long as the activation, and it prevents the activation's fusion into the INT8
+        Conv. For a Clip, the Relu part stays fused, and the following Q applies the upper bound.
         """
         own, gain = self._costs.in_fp16[node.name], self._gain(node.name)
         if node.name not in self._groups:

@@ -1,4 +1,4 @@
-"""The user's limits on the search. There are no others."""
+"""Enforce --max-builds and --time-budget, which are the only limits on the search."""
 
 import math
 import time

@@ -1,6 +1,6 @@
 """Find the fastest rung that stays within a budget of points, by scoring only a few.
 
-One rung's drop is noisy: on a few hundred pictures, its interval is about as wide as the budget. So
+One rung's drop is noisy: on a few hundred images, its interval is about as wide as the budget. So
 the drops of all scored rungs are fitted together, as a power of the error that the ladder predicts.
 A rung is chosen if both its own drop and that curve stay within the budget.
 """
@@ -13,9 +13,9 @@ from precfix.search.ladder import Rung
 from precfix.search.problem import Proposal
 
 _POWER = 2.0
-# The curve is taken to be off by this part of a drop, so rungs far from the budget tell less.
+# The curve's relative error. It gives rungs far from the budget less weight in the fit.
 _MISFIT = 0.5
-# A rung is scored only if it saves this part of the time, and only so many are after one passes.
+# Once a rung passes, another is scored only if it saves this fraction of the time, up to a count.
 _WORTH_SCORING, _MOST_SCORED = 0.015, 4
 # After a miss, the next rung must be expected to use no more of the budget than this.
 _AFTER_A_MISS = 0.7

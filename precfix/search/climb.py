@@ -1,4 +1,4 @@
-"""Find the fastest rung that is accepted, with few trials."""
+"""Find the fastest rung that passes with margin, in few trials."""
 
 import math
 from collections.abc import Sequence
@@ -9,9 +9,9 @@ from precfix.search.evaluator import Evaluator
 from precfix.search.ladder import Rung
 from precfix.search.problem import Proposal
 
-# After so many trials, the error model has not helped, and the rest is bisected.
+# If the error model has not found the rung in this many trials, the rest is bisected.
 _GUESSES = 5
-# The bound goes with a power of the predicted error: 1 for independent errors, and up to 2.
+# The bound grows as a power of the predicted error: 1 for independent errors, and up to 2.
 _LEAST_POWER, _MOST_POWER = 0.5, 2.5
 
 

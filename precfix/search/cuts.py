@@ -13,9 +13,9 @@ from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 
 from precfix.model.graph.weights import Array
 
-# The vertices that stand for what is always so, and never. The variables follow them.
+# The source and the sink, which are always and never chosen. The variables are numbered from 2.
 ALWAYS, NEVER = 0, 1
-# Capacities are whole numbers. All time adds up to the first, and no cut can afford the second.
+# Capacities are integers. The total time is scaled to the first, and no cut includes the second.
 _ALL_TIME, _UNCUT = 2**24, 2**29
 # Neighbouring choices differ by about this factor in squared error, down to the floor.
 _STEP, _FLOOR = 1.1**2, 1e-14

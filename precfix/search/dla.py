@@ -1,4 +1,4 @@
-"""What engines add to a search for DLA: the builder's own refusals, and the GPU as a baseline."""
+"""Use real engines in a search for DLA: count their segments, and compare with the GPU."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ from precfix.targets.formats import DLA_TARGETS, gpu_label
 
 
 def within_limit(proposal: Proposal, engines: EngineEvaluator) -> Proposal:
-    """Build a plan for DLA, and place it anew while the engine has too many segments."""
+    """Build a plan for DLA, and place it again while the engine has too many segments."""
     while placer := proposal.placer:
         engines.measure([proposal])
         build, plan = engines.backend.built(proposal.candidate), proposal.plan
@@ -24,7 +24,7 @@ def within_limit(proposal: Proposal, engines: EngineEvaluator) -> Proposal:
 
 
 def on_gpu(proposal: Proposal) -> list[Proposal]:
-    """The baseline that tells a fault of DLA's from one of the plan's."""
+    """Return the same plan on the GPU, which shows whether DLA or the plan causes an error."""
     if not proposal.placer:
         return []
     target = (base := proposal.planner.base).target

@@ -1,4 +1,4 @@
-"""Measure proposals: emulated, or as engines, which alone have a latency."""
+"""Measure proposals on the emulator or as engines. Only engines have a latency."""
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,8 +21,8 @@ _TRIALS_AHEAD = 3
 class Evaluator:
     """Measures proposals on one back end. `trials` has what was measured, by fingerprint.
 
-    Scoring on labelled pictures is slow, so the scales are then chosen by another evaluator,
-    `screening`, which compares numbers on the samples.
+    Scoring on labelled images is slow. With labels, the scales are therefore chosen by a second
+    evaluator, `screening`, which compares the output values on the samples.
     """
 
     def __init__(
@@ -50,25 +50,29 @@ class Evaluator:
                 self._record(proposal, self.check(proposal))
 
     def accuracy(self, proposal: Proposal) -> Accuracy | None:
-        """Measure a proposal.
+        """Measure a proposal, and return None if the budget allows no further build.
 
-        None if the budget refuses the build. The search goes by this, so it must be known.
+        A killed build is an error, because the search cannot go on without knowing the result.
         """
         self.measure([proposal])
         if (trial := self.trial(proposal)) and trial.accuracy.killed:
             raise BackendError(
-                f"The search needs an engine that could not be made ({proposal}): "
+                f"The search needs an engine that could not be built ({proposal}): "
                 f"{trial.accuracy.failure}. Give it more memory or time, as with "
                 "--parallel-builds 1, and run the same command again; finished work is kept."
             )
         return trial.accuracy if trial else None
 
-    def holds(self, proposal: Proposal) -> bool:
-        """Whether it has met the acceptance test. This measures nothing."""
+    def measured(self, proposal: Proposal) -> Accuracy:
+        """Return the accuracy of a proposal that has been measured already."""
+        return self.trials[proposal.candidate.fingerprint].accuracy
+
+    def has_margin(self, proposal: Proposal) -> bool:
+        """Whether an earlier trial of the proposal has passed with margin."""
         return bool((trial := self.trial(proposal)) and trial.accuracy.has_margin)
 
     def check(self, proposal: Proposal, *, to_the_end: bool = False) -> Accuracy:
-        """Run the samples and any labelled pictures. Unless `to_the_end`, a failure ends that."""
+        """Run the samples and any labelled images. Unless `to_the_end`, stop at a failure."""
         candidate, twin = proposal.candidate, proposal.twin_candidate
         found = cross_fitted(self.comparator, self.emulator.comparator, candidate, twin, to_the_end)
         return self.comparator.scored(candidate, found, self.progress, to_the_end=to_the_end)
@@ -90,7 +94,7 @@ class Evaluator:
             estimated_cost=proposal.time,
             int8_nodes=len(plan.int8),
         )
-        outcome = f"the next input's bound is {accuracy.bound:.2f} of the limit"
+        outcome = f"the predicted 99th-percentile error is {accuracy.bound:.0%} of the limit"
         if score := accuracy.score:
             outcome = f"{score.name} goes from {score.reference:.2f} to {score.score:.2f}"
         outcome = accuracy.failure or outcome
@@ -100,7 +104,10 @@ class Evaluator:
 
 
 class EngineEvaluator(Evaluator):
-    """It shares the budget of the emulator, `base`. `timed` is the sample to time on."""
+    """Builds, checks and times proposals as engines.
+
+    It shares the budget of the emulator, `base`. `timed` is the index of the sample to time on.
+    """
 
     def __init__(
         self,
@@ -115,7 +122,7 @@ class EngineEvaluator(Evaluator):
         self.backend, self._cache, self._timed = backend, cache, timed
 
     def measure(self, proposals: Sequence[Proposal]) -> None:
-        """Build and check, side by side, as many as the budget allows. Earlier ones come first."""
+        """Build and check as many proposals as the budget allows, in order and in parallel."""
         new = {p.candidate.fingerprint: p for p in reversed(proposals) if not self.trial(p)}
         waiting, width = [p for p in proposals if p in new.values()], self.backend.parallel_builds
         pool = ThreadPoolExecutor(width)
@@ -139,7 +146,7 @@ class EngineEvaluator(Evaluator):
         return bool(self.backend.built(proposal.candidate)) or self.budget.grants_build()
 
     def time(self, proposals: Sequence[Proposal]) -> None:
-        """Time the engines that ran, in one job, so that their times compare."""
+        """Time the engines that ran, in one job, so that their latencies are comparable."""
         ran = {p.candidate.fingerprint: p for p in proposals if self._has_run(p)}
         samples, engines = self.comparator.reference.samples, [p.candidate for p in ran.values()]
         key = digest("latency", [*map(self.backend.key, engines)], samples.digests[self._timed])
@@ -154,7 +161,7 @@ class EngineEvaluator(Evaluator):
             self._amend(proposal, latency=record and Latency(**record))
 
     def layer_times(self, proposal: Proposal) -> Mapping[str, float]:
-        """Each node's milliseconds, as far as an engine that ran tells them."""
+        """Return the milliseconds of each node that the engine's profile covers."""
         samples = self.comparator.reference.samples
         return (
             self.backend.layer_times(proposal.candidate, samples, self._timed)

@@ -1,6 +1,6 @@
 """Locate faults that only an engine shows: inside a kernel, or on DLA.
 
-They are no rounding errors, so the error model knows nothing of them, and bisection finds them.
+These are not rounding errors, so the error model cannot predict them. Bisection finds them.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 def needed(items: Sequence[T], works: Callable[[list[T]], bool]) -> list[T]:
-    """Of items that work together, find those that are needed. Earlier ones are preferred.
+    """Find the items that are needed, among items that work together. Prefer earlier ones.
 
     The shortest prefix that works ends in a needed item. That is set aside, and the rest of the
     prefix is searched in the same way, which takes about log n trials for each needed item.
@@ -37,7 +37,7 @@ def needed(items: Sequence[T], works: Callable[[list[T]], bool]) -> list[T]:
 
 
 def with_needed(start: Proposal, layers: Sequence[Layer], engines: EngineEvaluator) -> Proposal:
-    """Add those of the `layers` without which the engine is not accepted.
+    """Add only those `layers` that the engine needs to pass with margin.
 
     A build that the budget refuses counts as a failure, so the result has always been measured.
     """
@@ -48,7 +48,7 @@ def with_needed(start: Proposal, layers: Sequence[Layer], engines: EngineEvaluat
     def works(chosen: list[Layer]) -> bool:
         proposal = having(chosen)
         allowed = engines.trial(proposal) or engines.budget.grants_step()
-        return bool(allowed and engines.accuracy(proposal) and engines.holds(proposal))
+        return bool(allowed and engines.accuracy(proposal) and engines.has_margin(proposal))
 
     return having(needed(layers, works))
 
@@ -60,7 +60,7 @@ def buildable(proposal: Proposal, engines: EngineEvaluator) -> Proposal:
         layers = unbuildable_layers(model, proposal.plan, failure)
         if trial.accuracy.killed or not layers:
             break
-        engines.explain(f"The build failed, so {len(layers)} nodes return from INT8 to FP16")
+        engines.explain(f"The build failed, so {len(layers)} INT8 layers fall back to FP16")
         fewer = replace(proposal, requires=(*proposal.requires, *layers))
         if not engines.accuracy(fewer):
             break
@@ -69,15 +69,15 @@ def buildable(proposal: Proposal, engines: EngineEvaluator) -> Proposal:
 
 
 def without_faults(broken: Proposal, engines: EngineEvaluator) -> Iterator[Proposal]:
-    """Yield what was tried. The last is accepted, if anything is."""
+    """Yield the fixes that were tried. If any passes with margin, it is the last."""
     for start, layers in _remedies(broken, engines):
         everything = replace(start, requires=(*start.requires, *layers))
         if not engines.accuracy(everything):
             return
         yield everything
-        if engines.holds(everything):
+        if engines.has_margin(everything):
             engines.explain(
-                f"Changing all {len(layers)} layers helps, so bisection finds the faulty"
+                f"Changing all {len(layers)} layers helps, so bisection looks for the faulty ones"
             )
             yield with_needed(start, layers, engines)
             return
@@ -96,12 +96,14 @@ def _remedies(start: Proposal, engines: EngineEvaluator) -> Iterator[tuple[Propo
     if start.plan.int8:
         int8 = (layer for layer in start.plan.layers if layer.name in start.plan.int8)
         yield start, [replace(layer, reason="kernel", dtype=start.plan.default) for layer in int8]
-    if not problem.allows("pin") or any(map(engines.holds, on_gpu(start))):
-        return  # the fault is DLA's, and FP32 would only hide a move to the GPU
+    if not problem.allows("pin") or any(map(engines.has_margin, on_gpu(start))):
+        return  # DLA causes the error, and FP32 would only hide a fallback to the GPU
     free = [name for name in stats.structure.rules if name not in problem.unpinnable]
     free.sort(key=lambda name: -accumulator_excess(stats, name, start.plan.exponents))
     pins = [Layer(name, "kernel") for name in free]
     yield start, pins
     if problem.platform.forces_tf32:
-        engines.explain("This TensorRT rounds FP32 products to TF32, so they are split")
+        engines.explain(
+            "This TensorRT rounds FP32 Conv and GEMM layers to TF32, so 3xTF32 is tried"
+        )
         yield replace(start, split=True), pins

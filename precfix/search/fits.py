@@ -1,10 +1,10 @@
-"""The repairs that are fitted to samples: compensated rounding, and INT8's ranges.
+"""Fit compensated weight rounding and INT8 ranges to the samples.
 
-Each is fitted to half of the samples, so that the others can judge it. Where those are few, a twin
-is fitted to them in turn.
+Each is fitted to half of the samples, so that the other half can validate it. Where that half is
+small, a twin plan is fitted to it in turn, which is two-fold cross-validation.
 
 Scales need no held-out samples, and come from the ranges of all of them. They are powers of two,
-which change no digit, and `--headroom` is their margin.
+which leave the mantissa unchanged, and `--headroom` is their margin.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -16,10 +16,46 @@ from precfix.repairs.int8.ranges import activation_ranges
 from precfix.repairs.planner import Planner, Quantization
 from precfix.search.evaluator import Evaluator
 from precfix.search.int8 import in_fastest_form, int8_groups
+from precfix.search.ladders import Ladders
 from precfix.search.problem import Proposal
+from precfix.targets.formats import INT8_TARGETS
+
+# Rounded weights are kept if they remove this fraction of the squared error, or of its limit.
+_WORTH_ROUNDING = 0.03
 
 
-def with_rounded_weights(start: Proposal, emulator: Evaluator) -> Proposal:
+def fitted_to_samples(scaled: Proposal, ladders: Ladders, emulator: Evaluator) -> Proposal:
+    """Return the first rung of a ladder, which has been measured on the emulator."""
+    start, quantizes = scaled, scaled.problem.options.target in INT8_TARGETS
+    # Compared with INT8's error, the rounding of FP16 weights does not affect a score on labels.
+    if not (quantizes and emulator.comparator.reference.split.scored):
+        emulator.measure([scaled])
+        if not emulator.has_margin(scaled):
+            start = _rounded_if_it_helps(scaled, ladders, emulator)
+    if quantizes:
+        emulator.measure([start := _in_int8(start, emulator)])
+    return start
+
+
+def _rounded_if_it_helps(scaled: Proposal, ladders: Ladders, emulator: Evaluator) -> Proposal:
+    """Use compensated rounding if it passes, or if the error model predicts a gain.
+
+    A trial alone cannot show the gain where another, larger error hides it.
+    """
+    rounded = _with_rounded_weights(scaled, emulator)
+    if rounded is scaled or not (after := emulator.accuracy(rounded)) or not after.samples:
+        return scaled
+    if after.has_margin:
+        return rounded
+    shares, tolerance = ladders.of(rounded).shares, scaled.problem.options.effective_tolerance
+    before, left = (each.error(scaled.precision) for each in (shares.before_compensation, shares))
+    if before**2 - left**2 > _WORTH_ROUNDING * min(before, tolerance) ** 2:
+        return rounded
+    ladders.without_compensation(rounded, scaled)
+    return scaled
+
+
+def _with_rounded_weights(start: Proposal, emulator: Evaluator) -> Proposal:
     """Round the weights of the layers that the start has in reduced precision."""
 
     def fit(planner: Planner, indices: Sequence[int]) -> Planner:
@@ -29,12 +65,12 @@ def with_rounded_weights(start: Proposal, emulator: Evaluator) -> Proposal:
 
     if start.planner.base.rounded_weights or not _may_round(start, emulator):
         return start
-    emulator.explain(f"{start} leaves too little margin, so its weights are rounded to cancel")
+    emulator.explain(f"{start} leaves too little margin, so compensated weight rounding is tried")
     return _fitted(start, emulator, fit)
 
 
-def in_int8(start: Proposal, emulator: Evaluator) -> Proposal:
-    """The start with every layer in INT8 that can gain by it. Its FP32 layers stay."""
+def _in_int8(start: Proposal, emulator: Evaluator) -> Proposal:
+    """Return the start with INT8 for every layer that can gain from it. FP32 layers stay."""
     problem, model, on_dla = start.problem, start.planner.stats.model, bool(start.placer)
     groups = tuple(tuple(node.name for node in group) for group in int8_groups(start))
     for_score = emulator.comparator.reference.split.scored
@@ -50,7 +86,7 @@ def in_int8(start: Proposal, emulator: Evaluator) -> Proposal:
 
     if not groups:
         return start
-    # Equalization has changed the model itself, so no twin of this plan is free of its samples.
+    # Equalization has fitted the model itself to the samples, so no twin would be independent.
     fitted = _fitted(start, emulator, fit, has_twin=not start.plan.channel_exponents)
     return in_fastest_form(fitted)
 
@@ -72,7 +108,7 @@ def _fitted(
 
 
 def _may_round(start: Proposal, emulator: Evaluator) -> bool:
-    """With no sample held out, nothing could show that the errors cancel on other inputs."""
+    """Whether rounding is allowed, and held-out samples exist to show that it generalizes."""
     split = emulator.comparator.reference.split
     judged = split.scored or bool(split.held_out)
     return start.problem.allows("round") and judged and emulator.budget.grants_step()

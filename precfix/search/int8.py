@@ -1,4 +1,4 @@
-"""Which layers a start has in INT8, and which of those an engine shows to be no faster."""
+"""Choose the layers that a start has in INT8, and find those that an engine shows are slower."""
 
 from dataclasses import replace
 
@@ -23,8 +23,8 @@ from precfix.search.problem import NO_FASTER, Proposal
 
 # Layers that are slower in INT8 are worth another build if they cost this share of the time.
 _WORTH_A_BUILD = 0.03
-# On the GPU these have INT8 kernels too: the first before any INT8 layer, and all between layers
-# that store INT8.
+# These operators have INT8 kernels on the GPU too. The first set can take Q/DQ nodes. The second
+# runs in INT8 only between layers that store their results in INT8.
 _WITH_QUANTIZERS = frozenset({"Add", "Concat", "MaxPool", "AveragePool", "Resize"})
 _BETWEEN_CONVS = _WITH_QUANTIZERS | {"GlobalAveragePool", "Mul", "Slice", "BatchNormalization"}
 _BETWEEN_CONVS |= {"Relu", "LeakyRelu", "Clip", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish"}
@@ -40,15 +40,15 @@ def int8_groups(fp16: Proposal) -> list[list[Node]]:
 def eligible_groups(
     stats: Statistics, plan: Plan, barred: frozenset[str], given: Quantized | None
 ) -> list[list[Node]]:
-    """List the fused layers that can gain by INT8, under a plan's scales and on its device."""
+    """List the fused layers that can gain from INT8, under a plan's scales and on its device."""
     model, on_dla = stats.model, plan.device == "dla"
     mixed = of_mixed_scales(stats)
     barred |= {n.name for n in model.graph.nodes if mixed.intersection(n.inputs + n.outputs)}
 
-    def is_free(node: Node) -> bool:
-        """Tell whether a node may be INT8.
+    def may_be_int8(node: Node) -> bool:
+        """Whether a node may be INT8.
 
-        No scale may meet a Clip on DLA, which takes few bounds.
+        A scaled Clip may not on DLA, which supports only a few bounds.
         """
         scaled = on_dla and node.op == "Clip" and node.outputs[0] in plan.exponents
         known = node.name in stats.structure.rules and node.outputs[0] in stats.ranges
@@ -63,7 +63,7 @@ def eligible_groups(
             return head.name in given.products
         return on_dla or gains_on_gpu(model, head, stats.ranges[head.outputs[0]].size)
 
-    free = {node.name for node in model.graph.nodes if is_free(node)}
+    free = {node.name for node in model.graph.nodes if may_be_int8(node)}
     free -= {
         name
         for name in free
@@ -76,7 +76,7 @@ def eligible_groups(
 
 
 def _between_convs(model: Model, groups: list[list[Node]], products: list[list[Node]]) -> set[str]:
-    """Find the layers on the way from one INT8 Conv to another, which spare it two conversions."""
+    """Find the layers between two INT8 Convs. Running them in INT8 saves two conversions."""
     convs = [group for group in products if group[0].kind in CONVS]
     candidates = [node for node, *_ in groups if node.kind in _BETWEEN_CONVS]
     made = {name for group in convs for name in group[-1].outputs}
@@ -89,10 +89,11 @@ def _between_convs(model: Model, groups: list[list[Node]], products: list[list[N
 
 
 def in_fastest_form(start: Proposal) -> Proposal:
-    """Choose the first rung from the start whose INT8 layers store their results in INT8.
+    """Choose the fastest of three forms: INT8 results, Q/DQ with float results, or no INT8.
 
-    DLA has no others, and on the GPU they need a calibration cache. A weakly typed release compiles
-    a transformer in INT8 only from Q/DQ.
+    The INT8 layers of `start` store their results in INT8. DLA supports only that form, and on the
+    GPU it needs a calibration cache. A weakly typed release compiles a transformer in INT8 only
+    from Q/DQ.
     """
     if start.placer:
         return start
@@ -102,7 +103,7 @@ def in_fastest_form(start: Proposal) -> Proposal:
 
 
 def with_float_results(start: Proposal) -> Proposal:
-    """Give the start with Q/DQ only before its INT8 layers.
+    """Return the start with Q/DQ only before its INT8 layers.
 
     The builder fuses a Q into the activation before it, so no activation is INT8 by itself. Under
     weak typing, a depthwise Conv has no such fused kernels, and no INT8 kernel with a float result.
@@ -136,7 +137,7 @@ def with_float_results(start: Proposal) -> Proposal:
 
 
 def no_faster_in_int8(proposal: Proposal, engines: EngineEvaluator) -> list[Layer]:
-    """The groups that the engines' profiles show to be slower in INT8 than in FP16."""
+    """Return the layers that the engines' profiles show to be slower in INT8 than in FP16."""
     assert proposal.planner.int8
     ours, theirs = engines.layer_times(proposal), engines.layer_times(proposal.without_int8)
     timed = ours.keys() & theirs.keys()

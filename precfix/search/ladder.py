@@ -1,4 +1,4 @@
-"""The ladder: plans from the fastest to the most accurate, which the error model puts in order."""
+"""Build the ladder: plans from the fastest to the most accurate, ordered by the error model."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -15,10 +15,10 @@ from precfix.search.problem import INACCURATE, Proposal
 from precfix.sensitivity.shares import Shares
 from precfix.targets.precision import Precision
 
-# A rung has at most this part of the error of the one below it.
+# A rung has at most this fraction of the error of the one below it.
 _BETTER = 0.95
-# Each layer that is promoted counts as this part of an average layer's time, so that the fewest
-# win among equally fast plans.
+# Each layer that is promoted counts as this fraction of an average layer's time. Among equally
+# fast plans, the one with the fewest promoted layers then wins.
 _TIE_BREAK = 0.02
 
 
@@ -45,15 +45,15 @@ class Ladder:
         return self.shares.for_unquantized_results if reads_only else self.shares
 
     def like(self, proposal: Proposal) -> Proposal:
-        """The proposal, or for the FP32 baseline its like in this ladder's form of the model."""
+        """Return the proposal, or for the FP32 baseline its equivalent in this ladder's model."""
         return self.rungs[0].proposal.problem.fp32 if proposal.is_baseline else proposal
 
 
 def build_ladder(start: Proposal, shares: Shares) -> Ladder:
-    """Merge the rungs of the forms that one engine cannot mix.
+    """Build the rungs for each engine-wide setting, and merge them into one ladder.
 
-    TF32 is one switch for the whole engine, and so is the choice of whether INT8 layers store
-    their results in INT8, as under a calibration cache.
+    TF32 is one switch for the whole engine. So is the choice of whether INT8 layers store their
+    results in INT8, as they do with a calibration cache.
     """
     found: list[Rung] = []
     if start.stores_int8 and not start.placer:
@@ -70,7 +70,7 @@ def build_ladder(start: Proposal, shares: Shares) -> Ladder:
             proposal = replace(start, promoted=layers, split=split)
             found.append(Rung(proposal, shares.error(proposal.precision)))
     rungs = [Rung(start, shares.error(start.precision))]
-    # However little the last INT8 layers err, the plan with none is a rung.
+    # The plan with no INT8 is always a rung, however small the error of the last INT8 layers is.
     default, device = start.plan.default, start.planner.base.device
     none = tuple(Layer(name, INACCURATE, default, device) for name in start.planner.int8_groups)
     plain = replace(start, promoted=none)
@@ -115,7 +115,7 @@ class _Choices:
             yield Precision.FP16_FP32_SUM
         wide = problem.in_fp32(node.name, "").dtype if self._wide is Precision.TF32 else self._wide
         if wide is Precision.TF32 and node.name in problem.fused and not self._has_room(node):
-            return  # its constants would be pinned, and the whole transformer would run in FP32
+            return  # FP32 constants would make the whole transformer run in FP32
         if self._split and node.kind in WITH_TF32 and not sum_in(self._model, node):
             wide = Precision.TF32
         if wide is not lowest:

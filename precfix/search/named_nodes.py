@@ -10,7 +10,7 @@ from precfix.options.validation import nearest
 
 
 def matching(model: Model, patterns: Iterable[str]) -> set[str]:
-    """Nodes by name, glob or operator type."""
+    """Return the nodes that match a name, a glob or an operator type."""
     return {
         node.name
         for pattern in patterns
@@ -28,10 +28,10 @@ def check_patterns(model: Model, options: Options) -> None:
                 hint = (
                     close
                     if close.startswith("Did")
-                    else "Give a node's name, a glob or an operator."
+                    else "Give a layer's name, a glob or an operator."
                 )
-                raise InputError(f"{flag} '{pattern}' matches no node. {hint}")
+                raise InputError(f"{flag} '{pattern}' matches no layer. {hint}")
     if both := matching(model, options.keep_fp32) & matching(model, options.keep_fp16):
         raise InputError(
-            f"Both --keep-fp32 and --keep-fp16 match the node '{min(both)}'. Narrow one of them."
+            f"Both --keep-fp32 and --keep-fp16 match the layer '{min(both)}'. Narrow one of them."
         )

@@ -1,8 +1,8 @@
-"""What is being searched for, and the form that answers take."""
+"""The search's two main types: a form of the model to repair, and a proposed plan for it."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -36,9 +36,15 @@ _WITHOUT_TF32 = 1.01
 
 @dataclass(frozen=True, eq=False)
 class Proposal:
-    """Scales and weights, the layers that a fault `requires`, and those that a rung has `promoted`.
+    """A plan that the search considers, with its estimated time.
 
-    `split` asks for 3xTF32 in FP32 products. The `twin` is the planner fitted to the other samples.
+    Attributes:
+        planner: Has the scales, the rounded weights and the INT8 ranges.
+        requires: The precision constraints that a fault or the user requires.
+        promoted: The layers that a rung runs in a higher precision to reduce rounding error.
+        split: Whether FP32 Conv and GEMM layers use 3xTF32.
+        placer: Assigns the layers to DLA or the GPU.
+        twin: The planner fitted to the other half of the samples, for cross-validation.
     """
 
     label: str
@@ -52,13 +58,13 @@ class Proposal:
 
     @cached_property
     def layers(self) -> Mapping[str, Layer]:
-        """Where a node is listed twice, the higher precision wins, and then the GPU."""
+        """The listed layers. If one is listed twice, the higher precision wins, and then GPU."""
         listed = (*self.promoted, *self.requires)
         ordered = sorted(listed, key=lambda layer: (layer.dtype.rank, layer.device == "gpu"))
         return {layer.name: layer for layer in ordered}
 
     def precision(self, node: str) -> Precision:
-        """As in the plan before any placement, and without the time that making it takes."""
+        """Return a node's precision before any DLA placement, without building the plan."""
         if layer := self.layers.get(node):
             return layer.dtype
         group = self.planner.int8_groups.get(node)
@@ -95,7 +101,7 @@ class Proposal:
 
     @cached_property
     def time(self) -> float:
-        """The estimate, over that of plain conversion of the same form of the model.
+        """The estimated time, relative to plain conversion of the same form of the model.
 
         For DLA, the work on the GPU and the transitions count once more.
         """
@@ -154,22 +160,22 @@ class Proposal:
         plan, parts = self.plan, [self.label]
         summed = plan.nodes_in(Precision.FP16_FP32_SUM)
         parts += ["rounded weights"] if plan.weights_in_use else []
-        parts += [f"{len(plan.int8)} nodes in INT8"] if plan.int8 else []
-        parts += [f"{len(summed)} with FP32 sums"] if summed else []
-        parts += [f"{len(plan.fp32_nodes)} in FP32"] if plan.fp32_nodes else []
-        if plan.split_products:
-            parts.append(f"{len(plan.split_products)} split")
-        elif self.candidate.forbids_tf32:
-            parts.append("no TF32")
-        parts += [f"{len(plan.gpu_nodes)} moved to the GPU"] if plan.gpu_nodes else []
+        parts += _layers(plan.int8, "in INT8") + _layers(summed, "with FP32 accumulation")
+        parts += _layers(plan.fp32_nodes, "in FP32") + _layers(plan.split_products, "in 3xTF32")
+        parts += ["no TF32"] if self.candidate.forbids_tf32 and not plan.split_products else []
+        parts += _layers(plan.gpu_nodes, "moved to the GPU")
         return self.label if self.label in (FP32_LABEL, WITHOUT_INT8) else ", ".join(parts)
+
+
+def _layers(layers: Sized, where: str) -> list[str]:
+    return [f"{len(layers)} layer{'s' * (len(layers) > 1)} {where}"] if len(layers) else []
 
 
 @dataclass(frozen=True, eq=False)
 class Problem:
     """One form of the model, under the user's options. `rewrites` led to that form.
 
-    All its plans have what `base` has. `quantized` is how the model came, if it had Q/DQ.
+    All its plans start from `base`. `quantized` describes the Q/DQ nodes that the model came with.
     Under `weak` typing the builder may pick FP32 anywhere, so a pass proves no layer safe.
     """
 
@@ -192,7 +198,7 @@ class Problem:
 
     @cached_property
     def named(self) -> set[str]:
-        """The nodes that the user has given a type, which rewrites must leave."""
+        """The nodes that the user has given a type, which rewrites must leave unchanged."""
         return matching(self.stats.model, (*self.options.keep_fp32, *self.options.keep_fp16))
 
     @cached_property
@@ -216,7 +222,7 @@ class Problem:
         return Costs(self.stats, WEAKLY_TYPED if self.takes_cache else FUSED)
 
     def can_sum_in_fp32(self, node: Node) -> bool:
-        """Whether an FP16 product can be made to add up in FP32, which takes strong typing."""
+        """Whether an FP16 GEMM can be made to accumulate in FP32, which needs strong typing."""
         model, kernels = self.stats.model, kernels_of(self.platform)
         typed = self.platform.tensorrt and not self.weak and self.stats.structure.target == FP16
         if not typed or self.placer or node.kind not in MATRIX_PRODUCTS:
@@ -236,13 +242,16 @@ class Problem:
 
     @cached_property
     def fused_with_constants(self) -> frozenset[str]:
-        """If one of these has its constants in FP32, the builder runs all `fused` nodes in FP32."""
+        """The `fused` nodes that read float constants.
+
+        If one of them has its constants in FP32, the builder runs all `fused` nodes in FP32.
+        """
         model = self.stats.model
         constants = {name for name in model.weights if model.is_float(name)}
         return frozenset(n for n in self.fused if constants.intersection(model.nodes[n].inputs))
 
     def in_fp32(self, name: str, reason: str) -> Layer:
-        """A layer with FP32's range, which has fewer digits where that is much faster."""
+        """Return a layer with FP32's range. It is TF32 where that is much faster."""
         quicker = self.stats.model.nodes[name].kind in WITH_TF32
         quicker = quicker or (name in self.fused_with_constants and reason != _BASELINE)
         return Layer(name, reason, Precision.TF32 if quicker else Precision.FP32)
@@ -261,7 +270,7 @@ class Problem:
 
     @cached_property
     def fp32(self) -> Proposal:
-        """FP32 as trtexec builds it: on the GPU, and with TF32 unless the user pins a product."""
+        """FP32 as trtexec builds it: on the GPU, with TF32 unless --keep-fp32 rules that out."""
         planner, structure = self.plain.planner, self.stats.structure
         planner = replace(planner, base=replace(planner.base, target=structure.target.name))
         kept = (Layer(name, why) for name, why in self.required.items() if why == "user")

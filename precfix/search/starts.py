@@ -1,7 +1,10 @@
-"""The starts of a ladder: the model under each set of scales, with the layers that it requires."""
+"""Propose the starts of ladders.
+
+A start is one form of the model under one set of scales, with the FP32 layers that it requires.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from precfix.calibration.statistics import Statistics
@@ -14,16 +17,37 @@ from precfix.search.problem import Problem, Proposal
 
 # A later start must be this much more accurate than an earlier one, which changes less.
 _CLEARLY = 0.8
-# Scales for inputs beyond real samples, or for less underflow, may add this share to the time.
-_FREE = 1.02
-# A start with a higher bound gains from scales with less underflow, if those are free.
+# Scales that allow for larger inputs, or that reduce underflow, may raise the time by this factor.
+_NEGLIGIBLE = 1.02
+# Above this predicted error/tolerance ratio, zero-overhead scales with less underflow are tried.
 _AMPLE = 0.5
-# The faults of these layers are in their range, which TF32 has too.
+# Layers with these faults need only the range of FP32, which TF32 has too.
 _OF_RANGE = ("overflow", "accumulator", "underflow")
 
 
-def starts(problem: Problem, emulator: Evaluator) -> list[Proposal]:
-    """Measure scales with ever less underflow, until some are accepted with an ample margin."""
+def promising_starts(
+    forms: Iterable[Problem], emulator: Evaluator, *, every: bool
+) -> list[Proposal]:
+    """Return the most accurate start of each form, and the one with the least FP32.
+
+    A start that gives NaN but has less FP32 may still be the cheaper one to fix. Unless `every`
+    form is wanted, the forms after the first that passes with no FP32 layer are left out.
+    """
+    chosen: list[Proposal] = []
+    for form in forms:
+        pool = _starts(form, emulator)
+        least = min(start.price for start in pool)
+        cheapest = most_promising([start for start in pool if start.price == least], emulator)
+        best = most_promising(pool, emulator)
+        chosen += dict.fromkeys((best, cheapest))
+        is_enough = emulator.has_margin(best) and not best.plan.pinned and not every
+        if is_enough or emulator.budget.ended:
+            break
+    return chosen
+
+
+def _starts(problem: Problem, emulator: Evaluator) -> list[Proposal]:
+    """Measure scales with less and less underflow, until one set passes with an ample margin."""
     found: list[Proposal] = []
     for proposal in _proposals(problem):
         if found and not emulator.budget.grants_step():
@@ -32,27 +56,32 @@ def starts(problem: Problem, emulator: Evaluator) -> list[Proposal]:
             continue
         emulator.measure([proposal])
         found.append(proposal)
-        if emulator.holds(proposal) and accuracy_of(proposal, emulator).bound <= _AMPLE:
+        if emulator.has_margin(proposal) and emulator.measured(proposal).bound <= _AMPLE:
             break
     return found
 
 
 def _may_improve(proposal: Proposal, best: Proposal, emulator: Evaluator) -> bool:
-    """An accepted start gives way only to scales that cost nothing and cover as much."""
-    if accuracy_of(best, emulator).broken:
+    """Whether a proposal is worth a full trial.
+
+    An accepted start is replaced only by scales that cost no latency and cover the same inputs.
+    """
+    if emulator.measured(best).broken:
         return True
     if proposal.price > best.price:
         return False
-    if emulator.holds(best):
+    if emulator.has_margin(best):
         scaled = bool(proposal.planner.solution.exponents)
-        if not (scaled and proposal.time <= _FREE * best.time and _reach(proposal) >= _reach(best)):
+        if not (
+            scaled and proposal.time <= _NEGLIGIBLE * best.time and _reach(proposal) >= _reach(best)
+        ):
             return False
-    return proposal.price < best.price or _is_better_where_it_counts(proposal, best, emulator)
+    return proposal.price < best.price or _is_better_on_hard_samples(proposal, best, emulator)
 
 
-def _is_better_where_it_counts(proposal: Proposal, best: Proposal, emulator: Evaluator) -> bool:
-    """Try the samples that are hardest for the best so far, and those with its worst rows."""
-    errors = accuracy_of(best, emulator).errors
+def _is_better_on_hard_samples(proposal: Proposal, best: Proposal, emulator: Evaluator) -> bool:
+    """Whether a proposal is clearly better on the samples that are hardest for `best`."""
+    errors = emulator.measured(best).errors
     hardest = max(errors, key=lambda each: each.ratio), max(errors, key=lambda each: each.rows)
     found = emulator.comparator.check(proposal.candidate, [each.index for each in hardest])
     before = {each.index: each.ratio for each in hardest}
@@ -60,7 +89,7 @@ def _is_better_where_it_counts(proposal: Proposal, best: Proposal, emulator: Eva
 
 
 def _reach(proposal: Proposal) -> int:
-    """How many of the steps beyond the samples its scales allow for."""
+    """Count the levels of larger-than-sampled inputs that the proposal's scales allow for."""
     problem = proposal.problem
     steps = problem.stats.beyond_samples(problem.options.headroom)
     return sum(_fits(proposal.planner, stats) for stats in steps)
@@ -71,29 +100,28 @@ def _fits(planner: Planner, stats: Statistics) -> bool:
 
 
 def most_promising(proposals: list[Proposal], evaluator: Evaluator) -> Proposal:
-    """Of the unbroken starts with the least FP32, pick the first that is about the best."""
+    """Pick the first start that is about as accurate as the best one.
 
-    def standing(proposal: Proposal) -> tuple[bool, float, bool]:
-        accuracy = accuracy_of(proposal, evaluator)
+    Only the starts with finite outputs and the least FP32 compete.
+    """
+
+    def rank(proposal: Proposal) -> tuple[bool, float, bool]:
+        accuracy = evaluator.measured(proposal)
         return accuracy.broken, proposal.price, not accuracy.has_margin
 
-    level = [p for p in proposals if standing(p) == min(map(standing, proposals))]
-    if not evaluator.holds(level[0]):  # rewrites round less, which the weights' error may hide
-        least = min(_mean_ratio(accuracy_of(p, evaluator)) for p in level)
-        near = [p for p in level if _mean_ratio(accuracy_of(p, evaluator)) <= 2 * least]
+    level = [p for p in proposals if rank(p) == min(map(rank, proposals))]
+    if not evaluator.has_margin(level[0]):  # rewrites round less, which the weights' error may hide
+        least = min(_mean_ratio(evaluator.measured(p)) for p in level)
+        near = [p for p in level if _mean_ratio(evaluator.measured(p)) <= 2 * least]
         level = [p for p in near if len(p.plan.rewrites) == max(len(q.plan.rewrites) for q in near)]
-    errors = {p: _mean_ratio(accuracy_of(p, evaluator)) for p in level}
+    errors = {p: _mean_ratio(evaluator.measured(p)) for p in level}
     return next(p for p in level if _CLEARLY * errors[p] <= min(errors.values()))
 
 
 def _mean_ratio(accuracy: Accuracy) -> float:
-    """The root mean square, which weighs a bad sample, and is steadier than the bound."""
+    """Return the RMS of the error/tolerance ratios, which is less noisy than the bound."""
     ratios = [max(each.ratio, accuracy.shared_ratio) for each in accuracy.errors]
     return math.hypot(*ratios) / math.sqrt(len(ratios)) if ratios else math.inf
-
-
-def accuracy_of(proposal: Proposal, evaluator: Evaluator) -> Accuracy:
-    return evaluator.trials[proposal.candidate.fingerprint].accuracy
 
 
 def _proposals(problem: Problem) -> Iterator[Proposal]:
@@ -109,14 +137,14 @@ def _proposals(problem: Problem) -> Iterator[Proposal]:
 
 
 def _covering(base: Proposal, budget: UnderflowBudget) -> Iterator[Proposal]:
-    """Scales for the widest inputs beyond the samples that cost nothing, if `base` lacks them."""
+    """Yield zero-overhead scales that allow for larger inputs than those of `base` do."""
     problem, planner = base.problem, base.planner
     for stats in problem.stats.beyond_samples(problem.options.headroom):
         if _fits(planner, stats):
             return
         wider = _scaled(problem, stats, budget)
         fits = wider.planner.unfit.keys() <= planner.unfit.keys()
-        cheap = bool(stats.input_ranges) or wider.time <= _FREE * base.time
+        cheap = bool(stats.input_ranges) or wider.time <= _NEGLIGIBLE * base.time
         pins = wider.planner.solution.pins <= planner.solution.pins
         if fits and cheap and pins and wider.price <= base.price:
             yield wider
@@ -125,7 +153,7 @@ def _covering(base: Proposal, budget: UnderflowBudget) -> Iterator[Proposal]:
 def _scaled(problem: Problem, stats: Statistics, budget: UnderflowBudget | None) -> Proposal:
     """Solve for scales under one budget.
 
-    Where the solver would pin a node against underflow, the error model decides.
+    Where the solver would keep a node in FP32 because of underflow, the error model decides.
     """
     solution, pinned = Solution(), frozenset(problem.required)
     if budget:

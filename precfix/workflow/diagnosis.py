@@ -12,7 +12,7 @@ from precfix.output.diagnosis.causes import (
     rounding_fault,
 )
 from precfix.results import Diagnosis, Fault, Rounding
-from precfix.workflow.outcome import Outcome
+from precfix.search.outcome import Outcome
 from precfix.workflow.session import Session
 
 # A layer is named as a cause of rounding if it has this share of the squared error by itself.
@@ -55,7 +55,7 @@ def diagnosis(session: Session, outcome: Outcome) -> Diagnosis:
 
 
 def _rounding(outcome: Outcome) -> Rounding | None:
-    start = outcome.found.scaled
+    start = outcome.chosen.scaled
     trial = outcome.emulator.trial(start)
     if not trial or trial.accuracy.has_margin:
         return None
@@ -74,7 +74,7 @@ def _kernel_faults(outcome: Outcome) -> Iterator[Fault]:
         outcome.best.planner.stats,
         "only the engine shows this fault, so it lies inside a kernel",
     )
-    if outcome.evaluator.holds(outcome.best) and not outcome.evaluator.budget.ended:
+    if outcome.evaluator.has_margin(outcome.best) and not outcome.evaluator.budget.ended:
         for layer in (layer for layer in outcome.best.plan.fp32_nodes if layer.reason == "kernel"):
             fault = rounding_fault(stats, stats.model.nodes[layer.name])
             yield replace(fault, cause="accumulator", share=None, detail=detail)
@@ -94,7 +94,7 @@ def _plugin_faults(outcome: Outcome) -> Iterator[Fault]:
 
 def _rounding_faults(outcome: Outcome) -> Iterator[Fault]:
     """The few layers that the error model singles out. A spread error has none."""
-    start, by_node = outcome.found.scaled, defaultdict[str, float](float)
+    start, by_node = outcome.chosen.scaled, defaultdict[str, float](float)
     for each, share in outcome.ladder.shares.before_compensation.under(start.precision):
         by_node[each.node] += share
     stats, total = start.planner.stats, sum(by_node.values())

@@ -15,10 +15,13 @@ from precfix.repairs.int8.regions import channel_regions
 from precfix.repairs.rewrites import BEFORE_INT8, applicable
 from precfix.repairs.rewrites.matching import Editor
 from precfix.samples.shapes import Profile
-from precfix.search.added_nodes import absolute_time, worth_their_time
-from precfix.search.emulated import Found, Ladders, emulated_search, is_acceptable
+from precfix.search.added_nodes import worth_their_time
+from precfix.search.choice import is_acceptable
 from precfix.search.evaluator import Evaluator
+from precfix.search.ladders import Ladders
+from precfix.search.outcome import Finalist
 from precfix.search.problem import Problem
+from precfix.search.search import SearchSpace
 from precfix.sensitivity.channels import channel_uses
 from precfix.workflow.dla import placed
 from precfix.workflow.session import Session
@@ -27,28 +30,20 @@ from precfix.workflow.variants import EQUALIZE, as_planned, with_model
 _WITH_GRADIENTS = 6  # of the fitted samples
 
 
-def int8_search(
-    session: Session, original: Problem, problem: Problem, ladders: Ladders, emulator: Evaluator
-) -> list[Found]:
-    """Search the model as it is equalized at no cost, and then with the added nodes that may pay.
-
-    The second is chosen only if its plan is accepted, and estimated to be faster.
-    """
-
-    def search(form: Problem) -> Found:
-        return emulated_search(original, [form], ladders, emulator, every=False)[0]
-
+def int8_space(session: Session, original: Problem, problem: Problem) -> SearchSpace:
+    """Offer the model with zero-overhead equalization, and then with added nodes that may pay."""
     forms = _Forms(session, problem)
-    first = search(forms.with_ways({}))
-    may_gain = any(len(each) > 1 for each in forms.ways.values())
-    if not (may_gain and is_acceptable(first.best, emulator) and emulator.budget.grants_step()):
-        return [first]
-    if not (added := worth_their_time(forms.ways, first, ladders.of(first.start), emulator)):
-        return [first]
-    emulator.explain(f"Added nodes may pay before {len(added)} products, so that form is searched")
-    second = search(forms.with_ways(added))
-    is_faster = absolute_time(second.best) < absolute_time(first.best)
-    return [second if is_faster and is_acceptable(second.best, emulator) else first]
+
+    def with_added_nodes(first: Finalist, ladders: Ladders, emulator: Evaluator) -> Problem | None:
+        may_gain = any(len(each) > 1 for each in forms.ways.values())
+        if not (may_gain and is_acceptable(first.best, emulator) and emulator.budget.grants_step()):
+            return None
+        if not (added := worth_their_time(forms.ways, first, ladders.of(first.start), emulator)):
+            return None
+        emulator.explain(f"Equalizing {len(added)} more regions may pay, so that form is searched")
+        return forms.with_ways(added)
+
+    return SearchSpace(original, [forms.with_ways({})], refine=with_added_nodes)
 
 
 class _Forms:

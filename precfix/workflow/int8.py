@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from precfix.errors import InputError
 from precfix.repairs.int8.groups import multiply_adds, weight_axis
 from precfix.results import Int8Use, Sensitivity
-from precfix.workflow.outcome import Outcome
+from precfix.search.outcome import Outcome
 from precfix.workflow.session import Session
 
 
@@ -24,7 +24,7 @@ def check_int8(session: Session) -> None:
 
 
 def int8_use(outcome: Outcome) -> Int8Use:
-    start, plan = outcome.found.start, outcome.best.plan
+    start, plan = outcome.chosen.start, outcome.best.plan
     stats, work = start.planner.stats, {}
     for node in stats.model.nodes.values():
         tensors = [stats.ranges.get(name) for name in (*node.inputs[:1], *node.outputs[:1])]
@@ -52,7 +52,7 @@ def _sensitivity(
     outcome: Outcome, work: Mapping[str, float], ratio: float
 ) -> Iterator[Sensitivity]:
     """Divide the `ratio` to the limit that all in INT8 has among the groups, by their shares."""
-    start, ladder = outcome.found.start, outcome.ladder
+    start, ladder = outcome.chosen.start, outcome.ladder
     squares = defaultdict[tuple[str, ...], float](float)
     for each, share in ladder.shares.under(start.precision):
         if each.cause.startswith("INT8"):
@@ -65,9 +65,9 @@ def _sensitivity(
 def _dropped(outcome: Outcome) -> str | None:
     if outcome.best.plan.int8:
         return None
-    if not outcome.found.start.plan.int8:
+    if not outcome.chosen.start.plan.int8:
         return "no layer is of a size that gains by it"
-    if not outcome.evaluator.holds(outcome.best):
+    if not outcome.evaluator.has_margin(outcome.best):
         return "not even FP16 holds"
     split = outcome.emulator.comparator.reference.split
     if not (split.held_out or split.scored):

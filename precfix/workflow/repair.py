@@ -8,28 +8,27 @@ from precfix.backends.build_config import choose_typing
 from precfix.backends.emulator import Emulator
 from precfix.backends.tensorrt import TensorRTBackend
 from precfix.errors import BackendError, InputError
-from precfix.progress import Stages
+from precfix.progress import Stages, silent
 from precfix.repairs.headroom import overflow_factor
 from precfix.repairs.rewrites import FASTER, SAFER
 from precfix.repairs.rewrites.dequantize import is_quantized
 from precfix.results import Accuracy, Diagnosis, Result, Trial, Verification
 from precfix.samples.shapes import timing_sample
 from precfix.search.budget import Budget
-from precfix.search.built import engine_search
-from precfix.search.emulated import Ladders, emulated_search
 from precfix.search.evaluator import EngineEvaluator, Evaluator
 from precfix.search.named_nodes import check_patterns
+from precfix.search.outcome import Outcome
 from precfix.search.problem import Problem
+from precfix.search.search import SearchSpace, search
 from precfix.storage.output_folder import check_output
 from precfix.targets.formats import DLA_TARGETS, INT8_TARGETS
 from precfix.targets.platforms import Platform
 from precfix.workflow.deliver import deliver, describe
 from precfix.workflow.diagnosis import diagnosis
 from precfix.workflow.dla import dla_platform, dla_problems, dla_use, placed
-from precfix.workflow.equalization import int8_search
+from precfix.workflow.equalization import int8_space
 from precfix.workflow.int8 import check_int8, int8_use
-from precfix.workflow.measure import has_evidence, verified, without_luck
-from precfix.workflow.outcome import Outcome
+from precfix.workflow.measure import verified, without_luck
 from precfix.workflow.prepare import at_fixed_shapes
 from precfix.workflow.quantized import unquantized
 from precfix.workflow.result_warnings import dla_warnings, engine_warnings, plan_warnings, unreached
@@ -56,7 +55,7 @@ def repair(session: Session) -> Result:
     backend = session.tensorrt(profile)
     engines = backend if session.runs_engines else None
     session.begin_search()
-    outcome = search(session, budget, platform, engines)
+    outcome = run_search(session, budget, platform, engines)
     best, original = outcome.best, outcome.original
     session.progress(f"Checking on all samples: {best}")
     accuracy = outcome.evaluator.check(best, to_the_end=True)
@@ -69,7 +68,7 @@ def repair(session: Session) -> Result:
     session.warnings += engine_warnings(outcome)
     session.warnings += dla_warnings(dla, None if engines else platform.dla) if dla else ()
     session.warnings += plan_warnings(session, outcome, verification, budget)
-    ladder = tuple(listed_rungs(outcome))
+    ladder = tuple(listed_rungs(outcome, has_evidence=has_evidence(session)))
     session.progress("Tracing the error for the report")
     result = replace(
         describe(session, best.candidate, verification, profile),
@@ -101,9 +100,8 @@ def diagnose(session: Session, platform: Platform) -> Diagnosis:
     options = replace(options, strategies=("scale", "constants", "pin"))
     problem = Problem(session.stats, options, platform)
     emulator = _emulator(session, Budget(seconds=options.time_budget))
-    ladders = Ladders(emulator)
-    best, *_ = emulated_search(problem, [problem], ladders, emulator, every=False)
-    found = diagnosis(session, Outcome(problem, best, ladders, emulator))
+    outcome = search(SearchSpace(problem, [problem]), emulator, None, Stages(silent, (1, 1, 1)))
+    found = diagnosis(session, outcome)
     assumed = [f"Assumed {session.assumed}."] if session.assumed else []
     return replace(found, warnings=(*assumed, *session.warnings, *unreached(session)))
 
@@ -114,38 +112,36 @@ def _emulator(session: Session, budget: Budget) -> Evaluator:
     )
 
 
-def search(
+def run_search(
     session: Session, budget: Budget, platform: Platform, backend: TensorRTBackend | None
 ) -> Outcome:
-    """The emulator settles all that it can before the first engine is built."""
-    options, quantizes = session.options, session.options.target in INT8_TARGETS
+    """Prepare the forms of the model and the evaluators, and search."""
     session.progress = stages = Stages(session.progress, (2, 6, 8, 1) if backend else (2, 6, 0, 1))
-    weak = choose_typing(platform, options.typing, options.target) == "weak"
-    original = Problem(session.stats, options, platform, weak=weak)
+    weak = choose_typing(platform, session.options.typing, session.options.target) == "weak"
+    original = Problem(session.stats, session.options, platform, weak=weak)
     stages.advance()
-    explore = bool(backend) and (options.explore or platform.builds_quickly) and not quantizes
+    space = _search_space(session, original, has_engines=bool(backend))
+    emulator, engines = _emulator(session, budget), None
+    if backend:
+        timed = timing_sample(session.samples, session.options)
+        comparator = session.comparator(backend)
+        engines = EngineEvaluator(emulator, comparator, backend, session.cache, timed)
+    return search(space, emulator, engines, stages)
+
+
+def _search_space(session: Session, original: Problem, *, has_engines: bool) -> SearchSpace:
+    options, platform = session.options, original.platform
+    quantizes = options.target in INT8_TARGETS
+    explore = has_engines and (options.explore or platform.builds_quickly) and not quantizes
     rewrites: list[Sequence[str]] = [FASTER, SAFER] if explore else [SAFER]
     original = unquantized(session, original) if quantizes else original
-    problems: Iterator[Problem] = chain(
-        [original], rewritten_problems(session, original, *rewrites)
-    )
+    forms: Iterator[Problem] = chain([original], rewritten_problems(session, original, *rewrites))
     if platform.dla:
-        original = placed(original, session.profile(), lists_refused=not backend)
-        problems = dla_problems(session, original, session.profile())
-    emulator, engines = _emulator(session, budget), None
-    ladders = Ladders(emulator)
+        original = placed(original, session.profile(), lists_refused=not has_engines)
+        forms = dla_problems(session, original, session.profile())
     if quantizes:
-        found = int8_search(session, original, next(problems), ladders, emulator)
-    else:
-        found = emulated_search(original, problems, ladders, emulator, every=explore)
-    stages.advance()
-    if backend:
-        timed, comparator = timing_sample(session.samples, options), session.comparator(backend)
-        engines = EngineEvaluator(emulator, comparator, backend, session.cache, timed)
-        finalists = found if explore else found[:1]
-        found = [engine_search(original, finalists, ladders, engines, explore=explore)]
-    stages.advance()
-    return Outcome(original, found[0], ladders, emulator, engines, has_evidence(session))
+        return int8_space(session, original, next(forms))
+    return SearchSpace(original, forms, explore)
 
 
 def _verification(

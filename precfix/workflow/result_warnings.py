@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from precfix.results import DlaUse, Verification
 from precfix.search.budget import Budget
-from precfix.workflow.outcome import Outcome
+from precfix.search.outcome import Outcome
 from precfix.workflow.session import Session
 
 
@@ -20,7 +20,7 @@ def unreached(session: Session) -> list[str]:
 
 def _inexact_form(outcome: Outcome) -> str | None:
     """Why the model fails on the CPU with every layer in FP32, where no plan holds."""
-    if outcome.evaluator.holds(outcome.best) or outcome.original.platform.forces_tf32:
+    if outcome.evaluator.has_margin(outcome.best) or outcome.original.platform.forces_tf32:
         return None
     return outcome.emulator.check(outcome.original.fp32).failure
 
@@ -52,14 +52,14 @@ def engine_warnings(outcome: Outcome) -> Iterator[str]:
         return
     if not sound.samples:
         yield f"The FP32 engine is missing, so TensorRT itself is unchecked: {sound.failure}."
-    elif winner.plan.split_products and outcome.evaluator.holds(winner):
+    elif winner.plan.split_products and outcome.evaluator.has_margin(winner):
         fault = "its kernels race" if sound.unstable else "it rounds FP32 products to TF32"
         yield (
             f"TensorRT itself is at fault: {fault}, so even its FP32 engine fails. The plan makes "
             "up for that by splitting products, which costs time. Another TensorRT, or a looser "
             "--tolerance, would give a faster engine."
         )
-    elif not outcome.evaluator.holds(winner):
+    elif not outcome.evaluator.has_margin(winner):
         yield (
             f"TensorRT itself is at fault: even its FP32 engine fails ({sound.failure}). "
             "Try another TensorRT."
@@ -86,7 +86,7 @@ def plan_warnings(
     winner = outcome.best
     warnings, options, pinned = unreached(session), session.options, winner.plan.pinned
     warnings += _form_warning(session, outcome)
-    free = outcome.trial(outcome.found.start)
+    free = outcome.trial(outcome.chosen.start)
     promotes = winner.promoted or winner.is_baseline
     if promotes and free and free.accuracy.passed and free.accuracy.outlier_rows:
         warnings.append(

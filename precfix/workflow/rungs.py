@@ -7,15 +7,15 @@ from dataclasses import replace
 from precfix.checks.risk import assess
 from precfix.results import Accuracy, ErrorCause, ErrorSource, ListedRung, Trial
 from precfix.search.ladder import Rung
+from precfix.search.outcome import Outcome
 from precfix.search.problem import Proposal
 from precfix.storage.output_folder import MOST_RUNGS
-from precfix.workflow.outcome import Outcome
 
 _FEWEST_RUNGS = 3
 _MOST_SOURCES, _LEAST_SHARE = 10, 0.01
 
 
-def listed_rungs(outcome: Outcome) -> Iterator[ListedRung]:
+def listed_rungs(outcome: Outcome, *, has_evidence: bool) -> Iterator[ListedRung]:
     """List the fastest rung, the chosen one and its neighbours, FP32, and some in between."""
     ladder, best, fp32 = outcome.ladder, outcome.best, outcome.original.fp32
     baseline = Rung(fp32, ladder.error_of(fp32))
@@ -35,8 +35,9 @@ def listed_rungs(outcome: Outcome) -> Iterator[ListedRung]:
     measured = [
         rung for rung in (*distinct.values(), *ladder.rungs[:1]) if _is_sound(outcome, rung)
     ]
+    has_rate = has_evidence and not outcome.emulator.comparator.reference.split.scored
     for rung in sorted(distinct.values(), key=lambda rung: rung.proposal.time):
-        yield _listed(outcome, rung, measured, chosen=rung is chosen)
+        yield _listed(outcome, rung, measured, chosen=rung is chosen, has_rate=has_rate)
 
 
 def _scored(outcome: Outcome, rungs: list[Rung], spare: list[Rung]) -> list[Rung]:
@@ -61,14 +62,15 @@ def _is_sound(outcome: Outcome, rung: Rung) -> bool:
     return bool(trial and rung.error and not trial.accuracy.broken)
 
 
-def _listed(outcome: Outcome, rung: Rung, measured: list[Rung], *, chosen: bool) -> ListedRung:
+def _listed(
+    outcome: Outcome, rung: Rung, measured: list[Rung], *, chosen: bool, has_rate: bool
+) -> ListedRung:
     proposal, fp32 = rung.proposal, outcome.original.fp32
     trial, baseline = outcome.trial(proposal), outcome.trial(fp32)
     time, latency = proposal.time / fp32.time, trial.latency if trial else None
     if latency and baseline and baseline.latency:
         time = latency.median_ms / baseline.latency.median_ms
     listed = ListedRung(str(proposal), proposal.plan, time, None, None, None, latency, chosen)
-    has_rate = outcome.has_evidence and not outcome.emulator.comparator.reference.split.scored
     if trial:
         accuracy = trial.accuracy
         listed = replace(listed, error=accuracy.error, backend=trial.backend, score=accuracy.score)
@@ -97,7 +99,7 @@ def _scaled_rate(accuracy: Accuracy, factor: float) -> float:
 
 
 def error_sources(outcome: Outcome) -> Iterator[ErrorSource]:
-    start, best = outcome.found.start, outcome.best
+    start, best = outcome.chosen.start, outcome.best
     nodes = start.planner.stats.model.nodes
 
     def by_cause(proposal: Proposal) -> dict[tuple[str, ErrorCause], float]:

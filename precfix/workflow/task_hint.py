@@ -7,14 +7,14 @@ from precfix.backends.cross_fit import cross_fitted
 from precfix.checks.criteria import Checks
 from precfix.checks.fitting import fitting_tasks
 from precfix.results import TaskHint
-from precfix.workflow.outcome import Outcome
+from precfix.search.outcome import Outcome
 from precfix.workflow.session import Session
 
 _COSTLY = 1.1
 
 
 def task_hint(session: Session, outcome: Outcome) -> TaskHint | None:
-    options, reference, free = session.options, session.reference, outcome.found.start
+    options, reference, free = session.options, session.reference, outcome.chosen.start
     free = free.without_int8 if free.planner.int8 else free
     if options.check or options.metric or options.labels or session.samples.random:
         return None
