@@ -28,7 +28,7 @@ from precfix.workflow.diagnosis import diagnosis
 from precfix.workflow.dla import dla_platform, dla_problems, dla_use, placed
 from precfix.workflow.equalization import int8_space
 from precfix.workflow.int8 import check_int8, int8_use
-from precfix.workflow.measure import verified, without_luck
+from precfix.workflow.measure import has_evidence, verified, without_luck
 from precfix.workflow.prepare import at_fixed_shapes
 from precfix.workflow.quantized import unquantized
 from precfix.workflow.result_warnings import dla_warnings, engine_warnings, plan_warnings, unreached
