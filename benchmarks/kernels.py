@@ -72,7 +72,7 @@ KERNELS = {
     "Conv, depthwise 5 x 5": _conv("Conv", "group=128", _MAPS, (128, 1, 5, 5)),
     "ConvTranspose": _conv("ConvTranspose", "strides=[2,2]", _MAPS, (128, 64, 4, 4)),
     "MatMul": _MATMUL(),
-    "MatMul with FP32 sums": _MATMUL(precision=Precision.FP16_FP32_SUM),
+    "MatMul with FP32 accumulation": _MATMUL(precision=Precision.FP16_FP32_SUM),
     "MatMul, one row": Kernel("[it] y = MatMul(x, w)", (1, 1024), {"w": (1024, 4096)}),
     "MatMul of two tensors": Kernel("t = Transpose<perm=[0,2,1]>(x)  y = MatMul(x, t)", _ROWS),
     "Gemm": Kernel("y = Gemm<transB=1>(x, w)", (32, 1280), {"w": (1000, 1280)}),

@@ -1,4 +1,4 @@
-"""The error measure that all converters are judged by."""
+"""The relative L2 error, computed with no code of precfix."""
 
 from __future__ import annotations
 

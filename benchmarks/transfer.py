@@ -1,12 +1,13 @@
-"""Whether an emulated pass holds on the engine: python -m benchmarks.transfer STEP [NAME...]
+"""Check that an emulated pass carries over to engines: python -m benchmarks.transfer STEP [NAME...]
 
 `plan` needs no GPU. It repairs each model on the emulator, from 8 samples. `build` applies those
-plans on real TensorRT, and checks the engines on 200 new inputs. `time` follows once nothing else
-runs. Each step adds to the row's file in results/transfer.
+plans on real TensorRT, and checks the engines on 200 new inputs. Run `time` once nothing else is
+running. Each step adds to the row's file in results/transfer.
 """
 
 import argparse
 import json
+import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,31 +16,38 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import onnx
 import yaml
 
 import precfix
 from benchmarks.export import export
 from benchmarks.measure import timed_repair
 from benchmarks.registry import FOR_TRANSFER, RESULTS, Model
+from precfix.backends.base import FixedModel
 from precfix.backends.comparator import compare
+from precfix.model.normalize.load import read_model
 from precfix.options.config import gather_options
 from precfix.progress import silent
 from precfix.results import Accuracy
 from precfix.workflow.session import Session, open_session
 
 Record = dict[str, Any]
-# The emulator and the engine are compared on so many of the new inputs.
+# The emulator and the engine are compared on this many of the new inputs.
 COMPARED = 8
 _EMULATED = {"backend": "emulator", "no_engine": True}
 
 
 @dataclass(frozen=True)
 class Row:
-    """`plans` are the files to build. With `in_turn`, later builds reuse the first's timings."""
+    """A model on one TensorRT release.
+
+    `engines` names what is built. With `in_turn`, later builds reuse the first's timing cache, so
+    equal layers get equal kernels.
+    """
 
     model: Model
     release: str
-    plans: tuple[str, ...] = ("plan", "plain")
+    engines: tuple[str, ...] = ("plan", "plain")
     in_turn: bool = False
 
     @property
@@ -71,9 +79,9 @@ class Row:
 
 _DINO, _WHISPER, _T5, *_CNNS = FOR_TRANSFER.values()
 _ROWS = (
-    Row(_DINO, "8.5"),
-    Row(_DINO, "rtx"),
-    Row(_WHISPER, "rtx"),
+    Row(_DINO, "8.5", ("plan", "plain", "fp32")),
+    Row(_DINO, "rtx", ("plan", "plain", "fp32", "autocast")),
+    Row(_WHISPER, "rtx", ("plan", "plain", "fp32", "autocast")),
     Row(_T5, "8.5", ("plan", "plain", "rung-1")),
     *(Row(model, "8.5", in_turn=True) for model in _CNNS),
 )
@@ -81,57 +89,65 @@ ROWS = {row.name: row for row in _ROWS}
 
 
 def _median_error(accuracy: Accuracy) -> float | None:
-    """That of the output that errs most."""
+    """Return the median error of the least accurate output."""
     errors = [each.median for each in accuracy.outputs.values() if each.median is not None]
     return float(f"{max(errors):.3g}") if errors else None
 
 
 def plan(row: Row, _host: Record) -> None:
     export(row.model)
-    check = ["--check", row.model.check] if row.model.check else []
+    flags = ["--backend", "emulator", "--no-engine", "--tensorrt", row.release]
+    flags += ["--check", row.model.check] if row.model.check else []
     with tempfile.TemporaryDirectory() as scratch:
-        flags = (
-            "--backend",
-            "emulator",
-            "--no-engine",
-            "--tensorrt",
-            row.release,
-            "--cache",
-            scratch,
-        )
-        repair = timed_repair(row.model.folder, row.folder, *flags, *check)
-        stored = yaml.safe_load((row.folder / "plan.yaml").read_text())
-        plain = {
-            key: stored.get(key) for key in ("format", "model", "platform", "target", "shapes")
-        }
-        (row.folder / "plain.yaml").write_text(yaml.safe_dump(plain))
+        repair = timed_repair(row.model.folder, row.folder, *flags, "--cache", scratch)
+        _write_alternatives(row, [rung["label"] for rung in repair["ladder"]])
         (some := Path(scratch, "inputs")).mkdir()
         for path in sorted(row.model.held_out.iterdir(), key=lambda p: int(p.stem))[:COMPARED]:
             (some / path.name).symlink_to(path)
         emulated = {}
-        for name in row.plans:
+        for name in (name for name in row.engines if name not in ("fp32", "autocast")):
             given = {"output": Path(scratch, name), "tensorrt": row.release, "cache": scratch}
             path = row.folder / f"{name}.yaml"
             result = precfix.apply(row.model.onnx, path, some, **given, **_EMULATED)
             emulated[name] = _median_error(result.verification.accuracy)
-    ladder = json.loads((row.folder / "report.json").read_text())["ladder"]
-    rungs = [{key: rung[key] for key in ("label", "time", "chosen")} for rung in ladder]
-    row.write({"repair": repair, "ladder": rungs, "emulated": emulated})
+    row.write({"repair": repair, "emulated": emulated})
+
+
+def _write_alternatives(row: Row, rungs: list[str]) -> None:
+    """Write what a user would run without precfix: plain FP16, FP32, and ModelOpt's AutoCast."""
+    stored = yaml.safe_load((row.folder / "plan.yaml").read_text())
+    plain = {key: stored.get(key) for key in ("format", "model", "platform", "target", "shapes")}
+    (row.folder / "plain.yaml").write_text(yaml.safe_dump(plain))
+    shutil.copy(row.folder / f"rung-{rungs.index('FP32') + 1}.yaml", row.folder / "fp32.yaml")
+    if "autocast" in row.engines:
+        from modelopt.onnx.autocast import convert_to_mixed_precision
+
+        converted = convert_to_mixed_precision(
+            str(row.model.onnx), keep_io_types=True, calibration_data=str(row.model.inputs)
+        )
+        onnx.save(converted, row.folder / "autocast.onnx")
 
 
 def build(row: Row, host: Record) -> None:
-    def apply(name: str) -> str:
-        path, output = row.folder / f"{name}.yaml", row.folder / name
-        precfix.apply(row.model.onnx, path, output=output, **host)
+    def build_one(name: str) -> str:
+        if name != "autocast":
+            path = row.folder / f"{name}.yaml"
+            precfix.apply(row.model.onnx, path, output=row.folder / name, **host)
+            return name
+        with row.session(min(row.model.held_out.iterdir()), host) as session:
+            converted = FixedModel(read_model(row.folder / "autocast.onnx").model)
+            row.engine(name).parent.mkdir(exist_ok=True)
+            built = session.tensorrt(session.profile()).engine_file(converted)
+            shutil.copy(built, row.engine(name))
         return name
 
     record = row.read() | {"engines": {}}
-    with ThreadPoolExecutor(1 if row.in_turn else len(row.plans)) as pool:
-        built = pool.map(apply, row.plans)
-        export(row.model)
+    export(row.model)
+    with ThreadPoolExecutor(1 if row.in_turn else len(row.engines)) as pool:
+        built = pool.map(build_one, row.engines)
         with row.session(row.model.held_out, host) as session:
             session.split = replace(session.split, distinct=session.split.distinct[:1])
-            assert session.reference  # which takes a while
+            assert session.reference  # computed while the engines build
             record["environment"] = asdict(session.environment)
             for name in built:
                 record["engines"][name] = _checked(session, row.engine(name))

@@ -17,7 +17,7 @@ if "ORT_DISABLE_TELEMETRY" not in os.environ:
     if "onnxruntime" in sys.modules:  # the caller has loaded it already
         sys.modules["onnxruntime"].disable_telemetry_events()
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "BackendError",
     "Check",

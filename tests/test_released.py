@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+from dataclasses import fields
 
 import onnx
 import pytest
@@ -10,6 +11,7 @@ import typer.main
 import yaml
 
 import precfix
+import precfix.results
 from precfix.batch.job_file import read_jobs
 from precfix.cli.commands import app
 from precfix.options.config import read_config
@@ -17,7 +19,14 @@ from precfix.repairs.rewrites import REWRITES
 from tests.test_docs import BLOCK, ROOT, run_line
 
 OLD = ROOT / "tests/data/release-0.1.0"
-PAGES = dict(part.split("\n", 1) for part in (OLD / "examples.md").read_text().split("\n## ")[1:])
+STORED = ROOT / "tests/data/release-0.2.0"
+PAGES = {
+    f"{release.name}/{name}": text
+    for release in (OLD, STORED)
+    for part in (release / "examples.md").read_text().split("\n## ")[1:]
+    for name, text in [part.split("\n", 1)]
+}
+each_release = pytest.mark.parametrize("release", [OLD, STORED], ids=lambda path: path.name)
 MODEL, INPUTS = "examples/overflow/model.onnx", "examples/overflow/inputs"
 EMULATED = {"backend": "emulator", "no_engine": True}
 
@@ -38,9 +47,10 @@ def test_the_examples_in_its_docs_run(page, configs):
             run_line(line)  # which asserts the exit status
 
 
-def test_every_flag_remains():
+@each_release
+def test_every_flag_remains(release):
     commands = typer.main.get_command(app).commands
-    for name, flags in json.loads((OLD / "flags.json").read_text()).items():
+    for name, flags in json.loads((release / "flags.json").read_text()).items():
         assert set(flags.split()) <= {flag for each in commands[name].params for flag in each.opts}
 
 
@@ -75,18 +85,27 @@ def keys_of(value, path=""):
     return {path}.union(*(keys_of(item, f"{path}.{key}") for key, item in entries))
 
 
-def test_a_report_keeps_its_keys_except_those_in_the_changelog(checkout):
+@each_release
+def test_a_report_keeps_its_keys_except_those_in_the_changelog(release, checkout):
     precfix.repair(MODEL, INPUTS, **EMULATED)
-    reports = OLD / "report.json", checkout / "precfix-out/report.json"
+    reports = release / "report.json", checkout / "precfix-out/report.json"
     old, new = (keys_of(json.loads(path.read_text())) for path in reports)
-    assert old - new <= {
+    of_accuracies = (".spread", ".row_bound", ".row_level")
+    assert {key for key in old - new if not key.endswith(of_accuracies)} <= {
         ".environment.operators",
         ".plan.narrow_products",
         ".verification.minimal_on",
     }
 
 
-STORED = ROOT / "tests/data/release-0.2.0"
+def test_results_keep_their_attributes_except_those_in_the_changelog():
+    gone = set()
+    for name, attributes in json.loads((STORED / "results.json").read_text()).items():
+        kind = getattr(precfix.results, name)
+        gone |= set(attributes.split()) - {*dir(kind), *(each.name for each in fields(kind))}
+    assert gone == {"minimal_on", "spread", "row_bound", "row_level"}
+
+
 # Hashes of the graphs and the calibration cache that 0.2.0 wrote from each plan, and its flags.
 WRITTEN = json.loads((STORED / "written.json").read_text())
 FLAGS = {"--noTF32", "--fp16", "--int8", "--stronglyTyped", "--allowGPUFallback"}

@@ -45,11 +45,6 @@ def image_encoder(model: Model) -> Case:
     return _case(model, encoder, ["last_hidden_state"])
 
 
-def detector(model: Model) -> Case:
-    detr = pretrained(transformers.DetrForObjectDetection, model.source)
-    return _case(model, detr, ["logits", "pred_boxes"])
-
-
 def resnet(model: Model) -> Case:
     classifier = pretrained(transformers.ResNetForImageClassification, model.source)
     if model.altered:

@@ -19,7 +19,6 @@ _LOADERS = {
     "causal-lm": text.causal_lm,
     "sentence-encoder": text.sentence_encoder,
     "image-encoder": vision.image_encoder,
-    "detector": vision.detector,
     "resnet": vision.resnet,
     "timm": vision.timm_classifier,
     "torchvision": vision.untrained_classifier,
