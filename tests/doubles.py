@@ -13,6 +13,7 @@ from precfix.model.graph.weights import FLOAT, Weight
 from precfix.model.legalize.dla.limits import dla_refusals
 from precfix.repairs.partition import Partition
 from precfix.results import Environment, Latency
+from precfix.workflow.machine import Machine
 from precfix.workflow.session import Session
 
 FAKE_GPU = Environment(
@@ -59,7 +60,7 @@ class FakeEngines:
         self._milliseconds = milliseconds or (lambda plan: 1 + 0.05 * len(plan.fp32_nodes))
 
     def install(self, monkeypatch, environment=FAKE_GPU):
-        monkeypatch.setattr(Session, "environment", environment)
+        monkeypatch.setattr(Machine, "environment", environment)
         monkeypatch.setattr(Session, "tensorrt", lambda session, layer_times: self)
         return self
 

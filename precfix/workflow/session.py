@@ -18,7 +18,6 @@ from precfix.backends.comparator import Comparator
 from precfix.backends.determinism import repeats_for
 from precfix.backends.emulator import Emulator
 from precfix.backends.host import Host
-from precfix.backends.probe import open_host, probe
 from precfix.backends.scoring import Scoring
 from precfix.backends.tensorrt import TensorRTBackend
 from precfix.calibration.run import Answers, Calibration
@@ -50,11 +49,12 @@ from precfix.storage.cache import Cache, digest
 from precfix.storage.files import reported_file_errors, scratch_folder
 from precfix.targets.environment import Environment
 from precfix.targets.formats import TARGET_FORMATS
-from precfix.targets.platforms import Platform, named_platform
+from precfix.targets.platforms import Platform
 from precfix.workflow.assumptions import assumed_options
 from precfix.workflow.bindings import check_fp16_interface, with_float_interface
-from precfix.workflow.capacity import affordable_builds, lack, mismatch
+from precfix.workflow.capacity import affordable_builds
 from precfix.workflow.labelled import Labelled, labelled_pictures
+from precfix.workflow.machine import Machine
 from precfix.workflow.own_outputs import check_int32, outputs_of, outputs_on_cpu
 from precfix.workflow.plugins import with_plugin_results
 from precfix.workflow.prepare import at_needed_opset, dropped_quantizers, graph_hash
@@ -80,10 +80,10 @@ class Session:
         cleanup: ExitStack,
         made_for: Platform | None,
     ) -> None:
-        self.options, self.progress, self._made_for = options, progress, made_for
+        self.options, self.progress = options, progress
         self._searches, self._asks_for_pictures = False, asks_for_pictures(options)
         self.assumed: str | None = None
-        self._started, self._scratch, self._cleanup = time.monotonic(), scratch, cleanup
+        self._started, self._scratch = time.monotonic(), scratch
         progress("Reading the model")
         stored = read_model(source)
         self.name, self.sha256, self.files = stored.name, stored.sha256, stored.files
@@ -93,6 +93,8 @@ class Session:
         if self.is_quantized and is_model(options.reference) and not made_for:
             target = {"fp16": "int8", "dla": "dla-int8"}.get(options.target, options.target)
             self.options = options = replace(options, target=target)
+        worker = scratch / "worker"
+        self._machine = Machine(options, made_for, worker, cleanup, progress, self.warnings)
         self._given = normalized(stored.model)
         model = at_needed_opset(self._given, options)
         self._dropped = dropped_quantizers(model, options)
@@ -120,11 +122,25 @@ class Session:
     def emulator(self) -> Emulator:
         return Emulator(self.platform)
 
-    @cached_property
+    @property
     def cache(self) -> Cache:
-        cache = Cache(self.options.cache)
-        cache.trim()
-        return cache
+        return self._machine.cache
+
+    @property
+    def host(self) -> Host:
+        return self._machine.host
+
+    @property
+    def environment(self) -> Environment:
+        return self._machine.environment
+
+    @property
+    def platform(self) -> Platform:
+        return self._machine.platform
+
+    @property
+    def runs_engines(self) -> bool:
+        return self._machine.runs_engines
 
     @cached_property
     def _labelled(self) -> Labelled | None:
@@ -287,50 +303,6 @@ class Session:
             return None
         return Comparator(self.emulator, self._recorded[0], self.cache, self.reference_id)
 
-    @cached_property
-    def host(self) -> Host:
-        host = open_host(self.options, self._scratch / "worker", self.cache.engines, self.progress)
-        self._cleanup.callback(host.close)
-        return host
-
-    @cached_property
-    def environment(self) -> Environment:
-        """Describe the machine.
-
-        As far as it serves the target: `builds` and `runs` are False where it lacks DLA.
-        """
-        if self.options.no_engine and self.options.backend == "emulator":
-            return Environment(obstacle="--no-engine was given")
-        self.progress("Looking for TensorRT and a GPU")
-        found = probe(self.host)
-        other = mismatch(found, self._wanted(found))
-        if other and self.options.host:
-            raise InputError(f"With --host, {other}. Leave --jetpack and --tensorrt out.")
-        if lacking := other or lack(found, self.options.target):
-            found = replace(found, builds=False, runs=False, obstacle=lacking)
-        usable = found.builds if self.options.backend == "emulator" else found.runs
-        if self.options.host and not usable:
-            raise BackendError(
-                f"{self.options.host} cannot serve: {found.obstacle}. `precfix doctor --host "
-                f"{self.options.host}` says more. For a prediction on the CPU, leave --host out."
-            )
-        return found
-
-    def _wanted(self, found: Environment) -> Platform:
-        """The board that is named, or else the plan's, unless this machine is one like it."""
-        named = named_platform(self.options.jetpack, self.options.tensorrt)
-        if named.tensorrt or not (planned := self._made_for) or not planned.is_classic:
-            return named
-        alike = found.platform.is_classic and not planned.jetpack
-        return named if found.builds and (found.host or found.is_jetson or alike) else planned
-
-    @cached_property
-    def platform(self) -> Platform:
-        """What the files are for. A TensorRT that can only build says nothing of the board."""
-        found = self.environment
-        wanted = self._wanted(found)
-        return found.platform if found.runs and not wanted.tensorrt else wanted
-
     def check_parser(self) -> None:
         """Refuse, before any work, a model that the platform's parser cannot be given rightly."""
         platform, plugins = self.platform, bool(self.options.plugin)
@@ -340,26 +312,6 @@ class Session:
             if platform.tensorrt:
                 raise InputError(f"{platform} {explained(refusal)}.")
             self.warnings.append(f"TensorRT {explained(refusal)}.")
-
-    @cached_property
-    def runs_engines(self) -> bool:
-        """Whether real engines, rather than the emulator, give the verdict."""
-        found, wanted = self.environment, self.options.backend
-        if wanted == "tensorrt" and not found.runs:
-            raise BackendError(
-                f"TensorRT cannot run engines: {found.obstacle}. "
-                "Use --backend emulator for a prediction on the CPU."
-            )
-        if wanted == "auto" and found.gpu_present and not (found.runs or self.platform.tensorrt):
-            self.warnings.append(f"The emulator was used: {found.obstacle}.")
-        runs = found.runs and wanted != "emulator"
-        if not runs and (faults := self.platform.reported_faults):
-            self.warnings.append(
-                f"Users have reported wrong results from TensorRT {self.platform.tensorrt} itself: "
-                f"{faults}. The emulator cannot see such faults, so an emulated verdict does not "
-                "cover them. Check the engine on the board, or with --host."
-            )
-        return runs
 
     def profile(self, *, sampled: bool = True) -> Profile:
         return find_profile(self._declared, self.options, self.samples if sampled else None)
