@@ -106,20 +106,20 @@ def _repair(job: Job) -> Outcome:
 
 
 def _outcome(result: Result, folder: Path) -> Outcome:
-    checked, lines = result.verification, dict(summary(result))
+    checked, lines = result.verification, summary(result)
     status: Status = "passed" if checked.verdict == "passed" else "unproven"
     error = checked.accuracy.error if checked.accuracy else None
     cost = next((trial.estimated_cost for trial in result.candidates if trial.chosen), None)
     return Outcome(
         status=status if result.passed else "failed",
         exit_status=0 if result.passed else 1,
-        message=lines["Verdict"],
+        message=dict(lines)["Verdict"],
         backend=checked.backend,
         error=None if error == math.inf else error,
         latency_ms=checked.latency.median_ms if checked.latency else None,
         estimated_cost=None if checked.latency or result.dla else cost,
         fp32_nodes=len(result.plan.fp32_nodes),
-        summary=tuple(f"{label:<9}{text}" for label, text in lines.items() if label != "Wrote"),
+        summary=tuple(f"{label:<8} {text}" for label, text in lines if label != "Wrote"),
         warnings=result.warnings,
         files=tuple(path.relative_to(folder).as_posix() for path in result.files),
     )

@@ -146,6 +146,10 @@ class Checks:
         """Return the error weight of each value, for the outputs whose weights are not uniform."""
         return weights_of(self._criteria, outputs)
 
+    def mask_threshold(self, name: str) -> float | None:
+        """Return the threshold of an output's `iou` check, or None if it has no such check."""
+        return next((rule.at for rule in self._criteria.rules[name] if rule.kind == "iou"), None)
+
     def warnings(self) -> Iterator[str]:
         """Yield a warning for each output that is checked less than the user may expect."""
         for name, node in sorted(self._random.items()):

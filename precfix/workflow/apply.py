@@ -1,4 +1,4 @@
-"""`apply`: rebuild from a plan, with no search."""
+"""The `apply` command, which rebuilds the output files from a stored plan without a search."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,6 +11,7 @@ from precfix.calibration.statistics import Statistics
 from precfix.errors import InputError
 from precfix.model.precision.structure import Structure
 from precfix.options import Options
+from precfix.output.report.words import count
 from precfix.repairs.headroom import lacking_headroom
 from precfix.repairs.scaling import operand_exponents
 from precfix.results import Result, Verification
@@ -28,14 +29,15 @@ from precfix.workflow.variants import as_planned, statistics_of
 
 
 def options_for(stored: StoredPlan, given: Mapping[str, Any]) -> Options:
-    """Complete the options from a plan.
+    """Combine the options that the user has `given` with those that the plan stores.
 
-    The plan sets the target and the bindings' types, and the shapes unless flags give others.
+    The plan always sets the target and the types of the bindings. It also sets the shapes, unless
+    flags give others.
     """
     options = Options(**defaults_from(stored.options, given), **given)
     if has_inputs(options) and lacks_labels(stored.options, given):
         raise InputError(
-            "The plan was chosen by its score on labelled pictures, so the default check would "
+            "The plan was chosen by its score on labelled images, so the default check would "
             "fail it. Give --labels again, or another --check or --tolerance."
         )
     options = replace(options, target=stored.plan.target, io_dtype=stored.plan.io_dtype)
@@ -46,6 +48,7 @@ def options_for(stored: StoredPlan, given: Mapping[str, Any]) -> Options:
 
 
 def apply(session: Session, stored: StoredPlan, plan_path: Path) -> Result:
+    """Apply a stored plan to the model, check it if there are samples, and write the files."""
     options, checked = session.options, has_inputs(session.options)
     _check_model(session, stored, plan_path)
     check_output(options.output, (*session.files, *options.input_files), plan_path)
@@ -54,7 +57,7 @@ def apply(session: Session, stored: StoredPlan, plan_path: Path) -> Result:
     if stored.failure and not checked:
         raise InputError(
             f"{plan_path} records a failure: {stored.failure}. Repair the model again, or give "
-            "--inputs to check the plan anew."
+            "--inputs to check the plan again."
         )
     if stored.failure:
         session.warnings.append(f"{plan_path} records a failure: {stored.failure}.")
@@ -62,8 +65,8 @@ def apply(session: Session, stored: StoredPlan, plan_path: Path) -> Result:
     made_for = stored.plan.platform
     if made_for.is_classic and made_for.release != session.platform.release:
         session.warnings.append(
-            f"The plan was made for {made_for}, and is applied for {session.platform}. "
-            "`precfix repair` may find a faster one there."
+            f"The plan was made for {made_for}, but is being applied for {session.platform}. "
+            "`precfix repair` may find a faster plan for that release."
         )
     check_flags(session.structure.model, options)
     profile = session.profile(sampled=checked)
@@ -92,6 +95,7 @@ def apply(session: Session, stored: StoredPlan, plan_path: Path) -> Result:
 
 
 def _check_model(session: Session, stored: StoredPlan, path: Path) -> None:
+    """Refuse a plan that was made for another model, unless --new-weights allows it."""
     if stored.model_sha256 == session.sha256:
         return
     if stored.graph_sha256 != session.graph_sha256:
@@ -109,14 +113,17 @@ def _check_model(session: Session, stored: StoredPlan, path: Path) -> None:
 
 
 def _statistics(session: Session, candidate: Candidate) -> Statistics:
-    """Take the planned model's ranges. If it is rewritten, that costs a pass over the samples."""
+    """Return the ranges of the planned model. If it is rewritten, the samples are run again."""
     if not candidate.plan.rewrites:
         return session.stats
     return statistics_of(session, candidate.structure, session.stats)
 
 
 def _twin(session: Session, candidate: Candidate, stats: Statistics) -> Candidate | None:
-    """The plan, fitted to the samples that it has not seen. Equalization cannot be fitted anew."""
+    """Fit the plan to its held-out samples instead, for cross-fitting.
+
+    Return None if that is not needed, or if the plan's equalization would have to be fitted again.
+    """
     seen = session.reference.indices_of(candidate.plan.fitted_to)
     unseen = [index for index in session.split.counted if index not in seen]
     equalized = candidate.plan.channel_exponents and candidate.plan.int8
@@ -126,15 +133,17 @@ def _twin(session: Session, candidate: Candidate, stats: Statistics) -> Candidat
 
 
 def _lacking_headroom(session: Session, candidate: Candidate, stats: Statistics) -> list[str]:
+    """Return a warning if the samples leave some layers with less headroom than was asked for."""
     plan, structure = candidate.plan, candidate.structure
     reads = operand_exponents(structure, plan)
     tight = (
         lacking_headroom(stats, plan.exponents, reads, session.options.headroom).keys()
         - plan.pinned
     )
-    advice = "Slightly larger inputs may overflow there; `precfix repair` makes a new plan."
-    return (
-        [f"{len(tight)} of the nodes lack headroom, such as '{min(tight)}'. {advice}"]
-        if tight
-        else []
-    )
+    if not tight:
+        return []
+    return [
+        f"These samples leave too little headroom in {count(len(tight), 'layer')}, such as "
+        f"'{min(tight)}', so slightly larger inputs may overflow. Run `precfix repair` to make a "
+        "new plan."
+    ]

@@ -1,4 +1,4 @@
-"""Take the preprocessing that an Ultralytics export was trained with from its metadata."""
+"""Infer the preprocessing of an Ultralytics export from its metadata."""
 
 from collections.abc import Collection
 from typing import Any
@@ -8,7 +8,7 @@ from precfix.model.graph.model import Model
 from precfix.storage.plan_options import as_flags
 
 _LETTERBOX = {"image_fit": "letterbox", "image_resize": "bilinear"}
-# From Ultralytics' predictors. A classifier has torchvision's Resize and CenterCrop.
+# These follow Ultralytics' predictors. A classifier uses torchvision's Resize and CenterCrop.
 _FITS = {
     **dict.fromkeys(("detect", "segment", "pose", "obb"), _LETTERBOX),
     "classify": {"image_fit": "crop"},
@@ -18,7 +18,10 @@ _SCALING, _SIZES = ("image_mean", "image_std"), ("image_size", "shapes", "opt_sh
 
 
 def assumed_options(model: Model, given: Collection[str]) -> tuple[dict[str, Any], str | None]:
-    """Give the options that follow from the metadata and were not `given`, and a line on them."""
+    """Return the options that the metadata implies, and a line about them for the summary.
+
+    Options that the user has `given` are left out.
+    """
     export = export_of(model)
     if not export or export.task not in _FITS or len(model.graph.inputs) != 1:
         return {}, None
@@ -33,4 +36,4 @@ def assumed_options(model: Model, given: Collection[str]) -> tuple[dict[str, Any
     flags = " ".join(as_flags(options)).replace("255.0", "255")
     classes = f"{len(export.names)} class{'es' * (len(export.names) > 1)}"
     text = f"Ultralytics' {export.task} task with {classes}"
-    return options, f"{text}, from the model's metadata" + f", and so {flags}" * bool(flags)
+    return options, f"{text}, from the model's metadata" + f", which implies {flags}" * bool(flags)

@@ -13,7 +13,7 @@ from precfix.targets.formats import FP16
 
 
 def binding(model: Model, name: str, profile: Profile) -> Binding:
-    """Sizes that the file leaves open are filled in where inference knows them."""
+    """Describe an input or output. Dynamic dimensions are filled in where they can be inferred."""
     declared, inferred = model.interface[name], model.value(name).shape
     largest: dict[object, int] = {
         dimension: size
@@ -36,7 +36,7 @@ def binding(model: Model, name: str, profile: Profile) -> Binding:
 
 
 def with_float_interface(model: Model, io_dtype: str | None) -> Model:
-    """Give the float inputs and outputs the type that --io-dtype names, if it names one."""
+    """Convert the float inputs and outputs to the type of --io-dtype, if it was given."""
     if not io_dtype:
         return model
     dtype = FP16.onnx_type if io_dtype == "fp16" else FLOAT
@@ -48,14 +48,14 @@ def with_float_interface(model: Model, io_dtype: str | None) -> Model:
 
 
 def check_fp16_interface(stats: Statistics, headroom: float) -> None:
-    """Refuse FP16 bindings that lack headroom.
+    """Refuse FP16 bindings that have too little headroom.
 
-    No scale can help a binding, since the user's program reads and writes it.
+    A binding cannot be scaled, because the user's program reads and writes it.
     """
     for name in stats.model.interface:
         if name in stats.ranges and (peak := stats.ranges[name].raw_peak) > FP16.largest / headroom:
             raise InputError(
-                f"--io-dtype fp16 does not suit '{name}': it reaches {peak:.3g}, and FP16 holds "
-                f"{FP16.largest / headroom:.0f} with a headroom of {headroom:g}. Keep FP32 "
-                "bindings, or lower --headroom."
+                f"--io-dtype fp16 cannot be used for '{name}': it reaches {peak:.3g}, and the FP16 "
+                f"limit is {FP16.largest / headroom:.0f} with a headroom of {headroom:g}. Keep "
+                "FP32 bindings, or lower --headroom."
             )

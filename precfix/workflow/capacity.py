@@ -1,4 +1,4 @@
-"""What a machine can do for a target."""
+"""Decide whether a machine can build engines for a target, and how many at a time."""
 
 import os
 
@@ -13,18 +13,21 @@ _FIRST_WITH_BF16 = 8.0
 
 
 def mismatch(found: Environment, wanted: Platform) -> str | None:
-    """Why a machine's TensorRT must have no say in a plan for another, and gives it no engine."""
+    """Return the reason why this machine's TensorRT cannot stand in for the `wanted` platform.
+
+    Return None if it can. Otherwise it is used neither to choose the plan nor to build the engine.
+    """
     if not found.builds or not wanted.tensorrt:
         return None
     if found.platform.tensorrt != wanted.tensorrt:
         return f"the plan is for {wanted}, and {found.host or 'this machine'} has {found.release}"
     if wanted.jetpack and not found.is_jetson and not found.host:
-        return f"the plan is for {wanted}, and this machine is no Jetson"
+        return f"the plan is for {wanted}, and this machine is not a Jetson"
     return None
 
 
 def lack(found: Environment, target: str) -> str | None:
-    """Why a machine that builds engines builds none for this target."""
+    """Return the reason why a machine with a working TensorRT cannot build this target, if any."""
     if found.builds and target in DLA_TARGETS and not found.dla_cores:
         return "this machine has no DLA"
     capability = float(found.compute_capability or _FIRST_WITH_BF16)
@@ -34,7 +37,10 @@ def lack(found: Environment, target: str) -> str | None:
 
 
 def affordable_builds(found: Environment, model: Model) -> int:
-    """Classic TensorRT picks kernels by timing them, so its builds must not share the GPU."""
+    """Return how many engines can be built in parallel.
+
+    Classic TensorRT picks kernels by timing them, so its builds must not share the GPU.
+    """
     if found.module != "tensorrt_rtx" or found.host:
         return 1
     weights = sum(weight.nbytes for weight in model.weights.values())

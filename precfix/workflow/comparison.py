@@ -1,4 +1,4 @@
-"""`compare`: what changed between two results, such as those before and after retraining."""
+"""The `compare` command, which shows what changed between two results, as after retraining."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -50,6 +50,7 @@ class _Report(BaseModel):
 
 
 def compare(old: Path, new: Path, max_drop: float, max_slowdown: float) -> Comparison:
+    """Compare two output folders, and list the layers that changed and any regressions."""
     if not (max_drop >= 0 and max_slowdown >= 0):
         raise InputError("--max-drop and --max-slowdown cannot be negative. Give 0 or more.")
     (before, old_plan), (after, new_plan) = _read(old), _read(_latest(new))
@@ -62,7 +63,10 @@ def compare(old: Path, new: Path, max_drop: float, max_slowdown: float) -> Compa
 
 
 def _latest(folder: Path) -> Path:
-    """A run that fails leaves an earlier pass in its folder, and writes below it."""
+    """Return the folder with the latest result.
+
+    A failed run keeps an earlier passing result in place, and writes to a subfolder.
+    """
     return folder / FAILED if (folder / FAILED / REPORT).is_file() else folder
 
 
@@ -73,7 +77,7 @@ def _read(folder: Path) -> tuple[Standing, Plan]:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. {remedy}") from error
     except (ValidationError, UnicodeError) as error:
-        raise InputError(f"{path} is not a whole report of precfix. {remedy}") from error
+        raise InputError(f"{path} is not a complete precfix report. {remedy}") from error
     checked = report.verification
     accuracy, timed = checked.accuracy or _Accuracy(), checked.latency or {}
     standing = Standing(
@@ -93,6 +97,8 @@ def _read(folder: Path) -> tuple[Standing, Plan]:
 
 
 def _moved(old: Plan, new: Plan) -> Iterator[MovedLayer]:
+    """Yield the layers whose precision or device differs between two plans."""
+
     def places(plan: Plan) -> tuple[dict[str, str], str]:
         def text(dtype: str, device: str) -> str:
             return dtype + f" on {device}" * ("dla" in (old.device, new.device))

@@ -1,4 +1,4 @@
-"""Write a result's files."""
+"""Build the engine of a result, and write all its files."""
 
 import shutil
 from dataclasses import replace
@@ -17,6 +17,7 @@ from precfix.output.deployment.deepstream import binding_warnings
 from precfix.output.deployment.files import write_deployment_files
 from precfix.output.report.html import render
 from precfix.output.report.json_report import to_json
+from precfix.output.report.words import count
 from precfix.repairs.int8.fallback import unbuildable_layers, with_layers
 from precfix.results import Accuracy, Result, Verification
 from precfix.samples.shapes import Profile
@@ -47,7 +48,7 @@ from precfix.workflow.session import Session
 def describe(
     session: Session, candidate: Candidate, verification: Verification, profile: Profile
 ) -> Result:
-    """The parts of a result that `repair` and `apply` share."""
+    """Create the parts of a result that `repair` and `apply` have in common."""
     model, graph = candidate.structure.model, candidate.model.graph
     downcast = int32_bindings(model, session.platform)
     int32 = {name: replace(model.interface[name], dtype=TensorProto.INT32) for name in downcast}
@@ -79,14 +80,17 @@ def deliver(
     profile: Profile,
     keep: Path | None = None,
 ) -> Result:
-    """Build the engine unless it exists, and write everything. The plan `keep` stays as it is."""
+    """Build the engine if it is not built yet, and write the output folder.
+
+    `keep` is a plan file that must not be overwritten.
+    """
     backend, task, checked = session.tensorrt(profile), picture_task(session), result.verification
     pictures = []
     if task and checked.accuracy and checked.accuracy.samples:
         judge = backend if checked.backend == backend.name else session.emulator
         pictures = gallery(session, candidate, judge, checked.accuracy, task)
     session.emulator.release()
-    if session.platform.is_classic and result.passed:  # the emulator has asked no parser
+    if session.platform.is_classic and result.passed:  # the emulator does not run the parser
         configs = BuildConfigs(session.platform, session.environment, profile, session.options)
         if refusal := configs.of(candidate).refusal:
             raise InputError(f"{session.platform} {explained(refusal)}.")
@@ -95,12 +99,13 @@ def deliver(
     kept = spared(folder, keep)
     if folder != session.options.output:
         session.warnings.append(
-            f"The earlier result in {session.options.output} stays. This one is in {folder}."
+            f"The earlier result in {session.options.output} was kept, and this one was written to "
+            f"{folder}."
         )
     if changed := files_to_keep(folder, kept):
         session.warnings.append(
-            f"Kept in {place_for_changed(folder)}, as they may hold your own work or belong to it: "
-            f"{', '.join(changed)}."
+            "These files may contain your own changes or belong with them, so they were kept in "
+            f"{place_for_changed(folder)}: {', '.join(changed)}."
         )
     session.progress(f"Writing {folder}")
     with replacing(folder, kept) as stage:
@@ -127,7 +132,7 @@ def deliver(
 
 
 def _with_rung_files(folder: Path, result: Result, options: Options) -> tuple[Result, list[Path]]:
-    """Write each rung as a plan. They share a file of weights that `apply` leaves alone."""
+    """Write a plan file for each rung. They share one weights file, which `apply` never changes."""
     ladder = tuple(
         replace(rung, file=name) for rung, name in zip(result.ladder, RUNGS, strict=False)
     )
@@ -147,9 +152,9 @@ def _with_rung_files(folder: Path, result: Result, options: Options) -> tuple[Re
 def build_with_fallback(
     session: Session, candidate: Candidate, backend: TensorRTBackend
 ) -> tuple[Candidate, int]:
-    """Build an engine, with FP16 for the INT8 layers on which the builder fails.
+    """Build an engine. INT8 layers that TensorRT cannot build fall back to FP16.
 
-    Return the candidate that was built, and how many builds that took.
+    Return the candidate that was built, and the number of builds that it took.
     """
     planned, builds = candidate.plan, 0
     while not backend.built(candidate):
@@ -164,8 +169,8 @@ def build_with_fallback(
             candidate = replace(candidate, plan=with_layers(candidate.plan, layers))
     if moved := planned.int8 - candidate.plan.int8:
         session.warnings.append(
-            f"TensorRT could not build the plan's INT8, so the engine has {len(moved)} of those "
-            f"nodes in FP16, such as '{min(moved)}'."
+            f"TensorRT could not build {count(len(moved), 'layer')} in INT8, such as "
+            f"'{min(moved)}', so the engine uses FP16 there."
         )
     return candidate, builds
 
@@ -173,7 +178,7 @@ def build_with_fallback(
 def _engine(
     session: Session, candidate: Candidate, result: Result, backend: TensorRTBackend
 ) -> tuple[Candidate | None, Result]:
-    """Give the candidate whose engine is delivered, if there is one."""
+    """Return the candidate whose engine is delivered, if there is one, and the updated result."""
     checked = result.verification
     on_engine = checked.backend == backend.name
     if session.options.no_engine or not session.environment.builds:
@@ -183,7 +188,7 @@ def _engine(
     try:
         candidate, builds = build_with_fallback(session, candidate, backend)
     except CandidateError as error:
-        if isinstance(error, KilledError):  # an earlier engine must not give way to none
+        if isinstance(error, KilledError):  # keep the earlier result and its engine
             raise BackendError(f"The engine was not built: {error}. Try again.") from error
         session.warnings.append(f"No engine was written: {error}.")
         return None, result
@@ -194,7 +199,7 @@ def _engine(
     if (limit := candidate.plan.max_dla_segments) and (build.loadables or 0) > limit:
         why = (
             f"the engine has {build.loadables} segments on DLA, and the plan allows {limit}. "
-            "Repair on this board, or raise the limit"
+            "Run `precfix repair` on this board, or raise --max-dla-segments"
         )
         accuracy = replace(checked.accuracy or Accuracy(None, None, 0), failure=why)
         checked = replace(checked, verdict="failed", accuracy=accuracy)

@@ -1,4 +1,4 @@
-"""Join what the ranges show with what only the search can find."""
+"""Combine the faults that the ranges show with those that only the search can find."""
 
 import math
 from collections import defaultdict
@@ -15,14 +15,15 @@ from precfix.results import Diagnosis, Fault, Rounding
 from precfix.search.outcome import Outcome
 from precfix.workflow.session import Session
 
-# A layer is named as a cause of rounding if it has this share of the squared error by itself.
+# A layer is named as a cause of rounding if it alone makes this share of the squared error.
 _DOMINANT = 0.2
 
 
 def diagnosis(session: Session, outcome: Outcome) -> Diagnosis:
-    """Gather the faults.
+    """Collect the faults of plain conversion.
 
-    The repair tells which faults matter: most underflow does not, and no scale answers it.
+    The repair shows which faults matter. For example, most underflow is harmless, so underflow is
+    listed only if the plan fixes some or if nothing else explains a failure.
     """
     problem = outcome.original
     stats, plan, headroom = problem.stats, outcome.best.plan, problem.options.headroom
@@ -55,6 +56,7 @@ def diagnosis(session: Session, outcome: Outcome) -> Diagnosis:
 
 
 def _rounding(outcome: Outcome) -> Rounding | None:
+    """Describe the rounding error that is left after the ranges are fixed, if it is too large."""
     start = outcome.chosen.scaled
     trial = outcome.emulator.trial(start)
     if not trial or trial.accuracy.has_margin:
@@ -69,10 +71,13 @@ def _rounding(outcome: Outcome) -> Rounding | None:
 
 
 def _kernel_faults(outcome: Outcome) -> Iterator[Fault]:
-    """A search that the budget has ended may have left innocent layers in FP32."""
+    """Yield the layers that are kept in FP32 for an error that only the engine shows.
+
+    A search that ran out of budget yields none, since it may have left correct layers in FP32.
+    """
     stats, detail = (
         outcome.best.planner.stats,
-        "only the engine shows this fault, so it lies inside a kernel",
+        "only the engine shows this fault, so it is inside a kernel",
     )
     if outcome.evaluator.has_margin(outcome.best) and not outcome.evaluator.budget.ended:
         for layer in (layer for layer in outcome.best.plan.fp32_nodes if layer.reason == "kernel"):
@@ -81,7 +86,7 @@ def _kernel_faults(outcome: Outcome) -> Iterator[Fault]:
 
 
 def _plugin_faults(outcome: Outcome) -> Iterator[Fault]:
-    """Name the plugins that stay in FP32 after an engine has failed with them out of it."""
+    """Yield the plugins that are kept in FP32 because an engine failed without that constraint."""
     best, engines = outcome.best, outcome.engines
     pins = [layer for layer in best.requires if layer.reason == "plugin"]
     for pin in pins if engines else ():
@@ -93,7 +98,7 @@ def _plugin_faults(outcome: Outcome) -> Iterator[Fault]:
 
 
 def _rounding_faults(outcome: Outcome) -> Iterator[Fault]:
-    """The few layers that the error model singles out. A spread error has none."""
+    """Yield the layers that dominate the rounding error. An evenly spread error has none."""
     start, by_node = outcome.chosen.scaled, defaultdict[str, float](float)
     for each, share in outcome.ladder.shares.before_compensation.under(start.precision):
         by_node[each.node] += share

@@ -1,4 +1,4 @@
-"""What a repair for DLA adds: the chip, the legalized model, and the account of its placement."""
+"""The extra steps of a DLA repair: choose the chip, legalize the model and report its placement."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -25,29 +25,30 @@ from precfix.workflow.prepare import at_fixed_shapes
 from precfix.workflow.session import Session
 from precfix.workflow.variants import ARRANGE, FOR_DLA, rewritten_problems, statistics_of
 
-_SMALL_END, _AT_END = 0.05, "That is at the model's end, and needs no change"
+_SMALL_END, _AT_END = 0.05, "This is at the end of the model, so it needs no change"
 _REMEDIES = {
-    OVER_LIMIT: "Take the other layers out of their way, or raise --max-dla-segments",
-    TOO_SMALL: "They are too few to pay for a transition",
-    "FP32": "A task check, or more samples, may make FP32 needless",
+    OVER_LIMIT: "Replace the GPU layers around them, or raise --max-dla-segments",
+    TOO_SMALL: "They do too little work to justify a transition between the GPU and DLA",
+    "FP32": "With a task check or more samples, they may not need FP32",
 }
 
 
 def dla_platform(session: Session) -> Platform:
-    """The session's platform with its chip. A board, release or module with no DLA is refused."""
+    """Return the platform with its DLA chip. Refuse a board or a release that has no DLA."""
     platform, found, named = session.platform, session.environment, session.options.dla
     if found.is_jetson and not found.dla_cores and not platform.tensorrt and not named:
         raise InputError(
-            f"{found.board_model or 'This Jetson'} has no DLA. Use --target fp16; or, for another "
-            "board, name its DLA with --dla."
+            f"{found.board_model or 'This Jetson'} has no DLA. Use --target fp16. To write the "
+            "files for another board, name its DLA with --dla."
         )
-    chips = platform.dla_chips or ("orin",)  # the back end refuses a release with none
+    chips = platform.dla_chips or ("orin",)  # the back end refuses a release without DLA
     if named and named not in chips:
         raise InputError(f"{platform} does not run on {named.title()}. Give --dla {chips[0]}.")
     return replace(platform, dla=named or (found.board if found.board in chips else chips[0]))
 
 
 def placed(problem: Problem, profile: Profile, *, lists_refused: bool) -> Problem:
+    """Add a `Placer` to the problem, which decides which layers run on DLA."""
     model, ranges = at_fixed_shapes(problem.stats.model, profile), problem.stats.ranges
     documented = dla_refusals(model, problem.platform)
     sizes = {
@@ -61,7 +62,11 @@ def placed(problem: Problem, profile: Profile, *, lists_refused: bool) -> Proble
 
 
 def dla_problems(session: Session, original: Problem, profile: Profile) -> Iterator[Problem]:
-    """The legalized model, if more of it stays on DLA. Otherwise those of any target."""
+    """Yield the forms of the model to search.
+
+    That is the legalized model alone if more of it stays on DLA. Otherwise, it is the original and
+    its usual rewrites.
+    """
     assert original.placer
     lists_refused = original.placer.lists_refused
     if original.allows("rewrite") and (legal := _legalized(session, original, profile)):
@@ -75,6 +80,7 @@ def dla_problems(session: Session, original: Problem, profile: Profile) -> Itera
 
 
 def _share(problem: Problem) -> float:
+    """Return the share of the work that plain conversion would run on DLA."""
     assert problem.placer
     parts = problem.placer.segments(problem.placer.placed(problem.plain.plan))
     return sum(part.share for part in parts if part.device == "dla")
@@ -83,7 +89,8 @@ def _share(problem: Problem) -> float:
 def _legalized(session: Session, original: Problem, profile: Profile) -> Problem | None:
     """Legalize the problem's model for DLA.
 
-    Folding goes before, to leave less to legalize, and after, for what the rules have added.
+    Affine layers are folded first, which leaves less to legalize, and again afterwards, for the
+    nodes that legalization has added.
     """
     options, stats, platform = original.options, original.stats, original.platform
     if not original.placer or not original.placer.documented:
@@ -105,7 +112,7 @@ def _legalized(session: Session, original: Problem, profile: Profile) -> Problem
 
 
 def _naming_parts(options: Options, model: Model, legal: Legalized) -> Options:
-    """What the user has said of a node holds for all that it became, and for no other new node."""
+    """Make --keep-fp32 and --keep-fp16 match exactly the nodes that replace the named ones."""
 
     def parts(patterns: tuple[str, ...]) -> tuple[str, ...]:
         named, made = matching(model, patterns), legal.model.nodes.items()
@@ -115,6 +122,7 @@ def _naming_parts(options: Options, model: Model, legal: Legalized) -> Options:
 
 
 def dla_use(original: Problem, winner: Proposal, build: Build | None) -> DlaUse | None:
+    """Describe how much of the chosen plan runs on DLA, and why the rest does not."""
     if not winner.placer or not original.placer:
         return None
     plan, on_gpu = winner.plan, build.on_gpu if build else None
@@ -146,7 +154,10 @@ def dla_use(original: Problem, winner: Proposal, build: Build | None) -> DlaUse 
 def _off_dla(
     model: Model, placer: Placer, reasons: dict[str, str], last: Segment
 ) -> tuple[OffDla, ...]:
-    """Refused nodes by operator, and the others by reason. Causes come before their effects."""
+    """Group the GPU layers: unsupported ones by operator, and the others by reason.
+
+    Layers that are on the GPU only as a consequence of others come last.
+    """
     groups: dict[tuple[str, str, str], list[str]] = {}
     end = set(last.nodes if last.share < _SMALL_END else ())
     for name, reason in reasons.items():

@@ -1,4 +1,4 @@
-"""`doctor`: what a machine has, and whether its FP16 and its DLA behave as precfix assumes."""
+"""The `doctor` command, which checks that a machine's FP16 and DLA behave as precfix assumes."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -37,7 +37,7 @@ _RUNS = 4
 class Finding:
     """The outcome of one probe.
 
-    `noted` marks a question that precfix leaves to the check on the engine.
+    The status `noted` means that precfix assumes nothing here, and relies on checking the engine.
     """
 
     device: Device
@@ -50,6 +50,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Checkup:
+    """The result of `doctor`: the machine, and the outcome of each probe."""
+
     environment: Environment
     typing: str | None
     findings: tuple[Finding, ...]
@@ -61,6 +63,7 @@ class Checkup:
 
 
 def examine(options: Options, progress: Progress = silent) -> Checkup:
+    """Describe the machine, and run the probes on its GPU and DLA."""
     with reported_file_errors(), scratch_folder() as scratch:
         return _examine(options, scratch, progress)
 
@@ -89,9 +92,9 @@ def _probes(found: Environment) -> Iterator[tuple[Device, Probe]]:
 
 
 def _subject(device: Device, item: Probe, platform: Platform) -> Subject:
-    """Make the model that a probe builds.
+    """Create the model that is built for a probe.
 
-    Weak typing would let the builder run a small layer in FP32; a given model asks for FP16.
+    With weak typing, the builder could run a small layer in FP32. A `FixedModel` requests FP16.
     """
     model = normalized(read_model(item.model()).model)
     structure = Structure(
@@ -105,6 +108,7 @@ def _subject(device: Device, item: Probe, platform: Platform) -> Subject:
 def _ask(
     backend: TensorRTBackend, device: Device, item: Probe, subject: Subject, folder: Path
 ) -> Finding:
+    """Build and run one probe, and compare its outcome with what precfix assumes."""
     samples = SampleSet([("probe", {"x": item.x.astype(np.float32)})], folder)
     try:
         if item.legalized and (left := _left_dla(backend.layers(subject))):
@@ -122,14 +126,19 @@ def _ask(
 
 
 def _left_dla(layers: list[dict[str, Any]]) -> str | None:
+    """Say how the engine differs from a single DLA segment, if it does."""
     moved = [node for layer in layers if layer["device"] == "gpu" for node in layer["nodes"]]
     if moved:
         return f"the builder put '{moved[0]}' on the GPU"
-    return "it is cut in two" if sum(layer["device"] == "dla" for layer in layers) > 1 else None
+    return (
+        "it is split into several DLA segments"
+        if sum(layer["device"] == "dla" for layer in layers) > 1
+        else None
+    )
 
 
 def _elsewhere(layers: list[dict[str, Any]], device: Device, item: Probe) -> str | None:
-    """Why the engine cannot answer the question, if the builder has evaded it."""
+    """Return the reason why the engine does not test what the probe is meant to, if any."""
     if device == "dla" and not layers:
         return "the engine's inspector cannot be read"
     if device == "dla" and not any(layer["device"] == "dla" for layer in layers):

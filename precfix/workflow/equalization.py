@@ -1,4 +1,4 @@
-"""Choose the form of the model that is quantized."""
+"""Prepare the forms of the model for INT8, by folding layers and equalizing channels."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -27,11 +27,15 @@ from precfix.workflow.dla import placed
 from precfix.workflow.session import Session
 from precfix.workflow.variants import EQUALIZE, as_planned, with_model
 
-_WITH_GRADIENTS = 6  # of the fitted samples
+_WITH_GRADIENTS = 6  # the number of fitted samples on which gradients are computed
 
 
 def int8_space(session: Session, original: Problem, problem: Problem) -> SearchSpace:
-    """Offer the model with zero-overhead equalization, and then with added nodes that may pay."""
+    """Return the search space for INT8.
+
+    The first form has only zero-overhead equalization. A second form, whose equalization adds
+    nodes, is searched if it may be faster.
+    """
     forms = _Forms(session, problem)
 
     def with_added_nodes(first: Finalist, ladders: Ladders, emulator: Evaluator) -> Problem | None:
@@ -40,16 +44,18 @@ def int8_space(session: Session, original: Problem, problem: Problem) -> SearchS
             return None
         if not (added := worth_their_time(forms.ways, first, ladders.of(first.start), emulator)):
             return None
-        emulator.explain(f"Equalizing {len(added)} more regions may pay, so that form is searched")
+        emulator.explain(
+            f"Equalizing {len(added)} more regions may be faster, so that is tried too"
+        )
         return forms.with_ways(added)
 
     return SearchSpace(original, [forms.with_ways({})], refine=with_added_nodes)
 
 
 class _Forms:
-    """The model folded, and equalized in several ways. FP16 computes the same, up to rounding.
+    """The folded model, and the ways to equalize it. In FP16, all agree up to rounding.
 
-    `ways` has those of each region. The first is the best that costs no time.
+    `ways` lists the options for each region. The first is the best one that costs no latency.
     """
 
     def __init__(self, session: Session, problem: Problem) -> None:
@@ -66,7 +72,7 @@ class _Forms:
         self.ways = dict(_ways(session, self._model, *given))
 
     def with_ways(self, chosen: Mapping[str, EqualizationOption]) -> Problem:
-        """The problem in which the regions that are not `chosen` add no node."""
+        """Return the problem with the `chosen` options. Other regions add no nodes."""
         session, problem, names, model = self._session, self._problem, self._names, self._model
         ways = {name: chosen.get(name, each[0]).exponents for name, each in self.ways.items()}
         exponents = {name: tuple(map(int, each)) for name, each in ways.items() if each.any()}
@@ -80,10 +86,10 @@ class _Forms:
 
 
 def with_new_exponents(session: Session, plan: Plan, profile: Profile) -> Plan:
-    """Equalize a plan's regions anew, for a model whose weights have changed.
+    """Equalize a plan's regions again, for a model whose weights have changed.
 
-    The plan names the nodes that equalization makes. So a region keeps its old exponents unless
-    new ones rescale the same tensors.
+    The plan refers to the nodes that equalization adds, so a region keeps its old exponents unless
+    the new ones rescale the same tensors.
     """
     if EQUALIZE not in plan.rewrites:
         return plan
@@ -103,6 +109,7 @@ def with_new_exponents(session: Session, plan: Plan, profile: Profile) -> Plan:
 def _ways(
     session: Session, model: Model, ranges: Ranges, named: set[str], on_dla: bool
 ) -> Iterator[tuple[str, list[EqualizationOption]]]:
+    """Measure the channels on the samples, and yield each region's equalization options."""
     if not (regions := channel_regions(Editor(model))):
         return
     session.progress("Measuring each channel")
@@ -111,7 +118,7 @@ def _ways(
     def may_be_int8(node: Node) -> bool:
         if weight_axis(model, node) is None or node.name in named:
             return False
-        made = ranges.get(node.outputs[0])  # which a rewrite may have renamed
+        made = ranges.get(node.outputs[0])  # a rewrite may have renamed this tensor
         return on_dla or not made or gains_on_gpu(model, node, made.size)
 
     readers = (reader.node for region in regions.values() for _, reader in region.readers)
@@ -124,6 +131,6 @@ def _ways(
     judged = [name for name in outputs if name in reference.checks.judged] or outputs
     uses = channel_uses(model, products, map(samples.get, fitted), weighted, judged)
     for name, region in regions.items():
-        # DLA would store the scaled gate, which is uneven, in INT8.
+        # DLA would store the scaled gate in INT8, although its channels have uneven ranges.
         if not (on_dla and region.excitations):
             yield name, equalization_options(model, region, uses, named)

@@ -1,8 +1,8 @@
-"""Find the pictures on which the plan differs most from FP32, for the report to draw."""
+"""Find the images on which the plan differs most from FP32, for the report to draw."""
 
 import heapq
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import softmax
@@ -11,6 +11,8 @@ from precfix.backends.base import Backend, Candidate
 from precfix.checks.detectors.decoding import Detector
 from precfix.checks.detectors.detections import Detections
 from precfix.checks.detectors.tables import Outputs
+from precfix.checks.reference import Reference
+from precfix.checks.tasks import threshold_of
 from precfix.errors import CandidateError, InputError
 from precfix.model.graph.weights import Array
 from precfix.options import Options
@@ -29,7 +31,7 @@ _LEAST_SCORE, _NMS_IOU = 0.25, 0.7
 def gallery(
     session: Session, candidate: Candidate, backend: Backend, accuracy: Accuracy, task: PictureTask
 ) -> list[Pair]:
-    """Run the samples with the largest errors again, and rank their pictures by the task."""
+    """Run the samples with the largest errors again, and return the images that differ most."""
     samples, graph = session.complete_samples, session.structure.model.graph
     shape = samples.shapes[0][graph.inputs[0]]
     if samples.random or samples.state or CHANNEL_COUNTS.isdisjoint((shape[1], shape[3])):
@@ -37,13 +39,18 @@ def gallery(
     ratios = {each.index: each.ratio for each in accuracy.errors}
     indices = sorted(heapq.nlargest(_MOST_RUN, range(len(samples)), lambda i: ratios.get(i, 0)))
 
+    threshold = (
+        _threshold(session.reference, graph.outputs[0]) if task.kind == "segmentation" else 0
+    )
+
     def compared() -> Iterator[tuple[float, str, Array, _Side, _Side]]:
         for index, made in zip(indices, backend.outputs(candidate, samples, indices), strict=True):
             batch, right = samples.get(index)[graph.inputs[0]], session.reference.outputs.get(index)
             for image, values in enumerate(batch):
                 pixels = _pixels(values, session.options)
-                fp32, plan = (_Side(task, each, image, pixels.shape[:2]) for each in (right, made))
-                label = samples.labels[index] + f", picture {image + 1}" * (len(batch) > 1)
+                size = pixels.shape[0], pixels.shape[1]
+                fp32, plan = (_Side(task, each, image, size, threshold) for each in (right, made))
+                label = samples.labels[index] + f", image {image + 1}" * (len(batch) > 1)
                 yield fp32.difference(plan), label, pixels, fp32, plan
 
     try:
@@ -54,8 +61,14 @@ def gallery(
                     _MOST_SHOWN, compared(), lambda each: each[0]
                 )
             ]
-    except CandidateError:  # the verdict says that it does not run
+    except CandidateError:  # the verdict already reports that the plan does not run
         return []
+
+
+def _threshold(reference: Reference, name: str) -> float:
+    """Return the threshold at which the `iou` check cuts a one-channel mask, or would cut it."""
+    checked = reference.checks.mask_threshold(name)
+    return threshold_of([each[name] for each in reference.examples]) if checked is None else checked
 
 
 def _pixels(values: Array, options: Options) -> Array:
@@ -73,12 +86,16 @@ def _pixels(values: Array, options: Options) -> Array:
 
 @dataclass(frozen=True)
 class _Side:
-    """The outputs of FP32 or of the plan, for one `image` of a batch, with its height and width."""
+    """The outputs of FP32 or of the plan, for one `image` of a batch.
+
+    `size` is the image's height and width. `threshold` is where a one-channel mask is cut.
+    """
 
     task: PictureTask
     outputs: Outputs
     image: int
-    size: tuple[int, ...]
+    size: tuple[int, int]
+    threshold: float
 
     @property
     def _is_finite(self) -> bool:
@@ -90,7 +107,7 @@ class _Side:
         return (names[label] if 0 <= label < len(names) else "")[:_MOST_TEXT] or f"class {label}"
 
     def _values(self) -> Array:
-        """Give a classifier's probabilities, or a segmentation's class for each pixel."""
+        """Return a classifier's probabilities, or a segmentation's class for each pixel."""
         (batch,) = self.outputs.values()
         values: Array = batch[min(self.image, len(batch) - 1)].astype(np.float32)
         if self.task.kind == "classification":
@@ -98,13 +115,12 @@ class _Side:
         values = values if self.task.is_usual else np.moveaxis(values, -1, 0)
         if len(values) > 1:
             return np.asarray(values.argmax(axis=0))
-        return np.where(values[0] > 0.5 * (values.min() >= 0), 0, -1)
+        return np.where(values[0] > self.threshold, 0, -1)
 
     def _detections(self, detector: Detector) -> Detections:
         found = detector.decode(self.outputs, _LEAST_SCORE, 100 * _MOST_BOXES)
+        found = replace(detector, picture=self.size).in_pixels(found)
         found = found.taking(np.flatnonzero(found.images == self.image))
-        if not (self.task.is_usual or detector.is_on_grid):
-            found = found._replace(boxes=found.boxes * np.tile(self.size[::-1], 2))
         overlap = 1 if detector.is_final else _NMS_IOU
         return found.taking(found.after_nms(_LEAST_SCORE, overlap, _MOST_BOXES))
 
@@ -156,7 +172,7 @@ class _Side:
 
 
 def _unmatched(ours: Detections, theirs: Detections) -> float:
-    """Sum the part of each detection's score that its best match on the other side lacks."""
+    """Return the total score that our detections lose against their best matches in `theirs`."""
     lost = 0.0
     for row, score in enumerate(ours.scores):
         alike = theirs.taking(np.flatnonzero(ours.alike(row, theirs)))

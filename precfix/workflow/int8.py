@@ -1,4 +1,4 @@
-"""What a repair for INT8 adds: the check of its inputs, and the account of its result."""
+"""The extra steps of an INT8 repair: check its inputs, and describe how the plan uses INT8."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -11,10 +11,11 @@ from precfix.workflow.session import Session
 
 
 def check_int8(session: Session) -> None:
+    """Refuse synthetic samples, and a quantized model that comes without its FP32 original."""
     if session.samples.random:
         raise InputError(
-            "INT8's ranges come from the samples, so made-up ones will not do. Give real ones with "
-            "--inputs: 8 or more, and better a few dozen."
+            "INT8 ranges are calibrated on the samples, so synthetic inputs cannot be used. Give "
+            "real samples with --inputs: at least 8, and preferably a few dozen."
         )
     if session.is_quantized and not session.options.reference:
         raise InputError(
@@ -24,6 +25,7 @@ def check_int8(session: Session) -> None:
 
 
 def int8_use(outcome: Outcome) -> Int8Use:
+    """Describe how much of the chosen plan runs in INT8, and which layers are sensitive to it."""
     start, plan = outcome.chosen.start, outcome.best.plan
     stats, work = start.planner.stats, {}
     for node in stats.model.nodes.values():
@@ -51,7 +53,7 @@ def int8_use(outcome: Outcome) -> Int8Use:
 def _sensitivity(
     outcome: Outcome, work: Mapping[str, float], ratio: float
 ) -> Iterator[Sensitivity]:
-    """Divide the `ratio` to the limit that all in INT8 has among the groups, by their shares."""
+    """Attribute the all-INT8 plan's error/tolerance `ratio` to the groups of layers."""
     start, ladder = outcome.chosen.start, outcome.ladder
     squares = defaultdict[tuple[str, ...], float](float)
     for each, share in ladder.shares.under(start.precision):
@@ -63,22 +65,26 @@ def _sensitivity(
 
 
 def _dropped(outcome: Outcome) -> str | None:
+    """Return the reason why the plan has no INT8 layer, or None if it has some."""
     if outcome.best.plan.int8:
         return None
     if not outcome.chosen.start.plan.int8:
-        return "no layer is of a size that gains by it"
+        return "no layer has a size at which INT8 is faster"
     if not outcome.evaluator.has_margin(outcome.best):
-        return "not even FP16 holds"
+        return "not even FP16 passes with margin"
     split = outcome.emulator.comparator.reference.split
     if not (split.held_out or split.scored):
-        return "the samples count as one, so none is left to check its ranges. Give more scenes"
+        return (
+            "the samples count as one, so none is left to check the INT8 ranges. Give samples of "
+            "more scenes"
+        )
     built = [t for t in outcome.evaluator.trials.values() if outcome.engines and t.int8_nodes]
     if any(trial.accuracy.has_margin for trial in built):
         return "the INT8 engine was no faster than FP16"
     if built and not any(trial.accuracy.samples for trial in built):
-        return f"TensorRT did not build it: {built[0].accuracy.failure}"
+        return f"TensorRT could not build the INT8 engine: {built[0].accuracy.failure}"
     if outcome.emulator.budget.ended:
-        return "the budget ended the search before any was found to hold"
+        return "the search ran out of budget before an INT8 plan passed with margin"
     if split.scored:
-        return "no layer stays within the budget in it. A larger --max-drop would allow more"
-    return "no layer holds in it. A task check, or a looser --tolerance, would allow more"
+        return "no INT8 plan stays within the accuracy budget. Try a larger --max-drop"
+    return "no INT8 plan passes with margin. Try a task check or a looser --tolerance"

@@ -1,4 +1,4 @@
-"""Set up `--labels`: which pictures calibrate, which ones score, and by which measure."""
+"""Set up `--labels`: the calibration images, the scoring images and the measure."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -23,27 +23,30 @@ from precfix.samples.saved_outputs import is_model
 from precfix.storage.cache import Cache, digest
 from precfix.storage.plan_options import IMAGE_OPTIONS
 
-# So many pictures or batches calibrate, whichever is more, but at most this part of them all.
+# Calibration uses this many images or batches, whichever is more, but at most this share of all.
 _CALIBRATING_PICTURES, _CALIBRATING_BATCHES, _MOST_CALIBRATING = 32, 2, 1 / 4
 
 
 @dataclass(frozen=True)
 class Labelled:
-    """A data set, whose pictures are divided by their indices. Both parts are in random order."""
+    """A data set, with the indices of its calibration and scoring images, in random order."""
 
     dataset: Dataset
     calibrating: Sequence[int]
     scored: Sequence[int]
 
     def for_samples(self, options: Options) -> Options:
-        """Make the options under which the calibrating pictures are read as the samples."""
+        """Return options that read the calibration images as the samples."""
         paths = tuple(self.dataset.pictures[index] for index in self.calibrating)
         return replace(options, inputs=paths, max_samples=None)
 
     def scoring(
         self, model: Model, options: Options, samples: Reference, fp32: Run, cache: Cache, name: str
     ) -> Scoring:
-        """Choose the measure by the FP32 outputs on the `samples`. `name` identifies that model."""
+        """Set up the scoring, with the measure that fits the FP32 outputs on the `samples`.
+
+        `name` identifies the FP32 model in the cache.
+        """
         metric = TaskMetric(options.metric, options.metric_drop) if options.metric else None
         try:
             examples = fullest(samples, model.graph.outputs)
@@ -51,7 +54,7 @@ class Labelled:
         except InputError:
             if not metric or options.max_drop:
                 raise
-            scorer = None  # the user's metric knows outputs that precfix does not
+            scorer = None  # the user's metric may read outputs that precfix cannot score
         reading = [getattr(options, each) for each in (*IMAGE_OPTIONS, "shapes", "opt_shapes")]
         key = digest(
             name, self.dataset.digest, self.scored, reading, options.box_layout, samples.checks.key
@@ -62,10 +65,12 @@ class Labelled:
 
 
 def labelled_pictures(model: Model, options: Options) -> Labelled | None:
-    """Read the labels, and draw the calibrating pictures from all parts of the data set."""
+    """Read the labels, and draw the calibration images at random from the whole data set."""
     if not options.labels:
         if options.max_drop:
-            raise InputError("--max-drop counts points on labelled pictures. Give --labels too.")
+            raise InputError(
+                "--max-drop limits the drop in score on labelled images. Give --labels too."
+            )
         return None
     _check_options(options)
     dataset = read_dataset(options.labels, list(_given_pictures(options)) or None)
@@ -73,7 +78,7 @@ def labelled_pictures(model: Model, options: Options) -> Labelled | None:
     order = order[: options.max_samples]
     if len(order) < 2:
         raise InputError(
-            "--labels needs some pictures to calibrate on and others to score, but there is only "
+            "--labels needs some images to calibrate on and others to score, but there is only "
             "one. Give a few hundred."
         )
     wanted = max(_CALIBRATING_PICTURES, _CALIBRATING_BATCHES * batch_size(model, options))
@@ -91,8 +96,8 @@ def _check_options(options: Options) -> None:
     }
     if given := [name for name, value in others.items() if value]:
         raise InputError(
-            f"--labels scores picture files, and does not go with {given[0]}. Leave one of them "
-            "out; --metric can score other samples by a function of your own."
+            f"--labels scores image files, so it cannot be used with {given[0]}. Remove one of "
+            "them. To score other samples, give your own function with --metric."
         )
 
 
@@ -108,7 +113,7 @@ def _given_pictures(options: Options) -> Iterator[Path]:
         if not (pictures := [file for file in files if kind(file) in IMAGES]):
             name = path if isinstance(path, Path) else "--inputs"
             raise InputError(
-                f"--labels scores picture files, and {name} has none. Give a folder of pictures, "
-                "or score other samples by a function of your own with --metric."
+                f"--labels scores image files, and {name} has none. Give a folder of images, "
+                "or score other samples with your own function by giving --metric."
             )
         yield from pictures

@@ -1,4 +1,4 @@
-"""Check one model, with no search."""
+"""Check the accuracy and latency of one model without a search, and give the verdict."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,12 +13,13 @@ from precfix.samples.shapes import timing_sample
 from precfix.workflow.session import Session
 
 _ITSELF = (
-    "the quantized model itself, which hides the error of its INT8. Give --reference its original"
+    "the quantized model itself, so its INT8 error was not measured. Give its FP32 original with "
+    "--reference"
 )
 
 
 def has_evidence(session: Session) -> bool:
-    """Whether the samples and the checks can say anything of new inputs."""
+    """Whether the samples and the checks allow any conclusion about new inputs."""
     checks = session.reference.checks
     blind = session.samples.random or checks.only_spread or checks.unexercised
     flawed = session.split.only_short or _is_against_itself(session)
@@ -26,6 +27,7 @@ def has_evidence(session: Session) -> bool:
 
 
 def _is_against_itself(session: Session) -> bool:
+    """Whether a quantized model is its own reference."""
     return session.is_quantized and not session.options.reference
 
 
@@ -36,11 +38,11 @@ def verified(
     latency: Latency | None,
     plan: Plan | None = None,
 ) -> Verification:
-    """Give the verdict. Samples that pass without the margin for new inputs prove nothing."""
+    """Give the verdict. A pass without enough margin for new inputs is only `unproven`."""
     samples, checks = session.samples, session.reference.checks
     if backend != session.emulator.name and accuracy.samples and not latency:
         session.warnings.append(
-            "The engine could not be timed, although it ran. The board may have lacked memory."
+            "The engine could not be timed, although it ran. The board may be out of memory."
         )
     count = session.split.evidence(each.index for each in accuracy.errors)
     enough = not accuracy.score or accuracy.score.pictures >= FEWEST_PICTURES
@@ -73,17 +75,18 @@ def verified(
     )
 
 
-def without_luck(session: Session, candidate: Candidate, on_engine: Accuracy) -> Accuracy:
-    """Check a weakly typed plan on the emulator too.
+def confirmed_on_emulator(session: Session, candidate: Candidate, on_engine: Accuracy) -> Accuracy:
+    """Fail a weakly typed engine's result if its plan is broken on the emulator.
 
-    A weakly typed engine may owe its pass to FP32 layers that the next build does not have.
+    Such an engine may pass only because the builder chose FP32 for some layers, which the next
+    build may not do.
     """
     if not on_engine.passed:
         return on_engine
     emulated = session.comparator(session.emulator).check(candidate)
     if not emulated.samples or not emulated.broken:
         return on_engine
-    why = "the engine is right only because this build chose FP32 for layers that are not pinned"
+    why = "the engine passes only because this build chose FP32 for unconstrained layers"
     return replace(on_engine, failure=f"{why}; as planned, {emulated.failure} (emulated)")
 
 
@@ -93,10 +96,10 @@ def measure(
     engines: TensorRTBackend,
     twin: Callable[[], Candidate | None] = lambda: None,
 ) -> Verification:
-    """Check a model on an engine, with its latency, where engines run.
+    """Check a model on an engine and time it, or check it on the emulator if no engines run.
 
-    Otherwise on the emulator. A plan that was fitted to some of the samples gets a `twin` if the
-    others are too few to prove it.
+    If a plan was fitted to some samples and the held-out ones are too few to prove it, `twin`
+    supplies the same plan fitted to the held-out samples, for cross-fitting.
     """
     backend: Backend = engines if session.runs_engines else session.emulator
     comparator, samples, options = session.comparator(backend), session.samples, session.options
@@ -115,5 +118,5 @@ def measure(
     if session.runs_engines:
         (latency,) = engines.time([subject], samples, timing_sample(samples, options))
         if isinstance(subject, Candidate) and engines.build(subject).types:
-            accuracy = without_luck(session, subject, accuracy)
+            accuracy = confirmed_on_emulator(session, subject, accuracy)
     return verified(session, backend.name, accuracy, latency, plan)

@@ -1,4 +1,4 @@
-"""The outputs of a model as its user gave it, and what a release must hold to reproduce them."""
+"""Compute the outputs of the model as the user gave it, and check that they fit INT32 bindings."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +22,7 @@ _AT_A_TIME = 8
 
 
 def outputs_of(given: Model, samples: SampleSet) -> Answers:
-    """Answer each sample with the given model's outputs, in place of its legalized form's."""
+    """Return a function that computes a sample's outputs with the model before legalization."""
 
     @cache
     def session() -> CpuSession:
@@ -36,9 +36,9 @@ def outputs_of(given: Model, samples: SampleSet) -> Answers:
             return session().run(samples.get(index))
         except RuntimeFailure as error:
             raise InputError(
-                f"ONNX Runtime cannot run the model as it is given on sample "
-                f"{samples.labels[index]}, so nothing shows that its rewritten form is right: "
-                f"{error}. Save your framework's outputs, and give them with --reference."
+                f"ONNX Runtime cannot run the original model on sample {samples.labels[index]}, so "
+                f"the rewritten model cannot be checked against it: {error}. Save your framework's "
+                "outputs, and give them with --reference."
             ) from error
 
     return answers
@@ -47,21 +47,21 @@ def outputs_of(given: Model, samples: SampleSet) -> Answers:
 def outputs_on_cpu(
     given: Model, samples: SampleSet, indices: Sequence[int]
 ) -> Iterator[Mapping[str, Any]]:
-    """Run the given model on some samples, with the next one being read meanwhile."""
+    """Run the given model on some samples. Two threads overlap reading with inference."""
     answers = outputs_of(given, samples)
-    yield answers(indices[0], {})  # which makes the session that the threads share
+    yield answers(indices[0], {})  # this creates the session that the threads share
     with ThreadPoolExecutor(2) as pool:
         for start in range(1, len(indices), _AT_A_TIME):
             yield from pool.map(answers, indices[start : start + _AT_A_TIME], repeat({}))
 
 
 def check_int32(model: Model, platform: Platform, reference: Reference) -> None:
-    """Refuse inputs and outputs that do not fit the INT32 bindings which a release gives INT64."""
+    """Refuse INT64 inputs and outputs that overflow on a release that binds them as INT32."""
     names = int32_bindings(model, platform)
     for index, label in enumerate(reference.samples.labels if names else ()):
         tensors = {**reference.samples.get(index), **reference.outputs.get(index)}
         if large := [name for name in names if exceeds_int32(tensors[name])]:
             raise InputError(
-                f"{platform} computes int64 as int32, which cannot hold '{large[0]}' on sample "
-                f"{label}. Subtract an offset in your program, or use TensorRT 10.0."
+                f"{platform} computes int64 as int32, and '{large[0]}' does not fit in int32 on "
+                f"sample {label}. Subtract an offset in your program, or use TensorRT 10.0."
             )

@@ -26,7 +26,7 @@ _TASKS_OF_CHECKS = {"top": "classification", "iou": "segmentation"}
 
 
 def picture_task(session: Session) -> PictureTask | None:
-    """Read the task from the metadata, the labels, the checks and the values of the outputs."""
+    """Infer the task from the metadata, the labels, the checks and the values of the outputs."""
     model, options = session.structure.model, session.options
     inputs, outputs = model.graph.inputs, model.graph.outputs
     if not inputs or len(model.value(inputs[0]).shape or ()) != 4:
@@ -52,9 +52,10 @@ def picture_task(session: Session) -> PictureTask | None:
 
 
 def _is_as_exported(detector: Detector, model: Model) -> bool:
-    """Check a reading of made-up inputs' results, in which corners may be out of order.
+    """Whether a layout that was inferred from synthetic inputs agrees with the export.
 
-    Ultralytics gives finished detections as corners, unless they are turned or RT-DETR's.
+    On such inputs, the corners of a box may be out of order, which can suggest a wrong layout.
+    Ultralytics gives final detections as corners, except for rotated boxes and RT-DETR.
     """
     export = export_of(model)
     has_corners = export and detector.is_final and export.task != "obb" and not export.is_rt_detr
@@ -62,7 +63,10 @@ def _is_as_exported(detector: Detector, model: Model) -> bool:
 
 
 def _examples(session: Session) -> Sequence[Outputs]:
-    """Without real samples, made-up ones tell the layout only where the metadata narrows it."""
+    """Return FP32 outputs from which the task can be inferred.
+
+    Without real samples, synthetic ones are used, but only for a model with Ultralytics' metadata.
+    """
     model = session.structure.model
     if has_inputs(session.options):
         return fullest(session.reference, model.graph.outputs)

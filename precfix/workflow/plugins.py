@@ -1,4 +1,4 @@
-"""Get from an FP32 engine what the CPU cannot compute."""
+"""Run a model's plugins in an FP32 engine, since the CPU cannot compute them."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -16,14 +16,14 @@ from precfix.samples.store import SampleSet
 def with_plugin_results(
     structure: Structure, samples: SampleSet, backend: TensorRTBackend, folder: Path
 ) -> SampleSet:
-    """Add to each sample what the plugins return for it in FP32.
+    """Add the plugins' FP32 outputs to each sample.
 
-    The rest of the model then runs on the CPU, where every tensor can be seen.
+    The rest of the model can then run on the CPU, where every tensor can be observed.
     """
     plugins = plugin_nodes(structure.model)
     if nested := [node for node in plugins if node not in structure.model.graph.nodes]:
         raise InputError(
-            f"The plugin node '{nested[0].name}' lies inside an If or a loop, where its results "
+            f"The plugin layer '{nested[0].name}' is inside an If or a loop, where its outputs "
             "cannot be read. Move it to the top level of the model."
         )
     fp32 = Candidate(structure, Plan("fp32")).model
@@ -45,6 +45,6 @@ def with_plugin_results(
         return SampleSet(joined, folder, random=samples.random)
     except CandidateError as error:
         raise BackendError(
-            f"The FP32 engine that gives the results of '{plugins[0].name}' ({plugins[0].op}) "
+            f"The FP32 engine that computes the outputs of '{plugins[0].name}' ({plugins[0].op}) "
             f"failed: {error}. Load the library that provides it with --plugin."
         ) from error

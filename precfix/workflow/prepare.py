@@ -1,4 +1,4 @@
-"""Bring a stored model into the form that a target's plans refer to."""
+"""Convert a model as it was read to the form that the plans for a target refer to."""
 
 import hashlib
 from dataclasses import replace
@@ -16,18 +16,18 @@ from precfix.repairs.rewrites.dequantize import is_quantized
 from precfix.samples.shapes import Profile, show
 from precfix.targets.formats import INT8_TARGETS
 
-# From these on, ONNX allows BF16 in Conv and pooling, and a scale for each channel.
+# The first opsets that allow BF16 in Conv and pooling, and per-channel quantization scales.
 _OPSETS = {"bf16": (22, "BF16"), **dict.fromkeys(INT8_TARGETS, (13, "INT8"))}
 
 
 def at_needed_opset(model: Model, options: Options) -> Model:
-    """Move a normalized model to the opset that the target needs."""
+    """Upgrade a normalized model to the opset that the target needs."""
     needs = _OPSETS.get(options.target)
     return normalized(upgrade(model, *needs)) if needs else model
 
 
 def dropped_quantizers(model: Model, options: Options) -> frozenset[str]:
-    """The Q and DQ nodes that a repair for INT8 takes out, in order to write its own."""
+    """Return the Q and DQ nodes that an INT8 repair removes before it inserts its own."""
     if options.target not in INT8_TARGETS or not is_quantized(model):
         return frozenset()
     before, after = (
@@ -38,14 +38,14 @@ def dropped_quantizers(model: Model, options: Options) -> frozenset[str]:
 
 
 def graph_hash(stored: Model) -> str:
-    """Stays the same when only the values of weights change."""
+    """Return a hash of the graph that does not depend on the values of the weights."""
     nodes = [(node.name, node.kind, node.inputs, node.outputs) for node in stored.nodes.values()]
     weights = sorted((name, weight.shape) for name, weight in stored.weights.items())
     return hashlib.sha256(repr((nodes, weights)).encode()).hexdigest()
 
 
 def at_fixed_shapes(model: Model, profile: Profile) -> Model:
-    """The model with every shape known, which DLA needs."""
+    """Return the model with static shapes, which DLA needs."""
     fixed = {}
     for name, bounds in profile.items():
         least, _, largest = bounds.shapes

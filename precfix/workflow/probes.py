@@ -1,4 +1,4 @@
-"""Small models, each of which asks one question of FP16 or of DLA."""
+"""Small models, each of which tests one behaviour of FP16 or of DLA."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -18,10 +18,10 @@ INFINITE, SATURATED, ZEROS, UNSTABLE = "Inf or NaN", "saturates", "zeros", "diff
 
 @dataclass(frozen=True)
 class Probe:
-    """A small model that asks one question of a device.
+    """A small model that tests one behaviour of a device.
 
-    `text` is a graph from x to y, and `answer` is what it gives in exact arithmetic. `assumed` has
-    the outcomes that precfix relies on. Where it is empty, any may occur.
+    `text` is a graph from x to y, and `answer` is its result in exact arithmetic. `assumed` lists
+    the outcomes that precfix relies on. If it is empty, any outcome is acceptable.
     """
 
     question: str
@@ -33,7 +33,7 @@ class Probe:
     fp32: tuple[str, ...] = ()
     tolerance: float = 5e-3
     opset: int = 13
-    legalized: bool = False  # whether it is asked of what the rules for DLA make of the graph
+    legalized: bool = False  # whether the graph is legalized for DLA before it is built
 
     def model(self) -> onnx.ModelProto:
         x, y = (",".join(map(str, values.shape)) for values in (self.x, self.answer))
@@ -47,7 +47,7 @@ class Probe:
         return model
 
     def outcome_of(self, runs: list[Array]) -> tuple[str, float]:
-        """The outcome, and the relative L2 error."""
+        """Classify the outputs of several runs. Return the outcome and the relative L2 error."""
         found = runs[0].astype(np.float64)
         if not np.isfinite(found).all():
             return INFINITE, float("inf")
@@ -64,7 +64,7 @@ class Probe:
 def _convolution(
     question: str, x: Array, w: Array, *assumed: str, tolerance: float = 5e-3, wide: bool = False
 ) -> Probe:
-    """A 1x1 convolution, which DLA takes too, of each channel's value spread over 8x8 pixels."""
+    """Create a probe with a 1x1 Conv, which DLA also supports. `x` is repeated over 8x8 pixels."""
     image = np.tile(x[None, :, None, None], (1, 1, 8, 8))
     answer = np.einsum("nchw,oc->nohw", image, w)
     text, weights = "[conv] y = Conv(x, w)", {"w": w[:, :, None, None]}
@@ -91,7 +91,7 @@ def gpu_probes(has_layer_norm: bool) -> Iterator[Probe]:
     yield _convolution("An FP32 engine with TF32 off", x, w, tolerance=1e-5, wide=True)
     large = rng.uniform(300, 400, (4, 4096))
     text = "[square] q = Mul(x, x)  [root] r = Sqrt(q)  y = Relu(r)"
-    yield Probe("FP32 nodes among FP16 ones", text, large, large, {}, (RIGHT,), ("square", "root"))
+    yield Probe("FP32 layers among FP16 ones", text, large, large, {}, (RIGHT,), ("square", "root"))
     terms = np.tile(rng.integers(1, 3, (1, 32)) * 256, 2) + 32 * np.eye(1, 64)
     signs = np.repeat([256.0, -256.0], 32)[:, None] * np.ones(64)
     question = "MatMul whose partial sums leave the range"
@@ -123,7 +123,7 @@ def dla_probes() -> Iterator[Probe]:
         yield _between_convs(question, body, weights)
 
 
-# What plans count on to stay on DLA. Each makes b of a, which has 16 channels of 18 by 18.
+# Patterns that plans expect to stay on DLA. Each computes b from a, which is [1, 16, 18, 18].
 _ON_DLA: Mapping[str, tuple[str, Mapping[str, Array]]] = {
     "A scale's Mul": ("b = Mul(a, c)", {"c": np.array(0.125)}),
     "HardSwish": ("b = HardSwish(a)", {}),

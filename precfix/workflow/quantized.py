@@ -1,4 +1,4 @@
-"""Prepare a model that came with Q/DQ for the search."""
+"""Prepare a model that already has Q/DQ nodes for the search."""
 
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ from precfix.workflow.variants import UNQUANTIZE, with_model
 
 
 def unquantized(session: Session, problem: Problem) -> Problem:
-    """Take the Q/DQ out. The model keeps its ranges, and gains no INT8 layer."""
+    """Remove the Q/DQ nodes. The plan keeps their ranges, and makes no further layer INT8."""
     if not session.is_quantized:
         return problem
     given, original = problem.stats.model, session.original

@@ -1,4 +1,4 @@
-"""Fit a stored plan's ranges and rounded weights anew, in the way that `repair` fits them."""
+"""Fit a stored plan's INT8 ranges and rounded weights again, in the same way as `repair`."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -20,7 +20,7 @@ from precfix.workflow.variants import UNQUANTIZE
 def fitted_to(
     session: Session, candidate: Candidate, stats: Statistics, indices: Sequence[int]
 ) -> Candidate:
-    """Take the plan's rounded weights and INT8 ranges from these samples."""
+    """Return the candidate with its rounded weights and INT8 ranges fitted to these samples."""
     structure, plan = candidate.structure, candidate.plan
     given = quantization_of(session.structure.model) if UNQUANTIZE in plan.rewrites else None
     eligible = _eligible(candidate, stats, given) if plan.int8 else []
@@ -53,7 +53,7 @@ def fitted_to(
 def _eligible(candidate: Candidate, stats: Statistics, given: Quantized | None) -> list[str]:
     """List the layers that could be INT8.
 
-    `repair` fits them all together before it chooses among them, and they may share ranges.
+    They may share ranges, so `repair` fits all of them together before it chooses among them.
     """
     structure, plan = candidate.structure, candidate.plan
     barred = plan.listed_on_gpu - plan.int8

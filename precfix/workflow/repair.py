@@ -1,4 +1,4 @@
-"""`repair` and `diagnose`."""
+"""The `repair` and `diagnose` commands."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -28,7 +28,7 @@ from precfix.workflow.diagnosis import diagnosis
 from precfix.workflow.dla import dla_platform, dla_problems, dla_use, placed
 from precfix.workflow.equalization import int8_space
 from precfix.workflow.int8 import check_int8, int8_use
-from precfix.workflow.measure import has_evidence, verified, without_luck
+from precfix.workflow.measure import confirmed_on_emulator, has_evidence, verified
 from precfix.workflow.prepare import at_fixed_shapes
 from precfix.workflow.quantized import unquantized
 from precfix.workflow.result_warnings import dla_warnings, engine_warnings, plan_warnings, unreached
@@ -40,6 +40,7 @@ from precfix.workflow.variants import rewritten_problems
 
 
 def repair(session: Session) -> Result:
+    """Search for the fastest plan that passes, check it on all samples, and write the files."""
     options = session.options
     budget = Budget(options.max_builds, options.time_budget)
     check_output(options.output, (*session.files, *options.input_files))
@@ -51,7 +52,9 @@ def repair(session: Session) -> Result:
         check_int8(session)
     if options.target in DLA_TARGETS:
         platform = dla_platform(session)
-        at_fixed_shapes(session.structure.model, profile)  # refuses others before any long step
+        at_fixed_shapes(
+            session.structure.model, profile
+        )  # refuse dynamic shapes before any long step
     backend = session.tensorrt(profile)
     engines = backend if session.runs_engines else None
     session.begin_search()
@@ -86,15 +89,17 @@ def repair(session: Session) -> Result:
 
 
 def diagnose(session: Session, platform: Platform) -> Diagnosis:
-    """Find the faults.
+    """Find the faults of plain conversion.
 
-    Rounding faults show in no range, so this searches as `repair` does, on the emulator.
+    The ranges do not show rounding faults, so this runs the same search as `repair` on the
+    emulator.
     """
     options = session.options
     session.begin_search()
     if options.target in INT8_TARGETS:
         raise InputError(
-            "`precfix repair` finds the layers that INT8 harms. Use it, or --target fp16."
+            "`precfix diagnose` does not support INT8. Use --target fp16, or run `precfix "
+            "repair`, which finds the layers that are sensitive to INT8."
         )
     session.emulator = Emulator(platform)
     options = replace(options, strategies=("scale", "constants", "pin"))
@@ -149,10 +154,10 @@ def _verification(
 ) -> Verification:
     best, planner = outcome.best, outcome.best.planner
     if trial.engine_types:
-        accuracy = without_luck(session, best.candidate, accuracy)
+        accuracy = confirmed_on_emulator(session, best.candidate, accuracy)
     checked = verified(session, outcome.evaluator.name, accuracy, trial.latency, best.plan)
     if checked.evidence:
-        # A trial that only the margin rejected would have less need of one with more samples.
+        # More samples reduce the margin that is needed, which may let a faster plan pass.
         tried = (outcome.emulator.trials | outcome.evaluator.trials).values()
         faster = (each for each in tried if each.estimated_cost < trial.estimated_cost)
         near = any(t.accuracy.passed and not t.accuracy.has_margin for t in (trial, *faster))
@@ -167,9 +172,10 @@ def _verification(
 
 
 def _trials(outcome: Outcome, of_best: Accuracy) -> Iterator[Trial]:
-    """Every candidate, emulated ones first. The chosen and the plain one have all samples.
+    """Yield every candidate that was tried, with the emulated ones first.
 
-    Plain conversion is scored on labelled pictures only where the search has needed that.
+    The chosen plan and plain conversion are checked on all samples. However, plain conversion is
+    scored on labelled images only if the search needed that.
     """
     plain, fp32 = outcome.original.plain, outcome.original.fp32
     if not outcome.emulator.comparator.scoring:

@@ -1,4 +1,4 @@
-"""Pick the rungs that a result lists, and name the roundings that make most of the error."""
+"""Select the rungs that a result lists, and find the roundings that cause most of the error."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -58,6 +58,7 @@ def _is_broken(trial: Trial | None) -> bool:
 
 
 def _is_sound(outcome: Outcome, rung: Rung) -> bool:
+    """Whether a rung was measured and is not broken, so that others can be estimated from it."""
     trial = outcome.trial(rung.proposal)
     return bool(trial and rung.error and not trial.accuracy.broken)
 
@@ -65,6 +66,7 @@ def _is_sound(outcome: Outcome, rung: Rung) -> bool:
 def _listed(
     outcome: Outcome, rung: Rung, measured: list[Rung], *, chosen: bool, has_rate: bool
 ) -> ListedRung:
+    """Describe a rung. If it was not measured, estimate its error from the nearest measured one."""
     proposal, fp32 = rung.proposal, outcome.original.fp32
     trial, baseline = outcome.trial(proposal), outcome.trial(fp32)
     time, latency = proposal.time / fp32.time, trial.latency if trial else None
@@ -77,7 +79,7 @@ def _listed(
         listed = replace(listed, ratio=accuracy.bound if has_rate else accuracy.ratio)
         return replace(listed, failure_rate=accuracy.failure_rate if has_rate else None)
     if (best := outcome.trial(outcome.best)) and (score := best.accuracy.score):
-        # Only FP32 is listed with no trial then, and the drops are counted from its score.
+        # With labels, only FP32 is listed without a trial, and its score is the reference score.
         own = replace(score, score=score.reference, low=0.0, high=0.0, deviation=0.0, classes=())
         return replace(listed, score=own)
     nearest = min(measured, key=lambda each: abs(each.error - rung.error), default=None)
@@ -91,6 +93,7 @@ def _listed(
 
 
 def _scaled_rate(accuracy: Accuracy, factor: float) -> float:
+    """Return the predicted failure rate if every error were `factor` times as large."""
     errors = (
         replace(each, ratio=each.ratio * factor, rows=tuple(row * factor for row in each.rows))
         for each in accuracy.errors
@@ -99,6 +102,7 @@ def _scaled_rate(accuracy: Accuracy, factor: float) -> float:
 
 
 def error_sources(outcome: Outcome) -> Iterator[ErrorSource]:
+    """Yield the largest sources of the fastest rung's error, and how much of each remains."""
     start, best = outcome.chosen.start, outcome.best
     nodes = start.planner.stats.model.nodes
 

@@ -1,4 +1,4 @@
-"""What every command needs: the model, the samples, the reference and the back ends."""
+"""The state that every command needs: the model, the samples, the reference and the back ends."""
 
 import math
 import shlex
@@ -60,15 +60,16 @@ from precfix.workflow.plugins import with_plugin_results
 from precfix.workflow.prepare import at_needed_opset, dropped_quantizers, graph_hash
 from precfix.workflow.preprocessing import check_score
 
-# Where engines give the verdict, the emulator only proposes a rung, from so many labelled pictures.
+# Where engines give the verdict, the emulator only proposes a rung, on this many labelled images.
 _PICTURES_BEFORE_ENGINES = 256
 
 
 class Session:
-    """One command's state. Each part is made when it is first asked for.
+    """The state of one command. Each part is created when it is first needed.
 
     The model is legalized for `made_for`, the platform of an existing plan, or else for `platform`.
-    The right outputs come from the model as it was given, so that they show an inexact rewrite.
+    The reference outputs come from the model as it was given, so an inexact rewrite shows up as an
+    error.
     """
 
     def __init__(
@@ -105,12 +106,12 @@ class Session:
         self.structure = Structure(model, TARGET_FORMATS[options.target])
 
     def assume(self, given: Collection[str]) -> None:
-        """Complete the options that were not `given` from the metadata, before samples are read."""
+        """Fill in the options that were not `given` from the metadata, before samples are read."""
         assumed, self.assumed = assumed_options(self._given, given)
         self.options = replace(self.options, **assumed)
 
     def take(self, planned: Mapping[str, Any]) -> None:
-        """Complete the options from a plan, before samples are read."""
+        """Fill in options from a plan, before samples are read."""
         self.options = replace(self.options, **planned)
         self._asks_for_pictures = asks_for_pictures(self.options)
 
@@ -156,21 +157,22 @@ class Session:
         self.warnings += samples.warnings
         if samples.random:
             self.warnings.append(
-                "No --inputs were given, so made-up inputs were used. They prove little: "
+                "No --inputs were given, so synthetic inputs were used. They prove little: "
                 "a model can pass on them and fail on real data."
             )
         return samples
 
     @cached_property
     def complete_samples(self) -> SampleSet:
-        """The samples, with what the model's plugins return for them."""
+        """The samples, with the outputs of the model's plugins added."""
         if not (plugins := plugin_nodes(self._declared)):
             return self.samples
         if not self.environment.runs:
             raise BackendError(
-                f"Node '{plugins[0].name}' ({plugins[0].kind}) is no ONNX operator, so only "
-                f"TensorRT can compute it, and no engine runs here: {self.environment.obstacle}. "
-                "Use a machine with a GPU, or --host, and load its library with --plugin."
+                f"The layer '{plugins[0].name}' ({plugins[0].kind}) is not an ONNX operator, so "
+                "only TensorRT can compute it, but engines cannot run here: "
+                f"{self.environment.obstacle}. Use a machine with a GPU, or --host, and load the "
+                "plugin's library with --plugin."
             )
         self.progress("Running the plugins in an FP32 engine")
         legal = legalize(self._declared, self.platform.release, self._dropped).model
@@ -183,7 +185,7 @@ class Session:
         return find_special_constants(self.structure.model)
 
     def begin_search(self) -> None:
-        """Prepare for a search. This must come before any range is taken."""
+        """Prepare for a search. Call this before any range is measured."""
         self._searches = True
 
     @cached_property
@@ -203,7 +205,7 @@ class Session:
 
     @cached_property
     def original(self) -> Model | None:
-        """The model that --reference gives."""
+        """The FP32 model that --reference names, if it names a model."""
         path = self.options.reference
         return normalized(read_model(path).model) if path and is_model(path) else None
 
@@ -233,7 +235,7 @@ class Session:
             self.warnings += _unfed_state(model, reference)
         self.warnings += [
             f"Output '{name}' is empty on every sample, so nothing about it is verified. "
-            "Add samples on which it holds something."
+            "Add samples on which it is not empty."
             for name in reference.always_empty()
         ]
         return reference, self._fitting_bindings(stats)
@@ -245,7 +247,7 @@ class Session:
 
     @cached_property
     def reference(self) -> Reference:
-        """The right outputs, under the checks that apply beside any score on labelled pictures."""
+        """The reference outputs, with the checks that apply in addition to any score on labels."""
         numeric = self._recorded[0]
         if not self.scoring:
             return numeric
@@ -277,6 +279,7 @@ class Session:
 
     @cached_property
     def reference_id(self) -> str:
+        """A cache key for the reference outputs."""
         saved = self._recorded[0].outputs
         indices = range(len(saved)) if self.options.reference else ()
         return digest(self.sha256, [[*map(array_digest, saved.get(i).values())] for i in indices])
@@ -298,13 +301,13 @@ class Session:
 
     @property
     def screening(self) -> Comparator | None:
-        """Under --labels, what chooses the scales: the emulator, by the numbers on the samples."""
+        """With --labels, the comparator that chooses the scales by their emulated numeric error."""
         if not self.scoring:
             return None
         return Comparator(self.emulator, self._recorded[0], self.cache, self.reference_id)
 
     def check_parser(self) -> None:
-        """Refuse, before any work, a model that the platform's parser cannot be given rightly."""
+        """Refuse a model that the platform's ONNX parser cannot build correctly."""
         platform, plugins = self.platform, bool(self.options.plugin)
         model = rewritten(self._declared, "drop-quantizers") if self._dropped else self._declared
         legal = legalize(model, platform.release).model
@@ -326,12 +329,13 @@ class Session:
 
 
 def _unfed_state(model: Model, reference: Reference) -> Iterator[str]:
+    """Warn about an output that looks like recurrent state when --state was not given."""
     if pairs := likely_state(model, reference.samples.get(0), reference.outputs.get(0)):
         flags = shlex.quote(",".join(f"{output}:{name}" for output, name in pairs.items()))
         yield (
             f"The output '{next(iter(pairs))}' looks like the next value of an input, but only "
-            "single steps were checked, and errors can add up over a stream. If it is fed back, "
-            f"give --state {flags} and samples in order."
+            "single steps were checked, and errors can accumulate over a stream. If it is fed "
+            f"back, give --state {flags} and samples in order."
         )
 
 
@@ -342,13 +346,14 @@ def open_session(
     progress: Progress,
     made_for: Platform | None = None,
 ) -> Iterator[Session]:
+    """Open a session, and remove its scratch files and close its host afterwards."""
     try:
         with reported_file_errors(), ExitStack() as cleanup:
             scratch = cleanup.enter_context(scratch_folder())
             session = Session(source, options, progress, scratch, cleanup, made_for)
             try:
                 yield session
-            except InputError as error:  # what was noticed about the model is often the cause
+            except InputError as error:  # a warning about the model often explains the error
                 if not session.model_warnings:
                     raise
                 raise InputError(" ".join([str(error), *session.model_warnings])) from error

@@ -1,4 +1,4 @@
-"""Where the default check costs time, see what a check of the task would make of a free plan."""
+"""Where the default check costs latency, try a task check on the plan with no FP32 fallback."""
 
 from dataclasses import replace
 
@@ -14,13 +14,14 @@ _COSTLY = 1.1
 
 
 def task_hint(session: Session, outcome: Outcome) -> TaskHint | None:
-    options, reference, free = session.options, session.reference, outcome.chosen.start
-    free = free.without_int8 if free.planner.int8 else free
+    """Check the fastest plan with the task check that fits the model, if that could save time."""
+    options, reference, fastest = session.options, session.reference, outcome.chosen.start
+    fastest = fastest.without_int8 if fastest.planner.int8 else fastest
     if options.check or options.metric or options.labels or session.samples.random:
         return None
-    # The free plan may not have been built.
-    evaluator = outcome.evaluator if outcome.evaluator.trial(free) else outcome.emulator
-    ours, theirs = evaluator.trial(outcome.best), evaluator.trial(free)
+    # The fastest plan may not have been built.
+    evaluator = outcome.evaluator if outcome.evaluator.trial(fastest) else outcome.emulator
+    ours, theirs = evaluator.trial(outcome.best), evaluator.trial(fastest)
     if not ours or not theirs or theirs.fp32_nodes >= ours.fp32_nodes:
         return None
     cost = ours.estimated_cost / theirs.estimated_cost
@@ -38,6 +39,6 @@ def task_hint(session: Session, outcome: Outcome) -> TaskHint | None:
     other = Comparator(
         evaluator.comparator.backend, reference.under(checks), session.cache, session.reference_id
     )
-    accuracy = cross_fitted(other, other, free.candidate, None, to_the_end=True)
+    accuracy = cross_fitted(other, other, fastest.candidate, None, to_the_end=True)
     spelled = ",".join(f"{task.output}={task}" if task.output else str(task) for task in tasks)
     return TaskHint(spelled, accuracy, cost, measured=bool(ours.latency and theirs.latency))

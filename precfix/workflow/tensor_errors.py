@@ -26,7 +26,7 @@ def tensor_profiles(
 ) -> Iterator[TensorProfile]:
     """Yield each tensor's range and errors.
 
-    `problem` holds the original model. Tensors that the repair has removed are left out.
+    `problem` has the original model. Tensors that the repair has removed are left out.
     """
     stats, plan, plain = problem.stats, repaired.plan, problem.plain.candidate
     before = after = _errors(stats, repaired, emulator)
@@ -51,7 +51,7 @@ def tensor_profiles(
 
 
 def _errors(stats: Statistics, candidate: Candidate, emulator: Emulator) -> dict[str, float]:
-    """Each tensor's emulated relative error on the first sample, at most 1."""
+    """Return each tensor's emulated relative error on the first sample, capped at 1."""
     simulated, actual = emulator.prepare(candidate), dict[str, Array]()
 
     def observe(node: Node | None, names: tuple[str, ...], tensors: Mapping[str, Any]) -> None:
@@ -59,7 +59,7 @@ def _errors(stats: Statistics, candidate: Candidate, emulator: Emulator) -> dict
             actual, node, tuple(name for name in names if name in stats.subsamples), tensors
         )
 
-    with suppress(RuntimeFailure):  # a wrong index can stop a candidate; what came before tells
+    with suppress(RuntimeFailure):  # a wrong index can stop the run; keep the tensors up to there
         tracer = Tracer(without_plugins(simulated), emulator.materialize)
         tracer.run(stats.sample, observe)
     errors = {}

@@ -27,7 +27,7 @@ EQUALIZE, UNQUANTIZE = "equalize-channels", "remove-quantizers"
 
 
 def as_planned(model: Model, plan: Plan, profile: Profile) -> Model:
-    """The model that the plan's names refer to."""
+    """Apply the plan's rewrites, which gives the model that its node names refer to."""
     for name in plan.rewrites:
         if name == ARRANGE:
             model = arrange_for_dla(at_fixed_shapes(model, profile)).model
@@ -45,7 +45,7 @@ def as_planned(model: Model, plan: Plan, profile: Profile) -> Model:
 def rewritten_problems(
     session: Session, original: Problem, *stages: Iterable[str]
 ) -> Iterator[Problem]:
-    """The model after each stage of rewrites that changes it, prepared only when asked for."""
+    """Lazily yield the problem after each stage of rewrites that changes the model."""
     options, stats, made = original.options, original.stats, original.rewrites
     for stage in stages if "rewrite" in options.strategies else ():
         names, model = applicable(
@@ -58,12 +58,13 @@ def rewritten_problems(
 
 
 def with_model(session: Session, problem: Problem, model: Model, *rewrites: str) -> Problem:
-    """Turn a problem into that of the model which these further rewrites give."""
+    """Return the problem for `model`, which is the result of these further `rewrites`."""
     stats = statistics_of(session, Structure(model, problem.stats.structure.target), problem.stats)
     return replace(problem, stats=stats, rewrites=(*problem.rewrites, *rewrites))
 
 
 def statistics_of(session: Session, rewritten: Structure, known: Statistics) -> Statistics:
+    """Return the ranges of a rewritten model, reusing the `known` ones that are still valid."""
     model = rewritten.model
     specials = (
         find_special_constants(model)
@@ -78,7 +79,7 @@ def statistics_of(session: Session, rewritten: Structure, known: Statistics) -> 
 
 
 def _has_same_ranges(original: Model, model: Model) -> bool:
-    """Whether every float tensor is known already, and no sum inside a kernel has changed."""
+    """Whether every float tensor is known already, and no accumulator has changed."""
     return all(
         name in original.producers
         and (node.kind not in SUMMING or original.producers[name].name == node.name)

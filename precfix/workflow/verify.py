@@ -1,4 +1,4 @@
-"""`verify`: any ONNX file or engine, or the outputs of a user's program, against the FP32 model."""
+"""The `verify` command: compare an ONNX file, an engine or a program's outputs with FP32."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -35,7 +35,7 @@ _ENGINE_STARTS = (b"ftrt", b"ptrt")
 
 
 def verify(session: Session, candidate: Path | onnx.ModelProto, given: Collection[str]) -> Check:
-    """Check a candidate. The options that are not `given` come from a plan beside it."""
+    """Check a candidate. Options that are not `given` come from a plan in the same folder."""
     plan_file = candidate.parent / PLAN if isinstance(candidate, Path) else None
     taken = _planned_options(session, plan_file, given) if plan_file else {}
     session.take(taken)
@@ -79,15 +79,15 @@ def _planned_options(session: Session, path: Path, given: Collection[str]) -> di
         session.warnings.append(f"{path} is for another model, so no option was taken from it.")
         return {}
     session.warnings += [
-        f"The plan was checked with your function {function}, and precfix runs no code that only "
-        f"a plan names. To check as it did, give {flag(name)} again."
+        f"The plan was checked with your function {function}, but precfix never runs code that "
+        f"only a plan names. To repeat that check, give {flag(name)} again."
         for name, function in stored.functions.items()
         if name not in given
     ]
     if lacks_labels(stored.options, given):
         session.warnings.append(
-            "The plan was chosen by its score on labelled pictures, and may fail the default "
-            "check. To check as it did, give --labels again."
+            "The plan was chosen by its score on labelled images, and may fail the default "
+            "check. To repeat that check, give --labels again."
         )
     usual = {"tolerance": Options(target=stored.plan.target).effective_tolerance}
     return defaults_from(stored.options if "labels" in given else usual | {**stored.options}, given)
@@ -95,7 +95,7 @@ def _planned_options(session: Session, path: Path, given: Collection[str]) -> di
 
 def _is_engine(path: Path) -> bool:
     if not path.is_file():
-        raise InputError(f"The candidate {path} is no file. Give an .onnx file or an engine.")
+        raise InputError(f"The candidate {path} is not a file. Give an .onnx file or an engine.")
     with path.open("rb") as stream:
         return stream.read(4) in _ENGINE_STARTS or path.suffix.lower() in _ENGINE_SUFFIXES
 
@@ -105,8 +105,8 @@ def _same_interface(session: Session, inputs: Sequence[str], outputs: Sequence[s
     if set(inputs) != set(graph.inputs) or not set(outputs) >= set(graph.outputs):
         raise InputError(
             f"The candidate maps ({', '.join(inputs)}) to ({', '.join(outputs)}), but the model "
-            f"({', '.join(graph.inputs)}) to ({', '.join(graph.outputs)}). Give a candidate that "
-            "was made from this model."
+            f"maps ({', '.join(graph.inputs)}) to ({', '.join(graph.outputs)}). Give a candidate "
+            "that was made from this model."
         )
 
 
@@ -117,7 +117,8 @@ def _onnx(session: Session, given: FixedModel) -> tuple[Verification, dict[str, 
     if platform.tensorrt and (refusal := worst_refusal(model, platform.release, plugins=plugins)):
         raise InputError(
             f"As the candidate is written, {platform} {explained(refusal)}. `precfix repair` "
-            "rewrites what it can for that release: verify its engine."
+            "rewrites the layers that it can for that release, so run it and verify the engine "
+            "that it builds."
         )
     verification = measure(session, given, session.tensorrt(profile))
     return verification, {name: binding(model, name, profile) for name in model.interface}
@@ -134,7 +135,7 @@ def _engine(session: Session, path: Path) -> tuple[Verification, dict[str, Bindi
                 "or with --host, or give the ONNX file that it was built from."
             )
         session.warnings.append(
-            f"The engine was not run ({why}); its bindings are taken to be the model's."
+            f"The engine was not run ({why}); its bindings are assumed to match the model's."
         )
         return Verification("unchecked"), bindings
     backend = session.tensorrt(profile)
@@ -159,7 +160,7 @@ def _engine(session: Session, path: Path) -> tuple[Verification, dict[str, Bindi
 
 
 def _with_observed(session: Session, check: Check, path: Path) -> Check:
-    """The outputs belong to the first sample."""
+    """Check the outputs of the user's program on the first sample, and explain any mismatch."""
     model, reference = session.structure.model, session.reference
     if session.samples.random:
         raise InputError(
@@ -187,7 +188,7 @@ def _with_observed(session: Session, check: Check, path: Path) -> Check:
     def run(sample: Sample) -> Mapping[str, Any] | None:
         try:
             return cpu.run(sample)
-        except RuntimeFailure:  # an index made of wrong bytes
+        except RuntimeFailure:  # misread bytes can give an index that is out of range
             return None
 
     findings = explain(session.complete_samples.get(0), observed, types, run)

@@ -27,7 +27,7 @@ from precfix.batch.run import run_batch
 from precfix.storage.output_folder import write_summaries
 from tests import zoo
 from tests.model.onnx_io.test_model_files import PLACES, VALUES, pointing_to, saved
-from tests.models import emulated_error
+from tests.models import Example, emulated_error, matrix
 
 DEFAULTS = """
 output: out
@@ -165,6 +165,22 @@ def test_the_scripts_of_two_jobs_share_no_process_and_a_loader_is_never_skipped(
         outcomes = [children.run(job, False) for _ in range(2)]
     assert [(outcome.status, outcome.reused) for outcome in outcomes] == [("passed", False)] * 2
     assert "noise" in (job.folder / "job.log").read_text()
+
+
+def test_a_job_keeps_every_line_of_the_summary_but_the_list_of_files(jobs, tmp_path):
+    text = """(float[1,4,8,8] x) => (float[1,4,8,8] y) {
+    a = Conv(x, w)  b = Erf(a)  c = Conv(b, w)  d = Atan(c)  e = Softsign(d)  y = Conv(e, w) }"""
+    Example(text, zoo.normal(1, 4, 8, 8), {"w": matrix(4, 4, 1, 1)}).save(tmp_path / "dla")
+    given = "model: dla/model.onnx, inputs: dla/inputs, target: dla, strategies: scale"
+    (job,) = jobs(f"jobs: [{{{given}}}]").jobs
+    with closing(Children()) as children:
+        outcome = children.run(job, False)
+    groups = json.loads((job.folder / "report.json").read_text())["dla"]["off_dla"]
+    on_gpu = [line for line in outcome.summary if line.startswith("On GPU   ")]
+    assert len(on_gpu) == len(groups) > 1
+    assert all(line in (job.folder / "job.log").read_text() for line in on_gpu)
+    assert outcome.summary[0] == f"Verdict  {outcome.message}" and "PASSED" in outcome.message
+    assert "model.onnx" not in str(outcome.summary)
 
 
 def test_a_crash_or_a_timeout_stops_no_other_job(jobs):

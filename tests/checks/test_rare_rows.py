@@ -75,7 +75,7 @@ def test_the_layer_that_amplifies_outlier_rows_is_kept_in_fp32_and_no_other(case
 
 
 def test_the_tolerance_that_the_warning_names_needs_no_fp32_and_passes_with_margin(case):
-    (said,) = (text for text in case.repair().warnings if "Rare rows" in text)
+    (said,) = (text for text in case.repair().warnings if "outlier rows" in text)
     looser = TOLERANCE * float(re.search(r"about (\S+) times", said)[1])
     result = case.repair(tolerance=looser)
     assert result.verification.verdict == "passed" and not result.plan.fp32_nodes

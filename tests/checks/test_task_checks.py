@@ -5,6 +5,7 @@ import pytest
 from scipy.special import expit, logit, softmax
 
 from precfix.checks.criteria import Checks
+from precfix.checks.detectors.importance import importance
 from precfix.checks.detectors.recognition import find_detectors
 from precfix.checks.fitting import fitting_tasks
 from precfix.errors import InputError
@@ -137,6 +138,13 @@ def test_boxes_are_compared_after_decoding_and_nms(layout):
     lost, moved = SCORES * [1, 1, 0.1], CORNERS + np.array([[0], [0], [30]])
     for wrong in ((CORNERS, lost, LABELS), (moved, SCORES, LABELS), (CORNERS, SCORES, LABELS + 1)):
         assert "detections" in under("boxes", want, made(*wrong)).failure
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_output_with_no_detection_gets_empty_weights():
+    found = named(finished(CORNERS, SCORES, LABELS))
+    (detector, *_) = find_detectors(passing_on(found), [found], ["y"], None)
+    assert importance(detector, {"y": found["y"][:, :0]})["y"].shape == (1, 0, 6)
 
 
 def heads(planes, shift=0, score=3.0):

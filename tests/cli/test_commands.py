@@ -156,7 +156,7 @@ def test_the_input_model_is_never_overwritten(link, saved, tmp_path):
     [
         ({"tolerence": 1}, "Did you mean 'tolerance'"),
         ({"target": "int4"}, "--target cannot be 'int4': give 'fp16', 'bf16', 'int8'"),
-        ({"keep_fp32": "hto"}, "matches no node. Did you mean 'hot'"),
+        ({"keep_fp32": "hto"}, "matches no layer. Did you mean 'hot'"),
         ({"observed": "x.npy"}, "--observed does not apply to repair"),
     ],
 )

@@ -97,7 +97,7 @@ def test_a_model_that_fails_even_in_fp32_is_repaired_by_splitting(tmp_path, monk
     result = precfix.repair(PHASES.model(), PHASES.samples(), output=tmp_path / "out")
     assert result.verification.proven
     assert (result.plan.pinned, result.plan.split_products) == ({"angles", "sine"}, ("angles",))
-    assert any("rounds FP32 products to TF32" in warning for warning in result.warnings)
+    assert any("uses TF32 for FP32 Conv and GEMM" in warning for warning in result.warnings)
     again = precfix.apply(PHASES.model(), tmp_path / "out/plan.yaml", output=tmp_path / "again")
     assert again.plan == result.plan
 

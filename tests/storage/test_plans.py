@@ -133,5 +133,5 @@ def test_a_plan_refuses_another_model_unless_only_the_weights_changed(repair, ap
         apply(retrained(example, 1.1), new_weights=True)
     again = {"new_weights": True, "inputs": example.samples()}
     assert apply(retrained(example, 1.1), **again).verification.verdict == "passed"
-    assert "lack headroom" in apply(retrained(example, 12), **again).warnings[0]
+    assert "too little headroom" in apply(retrained(example, 12), **again).warnings[0]
     assert apply(retrained(example, 100), **again).verification.verdict == "failed"

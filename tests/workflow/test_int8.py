@@ -1,6 +1,7 @@
 """Repairs for INT8, on the emulator and on stand-ins for engines."""
 
 import json
+import re
 import struct
 from dataclasses import replace
 
@@ -21,6 +22,7 @@ from tests.models import Example, matrix
 from tests.oracle import error_of, runner, with_rounding
 from tests.output.deployment.test_files import script, trtexec
 
+ALL_INT8 = "with every eligible layer in INT8"
 SHAPE = (1, 16, 8, 8)
 KERNELS = {name: matrix(16, 16, 3, 3, seed=seed) for seed, name in enumerate("uvw")}
 RESIDUAL = Example(
@@ -134,7 +136,21 @@ def test_a_layer_can_be_kept_out_of_int8(repair):
 def test_where_no_layer_tolerates_int8_fp16_is_delivered(repair):
     result = repair(RESIDUAL, target="int8", tolerance=3e-3)
     assert result.verification.verdict == "passed" and not result.plan.int8
-    assert "no layer holds" in lines(result)["INT8"]
+    assert "no INT8 plan passes with margin" in lines(result)["INT8"]
+    assert re.fullmatch(
+        rf"INT8 rounding, most at \w+: {ALL_INT8}, the check fails \(emulated\)",
+        lines(result)["Cause"],
+    )
+
+
+def test_the_cause_says_that_int8_passes_and_names_fp16_only_if_that_has_a_fault(repair):
+    result, passes = repair(RESIDUAL, target="int8"), f"{ALL_INT8}, the check passes (emulated)"
+    assert lines(result)["Cause"] == f"none found; {passes}"
+    failed = replace(result.verification, verdict="failed")
+    assert "passed during the search" in lines(replace(result, verification=failed))["Cause"]
+    cause = lines(repair(HOT, target="int8"))["Cause"]
+    assert cause.startswith("overflow at ")
+    assert cause.endswith(f"plain FP16 gives NaN or Inf (emulated); after the fix, {passes}")
 
 
 def test_a_spent_budget_gives_the_best_rung_so_far_and_not_the_safest(repair):

@@ -210,7 +210,7 @@ def test_wrong_preprocessing_stops_the_run_and_names_the_flags(labelled, tmp_pat
             "is a loss",
         ),
         ({"max_samples": 1}, "only one"),
-        ({"inputs": [{"x": np.zeros((1, 3, 8, 8), "f4")}]}, "scores picture files"),
+        ({"inputs": [{"x": np.zeros((1, 3, 8, 8), "f4")}]}, "scores image files"),
         ({"state": "y:x"}, "does not go with --state"),
     ],
 )

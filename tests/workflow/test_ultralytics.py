@@ -168,6 +168,30 @@ def test_other_tasks_get_their_network_type(body, shape, check, kind, labels, ru
     assert ('id="pictures"' in (tmp_path / "report.html").read_text()) == bool(labels)
 
 
+@pytest.mark.parametrize(("check", "area"), [("iou", "50.0%"), ("iou@70", "25.0%")])
+def test_a_mask_is_drawn_at_the_threshold_of_its_check(check, area, repair, tmp_path):
+    # The four quarters are near 10, 30, 60 and 90, so the inferred threshold is near 50.
+    text = "(float[1,1,8,8] x) => (float[1,1,8,8] y) { y = Add(x, levels) }"
+    levels = np.repeat([10.0, 30, 60, 90], 16).reshape(8, 8)
+    repair(Example(text, zoo.normal(1, 1, 8, 8), {"levels": levels}), check=check)
+    captions = re.findall(r"</b>: (.*)</figcaption>", (tmp_path / "out/report.html").read_text())
+    assert captions == [f"class 0 {area}"] * 8
+
+
+def test_normalized_boxes_are_drawn_in_pixels_despite_a_large_one_with_no_score(run, tmp_path):
+    def drawn(scale):
+        scale = np.tile(np.c_[[scale] * 4 + [1.0] * 3], 64)
+        scale[:4, 0], scale[4:, 0] = 0.25, 0  # the first box is then several times the image's size
+        run(ending_with("y = Mul(output0, s)", [1, 7, 64], s=scale))
+        page = (tmp_path / "report.html").read_text()
+        return [
+            float(width) for width in re.findall(r'<rect x=\S+ y=\S+ width="(\S+)".*rotate', page)
+        ]
+
+    in_pixels = drawn(1.0)
+    assert in_pixels and np.median(drawn(1 / 64)) == pytest.approx(np.median(in_pixels), rel=0.1)
+
+
 def with_columns(task, values, **metadata):
     """The export, with the same further columns for every box."""
     more = np.tile(np.array(values, float)[:, None], (1, 1, 64))

@@ -18,6 +18,8 @@ def importance(detector: Detector, outputs: Outputs) -> dict[str, Array]:
     relative to the size of its box, and are weighted by its score.
     """
     table = detector.table.of(outputs).astype(np.float32)
+    if not table.size:  # NMS has kept no detection
+        return detector.table.scattered(table, outputs)
     rows = table.reshape(-1, table.shape[-1])
     best = detector.scores(rows).max(axis=1, keepdims=True)
     norm = max(float(np.linalg.norm(best)), _LEAST_NORM)

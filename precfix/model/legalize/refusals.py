@@ -201,6 +201,10 @@ def strong_typing_refusal(model: Model, node: Node) -> Refusal | None:
     stateless = node.kind == "LSTM" and sum(map(bool, node.inputs[5:7])) < 2
     mixed = stateless or node.kind in ("GRU", "Mean", "IsInf")
     if mixed or (dtype == BF16.onnx_type and node.kind in _NO_BF16):
-        what = "its parser mixes FP32 into this layer under strong typing"
-        return Refusal(node, "typing", NEWEST, what, "Leave --typing out")
+        what = (
+            "its ONNX parser adds FP32 operations to this FP16 or BF16 layer, and a strongly typed "
+            "network does not allow the two types to be mixed"
+        )
+        remedy = "Remove --typing, so that precfix can fall back to weak typing"
+        return Refusal(node, "typing", NEWEST, what, remedy)
     return None

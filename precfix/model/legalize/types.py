@@ -71,7 +71,7 @@ def type_refusals(model: Model, node: Node) -> Iterator[Refusal]:
         yield Refusal(node, "integer exponent", (10, 8), "it supports no integer exponent", remedy)
     for name in node.inputs if node.op in _ARITHMETIC and data == _INT64 else ():
         if name in model.weights and exceeds_int32(model.weights[name].array()):
-            what = f"it computes in int32, which cannot hold the constant '{name}'"
+            what = f"it computes in int32, and the constant '{name}' does not fit in int32"
             yield Refusal(node, "type", (10, 0), what, "Compute that part in your program")
 
 

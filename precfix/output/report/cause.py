@@ -4,7 +4,7 @@ import math
 
 from precfix.output.report.measure import drop_text, outcome_text
 from precfix.output.report.words import rounded_text, share_text
-from precfix.results import Diagnosis, ErrorSource, Fault, Int8Use, Result
+from precfix.results import Accuracy, Diagnosis, ErrorSource, Fault, Result
 from precfix.targets.formats import plain_label
 
 # Causes that produce NaN come first, and those that have done no damage yet come last.
@@ -52,35 +52,55 @@ def _fault_text(fault: Fault) -> str:
 
 
 def cause_and_baseline(result: Result, diagnosis: Diagnosis) -> str:
-    """Name the causes, and say how plain conversion does in the measure of the verdict."""
+    """Name the cause, and say how plain conversion does in the measure of the verdict.
+
+    For an INT8 target, also say what happens with every layer in INT8. Plain FP16 is then
+    mentioned only if it has a problem of its own.
+    """
+    cause, baseline = _cause_in_fp16(result, diagnosis)
+    parts = [cause or "none found", baseline]
+    if (use := result.int8) and (all_int8 := use.all_int8):
+        outcome = f"with every eligible layer in INT8, {_int8_outcome(result, all_int8)} (emulated)"
+        if all_int8.has_margin:
+            parts = [*parts, f"after the fix, {outcome}"] if cause else ["none found", outcome]
+        else:
+            worst = f", most at {use.sensitivity[0].nodes[0]}" if use.sensitivity else ""
+            parts = [f"INT8 rounding{worst}: {outcome}", *(parts if cause else ())]
+    return "; ".join(filter(None, parts))
+
+
+def _cause_in_fp16(result: Result, diagnosis: Diagnosis) -> tuple[str | None, str | None]:
+    """Return the cause of plain conversion's error and its outcome, as far as each is known."""
     checked, label, emulated = result.verification, plain_label(diagnosis.target), diagnosis.plain
     engines = (t for t in result.candidates if t.label == label and t.backend != "emulator")
     built = next(engines, None)
     plain, where = (built.accuracy, "on the engine") if built else (emulated, "emulated")
-    causes = [cause_text(diagnosis), _int8_cause(result.int8)]
+    cause = cause_text(diagnosis)
     if not plain or (checked.by_labels and plain.passed and not (plain.score or plain.metric)):
         # The search scores plain conversion on the labelled images only if it needs to.
-        return "; ".join(filter(None, causes)) or "none found"
+        return cause, None
     baseline = f"{label} {outcome_text(checked, plain)} ({where})"
     if built and built.engine_types and plain.passed and emulated and emulated.broken:
         baseline += ", but only by chance: this build chose FP32 for some layers, and without them "
         baseline += f"it {outcome_text(checked, emulated)} (emulated)"
-    if not causes[0] and not plain.has_margin and (checked.evidence or not plain.passed):
-        causes[0] = "no single layer causes the error"
+    if not cause and not plain.has_margin and (checked.evidence or not plain.passed):
+        cause = "no single layer causes the error"
         if emulated and emulated.has_margin and not plain.broken:
-            causes[0] = "rounding inside the kernels, which the emulator does not show"
-    return f"{'; '.join(filter(None, causes)) or 'none found'}; {baseline}"
+            cause = "rounding inside the kernels, which the emulator does not show"
+    return cause, baseline
 
 
-def _int8_cause(use: Int8Use | None) -> str | None:
-    """Say why some layers left INT8, if they did so for the sake of accuracy."""
-    if not use or not use.all_int8 or use.all_int8.has_margin:
-        return None
-    worst = f", most at {use.sensitivity[0].nodes[0]}" if use.sensitivity else ""
-    outcome = "the margin is too small" if use.all_int8.passed else "the check fails"
-    if use.all_int8.score:
-        outcome = drop_text(use.all_int8.score)
-    return f"INT8 rounding{worst}: with every layer in INT8, {outcome} (emulated)"
+def _int8_outcome(result: Result, all_int8: Accuracy) -> str:
+    """Say how the plan with no fallback from INT8 did in the search.
+
+    A pass gets no figure, because the verdict gives one that may come from more samples.
+    """
+    if all_int8.has_margin:
+        failed_later = result.verification.verdict == "failed"
+        return "the check passed during the search" if failed_later else "the check passes"
+    if all_int8.score:
+        return drop_text(all_int8.score)
+    return "the margin is too small" if all_int8.passed else "the check fails"
 
 
 def source_text(source: ErrorSource) -> str:

@@ -244,7 +244,7 @@ REFUSED = {
         (8, 5),
     ),
     "no int64 here": (refused("y, i = TopK(x, k)", "int64 y", LARGE, k=[2]), (8, 5)),
-    "cannot hold the constant": (refused("y = Mod(x, m)", "int64 y", LARGE, m=2**32), (8, 6)),
+    "does not fit in int32": (refused("y = Mod(x, m)", "int64 y", LARGE, m=2**32), (8, 6)),
     "its axes": (refused("y = Squeeze(x)", sizes="N,3,9,8"), (10, 3)),
     "more than 8 axes": (refused("y = Relu(x)", x=np.ones([1] * 9)), (11, 4)),
     "training mode": (refused("y = Dropout(x, r, t)", r=0.5, t=np.True_), (10, 3)),

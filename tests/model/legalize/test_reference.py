@@ -98,5 +98,6 @@ def test_the_emulator_computes_mod_as_a_parser_that_has_it_does(repair):
 
 def test_a_typing_that_the_parser_refuses_does_not_pass(repair):
     text = "(float[4] x) => (float[4] y) { r = Relu(x)  y = Mean(x, r) }"
-    with pytest.raises(InputError, match="Leave --typing out"):
+    with pytest.raises(InputError, match=r"adds FP32 operations.*Remove --typing"):
         repair(Example(text, zoo.normal(4)), jetpack="6.1", typing="strong")
+    assert repair(Example(text, zoo.normal(4)), jetpack="6.1").passed
