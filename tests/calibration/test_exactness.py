@@ -25,7 +25,7 @@ def both(example, result, **sample):
         ("float", "f = Cast<to=1>(ids)  y = Mod<fmod=1>(f, three)"),
     ],
 )
-def test_integers_stay_exact_beyond_what_the_samples_hold(result, body, repair):
+def test_integers_stay_exact_beyond_the_range_of_the_samples(result, body, repair):
     example = Example(
         f"(int64[64] ids) => ({result}[64] y) {{ {body} }}",
         lambda rng: {"ids": rng.integers(0, 500, 64)},

@@ -98,4 +98,5 @@ def test_one_fp16_step_is_no_near_tie(repair):
 
 def test_the_summary_names_the_rule_that_decided(repair):
     result = repair(headed(8, 50, "y = Add(h, m)", m=np.full(50, 30.0)))
-    assert dict(summary(result))["Rule"].count("check on variation of 'y', at ") == 1
+    rule = dict(summary(result))["Rule"]
+    assert rule.count("check on relative L2 error after subtracting the mean of 'y', at ") == 1

@@ -203,7 +203,7 @@ def test_the_branches_of_a_concat_share_a_range(repair):
 
 def test_layers_too_small_to_gain_stay_in_fp16(repair):
     result = repair(zoo.CONV_OVERFLOW, target="int8")
-    assert result.passed and not result.plan.int8 and "gains" in lines(result)["INT8"]
+    assert result.passed and not result.plan.int8 and "no layer has a size" in lines(result)["INT8"]
 
 
 def test_synthetic_inputs_are_refused(repair):

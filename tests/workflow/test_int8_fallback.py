@@ -43,14 +43,14 @@ def test_apply_falls_back_and_checks_that_engine(lacking, moved, repair, tmp_pat
     given = MOBILE.model(), tmp_path / "out/plan.yaml", MOBILE.samples(seed=2)
     result = precfix.apply(*given, output=tmp_path / "board")
     assert result.verification.proven and result.builds == 2
-    assert CONVS - result.plan.int8 == set(moved) and "in FP16" in result.warnings[0]
+    assert CONVS - result.plan.int8 == set(moved) and "uses FP16" in result.warnings[0]
     assert "no INT8 kernel" in (tmp_path / "board/plan.yaml").read_text()
 
 
 def test_an_emulated_repair_still_gets_its_engine(repair, tmp_path, monkeypatch):
     FakeTensorRT(tmp_path, "8.5.2.2", no_int8_kernel=WITH_SILU).install(monkeypatch)
     result = repair(MOBILE, no_engine=False, **INT8)
-    assert (tmp_path / "out/model.engine").exists() and "in FP16" in str(result.warnings)
+    assert (tmp_path / "out/model.engine").exists() and "uses FP16" in str(result.warnings)
 
 
 @RELEASES

@@ -211,7 +211,7 @@ def test_wrong_preprocessing_stops_the_run_and_names_the_flags(labelled, tmp_pat
         ),
         ({"max_samples": 1}, "only one"),
         ({"inputs": [{"x": np.zeros((1, 3, 8, 8), "f4")}]}, "scores image files"),
-        ({"state": "y:x"}, "does not go with --state"),
+        ({"state": "y:x"}, "cannot be used with --state"),
     ],
 )
 def test_options_that_cannot_work_get_a_message(given, message, labelled):

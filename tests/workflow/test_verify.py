@@ -134,5 +134,5 @@ def test_io_dtype_changes_the_bindings_and_apply_keeps_it(repair, tmp_path):
 
 
 def test_io_dtype_refuses_a_binding_that_does_not_fit(repair):
-    with pytest.raises(precfix.InputError, match="--io-dtype fp16 does not suit 'x'"):
+    with pytest.raises(precfix.InputError, match="--io-dtype fp16 cannot be used for 'x'"):
         repair(zoo.LARGE_INPUT_AND_OUTPUT, io_dtype="fp16")

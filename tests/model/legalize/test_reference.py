@@ -77,7 +77,7 @@ def test_an_asymmetric_model_is_refused_and_its_remedy_works(tmp_path):
 def test_integers_that_tensorrt_8_would_cut_off_are_refused(repair):
     text = "(int64[4] x) => (float[4] y) { m = Mod(x, day)  y = Cast<to=1>(m) }"
     example = Example(text, lambda rng: {"x": rng.integers(2**40, 2**41, 4)}, {"day": 1000})
-    with pytest.raises(InputError, match="computes int64 as int32, which cannot hold 'x'"):
+    with pytest.raises(InputError, match="computes int64 as int32, and 'x' does not fit"):
         repair(example, jetpack="5.1")
     assert repair(example, jetpack="6.2").passed
 
