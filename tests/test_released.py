@@ -103,7 +103,7 @@ def test_results_keep_their_attributes_except_those_in_the_changelog():
     for name, attributes in json.loads((STORED / "results.json").read_text()).items():
         kind = getattr(precfix.results, name)
         gone |= set(attributes.split()) - {*dir(kind), *(each.name for each in fields(kind))}
-    assert gone == {"holds", "minimal_on", "spread", "row_bound", "row_level"}
+    assert gone == {"minimal_on", "spread", "row_bound", "row_level"}
 
 
 # Hashes of the graphs and the calibration cache that 0.2.0 wrote from each plan, and its flags.

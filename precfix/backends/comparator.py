@@ -105,7 +105,7 @@ class Comparator:
         self, candidate: Subject, accuracy: Accuracy, progress: Progress, *, to_the_end: bool
     ) -> Accuracy:
         """Add the score on the labelled images, unless the samples already reject the candidate."""
-        if not self.scoring or accuracy.broken or not (accuracy.has_margin or to_the_end):
+        if not self.scoring or accuracy.broken or not (accuracy.holds or to_the_end):
             return accuracy
         try:
             return self.scoring.judged(

@@ -83,7 +83,7 @@ class Distance:
         yield (whole := ratio_of(self.error, capped(tolerance), why, "relative L2 error"))
         if whole.why or not self._power:
             return
-        for axis in self._axes_with_offset():
+        for axis in _axes_with_offset(self.want, self._power):
             want, wrong = self.want.astype(np.float64), self.wrong.astype(np.float64)
             error, signal = (float(side.var(axis).mean()) for side in (wrong, want))
             level = self._power / want.size
@@ -98,16 +98,28 @@ class Distance:
                 error, capped(tolerance), why, "relative L2 error in the small-valued slices"
             )
 
-    def _axes_with_offset(self) -> Iterator[int]:
-        """Yield the axes along which the mean dominates the output.
 
-        Along the other axes, the limit on the plain relative L2 error is the stricter one.
-        """
-        for axis, length in enumerate(self.want.shape):
-            if self.want.size - self.want.size // length >= _FREEDOM:
-                offset = np.square(self.want.sum(axis), dtype=np.float64).sum() / length
-                if offset > 0.9 * self._power:
-                    yield axis
+def _axes_with_offset(want: Array, power: float) -> Iterator[int]:
+    """Yield the axes along which the mean dominates an output whose squares add up to `power`.
+
+    Along the other axes, the limit on the plain relative L2 error is the stricter one.
+    """
+    for axis, length in enumerate(want.shape):
+        if want.size and want.size - want.size // length >= _FREEDOM:
+            offset = np.square(want.sum(axis), dtype=np.float64).sum() / length
+            if offset > 0.9 * power:
+                yield axis
+
+
+def strictness_of_variation(want: Array) -> float:
+    """Return how many times stricter the check after subtracting the mean is than plain L2.
+
+    The result is 1 unless the output is a small signal on top of a large offset.
+    """
+    power = norm(want) ** 2
+    signals = (want.var(axis, dtype=np.float64).mean() for axis in _axes_with_offset(want, power))
+    shares = (math.sqrt(signal * want.size / power) for signal in signals)
+    return max([1.0, *(1 / (_VARIATION * share) for share in shares if share > _FP32_NOISE)])
 
 
 def _variation(

@@ -111,7 +111,7 @@ class Accuracy:
         return self.failure is None
 
     @property
-    def has_margin(self) -> bool:
+    def holds(self) -> bool:
         """Whether the samples pass with the margin that new inputs need: the acceptance test."""
         return self.passed and self.bound <= 1
 

@@ -27,7 +27,7 @@ def climb_by_score(rungs: Sequence[Rung], evaluator: Evaluator, first: int) -> P
     index, chosen = first, None
     while index not in tried and (accuracy := evaluator.accuracy(rungs[index].proposal)):
         tried[index] = accuracy
-        passing = [each for each, found in tried.items() if found.has_margin]
+        passing = [each for each, found in tried.items() if found.holds]
         index = _fastest_expected(rungs, tried, min(passing, default=len(rungs) - 1))
         chosen = min(
             (each for each in passing if each >= index), default=max(passing, default=None)
@@ -45,9 +45,7 @@ def _fastest_expected(rungs: Sequence[Rung], tried: Mapping[int, Accuracy], pass
     """Find the first rung that is expected to pass, above all that have failed below `passes`."""
     scored = [(rungs[i].error, each.score) for i, each in tried.items() if each.score]
     limits = [_error_at_budget(scored)] if scored else []
-    failed = max(
-        (i for i, each in tried.items() if not each.has_margin and i <= passes), default=-1
-    )
+    failed = max((i for i, each in tried.items() if not each.holds and i <= passes), default=-1)
     for index, accuracy in tried.items():
         if accuracy.bound > 0 and not accuracy.broken:  # the checks beside the labels
             limits.append(rungs[index].error / accuracy.bound)

@@ -19,7 +19,7 @@ def is_acceptable(proposal: Proposal, evaluator: Evaluator) -> bool:
     """
     if not (trial := evaluator.trial(proposal)):
         return False
-    return trial.accuracy.passed if proposal.is_baseline else trial.accuracy.has_margin
+    return trial.accuracy.passed if proposal.is_baseline else trial.accuracy.holds
 
 
 def sort_key(proposal: Proposal, emulator: Evaluator) -> tuple[bool, tuple[float, ...], int]:

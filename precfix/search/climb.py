@@ -33,7 +33,7 @@ def climb(rungs: Sequence[Rung], evaluator: Evaluator, first: int = 0) -> Propos
         return climb_by_score(rungs, evaluator, first)
     rejected, accepted, index, points = -1, len(rungs), first, list[_Point]()
     while accepted - rejected > 1 and (accuracy := evaluator.accuracy(rungs[index].proposal)):
-        rejected, accepted = (rejected, index) if accuracy.has_margin else (index, accepted)
+        rejected, accepted = (rejected, index) if accuracy.holds else (index, accepted)
         found = accepted < len(rungs)
         if found and not evaluator.budget.grants_step():
             break

@@ -69,7 +69,7 @@ class Evaluator:
 
     def has_margin(self, proposal: Proposal) -> bool:
         """Whether an earlier trial of the proposal has passed with margin."""
-        return bool((trial := self.trial(proposal)) and trial.accuracy.has_margin)
+        return bool((trial := self.trial(proposal)) and trial.accuracy.holds)
 
     def check(self, proposal: Proposal, *, to_the_end: bool = False) -> Accuracy:
         """Run the samples and any labelled images. Unless `to_the_end`, stop at a failure."""
@@ -78,7 +78,7 @@ class Evaluator:
         return self.comparator.scored(candidate, found, self.progress, to_the_end=to_the_end)
 
     def _announce(self, text: str) -> None:
-        accepted = (trial for trial in self.trials.values() if trial.accuracy.has_margin)
+        accepted = (trial for trial in self.trials.values() if trial.accuracy.holds)
         best = min(accepted, key=lambda trial: trial.estimated_cost, default=None)
         text += f" (best so far: {best.label})" if best else ""
         self.progress(Step(text, len(self.trials), len(self.trials) + _TRIALS_AHEAD))
@@ -98,9 +98,7 @@ class Evaluator:
         if score := accuracy.score:
             outcome = f"{score.name} goes from {score.reference:.2f} to {score.score:.2f}"
         outcome = accuracy.failure or outcome
-        self.explain(
-            f"{'Accepted' if accuracy.has_margin else 'Rejected'} {trial.label}: {outcome}"
-        )
+        self.explain(f"{'Accepted' if accuracy.holds else 'Rejected'} {trial.label}: {outcome}")
 
 
 class EngineEvaluator(Evaluator):

@@ -45,7 +45,7 @@ def _rounded_if_it_helps(scaled: Proposal, ladders: Ladders, emulator: Evaluator
     rounded = _with_rounded_weights(scaled, emulator)
     if rounded is scaled or not (after := emulator.accuracy(rounded)) or not after.samples:
         return scaled
-    if after.has_margin:
+    if after.holds:
         return rounded
     shares, tolerance = ladders.of(rounded).shares, scaled.problem.options.effective_tolerance
     before, left = (each.error(scaled.precision) for each in (shares.before_compensation, shares))

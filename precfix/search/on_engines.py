@@ -93,7 +93,7 @@ def _with_alternatives(
 def _has_fault(proposal: Proposal, engines: EngineEvaluator) -> bool:
     """Whether the engine is wrong by more than rounding can explain."""
     accuracy = engines.measured(proposal)
-    on_dla_alone = not accuracy.has_margin and any(map(engines.has_margin, on_gpu(proposal)))
+    on_dla_alone = not accuracy.holds and any(map(engines.has_margin, on_gpu(proposal)))
     emulated = engines.emulator.trial(proposal)
     unexplained = emulated and accuracy.typical > _UNEXPLAINED * emulated.accuracy.typical
     if emulated and accuracy.score:

@@ -107,7 +107,7 @@ def most_promising(proposals: list[Proposal], evaluator: Evaluator) -> Proposal:
 
     def rank(proposal: Proposal) -> tuple[bool, float, bool]:
         accuracy = evaluator.measured(proposal)
-        return accuracy.broken, proposal.price, not accuracy.has_margin
+        return accuracy.broken, proposal.price, not accuracy.holds
 
     level = [p for p in proposals if rank(p) == min(map(rank, proposals))]
     if not evaluator.has_margin(level[0]):  # rewrites round less, which the weights' error may hide

@@ -59,7 +59,7 @@ def _rounding(outcome: Outcome) -> Rounding | None:
     """Describe the rounding error that is left after the ranges are fixed, if it is too large."""
     start = outcome.chosen.scaled
     trial = outcome.emulator.trial(start)
-    if not trial or trial.accuracy.has_margin:
+    if not trial or trial.accuracy.holds:
         return None
     if (error := trial.accuracy.error) is None or not math.isfinite(error):
         return None

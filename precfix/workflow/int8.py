@@ -79,7 +79,7 @@ def _dropped(outcome: Outcome) -> str | None:
             "more scenes"
         )
     built = [t for t in outcome.evaluator.trials.values() if outcome.engines and t.int8_nodes]
-    if any(trial.accuracy.has_margin for trial in built):
+    if any(trial.accuracy.holds for trial in built):
         return "the INT8 engine was no faster than FP16"
     if built and not any(trial.accuracy.samples for trial in built):
         return f"TensorRT could not build the INT8 engine: {built[0].accuracy.failure}"

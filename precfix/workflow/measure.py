@@ -50,7 +50,7 @@ def verified(
         has_evidence(session) and accuracy.passed and enough,
         session.reference.split.scored,
     )
-    passed: Verdict = "passed" if shown and accuracy.has_margin else "unproven"
+    passed: Verdict = "passed" if shown and accuracy.holds else "unproven"
     seen = session.reference.indices_of(plan.fitted_to) if plan else frozenset()
     given = session.options.reference
     return Verification(
@@ -109,7 +109,7 @@ def measure(
     if isinstance(subject, Candidate) and subject.plan.fitted_to and accuracy.passed:
         emulator = session.comparator(session.emulator)
         accuracy = cross_fitted(comparator, emulator, subject, None, to_the_end=True)
-        if not accuracy.has_margin and (other := twin()):
+        if not accuracy.holds and (other := twin()):
             accuracy = cross_fitted(comparator, emulator, subject, other, to_the_end=True)
     accuracy = comparator.scored(subject, accuracy, session.progress, to_the_end=True)
     if not accuracy.samples:

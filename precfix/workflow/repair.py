@@ -160,7 +160,7 @@ def _verification(
         # More samples reduce the margin that is needed, which may let a faster plan pass.
         tried = (outcome.emulator.trials | outcome.evaluator.trials).values()
         faster = (each for each in tried if each.estimated_cost < trial.estimated_cost)
-        near = any(t.accuracy.passed and not t.accuracy.has_margin for t in (trial, *faster))
+        near = any(t.accuracy.passed and not t.accuracy.holds for t in (trial, *faster))
         checked = replace(checked, evidence=replace(checked.evidence, wants_samples=near))
     return replace(
         checked,

@@ -43,7 +43,7 @@ def test_ending_early_never_changes_the_outcome(seed, tmp_path):
     early, whole = (
         comparator_for(errors, tmp_path)[0].check("it", to_the_end=end) for end in (False, True)
     )
-    assert early.has_margin == whole.has_margin and whole.samples == 16
+    assert early.holds == whole.holds and whole.samples == 16
 
 
 def test_a_check_ends_once_its_candidate_is_broken_and_can_be_finished_later(tmp_path):
@@ -54,6 +54,6 @@ def test_a_check_ends_once_its_candidate_is_broken_and_can_be_finished_later(tmp
 
 def test_a_later_check_runs_only_the_samples_that_it_left_out(tmp_path):
     comparator, ran = comparator_for([0.001, 0.001, 0.001, 0.008], tmp_path)
-    assert comparator.check("it", range(3)).has_margin
+    assert comparator.check("it", range(3)).holds
     found = comparator.check("it")
     assert (ran, found.samples, found.error) == ([0, 1, 2, 3], 4, pytest.approx(0.008))

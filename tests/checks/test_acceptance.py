@@ -87,7 +87,7 @@ def test_every_kind_of_check_reports_an_error_to_tolerance_ratio(given):
         for size in 0.002 * 1.2 ** np.arange(30)
     ]
     passing = [each for each in found if each.passed]
-    assert passing[0].has_margin and not passing[-1].has_margin and not found[-1].passed
+    assert passing[0].holds and not passing[-1].holds and not found[-1].passed
     assert passing[0].ratio < passing[-1].ratio / 2 and 0.7 < passing[-1].ratio <= 1
 
 
@@ -118,7 +118,7 @@ def test_a_range_that_only_its_own_sample_fits_is_not_trusted(repair):
     """The plan's ranges come from the bright sample too, so it passes every sample."""
     samples = [{"x": s["x"] * (1 if i else 2.5)} for i, s in enumerate(PICTURES.samples())]
     result = repair(PICTURES, inputs=samples, target="int8", tolerance=0.1)
-    assert result.int8.all_int8.passed and not result.int8.all_int8.has_margin
+    assert result.int8.all_int8.passed and not result.int8.all_int8.holds
     assert result.verification.verdict == "passed" and not result.plan.int8
 
 

@@ -42,7 +42,7 @@ def one_row(rng, error, usual=0.002):
 )
 def test_only_outlier_rows_are_extrapolated_beyond_the_limit(draw, output):
     found = [with_row_errors(draw, np.random.default_rng(seed)) for seed in range(5)]
-    assert all(each.passed and each.has_margin == (not output) for each in found)
+    assert all(each.passed and each.holds == (not output) for each in found)
     assert {each.outlier_rows for each in found} == {output}
 
 

@@ -74,7 +74,7 @@ def test_repairs_pass_on_the_engine_with_no_fp32_node(name, repair_on_gpu):
 def test_precision_constraints_and_rewrites_pass_on_the_engine(name, repair_on_gpu):
     result = repair_on_gpu(getattr(zoo, name))
     assert result.verification.proven
-    assert any(t.accuracy.has_margin for k, t in engines(result).items() if k != "FP32")
+    assert any(t.accuracy.holds for k, t in engines(result).items() if k != "FP32")
 
 
 @pytest.mark.parametrize(

@@ -157,3 +157,16 @@ def test_a_tf32_layers_epsilon_is_pinned_only_if_fp16_would_lose_it(epsilon, pin
     settings = configs.of(Candidate(structure_of(model), plan)).settings
     assert settings["precisions"]["float32"] == ["sum"]
     assert ("sum" not in settings.get("loose_constants", ())) == pinned
+
+
+def test_the_ladder_first_promotes_the_layer_that_loses_a_signal_on_an_offset(tmp_path):
+    """The Add has the larger L2 error, but only the Gemm's output fails its check."""
+    example = Example(
+        """(float[4,8] x) => (float[4,8] y, float[4,8] faint) {
+        [gemm] faint = Gemm(x, w, b)  [add] y = Add(faint, x) }""",
+        zoo.normal(4, 8),
+        {"w": matrix(8, 8, gain=1e-4), "b": np.linspace(0.5, 1.5, 8)},
+    )
+    given = {"strategies": "pin", "output": tmp_path, **EMULATED}
+    result = precfix.repair(example.model(), example.samples(), **given)
+    assert result.verification.verdict == "passed" and result.plan.pinned == {"gemm"}

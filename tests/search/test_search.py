@@ -76,7 +76,7 @@ def test_faults_that_only_the_engine_shows_are_found_by_bisection(faulty, on_eng
 def test_a_wrong_fp32_engine_is_blamed_on_tensorrt(on_engines):
     result, engines = on_engines(CHAIN, {"broken": lambda plan: True})
     assert result.verification.verdict == "failed"
-    assert any("TensorRT itself is at fault" in warning for warning in result.warnings)
+    assert any("TensorRT itself causes the error" in warning for warning in result.warnings)
     assert len(engines.plans) <= 3
 
 
@@ -228,7 +228,7 @@ def test_an_output_that_is_always_empty_is_reported(repair):
     assert any("empty on every sample" in warning for warning in repair(nothing).warnings)
 
 
-def test_a_near_miss_on_the_engine_is_mended_with_a_margin(on_engines):
+def test_a_near_miss_on_the_engine_is_fixed_with_a_margin(on_engines):
     early = {f"n{i}" for i in range(12)}
     result, _ = on_engines(CHAIN, {"broken": lambda plan: 0.0015 * len(early - plan.pinned)})
     assert result.verification.accuracy.error < 0.008

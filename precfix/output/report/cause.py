@@ -61,7 +61,7 @@ def cause_and_baseline(result: Result, diagnosis: Diagnosis) -> str:
     parts = [cause or "none found", baseline]
     if (use := result.int8) and (all_int8 := use.all_int8):
         outcome = f"with every eligible layer in INT8, {_int8_outcome(result, all_int8)} (emulated)"
-        if all_int8.has_margin:
+        if all_int8.holds:
             parts = [*parts, f"after the fix, {outcome}"] if cause else ["none found", outcome]
         else:
             worst = f", most at {use.sensitivity[0].nodes[0]}" if use.sensitivity else ""
@@ -83,9 +83,9 @@ def _cause_in_fp16(result: Result, diagnosis: Diagnosis) -> tuple[str | None, st
     if built and built.engine_types and plain.passed and emulated and emulated.broken:
         baseline += ", but only by chance: this build chose FP32 for some layers, and without them "
         baseline += f"it {outcome_text(checked, emulated)} (emulated)"
-    if not cause and not plain.has_margin and (checked.evidence or not plain.passed):
+    if not cause and not plain.holds and (checked.evidence or not plain.passed):
         cause = "no single layer causes the error"
-        if emulated and emulated.has_margin and not plain.broken:
+        if emulated and emulated.holds and not plain.broken:
             cause = "rounding inside the kernels, which the emulator does not show"
     return cause, baseline
 
@@ -95,7 +95,7 @@ def _int8_outcome(result: Result, all_int8: Accuracy) -> str:
 
     A pass gets no figure, because the verdict gives one that may come from more samples.
     """
-    if all_int8.has_margin:
+    if all_int8.holds:
         failed_later = result.verification.verdict == "failed"
         return "the check passed during the search" if failed_later else "the check passes"
     if all_int8.score:

@@ -57,7 +57,7 @@ def outcome_text(checked: Verification, accuracy: Accuracy) -> str:
     if accuracy.error == math.inf or not accuracy.samples:
         return f"gives {error_text(accuracy)}"
     state = "passes" if accuracy.passed else "fails"
-    if accuracy.passed and not accuracy.has_margin and _has_prediction(checked):
+    if accuracy.passed and not accuracy.holds and _has_prediction(checked):
         state = "has too little margin"
     figures = [drop_text(accuracy.score)] if accuracy.score else []
     figures += [metric_text(accuracy.metric)] if accuracy.metric else []

@@ -49,7 +49,7 @@ def _main_lines(result: Result, *, brief: bool) -> Iterator[Line]:
         yield "DLA", deployment.dla_text(result.dla)
     if result.assumed:
         yield "Assumed", result.assumed
-    if hint and (hint.accuracy.has_margin or not brief):
+    if hint and (hint.accuracy.holds or not brief):
         yield "Task", _task_hint(hint)
     # Without real samples, the ranges that are covered are all that the run has shown.
     if (covered := covered_text(checked)) and (checked.input_ranges or not brief):
@@ -62,7 +62,7 @@ def _task_hint(hint: TaskHint) -> str:
     found, kind = hint.accuracy, "" if hint.measured else "an estimated "
     outcome = f"fails: {found.failure}"
     if found.passed:
-        state = "passes" if found.has_margin else "has too little margin"
+        state = "passes" if found.holds else "has too little margin"
         outcome = f"{state}, at {ratio_text(found.bound)} of that check's limit"
     return (
         f"meeting the default check takes {kind}{hint.cost:.2f}x the time of the plan with no FP32 "

@@ -74,7 +74,7 @@ def _error(trial: Trial) -> float:
 def _colour(trial: Trial) -> str:
     if not trial.accuracy.passed:
         return ink.RED
-    return ink.BLUE if trial.accuracy.has_margin or trial.chosen else ink.AMBER
+    return ink.BLUE if trial.accuracy.holds or trial.chosen else ink.AMBER
 
 
 def _level(error: float, low: float, high: float) -> float:

@@ -127,7 +127,7 @@ def outputs(accuracy: Accuracy | None) -> Table:
 def candidates(trials: Sequence[Trial]) -> Table:
     def row(number: int, t: Trial) -> Row:
         state = t.accuracy.failure or "passed"
-        if t.accuracy.passed and not t.accuracy.has_margin and not t.chosen:
+        if t.accuracy.passed and not t.accuracy.holds and not t.chosen:
             state = "too little margin for new inputs"
         cells = (
             str(number),
