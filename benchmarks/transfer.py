@@ -72,7 +72,7 @@ class Row:
     def engine(self, plan: str) -> Path:
         return self.folder / plan / "model.engine"
 
-    def session(self, inputs: Path, host: Record) -> AbstractContextManager[Session]:
+    def session(self, inputs: Path | None, host: Record) -> AbstractContextManager[Session]:
         given = {"inputs": inputs, "check": self.model.check, **host}
         return open_session(self.model.onnx, gather_options("repair", None, given), silent)
 
@@ -134,17 +134,17 @@ def build(row: Row, host: Record) -> None:
             path = row.folder / f"{name}.yaml"
             precfix.apply(row.model.onnx, path, output=row.folder / name, **host)
             return name
-        with row.session(min(row.model.held_out.iterdir()), host) as session:
+        with row.session(None, host) as session:
             converted = FixedModel(read_model(row.folder / "autocast.onnx").model)
             row.engine(name).parent.mkdir(exist_ok=True)
-            built = session.tensorrt(session.profile()).engine_file(converted)
+            built = session.tensorrt(session.profile(sampled=False)).engine_file(converted)
             shutil.copy(built, row.engine(name))
         return name
 
     record = row.read() | {"engines": {}}
-    export(row.model)
     with ThreadPoolExecutor(1 if row.in_turn else len(row.engines)) as pool:
         built = pool.map(build_one, row.engines)
+        export(row.model)
         with row.session(row.model.held_out, host) as session:
             session.split = replace(session.split, distinct=session.split.distinct[:1])
             assert session.reference  # computed while the engines build
