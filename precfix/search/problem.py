@@ -11,7 +11,7 @@ from precfix.calibration.statistics import Statistics
 from precfix.model.graph.model import Node
 from precfix.model.graph.operators import MATRIX_PRODUCTS, WITH_TF32
 from precfix.model.graph.plugins import plugin_nodes
-from precfix.model.precision.fusion import in_attention
+from precfix.model.precision.fusion import attention_pairs, in_attention
 from precfix.model.precision.sums import may_sum_in_fp16
 from precfix.options import Options
 from precfix.plan import Layer, Plan
@@ -230,7 +230,14 @@ class Problem:
         kept = (
             not kernels.drops_casts or node.inputs[1] in model.weights or in_attention(model, node)
         )
-        return kept and may_sum_in_fp16(model, node, kernels)
+        partners = (second for second, first in self.attention.items() if first == node.name)
+        gaining = (model.nodes[name] for name in (node.name, *partners))
+        return kept and any(may_sum_in_fp16(model, each, kernels) for each in gaining)
+
+    @cached_property
+    def attention(self) -> Mapping[str, str]:
+        """The first MatMul of each attention block, by the name of its second."""
+        return attention_pairs(self.stats.model)
 
     @cached_property
     def fused(self) -> frozenset[str]:

@@ -170,3 +170,20 @@ def test_the_ladder_first_promotes_the_layer_that_loses_a_signal_on_an_offset(tm
     given = {"strategies": "pin", "output": tmp_path, **EMULATED}
     result = precfix.repair(example.model(), example.samples(), **given)
     assert result.verification.verdict == "passed" and result.plan.pinned == {"gemm"}
+
+
+@pytest.mark.parametrize("head", [16, 64])
+def test_attention_never_accumulates_in_fp32_in_its_second_matmul_alone(head, tmp_path):
+    """The second MatMul sums far more terms than the first, so it has most of the error."""
+    example = Example(
+        f"""(float[1,1024,{head}] x) => (float[1,1024,{head}] y) {{
+        q = MatMul(x, w)  k = Transpose<perm=[0,2,1]>(x)  [scores] s = MatMul(q, k)
+        p = Softmax(s)  [mix] y = MatMul(p, x) }}""",
+        zoo.normal(1, 1024, head),
+        {"w": matrix(head, head, gain=0.01)},
+    )
+    given = {"tensorrt": "rtx", "tolerance": 3e-3, "output": tmp_path, **EMULATED}
+    result = precfix.repair(example.model(), example.samples(), **given)
+    promoted = [{layer.name for layer in rung.plan.layers} for rung in result.ladder]
+    assert any("mix" in names for names in promoted[:-1])
+    assert all("scores" in names for names in promoted if "mix" in names)

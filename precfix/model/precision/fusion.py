@@ -119,16 +119,30 @@ def pointwise_fusions(model: Model, heads: Collection[str]) -> dict[str, str]:
 
 def in_attention(model: Model, matmul: Node) -> bool:
     """Whether a MatMul of two activations feeds or reads a Softmax, and so is fused with it."""
+    return any(_softmaxes(model, matmul, after=after) for after in (False, True))
+
+
+def attention_pairs(model: Model) -> dict[str, str]:
+    """Map the second MatMul of each attention block to the first, which computes the scores."""
+    nodes = model.graph.nodes
+    first = {name: node.name for node in nodes for name in _softmaxes(model, node, after=True)}
+    return {
+        node.name: first[name]
+        for node in nodes
+        for name in _softmaxes(model, node, after=False)
+        if name in first
+    }
+
+
+def _softmaxes(model: Model, matmul: Node, *, after: bool) -> list[str]:
+    """Return the Softmax nodes that closely follow or precede a MatMul of two activations."""
     if matmul.kind != "MatMul" or matmul.inputs[1] in model.weights:
-        return False
-    before, after = [matmul], [matmul]
+        return []
+    nodes = [matmul]
     for _ in range(_MOST_NODES_TO_SOFTMAX):
-        makers = (model.producers.get(node.inputs[0]) for node in before if node.inputs)
-        readers = (reader for node in after for reader, _ in model.uses(node.outputs[0]))
-        before, after = (
-            [node for node in nodes if node and node.kind not in COMPUTE_BOUND]
-            for nodes in (makers, readers)
-        )
-        if any(node.kind == "Softmax" for node in (*before, *after)):
-            return True
-    return False
+        readers = (reader for node in nodes for reader, _ in model.uses(node.outputs[0]))
+        makers = (model.producers.get(node.inputs[0]) for node in nodes if node.inputs)
+        nodes = [n for n in (readers if after else makers) if n and n.kind not in COMPUTE_BOUND]
+        if found := [node.name for node in nodes if node.kind == "Softmax"]:
+            return found
+    return []
