@@ -34,7 +34,7 @@ def weights_of(criteria: Criteria, outputs: Outputs) -> dict[str, Array]:
     for name, rules in criteria.rules.items():
         values = outputs[name]
         is_numeric = isinstance(values, np.ndarray) and values.dtype.kind == "f"
-        if is_numeric and any(rule.kind in _NUMERIC_RULES for rule in rules):
+        if is_numeric and values.size and any(rule.kind in _NUMERIC_RULES for rule in rules):
             even = even_weights(values)
             factor = strictness_of_variation(np.where(even > 0, values, 0))
             found |= {name: even * np.float32(factor)} if factor > 1 else {}

@@ -40,7 +40,8 @@ WeightedSample = tuple[Sample, Mapping[str, Array]]
 Found = Iterator[tuple[Rounding, float]]
 # A large model's gradients average out over its many values, so it takes fewer samples and draws.
 _MOST_SAMPLES, _FEWEST_SAMPLES, _MOST_DRAWS, _MOST_VALUES = 16, 2, 4, 4e8
-_MOST_THREADS = 4
+# Each thread holds several temporary copies of a weight, so very large weights limit the threads.
+_MOST_THREADS, _WEIGHT_BYTES_AT_ONCE = 4, 2**27
 # Each share is capped at this value, so that one overflow does not hide all the other shares.
 _LARGEST_SHARE = 1e4
 
@@ -71,7 +72,9 @@ def take_shares(
             return list(model.on(*samples[index](), draws, index))
 
     progress(Step("Finding each layer's share of the error", 0, len(samples)))
-    with ThreadPoolExecutor(min(_MOST_THREADS, cpu_count())) as pool:
+    largest = max((each.nbytes for each in structure.model.weights.values()), default=0)
+    threads = min(_MOST_THREADS, cpu_count(), max(1, _WEIGHT_BYTES_AT_ONCE // (largest or 1)))
+    with ThreadPoolExecutor(threads) as pool:
         for done, found in enumerate(pool.map(on_sample, range(len(samples)))):
             progress(Step("Finding each layer's share of the error", done, len(samples)))
             for nearest, rounding, value in found:

@@ -62,6 +62,15 @@ def test_the_tensors_before_a_decision_count_as_outputs():
     assert 2e-4 < shares.error(Plan().precision) < 6e-4
 
 
+def test_dropping_variants_of_the_weights_changes_no_share(monkeypatch):
+    rng = np.random.default_rng(0)
+    model = KINDS["attention"](rng)
+    structure, samples = structure_of(model.proto()), model.samples(rng, 4)
+    kept = shares_of(structure, samples)
+    monkeypatch.setattr("precfix.sensitivity.tape._BYTES_OF_VARIANTS", 0)
+    assert shares_of(structure, samples).values == kept.values
+
+
 def test_memory_does_not_grow_with_the_samples():
     example = Example(
         "(float[256,256] x) => (float[256,256] y) { h = MatMul(x, w)  y = Tanh(h) }",
