@@ -78,7 +78,7 @@ def _emulated_errors() -> str:
         if not (engine := run.get("engines", {}).get(name, {}).get("compared")):
             return _NOT_RUN
         emulated = run["emulated"][name]
-        return f"{_error(emulated)}, {_error(engine)}, {emulated / engine:.2f}"
+        return f"{_error(emulated)}, {_error(engine)}, {emulated / engine:#.3g}".rstrip(".")
 
     rows = (
         [row.model.label, row.release.upper(), *(cell(row.read(), n) for n in ("plain", "plan"))]
