@@ -1,4 +1,4 @@
-"""Measure how each summing operator errs as an engine of its own: python -m benchmarks.kernels
+"""Measure the error of each accumulating operator as an engine: python -m benchmarks.kernels
 
 Inputs and weights are exact in FP16, and the bindings are FP16. So an operator that adds up in FP32
 has only the error of rounding its result once, and any excess comes from inside its kernel.

@@ -39,7 +39,7 @@ def _kernel(rng: Random, outputs: int, inputs: int, gain: float) -> np.ndarray:
 
 
 def _picture(rng: Random) -> np.ndarray:
-    """Blocks under noise, whose brightness and contrast vary from one picture to the next."""
+    """Blocks under noise, whose brightness and contrast vary from one image to the next."""
     blocks = rng.normal(size=(1, 3, 4, 4)).repeat(4, 2).repeat(4, 3)
     contrast = np.exp(rng.normal(-2, 0.4))
     return np.clip(
@@ -129,7 +129,7 @@ def _tokens(rng: Random) -> np.ndarray:
 
 
 def tokens(rng: Random) -> SmallModel:
-    """A norm over many rows, of which a rare one is nearly constant and so enlarges rounding."""
+    """A norm over many rows, where a few nearly constant outlier rows amplify rounding."""
     text = """(float[2048,8] x) => (float[2048,8] y) {
         n = LayerNormalization<epsilon=1e-12>(x, gain) h = MatMul(n, w1) r = Relu(h)
         y = MatMul(r, w2) }"""

@@ -60,10 +60,10 @@ class Bench:
         (folder := self.case.folder / tool).mkdir(exist_ok=True)
         return folder
 
-    def note(self, tool: str, found: Record, *, anew: bool = False) -> None:
+    def note(self, tool: str, found: Record, *, replace: bool = False) -> None:
         path = INT8_RESULTS / self.case.name / f"{tool}.json"
         path.parent.mkdir(parents=True, exist_ok=True)
-        before = json.loads(path.read_text()) if path.exists() and not anew else {}
+        before = json.loads(path.read_text()) if path.exists() and not replace else {}
         path.write_text(json.dumps(before | found, indent=1) + "\n")
         print(self.case.name, tool, found, flush=True)
 
@@ -81,7 +81,7 @@ class Bench:
             else:
                 found = self._repair()
             found["search_seconds"] = round(time.monotonic() - started)
-            self.note(tool, found | {"cpu_seconds": round(time.process_time() - cpu)}, anew=True)
+            self.note(tool, found | {"cpu_seconds": round(time.process_time() - cpu)}, replace=True)
 
     def _repair(self) -> Record:
         with tempfile.TemporaryDirectory() as cache:

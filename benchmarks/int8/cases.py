@@ -1,4 +1,4 @@
-"""The models, and their labelled pictures in two halves: one for the tools, and one unseen."""
+"""The models, and their labelled images in two halves: one for the tools, and one unseen."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -58,7 +58,7 @@ class Case:
             onnx.save(_with_batch(onnx.load(DETECTORS / "yolox_nano.onnx"), self.batch), self.onnx)
 
     def options(self, *, unseen: bool) -> dict[str, Any]:
-        """Give precfix's options for one half of the pictures."""
+        """Give precfix's options for one half of the images."""
         if not self.classifier:
             part = "val2017" if unseen else "train2017"
             pictures = sorted((COCO / "images" / part).glob("*.jpg"))
@@ -82,7 +82,7 @@ CASES = {
 
 
 def _with_batch(model: onnx.ModelProto, batch: int) -> onnx.ModelProto:
-    """Give a model that was exported for one picture a larger batch."""
+    """Give a model that was exported for one image a larger batch."""
     shapes = {node.input[1] for node in model.graph.node if node.op_type == "Reshape"}
     for weight in (each for each in model.graph.initializer if each.name in shapes):
         sizes = [batch, *numpy_helper.to_array(weight)[1:]]
@@ -109,7 +109,7 @@ def on_cpu(model: Path | onnx.ModelProto) -> Run:
 
 
 class Half:
-    """Half of a case's pictures, on which any model or engine can be scored."""
+    """Half of a case's images, on which any model or engine can be scored."""
 
     def __init__(self, case: Case, *, unseen: bool) -> None:
         given, self._fp32 = case.options(unseen=unseen), on_cpu(case.onnx)

@@ -39,7 +39,7 @@ SHUFFLES = in_nhwc(
     shuffle_unit("t", "p") + shuffle_unit("p", "q") + shuffle_unit("q", "u"),
     w=matrix(3, 3, 1, 1), bias=matrix(3), apart=[2, 20, 12, 2, 3], joined=[2, 20, 12, 6],
 )  # fmt: skip
-CURED = {
+FIXED = {
     "a concat of one": case("r = Relu(x)  c = Concat<axis=1>(r)  y = Sigmoid(c)"),
     "a concat of one along the width": case("y = Concat<axis=3>(x)"),
     "channels padded at the end": case("y = Pad(x, p)", p=[0, 0, 0, 0, 0, 4, 0, 0]),
@@ -92,13 +92,13 @@ def assert_same_function(made, proto, shape):
 
 
 @pytest.mark.parametrize("platform", [ORIN, XAVIER], ids=["orin", "xavier"])
-@pytest.mark.parametrize("name", CURED)
+@pytest.mark.parametrize("name", FIXED)
 def test_the_function_is_kept_and_dla_refuses_nothing(name, platform):
-    proto = model_of(*CURED[name])
+    proto = model_of(*FIXED[name])
     given = structure_of(proto).model
     assert dla_refusals(given, platform)
     model = legalize_for_dla(arrange_for_dla(given).model, platform).model
-    assert_same_function(to_proto(model), proto, CURED[name][1])
+    assert_same_function(to_proto(model), proto, FIXED[name][1])
     assert [refusal.what for refusal in dla_refusals(model, platform).values()] == []
 
 
@@ -128,15 +128,15 @@ def test_what_would_not_gain_stays_as_it_is(name):
 
 @pytest.mark.parametrize("name", ["a concat of one", "a depthwise upsampling"])
 def test_a_plan_without_this_rewrite_keeps_its_nodes(name):
-    model = structure_of(model_of(*CURED[name])).model
+    model = structure_of(model_of(*FIXED[name])).model
     assert legalize_for_dla(model, ORIN).model is model
 
 
 @pytest.mark.parametrize("name", ["shuffles in nhwc", "a depthwise upsampling"])
 def test_a_repair_puts_all_on_dla_and_its_plan_gives_the_same_model(name, tmp_path):
-    onnx.save(model_of(*CURED[name]), path := tmp_path / "model.onnx")
+    onnx.save(model_of(*FIXED[name]), path := tmp_path / "model.onnx")
     rng, first, second = np.random.default_rng(0), tmp_path / "first", tmp_path / "second"
-    inputs = [{"x": rng.normal(size=CURED[name][1]).astype("f4")} for _ in range(8)]
+    inputs = [{"x": rng.normal(size=FIXED[name][1]).astype("f4")} for _ in range(8)]
     result = precfix.repair(path, inputs=inputs, output=first, **OPTIONS)
     assert (result.verification.verdict, result.dla.share, result.dla.loadables) == ("passed", 1, 1)
     precfix.apply(path, first / "plan.yaml", inputs=inputs, output=second, no_engine=True)

@@ -36,7 +36,7 @@ def focus(name, row, column):
 SHUFFLE = "o = Reshape(x, apart)  t = Transpose<perm=[0,2,1,3,4]>(o)  s = Reshape(t, joined) "
 CORNERS = 'coordinate_transformation_mode="align_corners"'
 GROUPS = {"apart": [2, 2, 3, 20, 12], "joined": [2, 6, 20, 12]}
-CURED = {
+FIXED = {
     "hard swish": case("y = HardSwish(x)"),
     "hard sigmoid": case("y = HardSigmoid(x)"),
     "a steep hard sigmoid": case("y = HardSigmoid<alpha=2.5, beta=0.1>(x)"),
@@ -135,9 +135,9 @@ def legalized(example, platform):
     return [refusal.node.op for refusal in dla_refusals(model, platform).values()]
 
 
-@pytest.mark.parametrize("name", [*CURED, *HEADS])
+@pytest.mark.parametrize("name", [*FIXED, *HEADS])
 def test_a_rule_keeps_the_function_and_leaves_nothing_that_dla_refuses(name):
-    example = (CURED | HEADS)[name]
+    example = (FIXED | HEADS)[name]
     assert dla_refusals(structure_of(model_of(*example)).model, ORIN)
     for platform in (ORIN, XAVIER):
         assert legalized(example, platform) == ["Reshape"] * (name in HEADS)
@@ -158,8 +158,8 @@ def test_what_no_rule_covers_stays_as_it_is(name):
 
 @pytest.mark.parametrize("name", ["hard swish", "hard sigmoid", "global average of primes"])
 def test_no_tensor_saturates_where_the_input_fits(name):
-    shape = CURED[name][1]
-    made = to_proto(legalize_for_dla(structure_of(model_of(*CURED[name])).model, ORIN).model)
+    shape = FIXED[name][1]
+    made = to_proto(legalize_for_dla(structure_of(model_of(*FIXED[name])).model, ORIN).model)
     made.graph.output.extend(onnx.ValueInfoProto(name=n.output[0]) for n in made.graph.node[:-1])
     assert max(np.abs(t).max() for t in run(made, {"x": np.full(shape, 65_000, "f4")})) < 65_504
 
