@@ -76,5 +76,5 @@ def test_a_plugin_that_the_builder_happened_to_run_in_fp32_stays_pinned(
 
 
 def test_without_an_engine_a_plugin_node_gets_a_clear_error(repair):
-    with pytest.raises(precfix.BackendError, match=r"'custom' \(Squash\) is no ONNX operator"):
+    with pytest.raises(precfix.BackendError, match=r"'custom' \(Squash\) is not an ONNX operator"):
         repair(WITH_PLUGIN)
