@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from precfix.model.graph.operators import FIRST_WITH_ONE_SOFTMAX_AXIS
 from precfix.model.graph.weights import Array
 from precfix.sensitivity.call import Call, NoGradient, Rule
 
-_FIRST_WITH_SOFTMAX_ON_ONE_AXIS = 13
 # Each takes the input and the result, with the reduced axes kept.
 _DERIVATIVES: dict[str, Callable[[Array, Array], Any]] = {
     "GlobalAveragePool": lambda x, y: y.size / x.size,
@@ -35,7 +35,7 @@ def _reduction(c: Call, slot: int, g: Array) -> Array:
 
 
 def _softmax(c: Call, slot: int, g: Array) -> Array:
-    y, one_axis = c.y, c.tape.model.opset >= _FIRST_WITH_SOFTMAX_ON_ONE_AXIS
+    y, one_axis = c.y, c.tape.model.opset >= FIRST_WITH_ONE_SOFTMAX_AXIS
     first = c.node.attribute("axis", -1 if one_axis else 1) % y.ndim
     axes = tuple(range(first, first + 1 if one_axis else y.ndim))
     if c.node.kind == "LogSoftmax":

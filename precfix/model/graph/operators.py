@@ -27,6 +27,7 @@ RANDOM = frozenset(
 FIRST_WITH_EXPAND, FIRST_WITH_CLIP_INPUTS, FIRST_WITH_PAD_INPUT = 8, 11, 11
 FIRST_WITH_AXES_INPUT = 13  # of ReduceSum and Unsqueeze
 FIRST_WITH_REDUCE_AXES_INPUT = 18  # of the other reductions
+FIRST_WITH_ONE_SOFTMAX_AXIS = 13  # earlier opsets flatten all axes from `axis` on
 
 
 def power_of(model: Model, node: Node) -> float | None:

@@ -13,10 +13,8 @@ import numpy as np
 
 from precfix.model.graph.edit import Changes, Steps, require
 from precfix.model.graph.model import Node
-from precfix.model.graph.operators import FIRST_WITH_REDUCE_AXES_INPUT
+from precfix.model.graph.operators import FIRST_WITH_ONE_SOFTMAX_AXIS, FIRST_WITH_REDUCE_AXES_INPUT
 from precfix.repairs.rewrites.matching import Editor, for_each_node
-
-_FIRST_OPSET_WITH_ONE_SOFTMAX_AXIS = 13
 
 
 @for_each_node
@@ -91,6 +89,6 @@ def _softmax(editor: Editor, steps: Steps) -> list[Node] | None:
     if editor.origin(node.inputs[0]) != exp.outputs[0] or not total.attribute("keepdims", 1):
         return None
     is_last = axes[0] in (-1, (editor.rank(exp.inputs[0]) or 0) - 1)
-    any_axis = editor.model.opset >= _FIRST_OPSET_WITH_ONE_SOFTMAX_AXIS
+    any_axis = editor.model.opset >= FIRST_WITH_ONE_SOFTMAX_AXIS
     require(len(axes) == 1 and (is_last or any_axis), "a Softmax cannot normalize over its axes")
     return steps.end("Softmax", exp.inputs[0], axis=axes[0])

@@ -12,6 +12,7 @@ import numpy as np
 
 from precfix.model.graph.edit import Input, NotApplicable, Steps
 from precfix.model.graph.model import Model, Node
+from precfix.model.graph.operators import FIRST_WITH_PAD_INPUT
 from precfix.model.graph.weights import FLOAT
 from precfix.model.legalize.dla.layouts import ELEMENTWISE, Route, all_routes
 from precfix.model.legalize.dla.limits import MOST_DECONVOLUTION
@@ -20,7 +21,6 @@ from precfix.model.legalize.rounds import LegalizationRule, Legalized, with_rule
 
 _TO_LAST, _TO_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
 _IN_ANY_LAYOUT = (ELEMENTWISE - {"BatchNormalization"}) | {"Concat", "Pad", "Sum"}
-_FIRST_WITH_PAD_INPUTS = 11
 # Without groups, a kernel grows with the square of its channels. This allows 512 of them at 4 x 4.
 _MOST_WEIGHTS = 2**22
 
@@ -105,7 +105,7 @@ def _with_channels_first(steps: Steps, routes: Mapping[str, Route]) -> list[Node
 
 def _padded(steps: Steps, x: Input, sizes: list[int]) -> str:
     """Add a Pad with these sizes, and with the mode and value of the Pad that is being replaced."""
-    if steps.model.opset < _FIRST_WITH_PAD_INPUTS:
+    if steps.model.opset < FIRST_WITH_PAD_INPUT:
         return steps.add("Pad", x, **steps.attributes | {"pads": sizes})
     return steps.add("Pad", x, sizes, *steps.inputs[2:3], **steps.attributes)
 
