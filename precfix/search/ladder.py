@@ -142,8 +142,8 @@ class _Choices:
         for vertices in self._vertices.values():
             for lower, higher in pairwise(vertices.values()):
                 implied.add(higher, lower, 1.0)
-        # TensorRT-RTX 1.4 could not load a fused attention kernel that accumulates in FP32 only in
-        # its second MatMul. The other three combinations load.
+        # TensorRT-RTX 1.4 could not load an engine whose fused attention accumulated in FP32 only
+        # in its second MatMul, which is the likely cause. The other three combinations load.
         for second, first in self._start.problem.attention.items():
             if needs_first := self._vertices.get(second, {}).get(Precision.FP16_FP32_SUM):
                 is_free = first in self._vertices
