@@ -156,7 +156,7 @@ def build_with_fallback(
 
     Return the candidate that was built, and the number of builds that it took.
     """
-    planned, builds = candidate.plan, 0
+    planned, builds, cause = candidate.plan, 0, ""
     while not backend.built(candidate):
         session.progress("Building the engine")
         builds += 1
@@ -166,11 +166,12 @@ def build_with_fallback(
             layers = unbuildable_layers(candidate.structure.model, candidate.plan, str(error))
             if isinstance(error, KilledError) or not layers:
                 raise
+            cause = cause or str(error)
             candidate = replace(candidate, plan=with_layers(candidate.plan, layers))
     if moved := planned.int8 - candidate.plan.int8:
         session.warnings.append(
             f"TensorRT could not build {count(len(moved), 'layer')} in INT8, such as "
-            f"'{min(moved)}', so the engine uses FP16 there."
+            f"'{min(moved)}', so the engine uses FP16 there. {cause}."
         )
     return candidate, builds
 

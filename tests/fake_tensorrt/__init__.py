@@ -42,6 +42,7 @@ class FakeTensorRT:
         falls_back      layers that silently fall back from DLA to the GPU
         wrong_on_dla    layers that give wrong results on DLA
         no_int8_kernel  layers that fail the build if they are in INT8
+        no_int8_convs   any INT8 Conv fails the build, with the assertion of TensorRT-RTX 1.4
         disobeys        the builder ignores precision constraints
         refuses         the builder rejects the GPU
         garbles         the inspector returns broken JSON
@@ -59,6 +60,7 @@ class FakeTensorRT:
             "falls_back": [],
             "wrong_on_dla": [],
             "no_int8_kernel": [],
+            "no_int8_convs": False,
             "disobeys": False,
             "refuses": False,
             "garbles": False,

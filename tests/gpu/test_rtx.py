@@ -198,6 +198,14 @@ def test_bf16_runs(repair_on_gpu):
     assert np.isfinite(result.verification.latency.median_ms)
 
 
+def test_an_emulated_int8_plan_gets_an_engine_that_passes(repair_on_gpu, tmp_path):
+    """Before TensorRT-RTX 1.7, its Convs have to fall back to FP16."""
+    assert repair_on_gpu(LARGE, target="int8", backend="emulator", no_engine=True).plan.int8
+    given = LARGE.model(), tmp_path / "out/plan.yaml", LARGE.samples(seed=2)
+    result = precfix.apply(*given, output=tmp_path / "board", backend="tensorrt")
+    assert result.passed and result.verification.engine == "measured"
+
+
 def test_int8_is_kept_only_where_its_engine_is_faster(repair_on_gpu):
     result = repair_on_gpu(LARGE, target="int8")
     assert result.verification.proven and bool(result.plan.int8) != bool(result.int8.dropped)

@@ -69,6 +69,19 @@ def test_the_script_falls_back_only_where_it_must(version, repair, tmp_path, mon
     assert check.verification.proven and check.verification.accuracy.error > 5e-3  # still INT8
 
 
+def test_a_release_without_int8_convs_gets_an_engine_and_the_remedy(repair, tmp_path, monkeypatch):
+    assert repair(MOBILE, **INT8).plan.int8 >= CONVS
+    FakeTensorRT(tmp_path, "11.4.1", no_int8_convs=True).install(monkeypatch)
+    remedy, out = "Install TensorRT-RTX 1.7 or later", tmp_path / "out"
+    applied = precfix.apply(
+        MOBILE.model(), out / "plan.yaml", MOBILE.samples(seed=2), output=tmp_path / "board"
+    )
+    assert applied.verification.proven and applied.builds == 2 and not applied.plan.int8
+    assert remedy in applied.warnings[0]
+    repaired = repair(MOBILE, backend="tensorrt", no_engine=False, **INT8)
+    assert repaired.verification.proven and remedy in repaired.int8.dropped
+
+
 def test_no_headroom_is_claimed_for_layers_that_clip(repair):
     assert "INT8 clips" in dict(summary(repair(MOBILE, **INT8)))["Covers"]
     in_fp16 = repair(MOBILE, **INT8 | {"keep_fp16": "*"})

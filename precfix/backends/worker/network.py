@@ -14,11 +14,14 @@ The settings always have `typing`, `profile` and `workspace`. These keys are opt
     required         the nodes for which the parser must have created layers
 """
 
+import re
 from typing import Any, Dict, List, Optional
 
 from .layers import LayerMap, inputs_of, outputs_of
 from .trt import SetupError, TensorRT, WorkerError
 
+# TensorRT-RTX 1.4 to 1.6 stop with this assertion on every Conv or ConvTranspose that has Q/DQ.
+_INT8_CONV_ASSERTION = r"cudnn_impl\.cpp:\d+: CHECK\(dtype == myelinTypeFloat"
 # Layer types for which a precision constraint has no meaning, or a different one.
 _UNTYPED = ("SHAPE", "QUANTIZE", "DEQUANTIZE", "ASSERTION")
 # Layer types with data-dependent output shapes. TensorRT 8.5 needs an optimization profile for
@@ -69,9 +72,13 @@ class Setup:
 
     def build(self) -> Any:
         engine = self.builder.build_serialized_network(self.network, self.config)
-        if engine is None:
-            raise self._trt.failure("TensorRT cannot build the engine")
-        return engine
+        if engine is not None:
+            return engine
+        if any(re.search(_INT8_CONV_ASSERTION, error) for error in self._trt.errors):
+            raise WorkerError(
+                f"{self._trt.name} has no INT8 kernels for Convs. Install TensorRT-RTX 1.7 or later"
+            )
+        raise self._trt.failure("TensorRT cannot build the engine")
 
     def _parse_failure(self) -> WorkerError:
         errors = [str(self.parser.get_error(i)) for i in range(min(self.parser.num_errors, 2))]

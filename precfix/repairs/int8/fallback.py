@@ -2,6 +2,7 @@
 
 The builder fuses a Conv with its activation before it looks for a kernel, and fails if it finds
 none. That is reported mostly for depthwise Convs with an activation other than Relu.
+TensorRT-RTX before 1.7 has no INT8 kernel for any Conv.
 """
 
 import re
@@ -9,12 +10,14 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from precfix.model.graph.model import Model, Node
+from precfix.model.graph.operators import MATRIX_PRODUCTS
 from precfix.model.precision.fusion import fused_groups
 from precfix.plan import Layer, Plan
 from precfix.repairs.int8.groups import is_depthwise
 
 NO_KERNEL = "no INT8 kernel"
 _BEFORE_THE_NAMES = "Could not find any implementation for node"
+_FOR_NO_CONV = "has no INT8 kernels for Convs"  # from the worker's message
 
 
 def depthwise_layers(model: Model, plan: Plan) -> list[Layer]:
@@ -32,6 +35,8 @@ def unbuildable_layers(model: Model, plan: Plan, failure: str) -> list[Layer]:
     too. If it names no INT8 layer, all depthwise Convs are listed.
     """
     groups, names = _groups(model, plan), failure.partition(_BEFORE_THE_NAMES)[2]
+    if _FOR_NO_CONV in failure:  # the layers between Convs gain nothing from INT8 without them
+        return _in_fp16(plan, (group for group in groups if group[0].kind not in MATRIX_PRODUCTS))
     named = [group for group in groups if any(_is_named(node, names) for node in group)]
     if not named:
         return depthwise_layers(model, plan)

@@ -126,6 +126,9 @@ class Builder(Strict):
             return _refuse(self._logger, f"Error Code 4: Internal Error ({mistake})")
         for layer in layers:
             self._decide(layer, network, config)
+            if gpu.SETTINGS["no_int8_convs"] and layer._op == "Conv" and layer._fused:
+                mistake = "cudnn_impl.cpp:1040: CHECK(dtype == myelinTypeFloat || ...) failed."
+                return _refuse(self._logger, f"Error Code 1: Myelin ({mistake})")
             lacking = layer.name.partition("<")[0] in gpu.SETTINGS["no_int8_kernel"]
             if lacking and (layer._in_int8 or layer._fused):
                 mistake = f"Could not find any implementation for node {layer.name}."
