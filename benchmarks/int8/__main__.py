@@ -7,6 +7,7 @@ follows once nothing else runs. Each step adds to the tools' files in results/in
 import argparse
 import json
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Sequence
@@ -72,16 +73,25 @@ class Bench:
         return open_session(self.case.onnx, gather_options("repair", None, given), silent)
 
     def quantize(self, tools: Sequence[str]) -> None:
+        """Give each tool its own process, because ModelOpt patches ONNX Runtime's quantizer."""
         self.case.export()
-        for tool in (tool for tool in tools if tool in (*PEERS, "precfix")):
-            started, cpu = time.monotonic(), time.process_time()
-            if tool in PEERS:
-                path = self.folder(tool) / "model.onnx"
-                found: Record = {"setting": quantize_with(tool, self.case, self.given, path)}
+        quantizers = [tool for tool in tools if tool in (*PEERS, "precfix")]
+        command = [sys.executable, "-m", "benchmarks.int8", "quantize", self.case.name]
+        for tool in quantizers:
+            if len(quantizers) == 1:
+                self._quantize(tool)
             else:
-                found = self._repair()
-            found["search_seconds"] = round(time.monotonic() - started)
-            self.note(tool, found | {"cpu_seconds": round(time.process_time() - cpu)}, replace=True)
+                subprocess.run([*command, tool], check=True)
+
+    def _quantize(self, tool: str) -> None:
+        started, cpu = time.monotonic(), time.process_time()
+        if tool in PEERS:
+            path = self.folder(tool) / "model.onnx"
+            found: Record = {"setting": quantize_with(tool, self.case, self.given, path)}
+        else:
+            found = self._repair()
+        found["search_seconds"] = round(time.monotonic() - started)
+        self.note(tool, found | {"cpu_seconds": round(time.process_time() - cpu)}, replace=True)
 
     def _repair(self) -> Record:
         with tempfile.TemporaryDirectory() as cache:
