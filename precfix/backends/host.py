@@ -159,9 +159,11 @@ def finished(folder: Path, status: int | None, timeout: float) -> Finished:
         raise kind(_crash(folder, status)) from None
     if "error" in result:
         reason = " ".join(result["error"].split())[:800]
+        if _NO_MEMORY.search(reason):
+            raise KilledError(reason)
         if result.get("lasting"):
             raise BackendError(f"{reason[:1].upper()}{reason[1:]}.")
-        raise (KilledError if _NO_MEMORY.search(reason) else CandidateError)(reason)
+        raise CandidateError(reason)
     return Finished(result, folder)
 
 

@@ -47,6 +47,7 @@ class FakeTensorRT:
         refuses         the builder rejects the GPU
         garbles         the inspector returns broken JSON
         lucky           the builder finds FP32 faster than FP16, which hides FP16 faults
+        lost_after      the GPU stops working once this many builds have started
         most_engines    a process that loads more engines than this is killed
     """
 
@@ -65,6 +66,7 @@ class FakeTensorRT:
             "refuses": False,
             "garbles": False,
             "lucky": False,
+            "lost_after": None,
             "most_engines": 99,
             "log": str(self.log),
         } | settings

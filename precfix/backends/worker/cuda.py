@@ -4,9 +4,10 @@ import ctypes
 import importlib
 from typing import Any, Callable, Dict, List, Optional, Tuple
 
-from .trt import WorkerError
+from .trt import CHECK_THE_GPU, SetupError, WorkerError
 
 LIBRARIES = ("pycuda", "cuda-bindings")
+_WITHOUT_A_GPU = (34, 100)  # CUDA_ERROR_STUB_LIBRARY and CUDA_ERROR_NO_DEVICE
 
 
 class Device:
@@ -136,26 +137,30 @@ def _driver() -> Optional[ctypes.CDLL]:
 
 
 def gpu_present() -> bool:
-    """Whether there is a GPU.
+    """Whether there is a GPU, even if its driver reports a fault.
 
     This asks the driver directly, so a missing Python library is not mistaken for a missing GPU.
     """
     driver, count = _driver(), ctypes.c_int()
-    if driver is None or driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+    if driver is None:
         return False
-    return count.value > 0
+    status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    return status not in _WITHOUT_A_GPU if status else count.value > 0
 
 
 def open_device(library: Optional[str] = None) -> Device:
     """Open the first GPU with the given CUDA library, or with the first one that works."""
     makers: Dict[str, Callable[[], Device]] = {"pycuda": _PyCuda, "cuda-bindings": _Bindings}
-    reasons = []
+    reasons, installed = [], False
     for name in [library] if library else LIBRARIES:
         try:
             return makers[name]()
         except Exception as error:  # each library has its own exception types
             reasons.append(f"{name}: {error}")
-    raise WorkerError(
+            installed = installed or not isinstance(error, ImportError)
+    if installed:
+        raise SetupError(f"CUDA cannot start ({'; '.join(reasons)}). {CHECK_THE_GPU}")
+    raise SetupError(
         f"no CUDA library for Python works ({'; '.join(reasons)}). Install pycuda or cuda-bindings"
     )
 

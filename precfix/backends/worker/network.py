@@ -37,7 +37,7 @@ class Setup:
 
     def __init__(self, trt: TensorRT, model: str, settings: Dict[str, Any]) -> None:
         self._trt = trt
-        self.builder = trt.api.Builder(trt.logger)
+        self.builder = trt.start(trt.api.Builder)
         self.network = create_network(trt, self.builder, settings["typing"])
         self.parser = trt.api.OnnxParser(self.network, trt.logger)  # it owns the weights
         if not self.parser.parse_from_file(model):

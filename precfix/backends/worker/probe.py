@@ -43,7 +43,8 @@ def _try(module: str, device: Optional[Device], obstacle: str) -> Dict[str, Any]
     if device is None:
         return dict(found, obstacle=obstacle)
     try:
-        _smoke_test(trt, device)
+        builder = trt.api.Builder(trt.logger)
+        _smoke_test(trt, builder, device)
     except Exception as error:  # the bindings raise TypeError if a constructor fails
         reason = trt.errors[0] if trt.errors and not isinstance(error, WorkerError) else error
         major, minor = device.capability
@@ -56,12 +57,11 @@ def _try(module: str, device: Optional[Device], obstacle: str) -> Dict[str, Any]
             refusal += ". On Hopper, tensorrt-rtx==1.4.0.76 works"
         return dict(found, obstacle=refusal)
     if not trt.is_rtx:
-        found["dla_cores"] = trt.api.Builder(trt.logger).num_DLA_cores
+        found["dla_cores"] = builder.num_DLA_cores
     return dict(found, builds=True, runs=True)
 
 
-def _smoke_test(trt: TensorRT, device: Device) -> None:
-    builder = trt.api.Builder(trt.logger)
+def _smoke_test(trt: TensorRT, builder: Any, device: Device) -> None:
     network = create_network(trt, builder)
     source = network.add_input("x", trt.api.float32, (1, 4))
     network.mark_output(network.add_activation(source, trt.api.ActivationType.RELU).get_output(0))

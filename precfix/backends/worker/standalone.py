@@ -56,10 +56,7 @@ def prepare(
 
 
 def _set_up(trt: TensorRT, settings: Settings, folder: str) -> Setup:
-    try:
-        setup = Setup(trt, os.path.join(folder, settings["model"]), settings)
-    except TypeError as error:  # the bindings raise it if a constructor fails
-        raise trt.failure(f"{trt.name} cannot start") from error
+    setup = Setup(trt, os.path.join(folder, settings["model"]), settings)
     timings = settings["timings"]
     if timings and setup.use_timings(read_optional(os.path.join(folder, timings))) is None:
         _warn(f"{timings} is from another GPU or TensorRT release, so kernels are timed again")

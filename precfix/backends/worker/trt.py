@@ -8,6 +8,7 @@ import uuid
 from typing import Any, List, Optional, Sequence, Tuple
 
 MODULES = ("tensorrt", "tensorrt_rtx")
+CHECK_THE_GPU = "Check that the GPU and its driver work, and run the command again"
 
 
 class WorkerError(Exception):
@@ -15,7 +16,7 @@ class WorkerError(Exception):
 
 
 class SetupError(WorkerError):
-    """An error in the installation, which would make every other job fail too."""
+    """An error in the installation or the GPU, which would make every other job fail too."""
 
 
 def version_of(text: str) -> Tuple[int, ...]:
@@ -94,6 +95,14 @@ class TensorRT:
 
         return Collector()
 
+    def start(self, constructor: Any) -> Any:
+        """Create a Builder or a Runtime. If that fails, the cause is the GPU and not the model."""
+        try:
+            return constructor(self.logger)
+        except TypeError as error:  # the bindings raise it if a constructor fails
+            reason = " ".join(self.errors[:2] or self.warnings[-1:]) or "it gave no reason"
+            raise SetupError(f"{self.name} cannot start ({reason}). {CHECK_THE_GPU}") from error
+
     def failure(self, what: str) -> WorkerError:
         """Return an error that says what failed, followed by TensorRT's first logged errors."""
         return WorkerError(f"{what}: {' '.join(self.errors[:2]) or 'TensorRT gave no reason'}")
@@ -101,7 +110,7 @@ class TensorRT:
 
 def deserialize(trt: TensorRT, data: Any, dla_core: Optional[int]) -> Tuple[Any, Any]:
     """Return the runtime, which must outlive the engine, and the engine."""
-    runtime = trt.api.Runtime(trt.logger)
+    runtime = trt.start(trt.api.Runtime)
     if dla_core is not None:
         runtime.DLA_core = dla_core
     engine = runtime.deserialize_cuda_engine(data)

@@ -18,6 +18,20 @@ def note(event, **facts):
         stream.write(json.dumps(dict(facts, event=event, pid=os.getpid())) + "\n")
 
 
+def is_lost():
+    if SETTINGS["lost_after"] is None:
+        return False
+    with open(SETTINGS["log"], "a+") as stream:
+        stream.seek(0)
+        return stream.read().count('"event": "build"') >= SETTINGS["lost_after"]
+
+
+def start(library):
+    if is_lost():
+        raise RuntimeError("cuInit failed with CUDA_ERROR_UNKNOWN")
+    note("cuda", library=library)
+
+
 def load_engine():
     _engines.append(None)
     if len(_engines) > SETTINGS["most_engines"]:
@@ -53,7 +67,7 @@ class Driver:
     """The calls that the worker makes to libcuda.so.1 itself. Each returns 0 for success."""
 
     def cuInit(self, flags):
-        return 0
+        return 999 if is_lost() else 0
 
     def cuDeviceGetCount(self, count):
         count._obj.value = 1

@@ -4,7 +4,7 @@ mem_alloc = gpu.allocate
 
 
 def init():
-    gpu.note("cuda", library="pycuda")
+    gpu.start("pycuda")
 
 
 def get_driver_version():

@@ -91,6 +91,7 @@ class Builder(Strict):
     def __init__(self, logger):
         if gpu.SETTINGS["refuses"]:
             _refuse(logger, "Error Code 9: API Usage Error (Target GPU SM is not supported)")
+        if gpu.SETTINGS["refuses"] or gpu.is_lost():
             raise TypeError("pybind11::init(): factory function returned nullptr")
         self._logger = logger
         self._offer(num_DLA_cores=gpu.SETTINGS["dla_cores"])

@@ -15,7 +15,7 @@ class CUdevice_attribute(enum.Enum):
 
 
 _CALLS = {
-    "cuInit": lambda flags: gpu.note("cuda", library="cuda-bindings"),
+    "cuInit": lambda flags: gpu.start("cuda-bindings"),
     "cuDeviceGet": lambda index: 0,
     "cuDevicePrimaryCtxRetain": lambda device: 1,
     "cuCtxSetCurrent": lambda context: None,
