@@ -55,14 +55,27 @@ def assess(errors: Iterable[SampleError], shared: float = 0.0) -> Risk:
     if not max(*ratios, shared):  # no error at all, so there is nothing to extrapolate
         return Risk(0.0, 1 / (len(ratios) + 1))
     # A unit's ratio is the maximum over its samples, which is less noisy than a single sample's.
-    noise = float(np.mean([each.noise for each in counted if each.ratio] or 0))
-    noise *= math.sqrt(len(ratios) / len(counted))
+    noise = _noise(counted) * math.sqrt(len(ratios) / len(counted))
     risks = [_of_samples([max(ratio, shared) for ratio in ratios], noise)]
     # A shared ratio raises all samples to one level and hides their variance, so the samples are
     # also fitted without it.
     if max(ratios):
         risks += [_of_samples(ratios, noise), _of_rows([*units.values()])]
     return replace(max(risks, key=lambda risk: risk.bound), rate=max(risk.rate for risk in risks))
+
+
+def prior_applies(errors: Iterable[SampleError]) -> bool:
+    """Whether the bound can be trusted, given that for a few samples it rests on a prior spread.
+
+    That prior describes an error that is averaged over many values. The error of a single score
+    varies far more between inputs, and can be tiny on every sample that saturates its Sigmoid.
+    """
+    counted = [each for each in errors if each.unit is not None]
+    return len({each.unit for each in counted}) >= _ENOUGH or _noise(counted) <= _USUAL_SPREAD
+
+
+def _noise(counted: Sequence[SampleError]) -> float:
+    return float(np.mean([each.noise for each in counted if each.ratio] or 0))
 
 
 def with_risk(accuracy: Accuracy, errors: Sequence[SampleError], shared: float) -> Accuracy:

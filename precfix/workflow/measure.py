@@ -6,6 +6,7 @@ from dataclasses import replace
 from precfix.backends.base import Backend, Candidate, Subject
 from precfix.backends.cross_fit import cross_fitted
 from precfix.backends.tensorrt import TensorRTBackend
+from precfix.checks.risk import prior_applies
 from precfix.errors import BackendError
 from precfix.plan import Plan
 from precfix.results import FEWEST_PICTURES, Accuracy, Evidence, Latency, Verdict, Verification
@@ -50,7 +51,8 @@ def verified(
         has_evidence(session) and accuracy.passed and enough,
         session.reference.split.scored,
     )
-    passed: Verdict = "passed" if shown and accuracy.holds else "unproven"
+    holds = accuracy.holds and (by_labels or prior_applies(accuracy.errors))
+    passed: Verdict = "passed" if shown and holds else "unproven"
     seen = session.reference.indices_of(plan.fitted_to) if plan else frozenset()
     given = session.options.reference
     return Verification(

@@ -153,12 +153,13 @@ def test_the_fingerprint_follows_external_data_wherever_it_appears(place, tmp_pa
 
 def test_the_scripts_of_two_jobs_share_no_process_and_a_loader_is_never_skipped(jobs, tmp_path):
     (tmp_path / "load.py").write_text(
-        "import builtins, numpy\n"
+        "import builtins, glob, numpy\n"
         "assert not hasattr(builtins, 'loaded')\n"
         "builtins.loaded = True\n"
         "print('noise')\n"
         "def load_data():\n"
-        f"    yield dict(numpy.load({str(tmp_path / 'net/inputs/0.npz')!r}))\n"
+        f"    for path in sorted(glob.glob({str(tmp_path / 'net/inputs/*.npz')!r})):\n"
+        "        yield dict(numpy.load(path))\n"
     )
     (job,) = jobs("jobs: [{inputs: null, data-loader-script: load.py}]").jobs
     with closing(Children()) as children:

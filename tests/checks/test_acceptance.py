@@ -191,6 +191,20 @@ def test_accepted_plans_pass_on_new_inputs_without_keeping_everything_in_fp32():
     assert np.mean([run.fp32_work for run in runs]) < 0.65
 
 
+def test_a_few_saturated_samples_do_not_prove_a_single_score(repair):
+    example = Example(
+        "(float[1,32] x) => (float[1,1] y) { h = MatMul(x, w)  y = Sigmoid(h) }",
+        zoo.normal(1, 32),
+        {"w": 4 * np.ones((32, 1))},
+    )
+    tight = {"tolerance": 2e-3, "strategies": "scale"}
+    sure = [{"x": each["x"] - each["x"].mean() + 0.11} for each in example.samples(2)]
+    result = repair(example, inputs=sure, **tight)
+    assert result.verification.accuracy.holds and result.verification.verdict == "unproven"
+    assert "so few values" in dict(summary(result))["Verdict"]
+    assert emulated_error(example.model(), written(result), example.samples(32)) > 2e-3
+
+
 def test_a_thin_margin_is_widened_where_scales_cost_no_latency(repair):
     example = Example(
         "(float[16,32] x) => (float[16,32] y) { h = MatMul(x, w)  y = MatMul(h, v) }",
