@@ -76,12 +76,12 @@ class Bench:
         """Give each tool its own process, because ModelOpt patches ONNX Runtime's quantizer."""
         self.case.export()
         quantizers = [tool for tool in tools if tool in (*PEERS, "precfix")]
+        if len(quantizers) == 1:
+            self._quantize(quantizers[0])
+            return
         command = [sys.executable, "-m", "benchmarks.int8", "quantize", self.case.name]
         for tool in quantizers:
-            if len(quantizers) == 1:
-                self._quantize(tool)
-            else:
-                subprocess.run([*command, tool], check=True)
+            subprocess.run([*command, tool], check=True)
 
     def _quantize(self, tool: str) -> None:
         started, cpu = time.monotonic(), time.process_time()

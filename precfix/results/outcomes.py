@@ -83,6 +83,11 @@ class Verification:
         return self.proven if self.strict else self.verdict != "failed"
 
     @property
+    def too_few_values(self) -> bool:
+        """Whether the samples have the margin, but their error is from too few values to trust."""
+        return self.verdict == "unproven" and bool(self.evidence and self.evidence.bound <= 1)
+
+    @property
     def proven(self) -> bool:
         """Whether real inputs passed on a real engine."""
         return self.verdict == "passed" and self.backend != "emulator"

@@ -145,7 +145,9 @@ def gpu_present() -> bool:
     if driver is None:
         return False
     status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
-    return status not in _WITHOUT_A_GPU if status else count.value > 0
+    if status:
+        return status not in _WITHOUT_A_GPU
+    return count.value > 0
 
 
 def open_device(library: Optional[str] = None) -> Device:
@@ -158,11 +160,10 @@ def open_device(library: Optional[str] = None) -> Device:
         except Exception as error:  # each library has its own exception types
             reasons.append(f"{name}: {error}")
             installed = installed or not isinstance(error, ImportError)
+    why = "; ".join(reasons)
     if installed:
-        raise SetupError(f"CUDA cannot start ({'; '.join(reasons)}). {CHECK_THE_GPU}")
-    raise SetupError(
-        f"no CUDA library for Python works ({'; '.join(reasons)}). Install pycuda or cuda-bindings"
-    )
+        raise SetupError(f"CUDA cannot start ({why}). {CHECK_THE_GPU}")
+    raise SetupError(f"no CUDA library for Python works ({why}). Install pycuda or cuda-bindings")
 
 
 def as_graph(device: Device, launch: Callable[[], None]) -> Optional[Callable[[], None]]:

@@ -79,7 +79,7 @@ def _evidence(checked: Verification, accuracy: Accuracy, evidence: Evidence) -> 
             f"outlier rows of '{output}' have far larger errors than the rest ({samples}), so over "
             "1 in 100 new inputs may fail; check a few hundred with `precfix verify`"
         )
-    if checked.verdict == "unproven" and evidence.bound <= 1:
+    if checked.too_few_values:
         return f"an error that comes from so few values cannot be predicted from only {samples}"
     within = f"within {ratio_text(evidence.bound)} of the limit"
     if evidence.samples < FEWEST_SAMPLES:

@@ -40,7 +40,7 @@ def _lines(advice: str, command: Invocation | str | None) -> Iterator[Line]:
 def _step_after_result(result: Result, typed: Invocation, folder: Path) -> _Step:
     checked, page = result.verification, folder / PAGE
     restrictions = [name for name in _RESTRICTIONS if name in typed.options]
-    lacks_margin = checked.verdict == "unproven" and checked.evidence and checked.evidence.bound > 1
+    lacks_margin = checked.verdict == "unproven" and checked.evidence and not checked.too_few_values
     if restrictions and (checked.verdict == "failed" or lacks_margin):
         advice = f"see {page}, and search again without {' and '.join(map(flag, restrictions))}"
         return advice, typed.changed(**dict.fromkeys(restrictions))

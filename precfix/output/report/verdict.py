@@ -98,7 +98,7 @@ def _doubt(checked: Verification, accuracy: Accuracy) -> tuple[str, str]:
         return "that is too few images", "give a few hundred labelled images"
     if checked.evidence and math.isinf(checked.evidence.bound):
         return "the plan was fitted to every sample", "give other samples"
-    if checked.evidence and accuracy.holds:
+    if checked.too_few_values:
         return "the error of so few values varies widely between inputs", "give more samples"
     if checked.evidence:
         return "that is too little margin for new inputs", "give more samples"

@@ -32,7 +32,8 @@ def unbuildable_layers(model: Model, plan: Plan, failure: str) -> list[Layer]:
 
     The builder names only the first layer that has no kernel, and each build takes minutes. So if
     it names a depthwise Conv, all depthwise Convs that are fused with the same operators are listed
-    too. If it names no INT8 layer, all depthwise Convs are listed.
+    too. If it names no INT8 layer, all depthwise Convs are listed. If the release has no INT8
+    Convs at all, only the GEMM layers stay in INT8.
     """
     groups, names = _groups(model, plan), failure.partition(_BEFORE_THE_NAMES)[2]
     if _FOR_NO_CONV in failure:  # the layers between Convs gain nothing from INT8 without them
