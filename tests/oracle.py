@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import functools
 import math
+import re
+import subprocess
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -177,3 +181,31 @@ def tensorrt_refusal(model: onnx.ModelProto) -> str | None:
     if parser.parse(model.SerializeToString()):
         return None
     return " ".join(str(parser.get_error(i)) for i in range(parser.num_errors))[:600] or "refused"
+
+
+class Kernel(NamedTuple):
+    """One layer of an engine. `multiplies` means that it has a Conv or a GEMM."""
+
+    name: str
+    multiplies: bool
+    reads_fp16: bool
+    accumulates_in_fp32: bool
+
+
+def tensorrt_kernels(model: onnx.ModelProto) -> list[Kernel]:
+    """Build an engine with TensorRT-RTX, and describe its layers from the log. Needs no GPU.
+
+    The accumulator of an attention kernel is in its source code, which the engine contains.
+    """
+    script = Path(__file__).with_name("build_with_log.py")
+    log = subprocess.run(
+        [sys.executable, script], input=model.SerializeToString(), capture_output=True, check=True
+    ).stdout.decode("latin1")
+    layers = re.findall(r"Name: (\S+), LayerType: (\w+), Inputs: (.*?), (?:Constants|Outputs)", log)
+    found = []
+    for name, kind, inputs in layers:
+        narrow, attention = "Half" in inputs and "Float" not in inputs, "_mha_" in name
+        wide = "hmma_fp16_traits" not in log if attention else not narrow or "Cast" in name
+        multiplies = attention or kind in ("gemm", "correlation", "deconv", "runtime_fusion")
+        found.append(Kernel(name, multiplies, narrow, wide))
+    return found

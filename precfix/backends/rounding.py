@@ -10,10 +10,15 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from precfix.model.graph.model import Model, Names, Node
-from precfix.model.graph.operators import COMPUTE_BOUND, EXACT, MATRIX_PRODUCTS
+from precfix.model.graph.operators import COMPUTE_BOUND, EXACT
 from precfix.model.graph.weights import FLOAT, REDUCED
 from precfix.model.normalize.types import retype
-from precfix.model.precision.fusion import in_attention
+from precfix.model.precision.rtx_builder import (
+    demoted_layers,
+    may_be_merged,
+    may_lose_epilogue,
+    takes_epilogue,
+)
 from precfix.model.precision.sums import Writer, in_tf32, may_sum_in_fp16, write_fp16_sum
 from precfix.targets.formats import FP16
 from precfix.targets.kernels import Kernels
@@ -31,6 +36,7 @@ def with_rounding(model: Model, kernels: Kernels, on_dla: Collection[str], *, tf
     have wide accumulators, which are not rounded.
     """
     writer = Writer(Names.beside(model))
+    narrow_sums = _with_fp16_accumulators(model, kernels).difference(on_dla)
 
     def rule(node: Node) -> list[Node]:
         reduced = [name for name in node.outputs if model.dtype(name) in REDUCED]
@@ -40,7 +46,7 @@ def with_rounding(model: Model, kernels: Kernels, on_dla: Collection[str], *, tf
         if tf32 and _takes_tf32(model, original):
             operands = (_in_tf32(model, name, writer) for name in node.inputs[:2])
             node = replace(node, inputs=(*operands, *node.inputs[2:]))
-        if node.name not in on_dla and _accumulates_in_fp16(model, original, kernels):
+        if node.name in narrow_sums:
             write_fp16_sum(model, replace(node, inputs=original.inputs), writer, outputs[0])
         else:
             writer.nodes.append(replace(node, outputs=outputs))
@@ -65,34 +71,36 @@ def with_rounding(model: Model, kernels: Kernels, on_dla: Collection[str], *, tf
     )
 
 
-def _accumulates_in_fp16(model: Model, node: Node, kernels: Kernels) -> bool:
-    """Whether to assume that the node's kernel accumulates in FP16.
+def _with_fp16_accumulators(model: Model, kernels: Kernels) -> set[str]:
+    """Find the nodes whose kernels are assumed to accumulate in FP16.
 
     TensorRT 8.5 may choose such a kernel for any FP16 Conv or GEMM layer, and chooses again in each
     build. The emulator assumes the worst case, so an engine often has a smaller error.
 
-    TensorRT-RTX 1.4 (`drops_casts`) removes Casts to FP32 around a MatMul outside attention, and
-    then accumulates in FP16. It does accumulate in FP32 if a MatMul with constant weights is
-    followed by an FP32 bias.
+    TensorRT-RTX (`drops_casts`) also does so in the FP32 layers that it demotes, but not in a GEMM
+    that it fuses with an FP32 bias.
     """
-    if not may_sum_in_fp16(model, node, kernels):
-        return False
-    readers = [reader for reader, _ in model.uses(node.outputs[0])]
-    cast = readers[0].outputs[0] if [reader.kind for reader in readers] == ["Cast"] else None
-    if model.dtype(node.outputs[0]) == FP16.onnx_type:
-        has_weights = node.kind in MATRIX_PRODUCTS and node.inputs[1] in model.weights
-        return not (kernels.drops_casts and has_weights and cast and _gets_fp32_bias(model, cast))
-    source = model.producers.get(node.inputs[0])
-    ends = (cast, source.inputs[0] if source and source.kind == "Cast" else None)
-    between_casts = all(name and model.dtype(name) == FP16.onnx_type for name in ends)
-    dropped = kernels.drops_casts and node.kind in MATRIX_PRODUCTS and between_casts
-    return dropped and not in_attention(model, node)
+    demoted = demoted_layers(model) if kernels.drops_casts else set()
+
+    def is_narrow(node: Node) -> bool:
+        if model.dtype(node.outputs[0]) != FP16.onnx_type:
+            return node.name in demoted
+        return not (kernels.drops_casts and _gets_fp32_bias(model, node))
+
+    nodes = model.nodes.values()
+    return {n.name for n in nodes if may_sum_in_fp16(model, n, kernels) and is_narrow(n)}
 
 
-def _gets_fp32_bias(model: Model, tensor: str) -> bool:
-    readers = [reader for reader, _ in model.uses(tensor)]
-    adds = [reader.kind for reader in readers] == ["Add"] and model.dtype(tensor) == FLOAT
-    return adds and len(model.computed_inputs(readers[0])) == 1
+def _gets_fp32_bias(model: Model, layer: Node) -> bool:
+    node = layer
+    for kind in ("Cast", "Add"):
+        readers = [reader for reader, _ in model.uses(node.outputs[0])]
+        if [reader.kind for reader in readers] != [kind]:
+            return False
+        node = readers[0]
+    is_bias = model.dtype(node.outputs[0]) == FLOAT and len(model.computed_inputs(node)) == 1
+    is_fused = is_bias and takes_epilogue(model, layer)
+    return is_fused and not may_be_merged(model, layer) and not may_lose_epilogue(model, layer)
 
 
 def _takes_tf32(model: Model, node: Node) -> bool:

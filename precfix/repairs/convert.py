@@ -22,12 +22,14 @@ from precfix.model.legalize.dla.limits import MOST_BOUND, clip_bounds
 from precfix.model.normalize.interface import declared
 from precfix.model.normalize.types import RESULT_TYPE_ATTRIBUTES
 from precfix.model.onnx_io.containers import ContainerCaster, element_type
+from precfix.model.precision.rtx_builder import takes_epilogue
 from precfix.model.precision.scaling_rules import RELU_BEYOND
 from precfix.model.precision.structure import Structure
 from precfix.plan import ConstantEdit, Plan, RoundedWeight
 from precfix.repairs.int8.quantizers import stored_ranges, with_quantizers
 from precfix.repairs.products import with_split_products
 from precfix.repairs.references import check_references
+from precfix.repairs.rtx_guards import with_guards
 from precfix.repairs.scaling import operand_exponents
 from precfix.targets.formats import FP16
 from precfix.targets.kernels import kernels_of
@@ -36,7 +38,6 @@ from precfix.targets.precision import Precision
 # 2**14 and 2**-14 are the extreme powers of two whose reciprocals are normal in FP16 too.
 _LONGEST_FP16_STEP = 14
 _LONGEST_FP32_STEP = 126
-_TINY = 2.0**-60  # far below FP16's smallest number
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,10 @@ def convert(structure: Structure, plan: Plan) -> Model:
     """
     converter = _Converter(structure, plan)
     typed = with_quantizers(structure.model, converter.run(), plan, converter.reads)
-    return with_split_products(structure.model, typed, plan.split_products)
+    typed = with_split_products(structure.model, typed, plan.split_products)
+    if kernels_of(plan.platform).drops_casts:
+        return with_guards(typed, plan.nodes_in(Precision.FP16_FP32_SUM))
+    return typed
 
 
 def convert_with_ranges(structure: Structure, plan: Plan) -> tuple[Model, dict[str, float]]:
@@ -82,11 +86,6 @@ def edited(weight: Weight, edit: ConstantEdit | RoundedWeight) -> Weight:
         return Weight.of(np.where(values > 0, np.maximum(values, limit), values))
     keep = np.isinf(values) & (edit.reason == "mask")  # an infinite mask is exact in every format
     return Weight.of(np.where(keep, values, np.clip(values, -limit, limit)))
-
-
-def _bias_shape(node: Node, kernel: Weight) -> tuple[int, ...]:
-    is_matrix = node.kind in ("MatMul", "Gemm") and len(kernel.shape) > 1
-    return (kernel.shape[-1 - node.attribute("transB", 0)],) if is_matrix else ()
 
 
 class _Converter:
@@ -176,31 +175,23 @@ class _Converter:
             bodies[key] = self._body(node, body, slot, scope)
             slot += len(body.outputs)
         made = replace(node, inputs=inputs, outputs=results[: len(node.outputs)], bodies=bodies)
-        if self._plan.precision(node.name) is Precision.FP16_FP32_SUM:
+        if self._sums_between_casts(node):
             self._with_fp32_sums(made, scope)
         else:
             scope.nodes.append(self._with_attributes(made))
 
-    def _with_fp32_sums(self, node: Node, scope: _Scope) -> None:
-        """Write a GEMM so that TensorRT runs it as an FP16 kernel with an FP32 accumulator.
+    def _sums_between_casts(self, node: Node) -> bool:
+        """Whether a GEMM gets its FP32 accumulator from Casts, and not from `with_guards`."""
+        return self._plan.precision(node.name) is Precision.FP16_FP32_SUM and not (
+            kernels_of(self._plan.platform).drops_casts and takes_epilogue(self._model, node)
+        )
 
-        The form that NVIDIA documents has Casts to FP32 around the layer. If the builder drops
-        those, the layer is instead followed by an FP32 Add of a value too small to change the
-        result.
-        """
+    def _with_fp32_sums(self, node: Node, scope: _Scope) -> None:
+        """Put Casts to FP32 around a GEMM, as NVIDIA documents for FP32 accumulation."""
         stored, total = self._values[node.outputs[0]], self._names.fresh(f"{node.outputs[0]}/sum")
-        wide, kernel = replace(stored, dtype=FLOAT), self._weights.get(node.inputs[1])
-        if kernel and kernels_of(self._plan.platform).drops_casts:
-            self._values[total] = stored
-            scope.nodes.append(self._with_attributes(replace(node, outputs=(total,))))
-            tiny = self._names.fresh(f"{total}/tiny")
-            self._weights[tiny] = Weight.of(np.full(_bias_shape(node, kernel), _TINY, np.float32))
-            total = self._emit("Add", [self._cast(total, FLOAT, scope), tiny], "kept", wide, scope)
-        else:
-            self._values[total] = wide
-            inputs = tuple(name and self._cast(name, FLOAT, scope) for name in node.inputs)
-            made = replace(node, inputs=inputs, outputs=(total,))
-            scope.nodes.append(self._with_attributes(made))
+        self._values[total] = replace(stored, dtype=FLOAT)
+        inputs = tuple(name and self._cast(name, FLOAT, scope) for name in node.inputs)
+        scope.nodes.append(self._with_attributes(replace(node, inputs=inputs, outputs=(total,))))
         name = self._names.fresh(f"{total}/cast")
         scope.nodes.append(make_node("Cast", [total], node.outputs[0], name, to=stored.dtype))
 

@@ -142,13 +142,15 @@ class _Choices:
         for vertices in self._vertices.values():
             for lower, higher in pairwise(vertices.values()):
                 implied.add(higher, lower, 1.0)
-        # TensorRT-RTX 1.4 could not load an engine whose fused attention accumulated in FP32 only
-        # in its second MatMul, which is the likely cause. The other three combinations load.
+        # TensorRT-RTX 1.4 cannot load an engine whose fused attention accumulates in FP32 only in
+        # its second MatMul. The other three combinations load.
         for second, first in self._start.problem.attention.items():
-            if needs_first := self._vertices.get(second, {}).get(Precision.FP16_FP32_SUM):
+            if second in self._vertices and self._start.problem.has_fp32_sums:
+                needs_first = self._at_least(second, Precision.FP16_FP32_SUM)
                 is_free = first in self._vertices
                 wide = self._at_least(first, Precision.FP16_FP32_SUM) if is_free else NEVER
-                implied.add(needs_first, wide, 1.0)
+                if needs_first not in (ALWAYS, NEVER):
+                    implied.add(needs_first, wide, 1.0)
         for chosen in nested_choices(self._count, self._time(), error, implied):
             layers = []
             for name, vertices in self._vertices.items():

@@ -12,6 +12,7 @@ from precfix.model.graph.model import Node
 from precfix.model.graph.operators import MATRIX_PRODUCTS, WITH_TF32
 from precfix.model.graph.plugins import plugin_nodes
 from precfix.model.precision.fusion import attention_pairs, in_attention
+from precfix.model.precision.rtx_builder import in_flash_attention, takes_epilogue
 from precfix.model.precision.sums import may_sum_in_fp16
 from precfix.options import Options
 from precfix.plan import Layer, Plan
@@ -221,18 +222,25 @@ class Problem:
     def costs(self) -> Costs:
         return Costs(self.stats, WEAKLY_TYPED if self.takes_cache else FUSED)
 
+    @property
+    def has_fp32_sums(self) -> bool:
+        """Whether the platform has FP16 GEMMs with FP32 accumulation, which needs strong typing."""
+        typed = bool(self.platform.tensorrt) and not self.weak
+        return typed and self.stats.structure.target == FP16 and not self.placer
+
     def can_sum_in_fp32(self, node: Node) -> bool:
-        """Whether an FP16 GEMM can be made to accumulate in FP32, which needs strong typing."""
+        """Whether an FP16 GEMM can be made to accumulate in FP32."""
         model, kernels = self.stats.model, kernels_of(self.platform)
-        typed = self.platform.tensorrt and not self.weak and self.stats.structure.target == FP16
-        if not typed or self.placer or node.kind not in MATRIX_PRODUCTS:
+        if not self.has_fp32_sums or node.kind not in MATRIX_PRODUCTS:
             return False
-        kept = (
-            not kernels.drops_casts or node.inputs[1] in model.weights or in_attention(model, node)
-        )
+        kept = not kernels.drops_casts or node.name in self._flash or takes_epilogue(model, node)
         partners = (second for second, first in self.attention.items() if first == node.name)
         gaining = (model.nodes[name] for name in (node.name, *partners))
         return kept and any(may_sum_in_fp16(model, each, kernels) for each in gaining)
+
+    @cached_property
+    def _flash(self) -> set[str]:
+        return in_flash_attention(self.stats.model)
 
     @cached_property
     def attention(self) -> Mapping[str, str]:

@@ -23,8 +23,8 @@ class Kernels:
         fp16_sums: The kinds of Conv and GEMM layer that may accumulate in FP16.
         excess: For operators that round intermediate values, the ratio of their error to the
             error of rounding only the result.
-        drops_casts: Whether the builder removes Casts to FP32 around a GEMM outside attention.
-            A GEMM with constant weights then accumulates in FP32 if an FP32 Add follows it.
+        drops_casts: Whether the builder removes Casts to FP32 around a Conv or GEMM layer, as
+            `model/precision/rtx_builder.py` describes.
     """
 
     fp16_sums: frozenset[SumKind]

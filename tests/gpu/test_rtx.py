@@ -10,8 +10,10 @@ import precfix
 from precfix.model.onnx_io.export import save
 from precfix.plan import Plan
 from precfix.repairs.convert import convert
+from precfix.targets.precision import Precision
 from tests import zoo
 from tests.graphs import pins, structure_of
+from tests.model.precision import test_rtx_builder as guarded
 from tests.models import Example, matrix
 from tests.repairs.rewrites.test_heads import PACKED, positioned
 from tests.repairs.rewrites.test_long_sums import DEEP_CONV, FEED_FORWARD
@@ -170,7 +172,7 @@ def test_a_second_run_builds_nothing(repair_on_gpu):
 def test_verify_runs_an_engine_file_and_reads_its_bindings(repair_on_gpu, tmp_path):
     example = zoo.CONV_OVERFLOW
     repair_on_gpu(example, io_dtype="fp16", strategies="scale")
-    check = precfix.verify(example.model(), tmp_path / "out/model.engine", example.samples(3, 9))
+    check = precfix.verify(example.model(), tmp_path / "out/model.engine", example.samples(8, 9))
     assert check.verification.proven and check.verification.latency
     assert [(b.type, b.bytes) for b in check.inputs] == [("float16", 864)]
     assert not precfix.verify(
@@ -211,3 +213,29 @@ def test_int8_is_kept_only_where_its_engine_is_faster(repair_on_gpu):
     assert result.verification.proven and bool(result.plan.int8) != bool(result.int8.dropped)
     fp16 = engines(result)["plain FP16"].latency
     assert result.verification.latency.median_ms <= fp16.median_ms
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "q = MatMul(x, w)  k = MatMul(x, v)  y = Add(q, k)",
+        "h = MatMul(x, w)  y = LayerNormalization(h, gain)",
+    ],
+)
+def test_fp32_accumulation_has_the_emulated_error(body, repair, tmp_path):
+    weights = {"w": matrix(4096, 64), "v": matrix(4096, 64, seed=1), "gain": np.ones(64)}
+    example = Example(f"(float[1,64,4096] x) => (y) {{ {body} }}", zoo.normal(1, 64, 4096), weights)
+    emulated = repair(example, tensorrt="rtx", tolerance=1.5e-3)
+    assert emulated.plan.nodes_in(Precision.FP16_FP32_SUM)
+    plan, output = tmp_path / "out/plan.yaml", tmp_path / "again"
+    measured = precfix.apply(example.model(), plan, example.samples(), output=output).verification
+    assert measured.proven and measured.accuracy.error < 1.4 * emulated.verification.accuracy.error
+
+
+@pytest.mark.parametrize("name", guarded.FORMS)
+def test_every_guarded_form_runs(name, repair, tmp_path):
+    form = guarded.example(*guarded.FORMS[name][:2])
+    emulated = guarded.applied(form, "fp16-fp32-sum", repair, tmp_path).verification
+    plan, output = tmp_path / "out/plan.yaml", tmp_path / "engine"
+    measured = precfix.apply(form.model(), plan, form.samples(), output=output).verification
+    assert measured.proven and measured.accuracy.error < 2 * emulated.accuracy.error

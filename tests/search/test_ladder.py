@@ -173,13 +173,17 @@ def test_the_ladder_first_promotes_the_layer_that_loses_a_signal_on_an_offset(tm
 
 
 @pytest.mark.parametrize("head", [16, 64])
-def test_attention_never_accumulates_in_fp32_in_its_second_matmul_alone(head, tmp_path):
+@pytest.mark.parametrize(("batch", "order"), [((1,), [0, 2, 1]), ((1, 1), [0, 1, 3, 2])])
+def test_attention_never_accumulates_in_fp32_in_its_second_matmul_alone(
+    head, batch, order, tmp_path
+):
     """The second MatMul sums far more terms than the first, so it has most of the error."""
+    shape = [*batch, 1024, head]
     example = Example(
-        f"""(float[1,1024,{head}] x) => (float[1,1024,{head}] y) {{
-        q = MatMul(x, w)  k = Transpose<perm=[0,2,1]>(x)  [scores] s = MatMul(q, k)
+        f"""(float{shape} x) => (float{shape} y) {{
+        q = MatMul(x, w)  k = Transpose<perm={order}>(x)  [scores] s = MatMul(q, k)
         p = Softmax(s)  [mix] y = MatMul(p, x) }}""",
-        zoo.normal(1, 1024, head),
+        zoo.normal(*shape),
         {"w": matrix(head, head, gain=0.01)},
     )
     given = {"tensorrt": "rtx", "tolerance": 3e-3, "output": tmp_path, **EMULATED}

@@ -188,7 +188,7 @@ class Steps:
         return self._append(make_node(op, map(self._tensor, inputs), name, name, **attributes))
 
     def along(self, op: str, tensor: str, axis: int, **attributes: object) -> str:
-        """Add a ReduceSum or an Unsqueeze, whose axes are an attribute before opset 13."""
+        """Add a ReduceSum, Squeeze or Unsqueeze, whose axes are an attribute before opset 13."""
         if self.model.opset < FIRST_WITH_AXES_INPUT:
             return self.add(op, tensor, axes=[axis], **attributes)
         return self.add(op, tensor, self.integers("axes", axis), **attributes)

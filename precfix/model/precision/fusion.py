@@ -13,7 +13,7 @@ from precfix.model.graph.operators import COMPUTE_BOUND, CONVS
 # The activations that an INT8 kernel can apply to its own result.
 FUSED_ACTIVATIONS = ("Relu", "LeakyRelu", "Clip")
 _WITH_EPILOGUE = CONVS | {"Gemm", "MatMul"}
-_POINTWISE = frozenset(
+POINTWISE = frozenset(
     {"Add", "Sub", "Mul", "Div", "Min", "Max", "BatchNormalization", "Identity", "Erf", "Gelu"}
     | {"Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Mish", "Elu", *FUSED_ACTIVATIONS}
 )
@@ -112,7 +112,7 @@ def pointwise_fusions(model: Model, heads: Collection[str]) -> dict[str, str]:
     for node in (n for n in model.nodes.values() if n.name in among_convs):
         producers = (model.producers.get(name) for name in model.computed_inputs(node))
         kernels = {joined.get(each.name, each.name) if each else "" for each in producers}
-        if node.kind in _POINTWISE and len(kernels) == 1 and (head := kernels.pop()) in heads:
+        if node.kind in POINTWISE and len(kernels) == 1 and (head := kernels.pop()) in heads:
             joined[node.name] = head
     return joined
 

@@ -1,0 +1,115 @@
+"""Predict where TensorRT-RTX does not give a Conv or GEMM layer the precision that its types state.
+
+The builder removes Casts to FP32 around a layer, and then runs it with FP16 weights. Release 1.4
+accumulates FP16 operands in FP32 only in two kinds of kernel: flash attention, and a GEMM that is
+fused with a following FP32 operator. These rules follow the layers that releases 1.4 and 1.7 build.
+They assume the less accurate kernel where the two differ, or where a pattern is unknown.
+"""
+
+from collections.abc import Collection, Iterator
+
+from precfix.model.graph.model import SHAPE_READERS, Model, Node
+from precfix.model.graph.operators import COMPUTE_BOUND, CONVS, MATRIX_PRODUCTS, MOVEMENT
+from precfix.model.graph.weights import FLOAT, REDUCED
+from precfix.model.precision.fusion import POINTWISE, attention_pairs
+
+_COPIES = frozenset({"Identity", "Cast"})
+# The builder moves Casts past these operators, and removes those that cancel out.
+_VIEWS = frozenset({"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"})
+_ON_SCORES = _COPIES | {"Add", "Sub", "Mul", "Div", "Where"}
+_LARGEST_HEAD = 256
+
+
+def demoted_layers(model: Model) -> set[str]:
+    """Find the FP32 layers between two Casts, which the builder runs in the narrower type."""
+
+    def is_between_casts(node: Node) -> bool:
+        source = model.producers.get(_origin(model, node.inputs[0], _VIEWS))
+        widened = source and source.kind == "Cast" and model.dtype(source.inputs[0]) in REDUCED
+        readers = [*_readers(model, node.outputs[0], _VIEWS)]
+        return bool(widened and readers) and all(
+            reader.kind == "Cast" and model.dtype(reader.outputs[0]) in REDUCED
+            for reader in readers
+        )
+
+    layers = (node for node in model.nodes.values() if node.kind in CONVS | MATRIX_PRODUCTS)
+    found = {n.name for n in layers if model.dtype(n.outputs[0]) == FLOAT and is_between_casts(n)}
+    return found and found - in_flash_attention(model)
+
+
+def in_flash_attention(model: Model) -> set[str]:
+    """Find the MatMuls of the attention blocks whose fused kernel can accumulate in FP32."""
+    found: set[str] = set()
+    for names in attention_pairs(model).items():
+        second, first = map(model.nodes.__getitem__, names)
+        softmax = model.producers.get(_origin(model, second.inputs[0], _COPIES))
+        is_plain = [softmax] == [*_readers(model, first.outputs[0], _ON_SCORES)]
+        is_plain &= all(n.kind in _VIEWS for n in _readers(model, second.outputs[0], _COPIES))
+        shapes = (model.value(name).shape or () for name in (first.inputs[0], second.inputs[1]))
+        heads = (shape[-1] if len(shape) > 3 else None for shape in shapes)
+        if is_plain and all(isinstance(size, int) and size <= _LARGEST_HEAD for size in heads):
+            found.update(names)
+    return found
+
+
+def takes_epilogue(model: Model, node: Node) -> bool:
+    """Whether a node is a GEMM that can be fused with the pointwise nodes after it.
+
+    The builder reshapes an input that has more axes or a dynamic batch, which prevents that. It
+    also takes over a Reshape that only joins rows.
+    """
+    shape = model.value(node.inputs[0]).shape or ()
+    before = model.value(_origin(model, node.inputs[0], _COPIES | {"Reshape", "Flatten"})).shape
+    if len(shape) == 2 and (not before or before[-1] == shape[-1]):
+        shape = before or ()
+    has_plain_rows = len(shape) == 2 or (len(shape) == 3 and isinstance(shape[0], int))
+    return has_plain_rows and _has_matrix(model, node)
+
+
+def may_be_merged(model: Model, node: Node) -> bool:
+    """Whether another GEMM reads the same tensor. The builder merges such GEMMs instead."""
+    shared = _origin(model, node.inputs[0], _VIEWS | _COPIES)
+    readers = _readers(model, shared, _VIEWS | _COPIES)
+    return any(each.name != node.name and _has_matrix(model, each) for each in readers)
+
+
+def may_lose_epilogue(model: Model, node: Node) -> bool:
+    """Whether the pointwise nodes after a GEMM lead to a reduction, whose kernel can take them.
+
+    A kernel takes no nodes from before a change of rank.
+    """
+    rank = len(model.value(node.outputs[0]).shape or ())
+    pending, seen = [node], set[str]()
+    while pending:
+        for reader in _readers(model, pending.pop().outputs[0], _VIEWS | _COPIES):
+            shape = model.value(reader.inputs[0]).shape
+            if reader.kind in POINTWISE:
+                shape = model.value(reader.outputs[0]).shape
+            if reader.name in seen or (rank and shape is not None and len(shape) != rank):
+                continue
+            seen.add(reader.name)
+            if reader.kind in POINTWISE | {"Where"}:
+                pending.append(reader)
+            elif reader.kind not in COMPUTE_BOUND | MOVEMENT:
+                return True
+    return False
+
+
+def _has_matrix(model: Model, node: Node) -> bool:
+    kernel = model.weights.get(node.inputs[1]) if node.kind in ("MatMul", "Gemm") else None
+    return kernel is not None and len(kernel.shape) == 2
+
+
+def _origin(model: Model, tensor: str, through: Collection[str]) -> str:
+    while (producer := model.producers.get(tensor)) and producer.kind in through:
+        tensor = producer.inputs[0]
+    return tensor
+
+
+def _readers(model: Model, tensor: str, through: Collection[str]) -> Iterator[Node]:
+    """Yield the nodes that read a tensor's values, directly or through the given operators."""
+    for node in dict.fromkeys(node for node, _ in model.uses(tensor)):
+        if node.kind in through:
+            yield from _readers(model, node.outputs[0], through)
+        elif node.kind not in SHAPE_READERS:
+            yield node

@@ -1,0 +1,75 @@
+"""Make TensorRT-RTX keep a plan's FP32 layers and FP32 accumulators.
+
+`model/precision/rtx_builder.py` describes how the builder would lose them. Every guard is an FP32
+Add of a value too small to change an FP16 number, because the builder cannot remove such a node.
+"""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+
+from precfix.model.graph.edit import Edit, Steps
+from precfix.model.graph.model import Model, Node
+from precfix.model.graph.weights import FLOAT, Array
+from precfix.model.precision.rtx_builder import (
+    demoted_layers,
+    may_be_merged,
+    may_lose_epilogue,
+)
+from precfix.targets.formats import FP16
+
+_TINY = 2.0**-60  # far below FP16's smallest number
+
+
+class _Guards(Edit):
+    def declare(self, node: Node) -> None:
+        """Record the shape too, because the emulator reads it from the guarded model."""
+        value = self._values[node.inputs[0]]
+        shape = value.shape
+        if shape is not None and node.op in ("Squeeze", "Unsqueeze"):
+            shape = shape[1:] if node.op == "Squeeze" else (1, *shape)
+        dtype = node.attribute("to", value.dtype)
+        self._values[node.outputs[0]] = replace(value, dtype=dtype, shape=shape)
+
+    def with_fp32_operand(self, node: Node) -> list[Node]:
+        """Give an FP32 layer an input that is more than a Cast."""
+        steps = Steps(self, node)
+        operand = steps.add("Add", steps.x, _TINY)
+        return [*steps.nodes, replace(node, inputs=(operand, *node.inputs[1:]))]
+
+    def with_fp32_epilogue(self, node: Node, number: int) -> list[Node]:
+        """Follow an FP16 GEMM with an FP32 bias, and keep the two in one kernel.
+
+        `number` makes the guard on its input differ from the others, so that they are not merged.
+        """
+        model, steps = self.model, Steps(self, node)
+        operand, total = steps.x, steps.fresh("sum")
+        if may_be_merged(model, node):
+            operand = _through_fp32(steps, operand, np.array(_TINY * number))
+        steps.nodes.append(replace(node, inputs=(operand, *node.inputs[1:]), outputs=(total,)))
+        self._values[total] = model.value(node.outputs[0])
+        columns = model.weights[node.inputs[1]].shape[-1 - node.attribute("transB", 0)]
+        result = _through_fp32(steps, total, np.full(columns, _TINY))
+        if may_lose_epilogue(model, node):
+            apart = _through_fp32(steps, steps.along("Unsqueeze", result, 0), np.array(_TINY))
+            steps.along("Squeeze", apart, 0)
+        return [*steps.nodes[:-1], replace(steps.nodes[-1], outputs=node.outputs)]
+
+
+def _through_fp32(steps: Steps, tensor: str, tiny: Array) -> str:
+    added = steps.add("Add", steps.add("Cast", tensor, to=FLOAT), tiny.astype(np.float32))
+    return steps.add("Cast", added, to=FP16.onnx_type)
+
+
+def with_guards(typed: Model, summed: Collection[str]) -> Model:
+    """Guard the FP32 layers that would be demoted, and the FP16 GEMMs among the `summed` nodes."""
+    guards, demoted = _Guards(typed), demoted_layers(typed)
+    numbers = {name: index + 1 for index, name in enumerate(sorted(summed))}
+
+    def replacement(node: Node) -> list[Node] | None:
+        if node.name in numbers and typed.dtype(node.outputs[0]) != FLOAT:
+            return guards.with_fp32_epilogue(node, numbers[node.name])
+        return guards.with_fp32_operand(node) if node.name in demoted else None
+
+    return guards.finish(replacement)
