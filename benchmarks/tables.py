@@ -102,10 +102,11 @@ def _int8(*, full: bool) -> str:
     for case, (tool, label) in product(CASES.values(), _INT8_TOOLS.items()):
         run = _read(f"int8/{case.name}/{tool}")
         cells = [case.label, label, "build fails" if "build_error" in run else _NOT_RUN, ""]
-        if "time" in run:
+        if "score" in run:
             drop = f"{run['reference'] - run['score']:.1f} of {run['reference']:.1f}"
             interval = f" ({run['low']:.1f} to {run['high']:.1f})"
-            cells[2:] = drop + interval * full, f"{run['time']:.2f}x"
+            time = f"{run['time']:.2f}x" if "time" in run else "not timed"
+            cells[2:] = drop + interval * full, time
         if full and run:
             share = f"{run['int8_share']:.0%} in INT8" if "int8_share" in run else ""
             rows.append([*cells, run.get("cpu_seconds", ""), run.get("setting", share)])
