@@ -26,10 +26,10 @@ from precfix.model.precision.rtx_builder import takes_epilogue
 from precfix.model.precision.scaling_rules import RELU_BEYOND
 from precfix.model.precision.structure import Structure
 from precfix.plan import ConstantEdit, Plan, RoundedWeight
+from precfix.repairs.guards import with_guards
 from precfix.repairs.int8.quantizers import stored_ranges, with_quantizers
 from precfix.repairs.products import with_split_products
 from precfix.repairs.references import check_references
-from precfix.repairs.rtx_guards import with_guards
 from precfix.repairs.scaling import operand_exponents
 from precfix.targets.formats import FP16
 from precfix.targets.kernels import kernels_of
@@ -65,9 +65,7 @@ def convert(structure: Structure, plan: Plan) -> Model:
     converter = _Converter(structure, plan)
     typed = with_quantizers(structure.model, converter.run(), plan, converter.reads)
     typed = with_split_products(structure.model, typed, plan.split_products)
-    if kernels_of(plan.platform).drops_casts:
-        return with_guards(typed, plan.nodes_in(Precision.FP16_FP32_SUM))
-    return typed
+    return with_guards(typed, plan)
 
 
 def convert_with_ranges(structure: Structure, plan: Plan) -> tuple[Model, dict[str, float]]:

@@ -73,9 +73,9 @@ def example(shape, body):
     return Example(text, lambda rng: {"given": rng.normal(size=sizes)}, used)
 
 
-def applied(form, dtype, repair, folder):
+def applied(form, dtype, repair, folder, release="rtx"):
     """Give all Conv and GEMM layers one precision, and return the result of applying that plan."""
-    repair(form, tensorrt="rtx", tolerance=0.5, strategies="pin")
+    repair(form, tensorrt=release, tolerance=0.5, strategies="pin")
     plan = yaml.safe_load((path := folder / "out/plan.yaml").read_text())
     names = [node.name for node in form.model().graph.node if node.name.startswith("it_")]
     plan["layers"] = [{"dtype": dtype, "device": "gpu", "reason": "rounding", "nodes": names}]
@@ -101,7 +101,7 @@ def test_fp32_accumulation_is_in_the_engine(name, repair, tmp_path):
 
 
 @pytest.mark.builds
-@pytest.mark.parametrize("dtype", ["tf32", "fp32"])
+@pytest.mark.parametrize(("dtype", "release"), [("tf32", "rtx"), ("fp32", "rtx"), ("fp32", None)])
 @pytest.mark.parametrize(
     "form",
     [
@@ -110,8 +110,8 @@ def test_fp32_accumulation_is_in_the_engine(name, repair, tmp_path):
         ("1,128,8,8", "y = ConvTranspose(x, kernel)"),
     ],
 )
-def test_a_single_fp32_layer_is_not_demoted(form, dtype, repair, tmp_path):
-    built = kernels(applied(example(*form), dtype, repair, tmp_path))
+def test_a_single_fp32_layer_is_not_demoted(form, dtype, release, repair, tmp_path):
+    built = kernels(applied(example(*form), dtype, repair, tmp_path, release))
     assert built and not any(kernel.reads_fp16 for kernel in built), built
 
 

@@ -1,10 +1,9 @@
-"""Make TensorRT-RTX keep a plan's FP32 layers and FP32 accumulators.
+"""Make a strongly typed builder keep a plan's FP32 layers and FP32 accumulators.
 
-`model/precision/rtx_builder.py` describes how the builder would lose them. Every guard is an FP32
+`model/precision/rtx_builder.py` describes how TensorRT-RTX would lose them. Every guard is an FP32
 Add of a value too small to change an FP16 number, because the builder cannot remove such a node.
 """
 
-from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +16,10 @@ from precfix.model.precision.rtx_builder import (
     may_be_merged,
     may_lose_epilogue,
 )
+from precfix.plan import Plan
 from precfix.targets.formats import FP16
+from precfix.targets.kernels import kernels_of
+from precfix.targets.precision import Precision
 
 _TINY = 2.0**-60  # far below FP16's smallest number
 
@@ -62,9 +64,18 @@ def _through_fp32(steps: Steps, tensor: str, tiny: Array) -> str:
     return steps.add("Cast", added, to=FP16.onnx_type)
 
 
-def with_guards(typed: Model, summed: Collection[str]) -> Model:
-    """Guard the FP32 layers that would be demoted, and the FP16 GEMMs among the `summed` nodes."""
+def with_guards(typed: Model, plan: Plan) -> Model:
+    """Guard the FP32 layers that would be demoted, and the GEMMs that must accumulate in FP32.
+
+    Classic TensorRT fuses such Casts into the layer too, as its documented way to accumulate in
+    FP32. So every FP32 layer is guarded, on any release that may build the typed model.
+    """
+    if "strong" not in plan.platform.typings:
+        return typed
     guards, demoted = _Guards(typed), demoted_layers(typed)
+    summed = plan.nodes_in(Precision.FP16_FP32_SUM)
+    if not kernels_of(plan.platform).drops_casts:
+        demoted -= summed
     numbers = {name: index + 1 for index, name in enumerate(sorted(summed))}
 
     def replacement(node: Node) -> list[Node] | None:
