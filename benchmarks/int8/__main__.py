@@ -6,12 +6,12 @@ follows once nothing else runs. Each step adds to the tools' files in results/in
 
 import argparse
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
@@ -30,11 +30,12 @@ from precfix.model.normalize.load import normalized, read_model
 from precfix.model.onnx_io.export import save
 from precfix.options.config import gather_options
 from precfix.progress import silent
+from precfix.storage.output_folder import TIMINGS
 from precfix.workflow.session import Session, open_session
 
 Record = dict[str, Any]
 CALIBRATORS = {"entropy": "IInt8EntropyCalibrator2", "minmax": "IInt8MinMaxCalibrator"}
-TOOLS = ("fp16", *CALIBRATORS, *PEERS, "precfix")
+TOOLS = ("precfix", "fp16", *CALIBRATORS, *PEERS)
 POLYGRAPHY = "import sys, polygraphy.tools; sys.exit(polygraphy.tools.main())"
 _LOADER = """
 import glob, numpy
@@ -115,16 +116,15 @@ class Bench:
         }
 
     def build(self, tools: Sequence[str]) -> None:
-        """Build the tools' engines side by side, and score each one as soon as it is ready."""
-        with self.session() as session, ThreadPoolExecutor(len(tools)) as pool:
+        """Build and score the tools' engines in turn.
+
+        They share a timing cache, so equal layers are timed once and get equal kernels.
+        """
+        with self.session() as session:
             backend, half = session.tensorrt(session.profile(sampled=False)), self.unseen
-            assert self.given.calibration  # read once, before the threads need it
-            builds = {pool.submit(self._build, tool, session): tool for tool in tools}
-            reference = half.reference
-            for build in as_completed(builds):
-                tool = builds[build]
+            for tool in tools:
                 try:
-                    build.result()
+                    self._build(tool, session)
                 except subprocess.CalledProcessError:
                     lines = (self.folder(tool) / "log.txt").read_text().splitlines()
                     error = next((line for line in lines if line.startswith("[E]")), lines[-1])
@@ -132,7 +132,7 @@ class Bench:
                     continue
                 engine = backend.adopt(self.folder(tool) / "model.engine")
                 records = half.records(partial(backend.run, engine))
-                drop = paired_drop(half.scorer, reference, records)
+                drop = paired_drop(half.scorer, half.reference, records)
                 scores = {key: value for key, value in vars(drop).items() if key != "classes"}
                 scores |= {"metric": half.scorer.name, "pictures": len(records)}
                 self.note(tool, scores | {"gpu": session.environment.gpu})
@@ -140,9 +140,12 @@ class Bench:
     def _build(self, tool: str, session: Session) -> None:
         """Build the others' models with the flags that trtexec would set."""
         folder, source, flags = self.folder(tool), self.case.onnx, ["--fp16", "--tf32"]
+        timings = self.case.folder / TIMINGS
         if tool == "precfix":
             plan, host = self.folder("plans") / "plan.yaml", {"host_python": self.python}
             precfix.apply(source, plan, output=folder, host=self.host, **host)
+            if not timings.exists():
+                shutil.copyfile(folder / TIMINGS, timings)
             return
         if tool in CALIBRATORS:
             for index, sample in enumerate(self.given.calibration):
@@ -153,7 +156,6 @@ class Bench:
         elif tool in PEERS:
             source, flags = folder / "model.onnx", [*flags, "--int8"]
         legal = legalize(normalized(read_model(source).model), session.platform.release).model
-        timings = self.case.folder / f"{tool}.timings"
         flags += ["--save-timing-cache", str(timings)]
         if timings.exists():
             flags += ["--load-timing-cache", str(timings)]
