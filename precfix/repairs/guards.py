@@ -12,6 +12,7 @@ from precfix.model.graph.edit import Edit, Steps
 from precfix.model.graph.model import Model, Node
 from precfix.model.graph.weights import FLOAT, Array
 from precfix.model.precision.rtx_builder import (
+    computed_operand,
     demoted_layers,
     may_be_merged,
     may_lose_epilogue,
@@ -27,7 +28,7 @@ _TINY = 2.0**-60  # far below FP16's smallest number
 class _Guards(Edit):
     def declare(self, node: Node) -> None:
         """Record the shape too, because the emulator reads it from the guarded model."""
-        value = self._values[node.inputs[0]]
+        value = self._values.get(node.inputs[0]) or self.model.value(node.inputs[0])
         shape = value.shape
         if shape is not None and node.op in ("Squeeze", "Unsqueeze"):
             shape = shape[1:] if node.op == "Squeeze" else (1, *shape)
@@ -36,9 +37,9 @@ class _Guards(Edit):
 
     def with_fp32_operand(self, node: Node) -> list[Node]:
         """Give an FP32 layer an input that is more than a Cast."""
-        steps = Steps(self, node)
-        operand = steps.add("Add", steps.x, _TINY)
-        return [*steps.nodes, replace(node, inputs=(operand, *node.inputs[1:]))]
+        steps, inputs, slot = Steps(self, node), [*node.inputs], computed_operand(self.model, node)
+        inputs[slot] = steps.add("Add", inputs[slot], _TINY)
+        return [*steps.nodes, replace(node, inputs=tuple(inputs))]
 
     def with_fp32_epilogue(self, node: Node, number: int) -> list[Node]:
         """Follow an FP16 GEMM with an FP32 bias, and keep the two in one kernel.

@@ -24,7 +24,8 @@ def demoted_layers(model: Model) -> set[str]:
     """Find the FP32 layers between two Casts, which the builder runs in the narrower type."""
 
     def is_between_casts(node: Node) -> bool:
-        source = model.producers.get(_origin(model, node.inputs[0], _VIEWS))
+        operand = node.inputs[computed_operand(model, node)]
+        source = model.producers.get(_origin(model, operand, _VIEWS))
         widened = source and source.kind == "Cast" and model.dtype(source.inputs[0]) in REDUCED
         readers = [*_readers(model, node.outputs[0], _VIEWS)]
         return bool(widened and readers) and all(
@@ -35,6 +36,11 @@ def demoted_layers(model: Model) -> set[str]:
     layers = (node for node in model.nodes.values() if node.kind in CONVS | MATRIX_PRODUCTS)
     found = {n.name for n in layers if model.dtype(n.outputs[0]) == FLOAT and is_between_casts(n)}
     return found and found - in_flash_attention(model)
+
+
+def computed_operand(model: Model, node: Node) -> int:
+    """Return the index of a layer's first input that is not a constant, or a Cast of one."""
+    return int(_origin(model, node.inputs[0], _COPIES) in model.weights and len(node.inputs) > 1)
 
 
 def in_flash_attention(model: Model) -> set[str]:

@@ -45,6 +45,7 @@ FORMS = {
     "four axes": ("4,8,8,128", "y = MatMul(x, w)", False),
     "dynamic batch": ("N,64,128", f"h = MatMul(x, w)  y = {NORM}(h, b)", False),
     "joined rows": ("N,64,128", "r = Flatten<axis=2>(x)  y = MatMul(r, w)", False),
+    "weights first": ("128,64", "y = MatMul(w, x)", False),
     "einsum": (ROWS, 'y = Einsum<equation="bik,kj->bij">(x, w)', False),
     "two activations": (ROWS, "t = Transpose<perm=[0,2,1]>(x)  y = MatMul(x, t)", False),
     "attention on three axes": ("2,64,32", HEADS.format([0, 2, 1], SOFTMAX), False),
@@ -105,7 +106,7 @@ def test_fp32_accumulation_is_in_the_engine(name, repair, tmp_path):
 @pytest.mark.parametrize(
     "form",
     [
-        *(FORMS[name][:2] for name in ("alone", "softmax", "einsum", "two activations")),
+        *(FORMS[name][:2] for name in ("alone", "weights first", "einsum", "two activations")),
         ("1,128,8,8", "y = Conv(x, kernel, b)"),
         ("1,128,8,8", "y = ConvTranspose(x, kernel)"),
     ],
