@@ -54,8 +54,7 @@ def find_floors(model: Model, ranges: Ranges) -> Floors:
 
 def _origin(model: Model, tensor: str) -> str | None:
     """Return the operator that computed a tensor, ignoring data movement and casts."""
-    while (node := model.producers.get(tensor)) and node.kind in (MOVEMENT | {"Cast"}) - {"Where"}:
-        tensor = node.inputs[0]
+    node = model.producers.get(model.origin(tensor, (MOVEMENT | {"Cast"}) - {"Where"}))
     return node.kind if node else None
 
 

@@ -68,15 +68,18 @@ def _through_fp32(steps: Steps, tensor: str, tiny: Array) -> str:
 def with_guards(typed: Model, plan: Plan) -> Model:
     """Guard the FP32 layers that would be demoted, and the GEMMs that must accumulate in FP32.
 
-    Classic TensorRT fuses such Casts into the layer too, as its documented way to accumulate in
-    FP32. So every FP32 layer is guarded, on any release that may build the typed model.
+    Classic TensorRT also fuses the Casts around an FP32 layer into an FP16 kernel, which is its
+    documented way to accumulate in FP32. So such a layer is guarded on every release with strong
+    typing, unless that kernel is what the plan asks for.
     """
     if "strong" not in plan.platform.typings:
         return typed
-    guards, demoted = _Guards(typed), demoted_layers(typed)
-    summed = plan.nodes_in(Precision.FP16_FP32_SUM)
+    demoted, summed = demoted_layers(typed), plan.nodes_in(Precision.FP16_FP32_SUM)
+    if not demoted and not summed:
+        return typed
     if not kernels_of(plan.platform).drops_casts:
         demoted -= summed
+    guards = _Guards(typed)
     numbers = {name: index + 1 for index, name in enumerate(sorted(summed))}
 
     def replacement(node: Node) -> list[Node] | None:

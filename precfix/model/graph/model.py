@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any
@@ -167,6 +167,12 @@ class Model:
     def uses(self, tensor: str) -> list[tuple[Node, int]]:
         """Return each node that reads `tensor`, with its position among the node's operands."""
         return self._uses.get(tensor, [])
+
+    def origin(self, tensor: str, through: Container[str]) -> str:
+        """Follow a tensor back through the first inputs of the given operators."""
+        while (producer := self.producers.get(tensor)) and producer.kind in through:
+            tensor = producer.inputs[0]
+        return tensor
 
     def value(self, tensor: str) -> Value:
         if weight := self.weights.get(tensor):

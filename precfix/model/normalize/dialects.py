@@ -104,13 +104,8 @@ class _Editor:
         shape = self._model.value(node.inputs[0]).shape
         if not has_lengths(node) or not shape:
             return node
-        steps, tensor = (
-            shape[min(node.attribute("layout", 0), len(shape) - 1)],
-            node.inputs[_LENGTHS],
-        )
-        while (source := self._model.producers.get(tensor)) and source.kind in ("Expand", "Tile"):
-            tensor = source.inputs[0]
-        weight = self.weights.get(tensor)
+        steps = shape[min(node.attribute("layout", 0), len(shape) - 1)]
+        weight = self.weights.get(self._model.origin(node.inputs[_LENGTHS], ("Expand", "Tile")))
         if not (weight and isinstance(steps, int) and np.all(weight.array() == steps)):
             return node
         return replace(node, inputs=(*node.inputs[:_LENGTHS], "", *node.inputs[_INITIAL_STATE:]))

@@ -25,7 +25,7 @@ def demoted_layers(model: Model) -> set[str]:
 
     def is_between_casts(node: Node) -> bool:
         operand = node.inputs[computed_operand(model, node)]
-        source = model.producers.get(_origin(model, operand, _VIEWS))
+        source = model.producers.get(model.origin(operand, _VIEWS))
         widened = source and source.kind == "Cast" and model.dtype(source.inputs[0]) in REDUCED
         readers = [*_readers(model, node.outputs[0], _VIEWS)]
         return bool(widened and readers) and all(
@@ -35,12 +35,12 @@ def demoted_layers(model: Model) -> set[str]:
 
     layers = (node for node in model.nodes.values() if node.kind in CONVS | MATRIX_PRODUCTS)
     found = {n.name for n in layers if model.dtype(n.outputs[0]) == FLOAT and is_between_casts(n)}
-    return found and found - in_flash_attention(model)
+    return found - in_flash_attention(model) if found else found
 
 
 def computed_operand(model: Model, node: Node) -> int:
     """Return the index of a layer's first input that is not a constant, or a Cast of one."""
-    return int(_origin(model, node.inputs[0], _COPIES) in model.weights and len(node.inputs) > 1)
+    return int(model.origin(node.inputs[0], _COPIES) in model.weights and len(node.inputs) > 1)
 
 
 def in_flash_attention(model: Model) -> set[str]:
@@ -48,7 +48,7 @@ def in_flash_attention(model: Model) -> set[str]:
     found: set[str] = set()
     for names in attention_pairs(model).items():
         second, first = map(model.nodes.__getitem__, names)
-        softmax = model.producers.get(_origin(model, second.inputs[0], _COPIES))
+        softmax = model.producers.get(model.origin(second.inputs[0], _COPIES))
         is_plain = [softmax] == [*_readers(model, first.outputs[0], _ON_SCORES)]
         is_plain &= all(n.kind in _VIEWS for n in _readers(model, second.outputs[0], _COPIES))
         shapes = (model.value(name).shape or () for name in (first.inputs[0], second.inputs[1]))
@@ -65,7 +65,7 @@ def takes_epilogue(model: Model, node: Node) -> bool:
     also takes over a Reshape that only joins rows.
     """
     shape = model.value(node.inputs[0]).shape or ()
-    before = model.value(_origin(model, node.inputs[0], _COPIES | {"Reshape", "Flatten"})).shape
+    before = model.value(model.origin(node.inputs[0], _COPIES | {"Reshape", "Flatten"})).shape
     if len(shape) == 2 and (not before or before[-1] == shape[-1]):
         shape = before or ()
     has_plain_rows = len(shape) == 2 or (len(shape) == 3 and isinstance(shape[0], int))
@@ -74,7 +74,7 @@ def takes_epilogue(model: Model, node: Node) -> bool:
 
 def may_be_merged(model: Model, node: Node) -> bool:
     """Whether another GEMM reads the same tensor. The builder merges such GEMMs instead."""
-    shared = _origin(model, node.inputs[0], _VIEWS | _COPIES)
+    shared = model.origin(node.inputs[0], _VIEWS | _COPIES)
     readers = _readers(model, shared, _VIEWS | _COPIES)
     return any(each.name != node.name and _has_matrix(model, each) for each in readers)
 
@@ -104,12 +104,6 @@ def may_lose_epilogue(model: Model, node: Node) -> bool:
 def _has_matrix(model: Model, node: Node) -> bool:
     kernel = model.weights.get(node.inputs[1]) if node.kind in ("MatMul", "Gemm") else None
     return kernel is not None and len(kernel.shape) == 2
-
-
-def _origin(model: Model, tensor: str, through: Collection[str]) -> str:
-    while (producer := model.producers.get(tensor)) and producer.kind in through:
-        tensor = producer.inputs[0]
-    return tensor
 
 
 def _readers(model: Model, tensor: str, through: Collection[str]) -> Iterator[Node]:
