@@ -184,12 +184,16 @@ def tensorrt_refusal(model: onnx.ModelProto) -> str | None:
 
 
 class Kernel(NamedTuple):
-    """One layer of an engine. `multiplies` means that it has a Conv or a GEMM."""
+    """One layer of an engine. `multiplies` means that it has a Conv or a GEMM.
+
+    `casts_in_fp32_layer` means that it has both a Cast and a Conv or GEMM with FP32 operands.
+    """
 
     name: str
     multiplies: bool
     reads_fp16: bool
     accumulates_in_fp32: bool
+    casts_in_fp32_layer: bool
 
 
 def tensorrt_kernels(model: onnx.ModelProto) -> list[Kernel]:
@@ -201,11 +205,16 @@ def tensorrt_kernels(model: onnx.ModelProto) -> list[Kernel]:
     log = subprocess.run(
         [sys.executable, script], input=model.SerializeToString(), capture_output=True, check=True
     ).stdout.decode("latin1")
-    layers = re.findall(r"Name: (\S+), LayerType: (\w+), Inputs: (.*?), (?:Constants|Outputs)", log)
+    layer = r"Name: (\S+), LayerType: (\w+), Inputs: (.*?), (?:Constants|Outputs)(.*)"
+    graph = onnx.shape_inference.infer_shapes(model).graph
+    types = {v.name: v.type.tensor_type.elem_type for v in (*graph.value_info, *graph.output)}
+    products = (n for n in graph.node if re.match("Conv|MatMul|Gemm|Einsum", n.op_type))
+    in_fp32 = [f"Layer: {n.name}]" for n in products if types[n.output[0]] == TensorProto.FLOAT]
     found = []
-    for name, kind, inputs in layers:
+    for name, kind, inputs, origins in re.findall(layer, log):
         narrow, attention = "Half" in inputs and "Float" not in inputs, "_mha_" in name
         wide = "hmma_fp16_traits" not in log if attention else not narrow or "Cast" in name
         multiplies = attention or kind in ("gemm", "correlation", "deconv", "runtime_fusion")
-        found.append(Kernel(name, multiplies, narrow, wide))
+        mixed = "Cast" in name and "Float" in inputs and any(each in origins for each in in_fp32)
+        found.append(Kernel(name, multiplies, narrow, wide, multiplies and mixed))
     return found

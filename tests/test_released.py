@@ -111,11 +111,23 @@ WRITTEN = json.loads((STORED / "written.json").read_text())
 FLAGS = {"--noTF32", "--fp16", "--int8", "--stronglyTyped", "--allowGPUFallback"}
 
 
+def remove_guard(graph):
+    """Remove the one `x + tiny * atan(x)` that follows a layer."""
+    (index,) = (i for i, node in enumerate(graph.node) if node.op_type == "Atan")
+    layer, _, product, total = graph.node[index - 1 : index + 3]
+    layer.output[0] = total.output[0]
+    graph.initializer.remove(next(w for w in graph.initializer if w.name == product.input[1]))
+    del graph.node[index : index + 3]
+
+
 @pytest.mark.parametrize("name", WRITTEN)
 def test_a_plan_of_format_2_gives_the_files_that_it_gave_then(name, tmp_path):
     out = tmp_path / "out"
     precfix.apply(STORED / name / "model.onnx", STORED / name / "plan.yaml", output=out, **EMULATED)
-    files = {path.name: onnx.load(path).graph.SerializeToString() for path in out.glob("*.onnx")}
+    graphs = {path.name: onnx.load(path).graph for path in out.glob("*.onnx")}
+    if name == "multiply-patches":  # TensorRT-RTX 1.4 cannot load its FP32 MatMul without a guard
+        remove_guard(graphs["model.onnx"])
+    files = {name: graph.SerializeToString() for name, graph in graphs.items()}
     files |= {path.name: path.read_bytes() for path in out.glob("calibration.cache")}
     found = {name: hashlib.sha256(content).hexdigest()[:16] for name, content in files.items()}
     flags = sorted(FLAGS.intersection((out / "trtexec.sh").read_text().split()))

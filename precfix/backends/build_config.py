@@ -225,7 +225,7 @@ def _for_weak_typing(
     if plan.int8_outputs:
         scaled, ranges = convert_with_ranges(candidate.structure, in_fp32)
     else:
-        scaled, ranges = convert(candidate.structure, in_fp32), {}
+        scaled, ranges = convert(candidate.structure, in_fp32, guarded=False), {}
     pinned = {*plan.pinned, *(name for name, why in fixed.items() if why != "quantized")}
     pinned.update(_fp32_shifts(candidate, scaled, frozenset(pinned)))
     legal = legalize(scaled, release)

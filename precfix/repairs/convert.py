@@ -57,15 +57,16 @@ class _Scope:
     made: ChainMap[tuple[str, _Form], str]
 
 
-def convert(structure: Structure, plan: Plan) -> Model:
+def convert(structure: Structure, plan: Plan, *, guarded: bool = True) -> Model:
     """Apply a plan.
 
-    The result keeps the names, order and types of the model's inputs and outputs.
+    The result keeps the names, order and types of the model's inputs and outputs. Only a strongly
+    typed builder needs it to be `guarded`.
     """
     converter = _Converter(structure, plan)
     typed = with_quantizers(structure.model, converter.run(), plan, converter.reads)
     typed = with_split_products(structure.model, typed, plan.split_products)
-    return with_guards(typed, plan)
+    return with_guards(typed, plan) if guarded else typed
 
 
 def convert_with_ranges(structure: Structure, plan: Plan) -> tuple[Model, dict[str, float]]:

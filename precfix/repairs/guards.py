@@ -1,7 +1,8 @@
 """Make a strongly typed builder keep a plan's FP32 layers and FP32 accumulators.
 
-`model/precision/rtx_builder.py` describes how TensorRT-RTX would lose them. Every guard is an FP32
-Add of a value too small to change an FP16 number, because the builder cannot remove such a node.
+`model/precision/rtx_builder.py` describes how TensorRT-RTX would lose them, or fail to load them.
+Every guard is an FP32 Add of a value too small to change the result, because the builder cannot
+remove such a node.
 """
 
 from dataclasses import replace
@@ -14,6 +15,7 @@ from precfix.model.graph.weights import FLOAT, Array
 from precfix.model.precision.rtx_builder import (
     computed_operand,
     demoted_layers,
+    layers_fused_with_casts,
     may_be_merged,
     may_lose_epilogue,
 )
@@ -41,6 +43,17 @@ class _Guards(Edit):
         inputs[slot] = steps.add("Add", inputs[slot], _TINY)
         return [*steps.nodes, replace(node, inputs=tuple(inputs))]
 
+    def in_its_own_kernel(self, node: Node) -> list[Node]:
+        """Keep the nodes after an FP32 layer out of its kernel.
+
+        The builder fuses no Atan with a layer, and `x + tiny * atan(x)` is exactly x in FP32.
+        """
+        steps = Steps(self, node)
+        steps.nodes.append(replace(node, outputs=(total := steps.fresh("sum"),)))
+        self._values[total] = self.model.value(node.outputs[0])
+        steps.add("Add", total, steps.add("Mul", steps.add("Atan", total), _TINY))
+        return [*steps.nodes[:-1], replace(steps.nodes[-1], outputs=node.outputs)]
+
     def with_fp32_epilogue(self, node: Node, number: int) -> list[Node]:
         """Follow an FP16 GEMM with an FP32 bias, and keep the two in one kernel.
 
@@ -65,15 +78,26 @@ def _through_fp32(steps: Steps, tensor: str, tiny: Array) -> str:
     return steps.add("Cast", added, to=FP16.onnx_type)
 
 
+def _with_casts_unfused(typed: Model) -> Model:
+    if not (fused := layers_fused_with_casts(typed)):
+        return typed
+    guards = _Guards(typed)
+    return guards.finish(lambda n: guards.in_its_own_kernel(n) if n.name in fused else None)
+
+
 def with_guards(typed: Model, plan: Plan) -> Model:
     """Guard the FP32 layers that would be demoted, and the GEMMs that must accumulate in FP32.
 
     Classic TensorRT also fuses the Casts around an FP32 layer into an FP16 kernel, which is its
     documented way to accumulate in FP32. So such a layer is guarded on every release with strong
     typing, unless that kernel is what the plan asks for.
+
+    If the model may be built by TensorRT-RTX, no FP32 layer shares its kernel with a Cast.
     """
     if "strong" not in plan.platform.typings:
         return typed
+    if not plan.platform.is_classic and plan.device != "dla":
+        typed = _with_casts_unfused(typed)
     demoted, summed = demoted_layers(typed), plan.nodes_in(Precision.FP16_FP32_SUM)
     if not demoted and not summed:
         return typed

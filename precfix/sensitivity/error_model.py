@@ -111,11 +111,10 @@ class _ErrorModel:
     ) -> None:
         self._structure, self._plan, self._kernels = structure, plan, kernels_of(plan.platform)
         unpinned = replace(plan, layers=(), split_products=(), int8_ranges={})
-        exact = convert(
-            structure, replace(unpinned, target="fp32", rounded_weights=true_weights, constants=())
-        )
+        in_fp32 = replace(unpinned, target="fp32", rounded_weights=true_weights, constants=())
+        exact, reduced = (convert(structure, each, guarded=False) for each in (in_fp32, unpinned))
         self._graph = replace(exact.graph, outputs=tuple(outputs)).pruned()
-        self._exact, self._reduced, self._tape = exact, convert(structure, unpinned), Tape(exact)
+        self._exact, self._reduced, self._tape = exact, reduced, Tape(exact)
         self._compensated = {each.node for each in unpinned.weights_in_use}
         self._names, self._loops = Names.beside(exact), LoopProbes(self._tape, structure)
         self._sums = {node.name: self._fp16_sum(node) for node in exact.nodes.values()}

@@ -239,3 +239,10 @@ def test_every_guarded_form_runs(name, repair, tmp_path):
     plan, output = tmp_path / "out/plan.yaml", tmp_path / "engine"
     measured = precfix.apply(form.model(), plan, form.samples(), output=output).verification
     assert measured.proven and measured.accuracy.error < 2 * emulated.accuracy.error
+
+
+@pytest.mark.parametrize("seed", range(9))
+def test_any_mix_of_fp16_and_fp32_layers_runs(seed):
+    form, converted = guarded.mixed_at_random(seed)
+    options = {"backend": "tensorrt", "tolerance": 0.05}
+    assert precfix.verify(form.model(), converted, form.samples(), **options).passed

@@ -2,14 +2,16 @@
 
 The builder removes Casts to FP32 around a layer, and then runs it with FP16 weights. Release 1.4
 accumulates FP16 operands in FP32 only in two kinds of kernel: flash attention, and a GEMM that is
-fused with a following FP32 operator. These rules follow the layers that releases 1.4 and 1.7 build.
-They assume the less accurate kernel where the two differ, or where a pattern is unknown.
+fused with a following FP32 operator. It cannot load a kernel that has an FP32 GEMM and a Cast.
+These rules follow the layers that releases 1.4 and 1.7 build. They assume the worse kernel where
+the two differ, or where a pattern is unknown.
 """
 
+import heapq
 from collections.abc import Collection, Iterator
 
 from precfix.model.graph.model import SHAPE_READERS, Model, Node
-from precfix.model.graph.operators import COMPUTE_BOUND, CONVS, MATRIX_PRODUCTS, MOVEMENT
+from precfix.model.graph.operators import COMPUTE_BOUND, CONVS, MATRIX_PRODUCTS, MOVEMENT, NORMS
 from precfix.model.graph.weights import FLOAT, REDUCED
 from precfix.model.precision.fusion import POINTWISE, attention_pairs
 
@@ -18,24 +20,103 @@ _COPIES = frozenset({"Identity", "Cast"})
 _VIEWS = frozenset({"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"})
 _ON_SCORES = _COPIES | {"Add", "Sub", "Mul", "Div", "Where"}
 _LARGEST_HEAD = 256
+_NEVER_IN_EPILOGUES = (
+    COMPUTE_BOUND
+    | NORMS
+    | {
+        "Softmax",
+        "LogSoftmax",
+        "Sin",
+        "Cos",
+        "Atan",
+        "Resize",
+        "Concat",
+        "Split",
+        "Slice",
+        "Gather",
+    }
+)
 
 
 def demoted_layers(model: Model) -> set[str]:
     """Find the FP32 layers between two Casts, which the builder runs in the narrower type."""
-
-    def is_between_casts(node: Node) -> bool:
-        operand = node.inputs[computed_operand(model, node)]
-        source = model.producers.get(model.origin(operand, _VIEWS))
-        widened = source and source.kind == "Cast" and model.dtype(source.inputs[0]) in REDUCED
-        readers = [*_readers(model, node.outputs[0], _VIEWS)]
-        return bool(widened and readers) and all(
-            reader.kind == "Cast" and model.dtype(reader.outputs[0]) in REDUCED
-            for reader in readers
-        )
-
-    layers = (node for node in model.nodes.values() if node.kind in CONVS | MATRIX_PRODUCTS)
-    found = {n.name for n in layers if model.dtype(n.outputs[0]) == FLOAT and is_between_casts(n)}
+    found = {node.name for node in _fp32_layers(model) if _is_between_casts(model, node)}
     return found - in_flash_attention(model) if found else found
+
+
+def layers_fused_with_casts(model: Model) -> set[str]:
+    """Find the FP32 layers whose kernel may also get a Cast to or from a narrower type."""
+    nodes = [*model.nodes.values()]
+    positions = {node.name: index for index, node in enumerate(nodes)}
+
+    def may_get_cast(layer: Node) -> bool:
+        """Follow the layer's result in graph order. A kernel has only one output."""
+        pending, seen = [positions[layer.name]], set[str]()
+        while pending:
+            node = nodes[heapq.heappop(pending)]
+            if node is not layer and _has_cast(model, node):
+                return True
+            readers = [each for name in node.outputs for each in _readers(model, name, ())]
+            if node.outputs[0] in model.interface or not all(map(_may_be_in_epilogue, readers)):
+                return False
+            for name in {reader.name for reader in readers} - seen:
+                seen.add(name)
+                heapq.heappush(pending, positions[name])
+        return False
+
+    found = {node.name for node in _fp32_layers(model) if may_get_cast(node)}
+    return found - _in_fp16_attention(model) if found else found
+
+
+def _fp32_layers(model: Model) -> Iterator[Node]:
+    """Yield the FP32 Conv and GEMM layers. One whose input is dequantized runs in INT8."""
+    for node in model.nodes.values():
+        if node.kind in CONVS | MATRIX_PRODUCTS and model.dtype(node.outputs[0]) == FLOAT:
+            operand = model.origin(node.inputs[computed_operand(model, node)], _VIEWS)
+            if not (maker := model.producers.get(operand)) or maker.kind != "DequantizeLinear":
+                yield node
+
+
+def _in_fp16_attention(model: Model) -> set[str]:
+    """Find the FP32 MatMuls whose Casts only ask flash attention for FP32 accumulators.
+
+    That kernel does not load if only the second MatMul asks.
+    """
+
+    def asks(node: Node) -> bool:
+        return _is_between_casts(model, node) and _is_widened(model, node.inputs[1])
+
+    flash, found = in_flash_attention(model), set[str]()
+    for names in attention_pairs(model).items():
+        second, first = map(model.nodes.__getitem__, names)
+        is_narrow = model.dtype(second.outputs[0]) in REDUCED
+        if first.name in flash and asks(first) and (is_narrow or asks(second)):
+            found.update(names)
+    return found
+
+
+def _is_between_casts(model: Model, node: Node) -> bool:
+    widened = _is_widened(model, node.inputs[computed_operand(model, node)])
+    readers = [*_readers(model, node.outputs[0], _VIEWS)]
+    return bool(widened and readers) and all(
+        reader.kind == "Cast" and model.dtype(reader.outputs[0]) in REDUCED for reader in readers
+    )
+
+
+def _may_be_in_epilogue(node: Node) -> bool:
+    reduces = node.kind.startswith("Reduce") or node.kind.endswith("Pool")
+    return not reduces and node.kind not in _NEVER_IN_EPILOGUES
+
+
+def _has_cast(model: Model, node: Node) -> bool:
+    """Whether a node changes its result to a narrower type, or reads a tensor that has one."""
+    narrows = model.dtype(node.outputs[0]) in REDUCED
+    return narrows or any(_is_widened(model, name) for name in node.inputs)
+
+
+def _is_widened(model: Model, tensor: str) -> bool:
+    source = model.producers.get(model.origin(tensor, _VIEWS))
+    return bool(source and source.kind == "Cast" and model.dtype(source.inputs[0]) in REDUCED)
 
 
 def computed_operand(model: Model, node: Node) -> int:

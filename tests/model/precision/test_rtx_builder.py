@@ -2,14 +2,22 @@
 
 import json
 import re
+from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import yaml
 
 import precfix
+from precfix.model.onnx_io.export import to_proto
+from precfix.plan import Plan
+from precfix.repairs.convert import convert
+from precfix.targets.platforms import Platform
 from tests import zoo
+from tests.graphs import pins, structure_of
 from tests.models import Example, matrix
 from tests.oracle import tensorrt_kernels
 
@@ -99,6 +107,7 @@ def test_fp32_accumulation_is_in_the_engine(name, repair, tmp_path):
     built = kernels(result)
     assert built and all(kernel.accumulates_in_fp32 for kernel in built), built
     assert all(kernel.reads_fp16 == in_fp16_kernels for kernel in built), built
+    assert not any(kernel.casts_in_fp32_layer for kernel in built), built
 
 
 @pytest.mark.builds
@@ -113,7 +122,56 @@ def test_fp32_accumulation_is_in_the_engine(name, repair, tmp_path):
 )
 def test_a_single_fp32_layer_is_not_demoted(form, dtype, release, repair, tmp_path):
     built = kernels(applied(example(*form), dtype, repair, tmp_path, release))
-    assert built and not any(kernel.reads_fp16 for kernel in built), built
+    assert built and not any(k.reads_fp16 or k.casts_in_fp32_layer for k in built), built
+
+
+TRANSFORMER = f"""n = {NORM}(x, b)  q0 = MatMul(n, w)  q1 = Add(q0, b)  k0 = MatMul(n, v)
+    heads = Constant<value_ints=[0, 64, 4, 32]>()  rows = Constant<value_ints=[0, 64, 128]>()
+    q2 = Reshape(q1, heads)  q = Transpose<perm=[0,2,1,3]>(q2)  k1 = Reshape(k0, heads)
+    k = Transpose<perm=[0,2,3,1]>(k1)  values = Transpose<perm=[0,2,1,3]>(k1)
+    s = MatMul(q, k)  m = Add(s, mask)  p = Softmax(m)  o0 = MatMul(p, values)
+    o1 = Transpose<perm=[0,2,1,3]>(o0)  o = Reshape(o1, rows)  a = MatMul(o, w)  r = Add(a, x)
+    h = MatMul(r, v)  e = Erf(h)  g = Mul(h, e)  f = MatMul(g, w)  y = Add(f, r)"""
+CONVS = """a = Conv(x, kernel, b)  s = Sigmoid(a)  m = Mul(a, s)  c = Conv(m, kernel)  r = Add(c, x)
+    u = ConvTranspose(r, kernel)  h = HardSwish(u)  p = GlobalAveragePool(h)  f = Flatten(p)
+    g = Gemm(f, w, b)  y = Tanh(g)"""
+MIXED_FORMS = ("1,64,128", TRANSFORMER), ("N,64,128", TRANSFORMER), ("2,128,8,8", CONVS)
+
+
+def mixed_at_random(seed):
+    """Return a model, and its conversion with random runs of layers in FP32."""
+    form, rng = example(*MIXED_FORMS[seed % len(MIXED_FORMS)]), np.random.default_rng(seed)
+    structure = structure_of(form.model())
+    is_wide = np.cumsum(rng.random(len(structure.model.nodes)) < 0.3) % 2
+    plan = Plan(layers=pins(compress(structure.model.nodes, is_wide)), platform=Platform("rtx"))
+    return form, to_proto(convert(structure, plan))
+
+
+@pytest.mark.builds
+@pytest.mark.parametrize("seed", range(9))
+def test_no_fp32_layer_shares_its_kernel_with_a_cast(seed):
+    """Release 1.4 builds such a kernel, but cannot load it."""
+    built = tensorrt_kernels(mixed_at_random(seed)[1])
+    assert any(kernel.multiplies for kernel in built)
+    assert not any(kernel.casts_in_fp32_layer for kernel in built), built
+
+
+def test_the_guard_after_an_fp32_layer_changes_no_value():
+    values = np.array([[0, 1e-30, -1e-20, 1e-6, 1, -3e4, 1e20, np.inf]], np.float32).T
+    text = "(float[8,1] x) => (float[8,1] y) { [it] h = MatMul(x, w)  [log] l = Log(h) y = Neg(l) }"
+    model = Example(text, None, {"w": np.ones((1, 1))}).model()
+    converted = to_proto(convert(structure_of(model), Plan(layers=pins(["it", "log"]))))
+    (read,) = (node.input[0] for node in converted.graph.node if node.op_type == "Log")
+    converted.graph.output.insert(0, onnx.helper.make_empty_tensor_value_info(read))
+    session = onnxruntime.InferenceSession(converted.SerializeToString())
+    np.testing.assert_array_equal(session.run([read], {"x": values})[0], values)
+
+
+def test_the_model_for_weak_typing_has_no_guards(repair, tmp_path):
+    form = Example("(float[1,128,8,8] x) => (y) { y = Conv(x, kernel) }", zoo.normal(1, 128, 8, 8))
+    repair(replace(form, weights={"kernel": WEIGHTS["kernel"]}), io_dtype="fp16")
+    nodes = onnx.load(tmp_path / "out/model.fp32.onnx").graph.node
+    assert {node.op_type for node in nodes} <= {"Cast", "Conv"}
 
 
 @pytest.mark.parametrize(

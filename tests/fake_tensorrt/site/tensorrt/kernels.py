@@ -81,6 +81,7 @@ OPERATORS = {
     "Log": _plain("UNARY", np.log),
     "Sin": _plain("UNARY", np.sin),
     "Sqrt": _plain("UNARY", np.sqrt),
+    "Atan": _plain("UNARY", np.arctan),
     "Reciprocal": _plain("UNARY", np.reciprocal),
     "MatMul": _plain("MATRIX_MULTIPLY", np.matmul),
     "Where": _plain("SELECT", np.where),
