@@ -18,6 +18,7 @@ from precfix.model.graph.model import Model
 from precfix.model.graph.plugins import without_plugins
 from precfix.model.graph.weights import REDUCED, Array, Weight
 from precfix.model.legalize import with_mod_as_parsed
+from precfix.model.runtime.memory import release_memory
 from precfix.model.runtime.session import CpuSession, RuntimeFailure, cpu_count
 from precfix.repairs.placement import with_inserted
 from precfix.samples.store import SampleSet
@@ -91,3 +92,5 @@ class Emulator:
                     yield from list(pool.map(run, indices[start : start + width]))
         except RuntimeFailure as error:
             raise CandidateError(f"it fails to run: {error}") from error
+        finally:
+            release_memory()

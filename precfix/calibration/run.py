@@ -20,6 +20,7 @@ from precfix.model.graph.model import Model
 from precfix.model.graph.plugins import without_plugins
 from precfix.model.graph.weights import Array
 from precfix.model.precision.structure import Structure
+from precfix.model.runtime.memory import release_memory
 from precfix.model.runtime.session import CpuSession, RuntimeFailure
 from precfix.model.runtime.trace import Tracer
 from precfix.progress import Progress, Step
@@ -77,6 +78,7 @@ class Calibration:
             ranges = with_table_extremes(model, specials, ranges, first)
         usual = {} if self.seed is None else usual_ranges(model, first, self.seed)
         reached = {label: found for label in usual if (found := peaks.on(tracer, usual[label]))}
+        release_memory()
         flags = _flags(samples, indices)
         return Statistics(structure, ranges, specials, subsamples, first, flags, reached)
 

@@ -22,6 +22,7 @@ from precfix.model.graph.weights import FLOAT, Array, Weight, fits_fp16
 from precfix.model.precision.fusion import boundary, fused_groups
 from precfix.model.precision.structure import Structure
 from precfix.model.precision.sums import Writer, in_tf32, may_sum_in_fp16, write_fp16_sum
+from precfix.model.runtime.memory import release_memory
 from precfix.model.runtime.session import RuntimeFailure, as_input, cpu_count
 from precfix.plan import Plan, RoundedWeight
 from precfix.progress import Progress, Step
@@ -79,6 +80,7 @@ def take_shares(
             progress(Step("Finding each layer's share of the error", done, len(samples)))
             for nearest, rounding, value in found:
                 totals[nearest][rounding] += min(value, _LARGEST_SHARE) / len(samples)
+    release_memory()
     return Shares(*({key: value for key, value in each.items() if value > 0} for each in totals))
 
 

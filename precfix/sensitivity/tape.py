@@ -10,7 +10,6 @@ from precfix.model.graph.model import Graph, Model, Node
 from precfix.model.graph.plugins import is_plugin, recorded_results
 from precfix.model.graph.weights import Array, Weight
 from precfix.model.runtime.session import CpuSession, fragment
-from precfix.model.runtime.trace import trim_heap
 
 T = TypeVar("T")
 Tensors = Mapping[str, Any]
@@ -117,7 +116,6 @@ class Tape:
                 for node in reversed(graph.nodes[start : start + _NODES_A_STEP]):
                     yield node, tensors
             tensors.clear()
-            trim_heap()
 
     def _step(self, graph: Graph, start: int, tensors: dict[str, Any]) -> int:
         """Add a few nodes' outputs to `tensors`, and return their bytes."""

@@ -33,6 +33,7 @@ from precfix.model.graph.weights import array_digest
 from precfix.model.legalize import explained, legalize, worst_refusal
 from precfix.model.normalize.load import normalized, read_model
 from precfix.model.precision.structure import Structure
+from precfix.model.runtime.memory import release_memory
 from precfix.options import Options
 from precfix.plan import Plan
 from precfix.progress import Progress
@@ -349,6 +350,7 @@ def open_session(
     """Open a session, and remove its scratch files and close its host afterwards."""
     try:
         with reported_file_errors(), ExitStack() as cleanup:
+            cleanup.callback(release_memory)
             scratch = cleanup.enter_context(scratch_folder())
             session = Session(source, options, progress, scratch, cleanup, made_for)
             try:

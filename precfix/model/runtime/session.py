@@ -18,14 +18,9 @@ from precfix.model.graph.model import Graph, Model, Node, Shape, Value, schema_o
 from precfix.model.graph.weights import FLOATS, Array, Weight, numpy_type, onnx_type
 from precfix.model.onnx_io.containers import element_type
 from precfix.model.onnx_io.export import is_large, skeleton
-from precfix.model.runtime.buffers import (
-    from_runtime,
-    is_native,
-    run_into_arrays,
-    to_runtime,
-    wrapped,
-)
+from precfix.model.runtime.buffers import from_runtime, is_native, to_runtime, wrapped
 from precfix.model.runtime.loops import trip_failure, with_trip_limit
+from precfix.model.runtime.memory import use_shared_arena
 
 # Exporters often declare a newer IR version than ONNX Runtime accepts, without using its features.
 _NEWEST_IR = 10
@@ -61,15 +56,15 @@ class CpuSession:
     ) -> None:
         """Open the session.
 
-        A `lean` session keeps no memory arena and no spinning threads between runs, which matters
-        when many are open. `materialize` converts each large weight to the array that is fed.
+        A `lean` session has no spinning threads, which matters when many are open. `materialize`
+        converts each large weight to the array that is fed.
         """
         options = ort.SessionOptions()
         # Optimisation would drop the Cast pairs that the emulator rounds with.
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = _FATAL_ONLY
         options.intra_op_num_threads = threads or cpu_count()
-        options.enable_cpu_mem_arena = not lean
+        use_shared_arena(options)
         options.enable_mem_pattern = False
         options.add_session_config_entry("session.intra_op.allow_spinning", "0" if lean else "1")
         options.add_session_config_entry("session.force_spinning_stop", "1")
@@ -85,20 +80,13 @@ class CpuSession:
         except Exception as error:  # its exceptions share no base class
             raise RuntimeFailure(first_line(error)) from error
 
-    def run(
-        self, inputs: Mapping[str, Any], expected: Mapping[str, Value] | None = None
-    ) -> dict[str, Any]:
-        """Run the model and return its outputs by name.
-
-        The outputs' `expected` types and shapes make the run faster, and are harmless if wrong.
-        """
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Run the model and return its outputs by name."""
         feed = {
             name: as_input(self._model, name, inputs[name]) for name in self._model.graph.inputs
         }
         try:
             feed = self._weights | {name: to_runtime(value) for name, value in feed.items()}
-            if expected and (found := run_into_arrays(self._session, feed, expected)):
-                return found
             if self._native:
                 values = self._session.run(self._outputs, feed)
             else:

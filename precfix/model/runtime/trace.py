@@ -4,7 +4,6 @@ Only the tensors that later nodes need stay in memory. Observers run in a separa
 order and one step behind the model.
 """
 
-import ctypes
 import itertools
 from collections import ChainMap
 from collections.abc import Callable, Mapping
@@ -24,16 +23,6 @@ Observer = Callable[[Node | None, tuple[str, ...], Mapping[str, Any]], None]
 
 _NODES_PER_STEP = 12
 _THREAD_BUDGET = 512
-_BYTES_BETWEEN_TRIMS = 2**29
-
-
-def trim_heap() -> None:
-    """Return freed heap memory to the operating system.
-
-    Small, long-lived objects between freed tensors keep glibc from reusing or releasing it.
-    """
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 class _Background:
@@ -58,7 +47,6 @@ class Tracer:
     def __init__(self, model: Model, materialize: Callable[[Weight], Array] = Weight.array) -> None:
         self._model, self._materialize = model, materialize
         self._sessions: dict[str, CpuSession] = {}
-        self._freed = 0
         steps = len(model.nodes) // _NODES_PER_STEP + 1
         self._threads = max(1, min(cpu_count(), 8, _THREAD_BUDGET // steps))
 
@@ -93,17 +81,13 @@ class Tracer:
         last_use |= dict.fromkeys(graph.outputs, len(graph.nodes))
         for start in range(0, len(graph.nodes), _NODES_PER_STEP):
             step = graph.nodes[start : start + _NODES_PER_STEP]
-            results = {name: self._model.value(name) for n in step for name in n.outputs if name}
-            own.update(self._session(step, tensors).run(tensors, results))
+            own.update(self._session(step, tensors).run(tensors))
             if background:
                 background.start(partial(self._observe_step, step, tensors.copy(), observe))
             else:
                 self._observe_step(step, tensors, observe)
             for name in [name for name in own if last_use.get(name, -1) < start + len(step)]:
-                self._freed += getattr(own.pop(name), "nbytes", 0)
-            if self._freed > _BYTES_BETWEEN_TRIMS:
-                self._freed = 0
-                trim_heap()
+                del own[name]
         if background:
             background.wait()
         return [self._value(name, tensors) for name in graph.outputs]

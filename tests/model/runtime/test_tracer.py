@@ -32,7 +32,6 @@ def model():
 @pytest.mark.parametrize("x", [X, X.T], ids=["in order", "transposed"])
 def test_large_and_small_tensors_have_their_values(x, model):
     seen = traced(model, {"x": x, "i": np.array([3])})
-    assert seen["n"].flags.owndata
     np.testing.assert_array_equal(seen["n"], -x)
     np.testing.assert_array_equal(seen["positive"], x < 0)
     np.testing.assert_array_equal(seen["y"], -x[3:4])
