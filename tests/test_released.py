@@ -112,12 +112,10 @@ FLAGS = {"--noTF32", "--fp16", "--int8", "--stronglyTyped", "--allowGPUFallback"
 
 
 def remove_guard(graph):
-    """Remove the one `x + tiny * atan(x)` that follows a layer."""
-    (index,) = (i for i, node in enumerate(graph.node) if node.op_type == "Atan")
-    layer, _, product, total = graph.node[index - 1 : index + 3]
-    layer.output[0] = total.output[0]
-    graph.initializer.remove(next(w for w in graph.initializer if w.name == product.input[1]))
-    del graph.node[index : index + 3]
+    """Remove the three nodes that multiply the result of one Cast by 1."""
+    (index,) = (i for i, node in enumerate(graph.node) if node.output[0].endswith("/unguarded"))
+    graph.node[index].output[0] = graph.node[index + 3].output[0]
+    del graph.node[index + 1 : index + 4]
 
 
 @pytest.mark.parametrize("name", WRITTEN)

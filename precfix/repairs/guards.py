@@ -1,13 +1,14 @@
 """Make a strongly typed builder keep a plan's FP32 layers and FP32 accumulators.
 
 `model/precision/rtx_builder.py` describes how TensorRT-RTX would lose them, or fail to load them.
-Every guard is an FP32 Add of a value too small to change the result, because the builder cannot
-remove such a node.
+Every guard leaves the result as it is, in a way that the builder cannot see and remove. Most are an
+FP32 Add of a tiny value.
 """
 
 from dataclasses import replace
 
 import numpy as np
+from onnx import TensorProto
 
 from precfix.model.graph.edit import Edit, Steps
 from precfix.model.graph.model import Model, Node
@@ -15,7 +16,7 @@ from precfix.model.graph.weights import FLOAT, Array
 from precfix.model.precision.rtx_builder import (
     computed_operand,
     demoted_layers,
-    layers_fused_with_casts,
+    fused_casts,
     may_be_merged,
     may_lose_epilogue,
 )
@@ -43,16 +44,31 @@ class _Guards(Edit):
         inputs[slot] = steps.add("Add", inputs[slot], _TINY)
         return [*steps.nodes, replace(node, inputs=tuple(inputs))]
 
+    def unfused_cast(self, node: Node) -> list[Node]:
+        """Multiply a Cast's result by 1 where its input is not 0, which changes no value.
+
+        The builder fuses no Cast to bool with a layer, so the layer's kernel must end before both.
+        """
+        steps = Steps(self, node)
+        result, is_nonzero = self._renamed(steps), steps.add("Cast", steps.x, to=TensorProto.BOOL)
+        steps.add("Mul", result, steps.add("Cast", is_nonzero, to=node.attribute("to")))
+        return _ending(steps)
+
     def in_its_own_kernel(self, node: Node) -> list[Node]:
-        """Keep the nodes after an FP32 layer out of its kernel.
+        """Keep all nodes after an FP32 layer out of its kernel, since one of them reads a Cast.
 
         The builder fuses no Atan with a layer, and `x + tiny * atan(x)` is exactly x in FP32.
         """
         steps = Steps(self, node)
-        steps.nodes.append(replace(node, outputs=(total := steps.fresh("sum"),)))
-        self._values[total] = self.model.value(node.outputs[0])
-        steps.add("Add", total, steps.add("Mul", steps.add("Atan", total), _TINY))
-        return [*steps.nodes[:-1], replace(steps.nodes[-1], outputs=node.outputs)]
+        result = self._renamed(steps)
+        steps.add("Add", result, steps.add("Mul", steps.add("Atan", result), _TINY))
+        return _ending(steps)
+
+    def _renamed(self, steps: Steps) -> str:
+        """Write the guarded node with a new name for its output, and return that name."""
+        steps.nodes.append(replace(steps.node, outputs=(result := steps.fresh("unguarded"),)))
+        self._values[result] = self.model.value(steps.node.outputs[0])
+        return result
 
     def with_fp32_epilogue(self, node: Node, number: int) -> list[Node]:
         """Follow an FP16 GEMM with an FP32 bias, and keep the two in one kernel.
@@ -70,7 +86,12 @@ class _Guards(Edit):
         if may_lose_epilogue(model, node):
             apart = _through_fp32(steps, steps.along("Unsqueeze", result, 0), np.array(_TINY))
             steps.along("Squeeze", apart, 0)
-        return [*steps.nodes[:-1], replace(steps.nodes[-1], outputs=node.outputs)]
+        return _ending(steps)
+
+
+def _ending(steps: Steps) -> list[Node]:
+    """Give the last step the outputs of the guarded node, which keeps its own name."""
+    return [*steps.nodes[:-1], replace(steps.nodes[-1], outputs=steps.node.outputs)]
 
 
 def _through_fp32(steps: Steps, tensor: str, tiny: Array) -> str:
@@ -79,10 +100,17 @@ def _through_fp32(steps: Steps, tensor: str, tiny: Array) -> str:
 
 
 def _with_casts_unfused(typed: Model) -> Model:
-    if not (fused := layers_fused_with_casts(typed)):
+    if not (fused := fused_casts(typed)):
         return typed
-    guards = _Guards(typed)
-    return guards.finish(lambda n: guards.in_its_own_kernel(n) if n.name in fused else None)
+    guards, casts = _Guards(typed), {node.name for node in fused.values() if node.kind == "Cast"}
+
+    def replacement(node: Node) -> list[Node] | None:
+        if node.name in casts:
+            return guards.unfused_cast(node)
+        reads_cast = node.name in fused and fused[node.name].name not in casts
+        return guards.in_its_own_kernel(node) if reads_cast else None
+
+    return guards.finish(replacement)
 
 
 def with_guards(typed: Model, plan: Plan) -> Model:

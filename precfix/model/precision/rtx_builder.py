@@ -44,28 +44,32 @@ def demoted_layers(model: Model) -> set[str]:
     return found - in_flash_attention(model) if found else found
 
 
-def layers_fused_with_casts(model: Model) -> set[str]:
-    """Find the FP32 layers whose kernel may also get a Cast to or from a narrower type."""
+def fused_casts(model: Model) -> dict[str, Node]:
+    """Map FP32 layers to the first node that may bring a change of type into their kernels.
+
+    That node is a Cast to a narrower type, or reads a Cast from one.
+    """
     nodes = [*model.nodes.values()]
     positions = {node.name: index for index, node in enumerate(nodes)}
 
-    def may_get_cast(layer: Node) -> bool:
+    def first_cast(layer: Node) -> Node | None:
         """Follow the layer's result in graph order. A kernel has only one output."""
         pending, seen = [positions[layer.name]], set[str]()
         while pending:
             node = nodes[heapq.heappop(pending)]
             if node is not layer and _has_cast(model, node):
-                return True
+                return node
             readers = [each for name in node.outputs for each in _readers(model, name, ())]
             if node.outputs[0] in model.interface or not all(map(_may_be_in_epilogue, readers)):
-                return False
+                return None
             for name in {reader.name for reader in readers} - seen:
                 seen.add(name)
                 heapq.heappush(pending, positions[name])
-        return False
+        return None
 
-    found = {node.name for node in _fp32_layers(model) if may_get_cast(node)}
-    return found - _in_fp16_attention(model) if found else found
+    found = {layer.name: node for layer in _fp32_layers(model) if (node := first_cast(layer))}
+    in_flash = _in_fp16_attention(model) if found else ()
+    return {name: node for name, node in found.items() if name not in in_flash}
 
 
 def _fp32_layers(model: Model) -> Iterator[Node]:

@@ -7,7 +7,6 @@ from itertools import compress
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import yaml
 
@@ -19,7 +18,7 @@ from precfix.targets.platforms import Platform
 from tests import zoo
 from tests.graphs import pins, structure_of
 from tests.models import Example, matrix
-from tests.oracle import tensorrt_kernels
+from tests.oracle import run, tensorrt_kernels
 
 HEADS = "q = Sin(x)  c = Cos(x)  k = Transpose<perm={}>(c)  s = MatMul(q, k)  {}  o = MatMul(p, x)"
 HEADS += "  y = Transpose(o)"
@@ -156,15 +155,20 @@ def test_no_fp32_layer_shares_its_kernel_with_a_cast(seed):
     assert not any(kernel.casts_in_fp32_layer for kernel in built), built
 
 
-def test_the_guard_after_an_fp32_layer_changes_no_value():
-    values = np.array([[0, 1e-30, -1e-20, 1e-6, 1, -3e4, 1e20, np.inf]], np.float32).T
-    text = "(float[8,1] x) => (float[8,1] y) { [it] h = MatMul(x, w)  [log] l = Log(h) y = Neg(l) }"
-    model = Example(text, None, {"w": np.ones((1, 1))}).model()
-    converted = to_proto(convert(structure_of(model), Plan(layers=pins(["it", "log"]))))
-    (read,) = (node.input[0] for node in converted.graph.node if node.op_type == "Log")
-    converted.graph.output.insert(0, onnx.helper.make_empty_tensor_value_info(read))
-    session = onnxruntime.InferenceSession(converted.SerializeToString())
-    np.testing.assert_array_equal(session.run([read], {"x": values})[0], values)
+@pytest.mark.parametrize(
+    ("wide", "stored"), [(["it"], np.float16), (["it", "add"], np.float32)], ids=["cast", "operand"]
+)
+def test_the_guards_against_fused_casts_change_no_value(wide, stored):
+    values = np.float32([[0, 1e-30, -1e-20, 1e-6, 0.3, -3e4, 1e20, np.inf, np.nan]]).T
+    text = """(float[9,1] x, float[9,1] z) => (float[9,1] y) {
+    r = Relu(z)  [it] h = MatMul(x, w)  [add] y = Add(h, r) }"""
+    structure = structure_of(Example(text, None, {"w": np.ones((1, 1))}).model())
+    plan = Plan(layers=pins(wide))
+    guarded, bare = (convert(structure, plan, guarded=each) for each in (True, False))
+    assert len(guarded.nodes) > len(bare.nodes)
+    (found,) = run(to_proto(guarded), {"x": values, "z": np.zeros_like(values)})
+    with np.errstate(over="ignore"):  # ONNX Runtime computes the FP16 nodes in FP32
+        np.testing.assert_array_equal(found.astype(stored), values.astype(stored))
 
 
 def test_the_model_for_weak_typing_has_no_guards(repair, tmp_path):
