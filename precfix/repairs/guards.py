@@ -50,7 +50,8 @@ class _Guards(Edit):
         The builder fuses no Cast to bool with a layer, so the layer's kernel must end before both.
         """
         steps = Steps(self, node)
-        result, is_nonzero = self._renamed(steps), steps.add("Cast", steps.x, to=TensorProto.BOOL)
+        result = self._renamed(steps, node, "unguarded")
+        is_nonzero = steps.add("Cast", steps.x, to=TensorProto.BOOL)
         steps.add("Mul", result, steps.add("Cast", is_nonzero, to=node.attribute("to")))
         return _ending(steps)
 
@@ -60,14 +61,14 @@ class _Guards(Edit):
         The builder fuses no Atan with a layer, and `x + tiny * atan(x)` is exactly x in FP32.
         """
         steps = Steps(self, node)
-        result = self._renamed(steps)
+        result = self._renamed(steps, node, "unguarded")
         steps.add("Add", result, steps.add("Mul", steps.add("Atan", result), _TINY))
         return _ending(steps)
 
-    def _renamed(self, steps: Steps) -> str:
+    def _renamed(self, steps: Steps, node: Node, role: str) -> str:
         """Write the guarded node with a new name for its output, and return that name."""
-        steps.nodes.append(replace(steps.node, outputs=(result := steps.fresh("unguarded"),)))
-        self._values[result] = self.model.value(steps.node.outputs[0])
+        steps.nodes.append(replace(node, outputs=(result := steps.fresh(role),)))
+        self._values[result] = self.model.value(node.outputs[0])
         return result
 
     def with_fp32_epilogue(self, node: Node, number: int) -> list[Node]:
@@ -76,11 +77,10 @@ class _Guards(Edit):
         `number` makes the guard on its input differ from the others, so that they are not merged.
         """
         model, steps = self.model, Steps(self, node)
-        operand, total = steps.x, steps.fresh("sum")
+        operand = steps.x
         if may_be_merged(model, node):
             operand = _through_fp32(steps, operand, np.array(_TINY * number))
-        steps.nodes.append(replace(node, inputs=(operand, *node.inputs[1:]), outputs=(total,)))
-        self._values[total] = model.value(node.outputs[0])
+        total = self._renamed(steps, replace(node, inputs=(operand, *node.inputs[1:])), "sum")
         columns = model.weights[node.inputs[1]].shape[-1 - node.attribute("transB", 0)]
         result = _through_fp32(steps, total, np.full(columns, _TINY))
         if may_lose_epilogue(model, node):

@@ -20,21 +20,10 @@ _COPIES = frozenset({"Identity", "Cast"})
 _VIEWS = frozenset({"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"})
 _ON_SCORES = _COPIES | {"Add", "Sub", "Mul", "Div", "Where"}
 _LARGEST_HEAD = 256
-_NEVER_IN_EPILOGUES = (
-    COMPUTE_BOUND
-    | NORMS
-    | {
-        "Softmax",
-        "LogSoftmax",
-        "Sin",
-        "Cos",
-        "Atan",
-        "Resize",
-        "Concat",
-        "Split",
-        "Slice",
-        "Gather",
-    }
+_NEVER_IN_EPILOGUES = COMPUTE_BOUND.union(
+    NORMS,
+    ("Softmax", "LogSoftmax", "Sin", "Cos", "Atan"),
+    ("Resize", "Concat", "Split", "Slice", "Gather"),
 )
 
 
