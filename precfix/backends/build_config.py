@@ -262,13 +262,19 @@ def _with_loose_constants(model: Model, in_tf32: Collection[str]) -> list[str]:
 
 
 def _kept_from_int8(model: Model, plan: Plan, ranges: Mapping[str, float]) -> list[str]:
-    """Return the Conv and GEMM nodes that need an FP16 constraint to stay out of INT8.
+    """Return the nodes beside INT8 tensors that need an FP16 constraint to stay out of INT8.
 
-    Their input has an INT8 range, so the builder might otherwise quantize their weights.
+    The builder might otherwise quantize the weights of a Conv or GEMM layer. TensorRT 8.5 also
+    tries INT8 for a Resize that has a range on only one side, and that can crash the builder.
     """
-    conv_and_gemm = (node for node in model.nodes.values() if node.kind in COMPUTE_BOUND)
-    int8_readers = (node.name for node in conv_and_gemm if node.inputs[0] in ranges)
-    return [name for name in int8_readers if name not in plan.int8 and name not in plan.pinned]
+
+    def is_exposed(node: Node) -> bool:
+        if node.kind == "Resize":
+            return node.inputs[0] in ranges or node.outputs[0] in ranges
+        return node.kind in COMPUTE_BOUND and node.inputs[0] in ranges
+
+    exposed = (node.name for node in model.nodes.values() if is_exposed(node))
+    return [name for name in exposed if name not in plan.int8 and name not in plan.pinned]
 
 
 def _results(model: Model) -> dict[str, list[str]]:

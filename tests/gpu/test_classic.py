@@ -14,7 +14,7 @@ from tests.gpu.conftest import PYTHON
 from tests.models import Example, matrix
 from tests.oracle import run
 from tests.output.deployment.test_files import script
-from tests.workflow.test_int8 import LARGE, SILU
+from tests.workflow.test_int8 import LARGE, PYRAMID, SILU
 
 pytestmark = pytest.mark.skipif(not PYTHON, reason="PRECFIX_TEST_CLASSIC_PYTHON is not set")
 
@@ -138,6 +138,16 @@ def test_convs_with_a_silu_in_fp16_build_beside_int8(repair, host, tmp_path):
     assert done.returncode == 0, done.stderr
     given = SILU.model(), tmp_path / "out/model.engine", SILU.samples(seed=2)
     assert precfix.verify(*given, tolerance=0.3, **host).verification.proven
+
+
+def test_a_resize_in_fp16_builds_before_a_concat_with_an_int8_range(repair, host, tmp_path):
+    given = {"keep_fp16": ["up", "join"], "strategies": "scale", "tolerance": 0.3}
+    emulated = repair(PYRAMID, target="int8", jetpack="5.1", **given)
+    assert emulated.plan.int8_outputs and emulated.plan.int8 == {"first", "side", "last"}
+    given = PYRAMID.model(), tmp_path / "out/plan.yaml", PYRAMID.samples()
+    result = precfix.apply(*given, output=tmp_path / "again", **host)
+    assert result.builds == 1 and result.verification.proven
+    assert result.verification.accuracy.error < 1.2 * emulated.verification.accuracy.error
 
 
 def test_q_and_dq_have_the_emulated_error(repair, host, tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import struct
 from dataclasses import replace
 
@@ -83,6 +84,17 @@ SILU = Example(
     zoo.normal(8, 64, 56, 56),
     {"u": matrix(64, 1, 3, 3), "t": matrix(6, 64, 1, 1), "v": matrix(64, 6, 1, 1)}
     | {"w": matrix(64, 64, 3, 3), "bias": np.linspace(-0.1, 0.1, 64).reshape(64, 1, 1)},
+)
+# A feature pyramid's step. `a` is upsampled for one Concat, and a Conv reads it too.
+PYRAMID = Example(
+    """(float[8,128,13,13] x, float[8,128,26,26] z)
+    => (float[8,128,26,26] y, float[8,128,13,13] s) {
+    [first] a = Conv<pads=[1,1,1,1]>(x, u)  [side] s = Conv<pads=[1,1,1,1]>(a, v)
+    [up] r = Resize<coordinate_transformation_mode="asymmetric", nearest_mode="floor">(a, "", twice)
+    [join] c = Concat<axis=1>(r, z)  [last] y = Conv<pads=[1,1,1,1]>(c, w) }""",
+    lambda rng: {"x": rng.normal(size=(8, 128, 13, 13)), "z": rng.normal(size=(8, 128, 26, 26))},
+    {"u": matrix(128, 128, 3, 3), "v": matrix(128, 128, 3, 3, seed=1), "w": matrix(128, 256, 3, 3)}
+    | {"twice": np.float32([1, 1, 2, 2])},
 )
 
 
@@ -412,3 +424,15 @@ def test_a_conv_and_its_silu_can_fuse_only_in_int8(kept, gates, repair, tmp_path
         "d",
     ]
     assert error_of(runner(example.model())(sample), runner(written)(sample)) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("kept", "constrained"),
+    [(["up", "join"], {"up"}), (["up"], {"up"}), (["first", "side"], set()), ([], set())],
+)
+def test_an_fp16_resize_beside_int8_is_constrained(kept, constrained, repair, tmp_path):
+    given = {"keep_fp16": kept, "strategies": "scale", "tolerance": 0.3}
+    plan = repair(PYRAMID, target="int8", jetpack="5.1", **given).plan
+    assert plan.int8_outputs and "last" in plan.int8
+    build, *_ = runpy.run_path(tmp_path / "out/build_engine.py")["BUILDS"]
+    assert set(build["precisions"]["float16"]) == constrained
