@@ -66,6 +66,8 @@ class Bench:
         path = INT8_RESULTS / self.case.name / f"{tool}.json"
         path.parent.mkdir(parents=True, exist_ok=True)
         before = json.loads(path.read_text()) if path.exists() and not replace else {}
+        if "score" in found:
+            before.pop("build_error", None)
         path.write_text(json.dumps(before | found, indent=1) + "\n")
         print(self.case.name, tool, found, flush=True)
 
