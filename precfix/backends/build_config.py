@@ -121,14 +121,12 @@ class BuildConfigs:
         platform, wanted = self._platform, self._options.typing
         if not isinstance(subject, Candidate):
             return self._config(subject, *self._with_own_types(subject), platform.release)
+        may_be_weak = wanted == "auto" and "weak" in platform.typings
+        if may_be_weak and subject.plan.int8_outputs:  # strong typing takes no calibration cache
+            return self.typed(subject, "weak", platform.release)
         typing = choose_typing(platform, wanted, subject.plan.target)
         config = self.typed(subject, typing, platform.release)
-        if (
-            config.refusal
-            and not config.is_weak
-            and wanted == "auto"
-            and "weak" in platform.typings
-        ):
+        if may_be_weak and config.refusal and not config.is_weak:
             return self.typed(subject, "weak", platform.release)
         return config
 

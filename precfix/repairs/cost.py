@@ -5,9 +5,10 @@ their ratios are meaningful.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from precfix.calibration.statistics import Statistics
 from precfix.model.graph.model import SHAPE_READERS, Node
@@ -17,7 +18,6 @@ from precfix.plan import Plan
 from precfix.repairs.scaling import Reads
 from precfix.targets.precision import Precision
 
-Change = tuple[str, str, float]  # a tensor's producer, one of its readers, and a conversion's time
 _MULTIPLY_ADDS_PER_ELEMENT = 200.0
 # A Conv or GEMM layer's time for memory traffic and for arithmetic, relative to FP16.
 _RELATIVE_TIMES = {
@@ -36,6 +36,24 @@ _CAST_AMONG_CONVS, _CAST_IN_CHAINS = 1.5, 0.02
 _FUSED_QUANTIZER = 0.3
 
 
+class Change(NamedTuple):
+    """A tensor's producer and one of its readers, with the time of a conversion between them.
+
+    `narrowing` applies if the reader has the narrower type, and `widening` if the producer has.
+    """
+
+    maker: str
+    reader: str
+    narrowing: float
+    widening: float
+
+    def time(self, narrow: Container[str]) -> float:
+        """Return the conversion's time if just the nodes in `narrow` have the narrower type."""
+        if self.maker in narrow:
+            return 0.0 if self.reader in narrow else self.widening
+        return self.narrowing if self.reader in narrow else 0.0
+
+
 @dataclass(frozen=True)
 class Int8Costs:
     """The relative costs of INT8 with one kind of builder.
@@ -43,18 +61,23 @@ class Int8Costs:
     Attributes:
         layer: An INT8 layer's time, relative to FP16.
         conversion: The time of a change to or from INT8 between Convs, for each value.
+        float_result: The same for a layer under Q/DQ whose result is not quantized. Classic
+            TensorRT writes that result in FP32, and then runs the activation and the conversion to
+            FP16 as separate kernels.
         with_quantizers: How much longer a layer takes under Q/DQ, which forces tensor
             layouts that the builder may choose freely with a calibration cache.
     """
 
     layer: float
     conversion: float
+    float_result: float
     with_quantizers: float = 1.0
 
 
-# The first is fitted to engines of TensorRT 8.5. The second is for DLA and for builders that
-# compile a strongly typed graph, and assumes that each conversion is fused into a kernel.
-WEAKLY_TYPED, FUSED = Int8Costs(0.72, 1.0, 1.12), Int8Costs(0.55, _FUSED_QUANTIZER)
+# The first is fitted to engines of TensorRT 8.5, and serves for the GPU under every classic
+# release. The second assumes that each conversion is fused into a kernel.
+CLASSIC = Int8Costs(0.72, 1.0, 5.0, 1.12)
+FUSED = Int8Costs(0.55, _FUSED_QUANTIZER, _FUSED_QUANTIZER)
 
 
 class Costs:
@@ -90,7 +113,7 @@ class Costs:
     @cached_property
     def casts(self) -> list[Change]:
         """Each node that reads another, with the time of a Cast between the two."""
-        return list(self._changes({}, _CAST_AMONG_CONVS, _CAST_IN_CHAINS))
+        return list(self._changes({}, (_CAST_AMONG_CONVS, _CAST_AMONG_CONVS), _CAST_IN_CHAINS))
 
     def conversions(self, *, stores_int8: bool) -> list[Change]:
         """List each node that reads another, with the time of an INT8 conversion between the two.
@@ -102,15 +125,16 @@ class Costs:
 
     @cached_property
     def _with_stored_results(self) -> list[Change]:
-        return list(self._changes({}, self._int8.conversion, _FUSED_QUANTIZER))
+        each = self._int8.conversion
+        return list(self._changes({}, (each, each), _FUSED_QUANTIZER))
 
     @cached_property
     def _with_fused_activations(self) -> list[Change]:
-        heads = pointwise_fusions(self._model, self._typed)
-        return list(self._changes(heads, self._int8.conversion, _FUSED_QUANTIZER))
+        heads, int8 = pointwise_fusions(self._model, self._typed), self._int8
+        return list(self._changes(heads, (int8.conversion, int8.float_result), _FUSED_QUANTIZER))
 
     def _changes(
-        self, heads: Mapping[str, str], among_convs: float, in_chains: float
+        self, heads: Mapping[str, str], among_convs: tuple[float, float], in_chains: float
     ) -> Iterator[Change]:
         """Yield the time of a type conversion between each producer and each of its readers.
 
@@ -125,8 +149,9 @@ class Costs:
             for reader in (name for name in readers if name not in heads):
                 size = self._sizes.get(tensor, 1) / len(readers)
                 apart = not self.among_convs.isdisjoint((maker.name, reader))
+                narrowing, widening = among_convs if apart else (in_chains, in_chains)
                 first = heads.get(maker.name, maker.name)
-                yield first, reader, size * (among_convs if apart else in_chains)
+                yield Change(first, reader, size * narrowing, size * widening)
 
     def of(
         self,
@@ -147,10 +172,10 @@ class Costs:
         total = sum(times.values())
         if not stores_int8:
             total += (self._int8.with_quantizers - 1) * sum(times[name] for name in int8)
-        for maker, reader, time in self.casts:
-            total += time * (chosen[maker].stores_fp32 != chosen[reader].stores_fp32)
-        for maker, reader, time in self.conversions(stores_int8=stores_int8) if int8 else ():
-            total += time * ((maker in int8) != (reader in int8))
+        reduced = {name for name, each in chosen.items() if not each.stores_fp32}
+        total += sum(change.time(reduced) for change in self.casts)
+        if int8:
+            total += sum(change.time(int8) for change in self.conversions(stores_int8=stores_int8))
         shifted = {
             (tensor, exponent)
             for (name, slot), exponent in reads.items()

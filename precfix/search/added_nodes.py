@@ -95,11 +95,12 @@ class _Times:
         self.whole = sum(self._costs.in_fp16.values())
         self._of_edges = defaultdict[str, float](float)
         self._of_result = defaultdict[str, float](float)
-        for maker, reader, quantizer in self._costs.conversions(stores_int8=start.stores_int8):
-            self._of_result[maker] += quantizer
-            for own, other in ((maker, reader), (reader, maker)):
+        for change in self._costs.conversions(stores_int8=start.stores_int8):
+            self._of_result[change.maker] += change.narrowing + change.widening
+            for own, other in ((change.maker, change.reader), (change.reader, change.maker)):
                 if other not in self._groups.get(own, ()):
-                    self._of_edges[own] += quantizer if other in self._groups else -quantizer
+                    rest = self._groups.keys() & {other}
+                    self._of_edges[own] += change.time(rest) - change.time({own, *rest})
 
     def lost_in_fp16(self, head: str) -> float:
         group = self._groups.get(head, (head,))
@@ -114,7 +115,7 @@ class _Times:
         own, gain = self._costs.in_fp16[node.name], self._gain(node.name)
         if node.name not in self._groups:
             return own
-        return own - gain if node.op == "Clip" else own + gain + 2 * self._of_result[node.name]
+        return own - gain if node.op == "Clip" else own + gain + self._of_result[node.name]
 
     def _gain(self, name: str) -> float:
         return self._costs.in_fp16[name] - self._costs.node(name, Precision.INT8)

@@ -92,21 +92,20 @@ def in_fastest_form(start: Proposal) -> Proposal:
     """Choose the fastest of three forms: INT8 results, Q/DQ with float results, or no INT8.
 
     The INT8 layers of `start` store their results in INT8. DLA supports only that form, and on the
-    GPU it needs a calibration cache. A weakly typed release compiles a transformer in INT8 only
-    from Q/DQ.
+    GPU it needs a calibration cache.
     """
     if start.placer:
         return start
-    other, stores = with_float_results(start), start.problem.takes_cache and not start.problem.fused
-    best = start if stores and start.time < other.time else other
+    other = with_float_results(start)
+    best = start if start.problem.takes_cache and start.time < other.time else other
     return best if best.time < start.without_int8.time else start.without_int8
 
 
 def with_float_results(start: Proposal) -> Proposal:
     """Return the start with Q/DQ only before its INT8 layers.
 
-    The builder fuses a Q into the activation before it, so no activation is INT8 by itself. Under
-    weak typing, a depthwise Conv has no such fused kernels, and no INT8 kernel with a float result.
+    The builder fuses a Q into the activation before it, so no activation is INT8 by itself. In
+    classic TensorRT, a depthwise Conv has no INT8 kernel with a float result.
     """
     assert start.planner.int8
     model, groups = start.planner.stats.model, start.planner.int8.groups
@@ -122,7 +121,7 @@ def with_float_results(start: Proposal) -> Proposal:
         readers = [node for node, _ in model.uses(model.nodes[group[-1]].outputs[0])]
         return quantized.issuperset(node.name for node in readers)
 
-    if start.problem.takes_cache:
+    if start.problem.on_classic_gpu:
         groups = tuple(
             g for g in groups if ends_in_int8(g) or not is_depthwise(model, model.nodes[g[0]])
         )

@@ -176,8 +176,8 @@ class _Choices:
             (Precision.TF32, costs.casts),
             (start.plan.default, conversions),
         ):
-            for maker, reader, amount in changes:
+            for maker, reader, narrowing, widening in changes:
                 ends = self._at_least(maker, precision), self._at_least(reader, precision)
-                time.add(ends[0], ends[1], amount)
-                time.add(ends[1], ends[0], amount)
+                time.add(ends[0], ends[1], narrowing)
+                time.add(ends[1], ends[0], widening)
         return time

@@ -16,7 +16,7 @@ from precfix.model.precision.rtx_builder import in_flash_attention, takes_epilog
 from precfix.model.precision.sums import may_sum_in_fp16
 from precfix.options import Options
 from precfix.plan import Layer, Plan
-from precfix.repairs.cost import FUSED, WEAKLY_TYPED, Costs
+from precfix.repairs.cost import CLASSIC, FUSED, Costs
 from precfix.repairs.int8.given import Quantized
 from precfix.repairs.placement import Placer
 from precfix.repairs.planner import Planner
@@ -158,6 +158,11 @@ class Proposal:
         )
 
     def __str__(self) -> str:
+        """Name the plan in trials. The report looks up the baselines by their bare labels."""
+        return self.label if self.label == WITHOUT_INT8 else self.description
+
+    @property
+    def description(self) -> str:
         plan, parts = self.plan, [self.label]
         summed = plan.nodes_in(Precision.FP16_FP32_SUM)
         parts += ["rounded weights"] if plan.weights_in_use else []
@@ -165,7 +170,7 @@ class Proposal:
         parts += _layers(plan.fp32_nodes, "in FP32") + _layers(plan.split_products, "in 3xTF32")
         parts += ["no TF32"] if self.candidate.forbids_tf32 and not plan.split_products else []
         parts += _layers(plan.gpu_nodes, "moved to the GPU")
-        return self.label if self.label in (FP32_LABEL, WITHOUT_INT8) else ", ".join(parts)
+        return self.label if self.is_baseline else ", ".join(parts)
 
 
 def _layers(layers: Sized, where: str) -> list[str]:
@@ -193,9 +198,23 @@ class Problem:
         return strategy in self.options.strategies
 
     @property
+    def on_classic_gpu(self) -> bool:
+        """Whether the plan is for the GPU, under a specific release of classic TensorRT."""
+        return self.platform.is_classic and not self.platform.dla
+
+    @property
     def takes_cache(self) -> bool:
-        """Whether the GPU's INT8 layers can be built from a calibration cache."""
-        return self.weak and self.platform.is_classic and not self.platform.dla
+        """Whether the GPU's INT8 layers can be built from a calibration cache.
+
+        That needs weak typing, under which a transformer gets INT8 only from Q/DQ.
+        """
+        allowed = "weak" in self.platform.typings and self.options.typing != "strong"
+        return allowed and self.on_classic_gpu and not self._has_attention
+
+    @cached_property
+    def _has_attention(self) -> bool:
+        model = self.stats.model
+        return any(in_attention(model, node) for node in model.nodes.values())
 
     @cached_property
     def named(self) -> set[str]:
@@ -220,7 +239,7 @@ class Problem:
 
     @cached_property
     def costs(self) -> Costs:
-        return Costs(self.stats, WEAKLY_TYPED if self.takes_cache else FUSED)
+        return Costs(self.stats, CLASSIC if self.on_classic_gpu else FUSED)
 
     @property
     def has_fp32_sums(self) -> bool:
@@ -250,8 +269,7 @@ class Problem:
     @cached_property
     def fused(self) -> frozenset[str]:
         """Under weak typing, the nodes of a transformer, which is compiled as one layer."""
-        model = self.stats.model
-        if not self.weak or not any(in_attention(model, node) for node in model.nodes.values()):
+        if not self.weak or not self._has_attention:
             return frozenset()
         return frozenset(self.stats.structure.rules.keys() - self.costs.among_convs)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from precfix.errors import InputError
 from precfix.repairs.int8.groups import multiply_adds, weight_axis
 from precfix.results import Int8Use, Sensitivity
+from precfix.search.int8 import int8_groups
 from precfix.search.outcome import Outcome
 from precfix.workflow.session import Session
 
@@ -69,6 +70,8 @@ def _dropped(outcome: Outcome) -> str | None:
     if outcome.best.plan.int8:
         return None
     if not outcome.chosen.start.plan.int8:
+        if int8_groups(outcome.chosen.scaled):
+            return "the conversions to and from INT8 are estimated to take more time than it saves"
         return "no layer has a size at which INT8 is faster"
     if not outcome.evaluator.has_margin(outcome.best):
         return "not even FP16 passes with margin"

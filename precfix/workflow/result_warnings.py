@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from precfix.output.report.words import count
+from precfix.repairs.cost import CLASSIC, Costs
 from precfix.results import DlaUse, Verification
 from precfix.search.budget import Budget
 from precfix.search.outcome import Outcome
@@ -41,6 +43,21 @@ def _form_warning(session: Session, outcome: Outcome) -> Iterator[str]:
         yield (
             f"No precision can help: the model fails even in FP32 ({failure}) because of how "
             f"{', '.join(changed)} must be computed for {session.platform}. {remedy}"
+        )
+
+
+def _slower_on_a_board(outcome: Outcome) -> Iterator[str]:
+    """Warn if an INT8 plan for no particular release would lose time under classic TensorRT."""
+    best, platform = outcome.best, outcome.original.platform
+    if platform.tensorrt or platform.dla or not best.plan.int8:
+        return
+    costs = Costs(best.planner.stats, CLASSIC)
+    classic = replace(best, planner=replace(best.planner, costs=costs))
+    if (ratio := classic.time / classic.without_int8.time) > 1:
+        yield (
+            f"On a Jetson, this plan is estimated to take {ratio:.2f} times as long as FP16, "
+            "because TensorRT converts between INT8 and FP16 in separate kernels. Give --jetpack "
+            "or --tensorrt to get the fastest plan for your release."
         )
 
 
@@ -93,6 +110,7 @@ def plan_warnings(
     winner = outcome.best
     warnings, options, pinned = unreached(session), session.options, winner.plan.pinned
     warnings += _form_warning(session, outcome)
+    warnings += _slower_on_a_board(outcome)
     fastest = outcome.trial(outcome.chosen.start)
     promotes = winner.promoted or winner.is_baseline
     if promotes and fastest and fastest.accuracy.passed and fastest.accuracy.outlier_rows:

@@ -72,7 +72,9 @@ def _listed(
     time, latency = proposal.time / fp32.time, trial.latency if trial else None
     if latency and baseline and baseline.latency:
         time = latency.median_ms / baseline.latency.median_ms
-    listed = ListedRung(str(proposal), proposal.plan, time, None, None, None, latency, chosen)
+    listed = ListedRung(
+        proposal.description, proposal.plan, time, None, None, None, latency, chosen
+    )
     if trial:
         accuracy = trial.accuracy
         listed = replace(listed, error=accuracy.error, backend=trial.backend, score=accuracy.score)

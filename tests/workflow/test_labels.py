@@ -3,6 +3,7 @@
 import json
 import re
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -14,7 +15,7 @@ import precfix
 from precfix.errors import InputError
 from precfix.output.report.summary import check_summary, summary
 from precfix.progress import Step
-from tests.doubles import FakeEngines
+from tests.doubles import FAKE_GPU, FakeEngines
 from tests.fake_tensorrt import FakeTensorRT
 from tests.models import Example, matrix
 from tests.oracle import runner, with_rounding
@@ -241,7 +242,9 @@ def test_engines_score_all_images_and_the_emulator_some(tmp_path, monkeypatch):
     def milliseconds(plan):
         return 9.0 - len(plan.int8) + len(plan.pinned)
 
-    FakeEngines(tmp_path, milliseconds=milliseconds).install(monkeypatch)
+    # Under classic TensorRT, this model's separate INT8 layers would not pay for their conversions.
+    rtx = replace(FAKE_GPU, module="tensorrt_rtx", version="1.7.0")
+    FakeEngines(tmp_path, milliseconds=milliseconds).install(monkeypatch, rtx)
     given = saved(tmp_path, 400) | {"output": tmp_path / "out", "max_drop": 2}
     result = precfix.repair(MODEL, target="int8", **given)
     assert result.verification.proven and result.plan.int8

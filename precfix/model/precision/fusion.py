@@ -106,11 +106,16 @@ def pointwise_fusions(model: Model, heads: Collection[str]) -> dict[str, str]:
     """Map each pointwise node among Convs to the node whose kernel it joins.
 
     A node joins a kernel if that kernel computes all its non-constant inputs. Only the nodes in
-    `heads` can start such a kernel.
+    `heads` can start such a kernel. A constant for each channel makes a node a layer of its own,
+    unless the node is its input's only reader, and so can be folded into the weights.
     """
     among_convs, joined = nodes_among_convs(model), dict[str, str]()
     for node in (n for n in model.nodes.values() if n.name in among_convs):
-        producers = (model.producers.get(name) for name in model.computed_inputs(node))
+        computed = model.computed_inputs(node)
+        by_channel = any(model.weights[x].size > 1 for x in node.inputs if x in model.weights)
+        if by_channel and any(len(model.uses(name)) > 1 for name in computed):
+            continue
+        producers = map(model.producers.get, computed)
         kernels = {joined.get(each.name, each.name) if each else "" for each in producers}
         if node.kind in POINTWISE and len(kernels) == 1 and (head := kernels.pop()) in heads:
             joined[node.name] = head
