@@ -39,7 +39,7 @@ _FUSED_QUANTIZER = 0.3
 class Change(NamedTuple):
     """A tensor's producer and one of its readers, with the time of a conversion between them.
 
-    `narrowing` applies if the reader has the narrower type, and `widening` if the producer has.
+    `narrowing` is the time of a conversion to the narrower type, and `widening` of one from it.
     """
 
     maker: str
@@ -61,9 +61,9 @@ class Int8Costs:
     Attributes:
         layer: An INT8 layer's time, relative to FP16.
         conversion: The time of a change to or from INT8 between Convs, for each value.
-        float_result: The same for a layer under Q/DQ whose result is not quantized. Classic
-            TensorRT writes that result in FP32, and then runs the activation and the conversion to
-            FP16 as separate kernels.
+        float_result: The time of a change from INT8 under Q/DQ, for each value. If no Q follows an
+            INT8 layer, classic TensorRT writes its result in FP32, and then runs the activation
+            and the conversion to FP16 as separate kernels.
         with_quantizers: How much longer a layer takes under Q/DQ, which forces tensor
             layouts that the builder may choose freely with a calibration cache.
     """

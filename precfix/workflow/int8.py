@@ -71,7 +71,9 @@ def _dropped(outcome: Outcome) -> str | None:
         return None
     if not outcome.chosen.start.plan.int8:
         if int8_groups(outcome.chosen.scaled):
-            return "the conversions to and from INT8 are estimated to take more time than it saves"
+            return (
+                "the conversions to and from INT8 would take more time than INT8 saves (estimated)"
+            )
         return "no layer has a size at which INT8 is faster"
     if not outcome.evaluator.has_margin(outcome.best):
         return "not even FP16 passes with margin"
