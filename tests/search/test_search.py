@@ -153,7 +153,7 @@ def test_an_error_that_many_nodes_share_keeps_its_margin(repair):
     checked = result.verification
     assert checked.verdict == "passed" and not result.warnings
     assert 0.3 < checked.accuracy.ratio < 0.8 and checked.evidence.bound <= 1
-    assert 45 < len(result.plan.fp32_nodes) < 75
+    assert 45 < len(result.plan.fp32_nodes) < 60
 
 
 def test_more_samples_buy_a_faster_plan_and_the_summary_says_so(repair):
