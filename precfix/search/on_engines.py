@@ -28,14 +28,18 @@ def search_on_engines(
     engines: EngineEvaluator,
     *,
     explore: bool,
+    unrefined: Finalist | None,
 ) -> Finalist:
     """Build the emulator's finalists and the baselines, and return the fastest plan that passes.
 
-    With `explore`, rungs that are faster than the emulator's choice are tried too.
+    With `explore`, rungs that are faster than the emulator's choice are tried too. If the
+    finalist has nodes that were added for INT8, `unrefined` lacks them, and gives the FP16 to beat.
     """
     finalists = [replace(each, best=within_limit(each.best, engines)) for each in finalists]
     first = finalists[0]
     plain = first.best.without_int8 if first.best.plan.int8 else original.plain
+    if unrefined:
+        plain = within_limit(unrefined.best.without_int8, engines)
     baselines = [*(on_gpu(first.best) or [original.fp32]), plain]
     engines.measure([first.best, *baselines, *(each.best for each in finalists[1:])])
     built = _built(original, finalists, engines)
@@ -43,6 +47,8 @@ def search_on_engines(
     rivals = [plain if first.best.plan.int8 else None, fp32_baseline(original)]
     rivals += [first.scaled if not original.weak and not first.best.placer else None]
     tried |= {p: first for p in rivals if p and p not in tried and engines.trial(p)}
+    if unrefined and plain in tried:
+        tried[plain] = unrefined
     engines.time([*tried, *baselines, *(each.start for each in built)])
     acceptable = [proposal for proposal in tried if is_acceptable(proposal, engines)]
     best = fastest_engine(acceptable, engines) if acceptable else least_wrong(tried, engines)

@@ -50,15 +50,18 @@ def search(
     """Search on the emulator, and then on engines if there are any."""
     original, ladders = space.original, Ladders(emulator)
     finalists = _search_on_emulator(space, ladders, emulator)
-    chosen = finalists[0]
+    chosen, unrefined = finalists[0], None
     if space.refine and (form := space.refine(chosen, ladders, emulator)):
         refined = _search_on_emulator(SearchSpace(original, [form]), ladders, emulator)[0]
         is_faster = absolute_time(refined.best) < absolute_time(chosen.best)
-        chosen = refined if is_faster and is_acceptable(refined.best, emulator) else chosen
+        if is_faster and is_acceptable(refined.best, emulator):
+            chosen, unrefined = refined, chosen
     stages.advance()
     if engines:
         finalists = finalists if space.explore else [chosen]
-        chosen = search_on_engines(original, finalists, ladders, engines, explore=space.explore)
+        chosen = search_on_engines(
+            original, finalists, ladders, engines, explore=space.explore, unrefined=unrefined
+        )
     stages.advance()
     return Outcome(original, chosen, ladders, emulator, engines)
 

@@ -1,6 +1,6 @@
 """The `apply` command, which rebuilds the output files from a stored plan without a search."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -16,12 +16,13 @@ from precfix.repairs.headroom import lacking_headroom
 from precfix.repairs.scaling import operand_exponents
 from precfix.results import Result, Verification
 from precfix.samples.read import has_inputs
-from precfix.samples.shapes import check_flags
+from precfix.samples.shapes import Profile, check_flags
 from precfix.storage.output_folder import check_output
 from precfix.storage.plan_file import StoredPlan
 from precfix.storage.plan_options import defaults_from, lacks_labels, require_functions
 from precfix.workflow.deliver import build_with_fallback, deliver, describe
 from precfix.workflow.equalization import with_new_exponents
+from precfix.workflow.int8_or_fp16 import fp16_rival
 from precfix.workflow.measure import measure
 from precfix.workflow.refitting import fitted_to
 from precfix.workflow.session import Session
@@ -81,17 +82,33 @@ def apply(session: Session, stored: StoredPlan, plan_path: Path) -> Result:
     stats = cache(partial(_statistics, session, candidate))
     if has_new_weights:
         candidate = fitted_to(session, candidate, stats(), session.reference.split.fitted)
-    backend, builds = session.tensorrt(profile), 0
-    if session.runs_engines:
-        candidate, builds = build_with_fallback(session, candidate, backend)
-    verification = Verification("unchecked")
+    candidate, verification, builds = _built_and_checked(session, candidate, profile, stats)
     if checked:
-        verification = measure(
-            session, candidate, backend, partial(_twin, session, candidate, stats())
-        )
         session.warnings += _lacking_headroom(session, candidate, stats())
     result = replace(describe(session, candidate, verification, profile), builds=builds)
     return deliver(session, candidate, result, profile, keep=plan_path)
+
+
+def _built_and_checked(
+    session: Session, candidate: Candidate, profile: Profile, stats: Callable[[], Statistics]
+) -> tuple[Candidate, Verification, int]:
+    """Return the candidate to deliver, its verdict, and the number of builds that it took."""
+    backend = session.tensorrt(profile)
+
+    def check(subject: Candidate) -> Verification:
+        if not has_inputs(session.options):
+            return Verification("unchecked")
+        return measure(session, subject, backend, partial(_twin, session, subject, stats()))
+
+    if not session.runs_engines:
+        return candidate, check(candidate), 0
+    candidate, builds = build_with_fallback(session, candidate, backend)
+    if rival := fp16_rival(session, candidate, backend):
+        builds += rival.builds
+        if rival.ratio and (verification := check(rival.candidate)).verdict != "failed":
+            session.warnings.append(rival.warning)
+            return rival.candidate, verification, builds
+    return candidate, check(candidate), builds
 
 
 def _check_model(session: Session, stored: StoredPlan, path: Path) -> None:

@@ -69,7 +69,8 @@ def _dropped(outcome: Outcome) -> str | None:
     """Return the reason why the plan has no INT8 layer, or None if it has some."""
     if outcome.best.plan.int8:
         return None
-    if not outcome.chosen.start.plan.int8:
+    built = [t for t in outcome.evaluator.trials.values() if outcome.engines and t.int8_nodes]
+    if not (built or outcome.chosen.start.plan.int8):
         if int8_groups(outcome.chosen.scaled):
             return (
                 "the conversions to and from INT8 would take more time than INT8 saves (estimated)"
@@ -83,7 +84,6 @@ def _dropped(outcome: Outcome) -> str | None:
             "the samples count as one, so none is left to check the INT8 ranges. Give samples of "
             "more scenes"
         )
-    built = [t for t in outcome.evaluator.trials.values() if outcome.engines and t.int8_nodes]
     if any(trial.accuracy.holds for trial in built):
         return "the INT8 engine was no faster than FP16"
     if built and not any(trial.accuracy.samples for trial in built):

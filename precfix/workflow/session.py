@@ -40,7 +40,7 @@ from precfix.progress import Progress
 from precfix.repairs.rewrites import rewritten
 from precfix.repairs.rewrites.dequantize import is_quantized
 from precfix.samples.pictures import asks_for_pictures
-from precfix.samples.read import gather
+from precfix.samples.read import gather, has_inputs
 from precfix.samples.saved_outputs import ModelReference, SavedReference, is_model
 from precfix.samples.shapes import Profile, find_profile
 from precfix.samples.split import Split, split_samples
@@ -162,6 +162,12 @@ class Session:
                 "a model can pass on them and fail on real data."
             )
         return samples
+
+    def samples_for_timing(self) -> SampleSet:
+        """Return the real samples, or else synthetic ones, which suffice to time an engine."""
+        if has_inputs(self.options):
+            return self.samples
+        return gather(self._given, self.options, self._scratch / "timing")
 
     @cached_property
     def complete_samples(self) -> SampleSet:

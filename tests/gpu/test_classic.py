@@ -152,8 +152,15 @@ def test_a_resize_in_fp16_builds_before_a_concat_with_an_int8_range(repair, host
 
 def test_q_and_dq_have_the_emulated_error(repair, host, tmp_path):
     emulated = repair(LARGE, target="int8").verification.accuracy.error
-    given = LARGE.model(), tmp_path / "out/plan.yaml", LARGE.samples()
-    result = precfix.apply(*given, output=tmp_path / "again", **host)
-    print(emulated, result.verification.accuracy.error, *summary(result), sep="\n")
-    assert result.verification.proven and not (tmp_path / "again/calibration.cache").exists()
-    assert result.verification.accuracy.error == pytest.approx(emulated, rel=0.2)
+    plan, again = tmp_path / "out/plan.yaml", tmp_path / "again"
+    precfix.apply(LARGE.model(), plan, output=again, backend="emulator", **host)
+    given = LARGE.model(), again / "model.engine", LARGE.samples()
+    int8 = precfix.verify(*given, tolerance=0.05, **host).verification
+    print(emulated, int8.accuracy.error, int8.latency)
+    assert int8.proven and not (again / "calibration.cache").exists()
+    assert int8.accuracy.error == pytest.approx(emulated, rel=0.2)
+
+    faster = precfix.apply(LARGE.model(), plan, LARGE.samples(), output=tmp_path / "timed", **host)
+    print(*summary(faster), *faster.warnings, sep="\n")
+    assert faster.verification.proven
+    assert faster.verification.latency.median_ms < 1.1 * int8.latency.median_ms

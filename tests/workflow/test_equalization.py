@@ -1,11 +1,14 @@
 """Repairs for INT8 of models whose channels are uneven behind an activation."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
 
 import precfix
 from tests import zoo
+from tests.doubles import FAKE_GPU, FakeEngines
 from tests.graphs import operators
 from tests.models import Example, matrix
 from tests.workflow.test_int8 import passes_on_new_inputs
@@ -78,6 +81,22 @@ def test_the_plan_gives_the_same_model_with_no_samples(name, repair, tmp_path):
 def test_no_node_is_added_unless_more_layers_reach_int8(sizes, tolerance, share, repair):
     result = repair(two_layers(ACTIVATIONS["SiLU"], sizes), target="int8", tolerance=tolerance)
     assert result.passed and result.int8.share == share and not result.plan.channel_exponents
+
+
+@pytest.mark.parametrize(("in_int8", "keeps_int8"), [(0.9, True), (1.1, False)])
+def test_int8_has_to_beat_fp16_without_the_added_nodes(
+    in_int8, keeps_int8, repair, monkeypatch, tmp_path
+):
+    def milliseconds(plan):
+        return in_int8 if plan.int8 else 2.0 if plan.pinned else 1.2 if plan.rewrites else 1.0
+
+    example, rtx = uneven("SiLU"), replace(FAKE_GPU, module="tensorrt_rtx")
+    FakeEngines(tmp_path, milliseconds=milliseconds).install(monkeypatch, rtx)
+    result = repair(example, target="int8", backend="tensorrt", no_engine=False)
+    assert result.verification.proven and passes_on_new_inputs(example, tmp_path / "out")
+    assert result.verification.latency.median_ms == min(in_int8, 1.0)
+    assert bool(result.plan.int8) == bool(result.plan.channel_exponents) == keeps_int8
+    assert keeps_int8 or "no faster than FP16" in result.int8.dropped
 
 
 def test_an_activation_that_the_user_has_named_keeps_its_form(repair):

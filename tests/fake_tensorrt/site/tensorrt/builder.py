@@ -160,7 +160,7 @@ class Builder(Strict):
         types = [t.dtype for t in network._inputs] + [layer._precision for layer in pinned]
         if not network._strong and DataType.HALF in types and "FP16" not in flags:
             yield "fp16 precision has been set, but fp16 is not configured in the builder"
-        if "INT8" in flags and not any(t._range for t in network._tensors):
+        if "INT8" in flags and not any(t._range or t._dequantized for t in network._tensors):
             yield "calibration failure occurred with no scaling factors detected"
         if not config._profile and any(t._data_dependent for t in network._tensors):
             yield "Profile kOPT values are not self-consistent. need profile"
