@@ -50,6 +50,7 @@ class StoredPlan:
 
     `shapes` maps min, opt and max to the shapes of the dynamic inputs. `options` are the options
     that the plan was checked with. Those that name a user's function are in `functions` instead.
+    `plain_passed` says that the search found no fault in plain conversion.
     """
 
     plan: Plan
@@ -59,6 +60,7 @@ class StoredPlan:
     options: Mapping[str, Any]
     functions: Mapping[str, str]
     failure: str | None
+    plain_passed: bool
 
 
 def dump_plan(result: Result, options: Options, weights_file: str = WEIGHTS) -> str:
@@ -76,6 +78,7 @@ def dump_plan(result: Result, options: Options, weights_file: str = WEIGHTS) -> 
         **(_figures(checked.accuracy) if checked.accuracy else {}),
         "bound": checked.evidence and float(f"{checked.evidence.bound:.3g}"),
         "headroom": checked.headroom,
+        "plain_passed": result.diagnosis and result.diagnosis.passed,
         "latency_ms": checked.latency and float(f"{checked.latency.median_ms:.4g}"),
         "engine": checked.engine,
     }
@@ -200,6 +203,7 @@ def read_plan(path: Path, *, with_weights: bool = True) -> StoredPlan:
         options,
         functions,
         failure=str(record.get("failure", "its check failed")) if failed else None,
+        plain_passed=record.get("plain_passed") == "true",
     )
 
 

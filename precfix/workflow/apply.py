@@ -16,7 +16,7 @@ from precfix.repairs.headroom import lacking_headroom
 from precfix.repairs.scaling import operand_exponents
 from precfix.results import Result, Verification
 from precfix.samples.read import has_inputs
-from precfix.samples.shapes import Profile, check_flags
+from precfix.samples.shapes import check_flags
 from precfix.storage.output_folder import check_output
 from precfix.storage.plan_file import StoredPlan
 from precfix.storage.plan_options import defaults_from, lacks_labels, require_functions
@@ -79,36 +79,29 @@ def apply(session: Session, stored: StoredPlan, plan_path: Path) -> Result:
         if plan.channel_exponents != stored.plan.channel_exponents:
             model = as_planned(session.structure.model, plan, profile)
             candidate = Candidate(Structure(model, session.structure.target), plan)
-    stats = cache(partial(_statistics, session, candidate))
+    stats = _statistics(session, candidate.structure)
     if has_new_weights:
-        candidate = fitted_to(session, candidate, stats(), session.reference.split.fitted)
-    candidate, verification, builds = _built_and_checked(session, candidate, profile, stats)
-    if checked:
-        session.warnings += _lacking_headroom(session, candidate, stats())
-    result = replace(describe(session, candidate, verification, profile), builds=builds)
-    return deliver(session, candidate, result, profile, keep=plan_path)
-
-
-def _built_and_checked(
-    session: Session, candidate: Candidate, profile: Profile, stats: Callable[[], Statistics]
-) -> tuple[Candidate, Verification, int]:
-    """Return the candidate to deliver, its verdict, and the number of builds that it took."""
-    backend = session.tensorrt(profile)
+        candidate = fitted_to(session, candidate, stats(candidate), session.reference.split.fitted)
+    backend, builds, rival = session.tensorrt(profile), 0, None
+    if session.runs_engines:
+        candidate, builds = build_with_fallback(session, candidate, backend)
+        rival = fp16_rival(session, stored, candidate, backend)
+        builds += rival.builds if rival else 0
 
     def check(subject: Candidate) -> Verification:
-        if not has_inputs(session.options):
+        if not checked:
             return Verification("unchecked")
-        return measure(session, subject, backend, partial(_twin, session, subject, stats()))
+        return measure(session, subject, backend, partial(_twin, session, subject, stats(subject)))
 
-    if not session.runs_engines:
-        return candidate, check(candidate), 0
-    candidate, builds = build_with_fallback(session, candidate, backend)
-    if rival := fp16_rival(session, candidate, backend):
-        builds += rival.builds
-        if rival.ratio and (verification := check(rival.candidate)).verdict != "failed":
-            session.warnings.append(rival.warning)
-            return rival.candidate, verification, builds
-    return candidate, check(candidate), builds
+    if rival and rival.ratio and (verification := check(rival.candidate)).verdict != "failed":
+        candidate = rival.candidate
+        session.warnings.append(rival.warning)
+    else:
+        verification = check(candidate)
+    if checked:
+        session.warnings += _lacking_headroom(session, candidate, stats(candidate))
+    result = replace(describe(session, candidate, verification, profile), builds=builds)
+    return deliver(session, candidate, result, profile, keep=plan_path)
 
 
 def _check_model(session: Session, stored: StoredPlan, path: Path) -> None:
@@ -129,11 +122,10 @@ def _check_model(session: Session, stored: StoredPlan, path: Path) -> None:
         raise InputError("With --new-weights the plan must be verified again. Give --inputs.")
 
 
-def _statistics(session: Session, candidate: Candidate) -> Statistics:
-    """Return the ranges of the planned model. If it is rewritten, the samples are run again."""
-    if not candidate.plan.rewrites:
-        return session.stats
-    return statistics_of(session, candidate.structure, session.stats)
+def _statistics(session: Session, planned: Structure) -> Callable[[Candidate], Statistics]:
+    """Return a function that gives a candidate's ranges. Rewrites need the samples run again."""
+    rewritten = cache(lambda: statistics_of(session, planned, session.stats))
+    return lambda candidate: rewritten() if candidate.plan.rewrites else session.stats
 
 
 def _twin(session: Session, candidate: Candidate, stats: Statistics) -> Candidate | None:

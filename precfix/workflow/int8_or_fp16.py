@@ -9,17 +9,20 @@ from dataclasses import dataclass, replace
 from precfix.backends.base import Candidate
 from precfix.backends.tensorrt import TensorRTBackend
 from precfix.errors import CandidateError
+from precfix.plan import Plan
 from precfix.repairs.int8.fallback import int8_layers, with_layers
 from precfix.samples.shapes import timing_sample
 from precfix.search.problem import NO_FASTER
+from precfix.storage.plan_file import StoredPlan
 from precfix.workflow.session import Session
 
 
 @dataclass(frozen=True)
 class Fp16Rival:
-    """A plan with its INT8 layers in FP16. `ratio` is the INT8 engine's time relative to its own.
+    """The FP16 form of an INT8 plan, and the number of builds that it took.
 
-    `ratio` is None unless the INT8 engine is slower by more than timing noise.
+    `ratio` is the INT8 engine's time relative to its own. It is None unless the INT8 engine is
+    slower by more than timing noise.
     """
 
     candidate: Candidate
@@ -36,13 +39,13 @@ class Fp16Rival:
 
 
 def fp16_rival(
-    session: Session, candidate: Candidate, backend: TensorRTBackend
+    session: Session, stored: StoredPlan, built: Candidate, backend: TensorRTBackend
 ) -> Fp16Rival | None:
-    """Build and time the FP16 form of a built candidate, if that is an INT8 plan for no board."""
-    plan = candidate.plan
+    """Build and time the FP16 form of a candidate, if that is an INT8 plan for no board."""
+    plan = built.plan
     if not plan.int8 or plan.platform.tensorrt or plan.device == "dla":
         return None
-    fp16 = replace(candidate, plan=with_layers(plan, int8_layers(plan, NO_FASTER)))
+    fp16 = _in_fp16(session, stored, built)
     rival = Fp16Rival(fp16, builds=int(not backend.built(fp16)))
     session.progress("Timing the INT8 engine against FP16")
     try:
@@ -50,7 +53,22 @@ def fp16_rival(
     except CandidateError:  # the INT8 engine is then the only one
         return rival
     samples = session.samples_for_timing()
-    ours, theirs = backend.time([candidate, fp16], samples, timing_sample(samples, session.options))
+    ours, theirs = backend.time([built, fp16], samples, timing_sample(samples, session.options))
     if ours and theirs and ours.exceeds(theirs):
         return replace(rival, ratio=ours.median_ms / theirs.median_ms)
     return rival
+
+
+def _in_fp16(session: Session, stored: StoredPlan, candidate: Candidate) -> Candidate:
+    """Return the candidate without INT8.
+
+    Equalization can add nodes, but it can also be what keeps a channel from overflowing. So it is
+    dropped only if plain FP16 passed with these weights, and the plan has no other fix.
+    """
+    plan = with_layers(candidate.plan, int8_layers(candidate.plan, NO_FASTER))
+    has_fixes = plan.scales or plan.constants or any(x.dtype != plan.default for x in plan.layers)
+    plain_passes = stored.plain_passed and stored.model_sha256 == session.sha256
+    if plan.channel_exponents and plain_passes and not has_fixes:
+        plain = Plan(plan.target, io_dtype=plan.io_dtype, platform=plan.platform)
+        return Candidate(session.structure, plain)
+    return replace(candidate, plan=plan)

@@ -1,7 +1,8 @@
 """The Q/DQ nodes that TensorRT supports, and rules that convert others to that form.
 
-TensorRT requires positive scales, and signed integers with a zero point of 0. Parsers before 8.6
-need an explicit zero point, and all of them default to axis 0 where ONNX defaults to axis 1.
+TensorRT requires positive scales, and signed integers with a zero point of 0. Only weights may have
+a scale for each channel. Parsers before 8.6 need an explicit zero point, and all of them default to
+axis 0 where ONNX defaults to axis 1.
 """
 
 from collections.abc import Iterator, Mapping
@@ -27,7 +28,7 @@ _TYPES: Mapping[int, Release] = {
 }
 _REMEDY = (
     "Let precfix quantize it again, with --target int8 and the FP32 original as --reference; "
-    "or export it with symmetric int8"
+    "or export it with symmetric int8, and one scale for each activation"
 )
 
 
@@ -46,12 +47,22 @@ def quantizer_refusals(model: Model, node: Node) -> Iterator[Refusal]:
         yield refusal(since, f"it does not quantize to {type_name(stored)}")
     if scale and not (scale.array().astype(np.float32) > 0).all():
         yield refusal(NEVER, "it supports only positive scales")
+    if _is_activation_by_channel(model, node):
+        yield refusal(NEVER, "it supports a scale for each channel only in weights")
     if not any(node.inputs[2:]):
         yield refusal((8, 6), "it needs the zero point as an input")
     if scale and scale.size > 1 and "axis" not in node.attributes:
         yield refusal(NEWEST, "it assumes that the scales run along axis 0")
     if "output_dtype" in node.attributes and stored == TensorProto.INT8:
         yield refusal((10, 0), "it ignores output_dtype")
+
+
+def _is_activation_by_channel(model: Model, node: Node) -> bool:
+    scale = model.weights.get(node.inputs[1])
+    if not scale or scale.size == 1 or node.attribute("block_size"):
+        return False
+    source = model.origin(node.inputs[0], QUANTIZERS)
+    return source not in model.weights and source in model.downstream(model.graph.inputs)
 
 
 def _symmetric(steps: Steps) -> list[Node]:
@@ -62,6 +73,7 @@ def _symmetric(steps: Steps) -> list[Node]:
     model, node = steps.model, steps.node
     require(node.op == "DequantizeLinear", "a Q is replaced together with its DQ")
     require(model.has_constant_weights(node), "its scale is computed")
+    require(not _is_activation_by_channel(model, node), "its channels have different ranges")
     if node.inputs[0] in model.weights:
         return _of_weights(steps, node)
     source = model.producers.get(node.inputs[0])

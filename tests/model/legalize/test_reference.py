@@ -57,21 +57,36 @@ def test_what_passes_for_a_jetpack_parses(name, jetpack, tmp_path):
     assert name == "uint8 classes" or emulated_error(proto, written, samples) < 1e-2
 
 
-def test_an_asymmetric_model_is_refused_and_its_remedy_works(tmp_path):
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"s": 0.03, "z": np.uint8(120)}, "zero point of 0"),
+        ({"s": np.linspace(0.03, 0.06, 16), "z": np.zeros(16, "i1")}, "only in weights"),
+    ],
+    ids=["asymmetric", "per channel"],
+)
+def test_activations_that_tensorrt_cannot_quantize_are_refused_and_the_remedy_works(
+    settings, cause, tmp_path
+):
     body = "(float[1,16,8,8] x) => (float[1,16,8,8] y) {{ {} [conv] y = Conv(d, k) }}"
     weights, draw = {"k": matrix(16, 16, 1, 1)}, zoo.normal(1, 16, 8, 8)
     original = Example(body.format("d = Identity(x)"), draw, weights)
     pair = "q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)"
-    model = Example(body.format(pair), draw, weights | {"s": 0.03, "z": np.uint8(120)}).model()
+    model = Example(body.format(pair), draw, weights | settings).model()
     given = {"jetpack": "5.1", "output": tmp_path / "out", **EMULATED}
     for target in "fp16", "dla":
-        with pytest.raises(InputError, match=r"zero point of 0.*--target int8"):
+        with pytest.raises(InputError, match=rf"{cause}.*--target int8"):
             precfix.repair(model, original.samples(), target=target, **given)
+    with pytest.raises(InputError, match=cause):
+        precfix.verify(original.model(), model, original.samples(), jetpack="5.1")
     onnx.save(original.model(), path := tmp_path / "original.onnx")
     result = precfix.repair(model, original.samples(), target="int8", reference=path, **given)
     assert result.passed and "conv" in result.plan.int8
     stored = onnx.load(result.files[0]).graph.initializer
     assert onnx.TensorProto.UINT8 not in {weight.data_type for weight in stored}
+    assert precfix.verify(
+        path, result.files[0], original.samples(), tolerance=0.05, jetpack="6.2"
+    ).passed
 
 
 def test_integers_that_tensorrt_8_would_cut_off_are_refused(repair):
