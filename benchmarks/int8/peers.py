@@ -91,7 +91,8 @@ def _signed(given: onnx.ModelProto) -> onnx.ModelProto:
 def nncf(case: Case, given: Half) -> Settings:
     """Use its accuracy control, with the same budget and labels as precfix.
 
-    It cannot be kept from unsigned activations, so it is scored on their signed form.
+    It cannot be kept from unsigned activations, so it is scored on their signed form. By default
+    it gives the inputs of depthwise Convs a scale for each channel, which TensorRT lacks.
     """
     import nncf as library
     from nncf.quantization import advanced_parameters as advanced
@@ -107,6 +108,9 @@ def nncf(case: Case, given: Half) -> Settings:
         max_drop=MAX_DROP,
         subset_size=len(given.calibration),
         target_device=library.TargetDevice.GPU,
+        advanced_quantization_parameters=advanced.AdvancedQuantizationParameters(
+            activations_quantization_params=advanced.QuantizationParameters(per_channel=False)
+        ),
         advanced_accuracy_restorer_parameters=advanced.AdvancedAccuracyRestorerParameters(
             ranking_subset_size=1, num_ranking_workers=1
         ),
