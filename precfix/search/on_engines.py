@@ -32,8 +32,9 @@ def search_on_engines(
 ) -> Finalist:
     """Build the emulator's finalists and the baselines, and return the fastest plan that passes.
 
-    With `explore`, rungs that are faster than the emulator's choice are tried too. If the
-    finalist has nodes that were added for INT8, `unrefined` lacks them, and gives the FP16 to beat.
+    With `explore`, rungs that are faster than the emulator's choice are tried too. If equalization
+    has added nodes to the finalist, `unrefined` is the best plan without them. The FP16 baseline is
+    then made from that plan, because the added nodes slow FP16 down too.
     """
     finalists = [replace(each, best=within_limit(each.best, engines)) for each in finalists]
     first = finalists[0]

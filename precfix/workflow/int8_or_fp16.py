@@ -21,8 +21,8 @@ from precfix.workflow.session import Session
 class Fp16Rival:
     """The FP16 form of an INT8 plan, and the number of builds that it took.
 
-    `ratio` is the INT8 engine's time relative to its own. It is None unless the INT8 engine is
-    slower by more than timing noise.
+    `ratio` is the INT8 engine's latency divided by the FP16 engine's. It is None unless the INT8
+    engine is slower by more than timing noise.
     """
 
     candidate: Candidate
